@@ -1,0 +1,1 @@
+//! An async connection pool in which a task-local scope owns the connection.
