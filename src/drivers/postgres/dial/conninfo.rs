@@ -1,0 +1,210 @@
+//! Turns a connection string's parameters into a `Config` and TLS parameters.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+
+use tokio_postgres::Config;
+
+use super::syntax::{self, Parameter};
+use super::tls::{Mode, TlsParameters};
+
+/// The parameters that mean something here.
+const SUPPORTED: &[&str] = &[
+    "application_name",
+    "channel_binding",
+    "connect_timeout",
+    "dbname",
+    "host",
+    "hostaddr",
+    "keepalives",
+    "keepalives_idle",
+    "keepalives_interval",
+    "keepalives_retries",
+    "load_balance_hosts",
+    "options",
+    "password",
+    "port",
+    "sslcert",
+    "sslkey",
+    "sslmode",
+    "sslnegotiation",
+    "sslrootcert",
+    "target_session_attrs",
+    "tcp_user_timeout",
+    "user",
+];
+
+pub(super) fn read(text: &str) -> Result<(Config, TlsParameters), String> {
+    let text = text.trim();
+    // Most likely an unset variable, which should not mean "the local server".
+    if text.is_empty() {
+        return Err("the connection string is empty".into());
+    }
+    syntax::split(text).and_then(interpret).map_err(|cause| {
+        if syntax::has_late_at_sign(text) {
+            syntax::ESCAPE_THE_PASSWORD.into()
+        } else {
+            cause
+        }
+    })
+}
+
+fn interpret(parameters: Vec<Parameter>) -> Result<(Config, TlsParameters), String> {
+    // As in libpq, the last mention of a key wins, and an empty value unsets it.
+    let mut values = BTreeMap::new();
+    for parameter in parameters {
+        values.insert(supported_key(&parameter)?, parameter.value);
+    }
+    values.retain(|_, value| !value.is_empty());
+
+    let mut tls = TlsParameters::default();
+    let mut password = None;
+    let mut for_config = String::new();
+    for (key, value) in values {
+        if value.contains(&0) {
+            return Err(format!("`{key}` contains a zero byte"));
+        }
+        if key == "password" {
+            password = Some(value);
+            continue;
+        }
+        let value = String::from_utf8(value).map_err(|_| format!("`{key}` is not UTF-8"))?;
+        match key {
+            "sslmode" => tls.mode = Some(Mode::parse(&value)?),
+            "sslrootcert" => tls.root_cert = Some(value),
+            "sslcert" => tls.cert = Some(value),
+            "sslkey" => tls.key = Some(value),
+            _ => {
+                let escaped = value.replace('\\', r"\\").replace('\'', r"\'");
+                for_config.push_str(&format!("{key}='{escaped}' "));
+            }
+        }
+    }
+
+    // Its errors name the key and never the value.
+    let mut config = for_config
+        .parse::<Config>()
+        .map_err(|error| error.source().unwrap_or(&error).to_string())?;
+    if let Some(password) = password {
+        config.password(password);
+    }
+    Ok((config, tls))
+}
+
+fn supported_key(parameter: &Parameter) -> Result<&'static str, String> {
+    let key = match parameter.key.as_str() {
+        // libpq's name for it.
+        "keepalives_count" => "keepalives_retries",
+        key => key,
+    };
+    let is_name = key
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
+    match SUPPORTED.iter().find(|&&supported| supported == key) {
+        Some(supported) => Ok(supported),
+        None if parameter.may_be_password => Err("the parameter after the password is unknown; \
+            if it is part of the password, quote the password, or in a URL write `&` as %26"
+            .into()),
+        None if is_name => Err(format!("unknown parameter `{key}`")),
+        None => Err("expected a `postgres://` URL or `key=value` pairs".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_spelling_gives_the_same_config_as_plain_pairs() {
+        let cases = [
+            (
+                "postgres://u:p@h:1/d",
+                "user=u password=p host=h port=1 dbname=d",
+            ),
+            (" postgresql://h/d\r\n", "host=h dbname=d"),
+            ("postgres://u:a%40b%2F%25@h", "user=u password=a@b/% host=h"),
+            ("postgres://u:a:b#c+d@h", "user=u password=a:b#c+d host=h"),
+            (
+                "postgres://[::1]:1,[::2]/d",
+                "host=::1,::2 port=1,5432 dbname=d",
+            ),
+            ("postgres://a,b?port=7", "host=a,b port=7"),
+            ("postgres://%2Frun%2Fpg:7/d", "host=/run/pg port=7 dbname=d"),
+            (
+                "postgres://u@/d?host=/run/pg",
+                "user=u host=/run/pg dbname=d",
+            ),
+            ("postgres://a:7?host=b&", "host=b port=7"),
+            ("postgres://h:1?user=me@corp", "host=h port=1 user=me@corp"),
+            (
+                "postgres://?options=-c%20a%3D%27b%5C",
+                r"options='-c a=\'b\\'",
+            ),
+            ("postgres://", ""),
+            ("host = h\n\tport = 1\n", "host=h port=1"),
+            (r"password='a \'b\' \\'", r"password=a\ \'b\'\ \\"),
+            ("password=a://b user=''", "password=a://b"),
+            (
+                "host=a host=b keepalives_count=2",
+                "host=b keepalives_retries=2",
+            ),
+        ];
+        for (text, plain) in cases {
+            assert_eq!(read(text).unwrap().0, plain.parse().unwrap(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_password_may_be_any_bytes() {
+        let (config, _) = read("postgres://u:%FF@h").unwrap();
+        assert_eq!(config.get_password(), Some(&[0xFF][..]));
+    }
+
+    #[test]
+    fn tls_parameters_are_taken_out() {
+        let url = "postgres://h?sslmode=verify-ca&sslrootcert=%2Fa&sslcert=b&sslkey=c";
+        let expected = TlsParameters {
+            mode: Some(Mode::VerifyCa),
+            root_cert: Some("/a".into()),
+            cert: Some("b".into()),
+            key: Some("c".into()),
+        };
+        assert_eq!(read(url).unwrap().1, expected);
+    }
+
+    #[test]
+    fn errors_name_the_cause_and_no_piece_of_the_password() {
+        let cases = [
+            (" \n", "empty"),
+            ("mysql://u:XX@h", "`mysql`"),
+            ("u:XX://XX@h", "scheme"),
+            ("postgres:/u:XX@h/d?sslmode=require", "`postgres://` URL"),
+            ("postgres://u:XX@h?colour=red", "`colour`"),
+            ("password='XX' colour=red", "`colour`"),
+            ("postgres://u:XX@h:99999", "`port`"),
+            ("postgres://u:XX", "`port`"),
+            ("postgres://u:XX@[::1", "IPv6"),
+            ("postgres://u:XX@::1", "IPv6"),
+            ("postgres://u:XX@h?sslmode=on", "`sslmode`"),
+            ("postgres://u:XX@XX@h", "unescaped"),
+            ("postgres://u:XX/XX@h", "unescaped"),
+            ("postgres://u:12/XX@h", "unescaped"),
+            ("postgres://u:12?XX=XX@h", "unescaped"),
+            ("postgres://u:XX@XX?XX=XX@h", "unescaped"),
+            ("postgres://u:XX%XX@h", "`%` in its password"),
+            ("postgres://u:XX%00@h", "zero byte"),
+            ("postgres://h?password=XX&XX", "%26"),
+            ("postgres://h?password=XX&XX=XX", "%26"),
+            ("password=XX XX", "single quotes"),
+            ("password=XX XX=XX", "quote the password"),
+            ("password='XX'XX=XX'", "quote the password"),
+            ("password='XX", "closing quote"),
+            ("user= password=XX", "no value"),
+        ];
+        for (text, cause) in cases {
+            let error = read(text).unwrap_err();
+            assert!(error.contains(cause), "{text}: {error}");
+            assert!(!error.contains("XX"), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Takes one address from a new socket to a checked session.
+
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{Either, select};
+use tokio::time::timeout;
+use tokio_postgres::config::{SslMode, SslNegotiation, TargetSessionAttrs};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::{Client, Config, SimpleQueryMessage};
+
+use super::hosts::Host;
+use super::socket::{Address, AlreadyNegotiated, Stream};
+use super::tls::{Encryption, Tls};
+use super::{Canceller, Connection, DialError, Dialled};
+
+/// All that it takes to open a stream to one address, now or later for a cancel.
+pub(super) struct Route {
+    pub(super) host: Host,
+    pub(super) address: Address,
+    pub(super) config: Arc<Config>,
+    pub(super) tls: Tls,
+    /// Bounds the opening of the socket alone.
+    pub(super) socket_limit: Option<Duration>,
+}
+
+impl Route {
+    /// Logs in as `login` says, by the other kind of stream if `sslmode` allows
+    /// two and the first is turned down.
+    pub(super) async fn establish(self, login: &Config) -> Result<Dialled, DialError> {
+        let route = Arc::new(self);
+        let (first, fallback) = match route.host.tls_name() {
+            Some(_) => route.tls.plan(),
+            None => (Encryption::Off, None),
+        };
+        let (failure, was_encrypted) = match route.open(first).await {
+            Ok((stream, encrypted)) => match route.log_in(stream, encrypted, login).await {
+                Ok(dialled) => return Ok(dialled),
+                Err(failure) => (failure, encrypted),
+            },
+            Err(failure) => (failure, first != Encryption::Off),
+        };
+
+        // `pg_hba.conf` may treat the two kinds differently. A wrong password has
+        // another code, and is not sent again in the clear.
+        let may_differ = matches!(failure, DialError::Tls { .. })
+            || failure.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION);
+        let untried = |next: &Encryption| (*next != Encryption::Off) != was_encrypted;
+        let Some(fallback) = fallback.filter(untried).filter(|_| may_differ) else {
+            return Err(failure);
+        };
+        let second = match route.open(fallback).await {
+            Ok((stream, encrypted)) => route.log_in(stream, encrypted, login).await,
+            Err(DialError::TlsRefused { .. }) => return Err(failure),
+            Err(second) => Err(second),
+        };
+        second.map_err(|second| DialError::Several(vec![failure, second]))
+    }
+
+    /// Opens a stream, and says whether it is encrypted.
+    pub(super) async fn open(&self, encryption: Encryption) -> Result<(Stream, bool), DialError> {
+        let server = || self.host.to_string();
+        let mut socket = self
+            .open_socket()
+            .await
+            .map_err(|source| DialError::Socket {
+                server: server(),
+                source,
+            })?;
+        let Some(name) = self
+            .host
+            .tls_name()
+            .filter(|_| encryption != Encryption::Off)
+        else {
+            return Ok((socket, false));
+        };
+        match self.tls.ask(&mut socket).await {
+            Ok(true) => match self.tls.encrypt(socket, name).await {
+                Ok(stream) => Ok((stream, true)),
+                Err(source) => Err(DialError::Tls {
+                    server: server(),
+                    source,
+                }),
+            },
+            Ok(false) if encryption == Encryption::IfOffered => Ok((socket, false)),
+            Ok(false) => Err(DialError::TlsRefused { server: server() }),
+            Err(source) => Err(DialError::Socket {
+                server: server(),
+                source,
+            }),
+        }
+    }
+
+    async fn open_socket(&self) -> io::Result<Stream> {
+        let opening = self.address.open(&self.config);
+        match self.socket_limit {
+            Some(limit) => timeout(limit, opening).await?,
+            None => opening.await,
+        }
+    }
+
+    async fn log_in(
+        self: &Arc<Self>,
+        stream: Stream,
+        encrypted: bool,
+        login: &Config,
+    ) -> Result<Dialled, DialError> {
+        let server = || self.host.to_string();
+        let failed = |source| DialError::Startup {
+            server: server(),
+            source,
+        };
+
+        // Either way tokio-postgres sends no TLS request of its own.
+        let mut config = login.clone();
+        config.ssl_negotiation(SslNegotiation::Direct);
+        config.ssl_mode(if encrypted {
+            SslMode::Require
+        } else {
+            SslMode::Disable
+        });
+        let connecting = config.connect_raw(stream, AlreadyNegotiated);
+        let (client, mut connection) = connecting.await.map_err(failed)?;
+
+        let writable = is_writable(&client, &mut connection)
+            .await
+            .map_err(failed)?;
+        let suits = match config.get_target_session_attrs() {
+            TargetSessionAttrs::ReadWrite => writable,
+            TargetSessionAttrs::ReadOnly => !writable,
+            _ => true,
+        };
+        if !suits {
+            // Says goodbye, which keeps the server's log quiet. If that fails, the
+            // socket is closed all the same.
+            drop(client);
+            let _ = connection.await;
+            return Err(DialError::Unsuitable {
+                server: server(),
+                writable,
+            });
+        }
+        Ok(Dialled {
+            canceller: Canceller::new(Arc::clone(self), encrypted, client.cancel_token()),
+            client,
+            connection,
+            writable,
+        })
+    }
+}
+
+async fn is_writable(
+    client: &Client,
+    connection: &mut Connection,
+) -> Result<bool, tokio_postgres::Error> {
+    let query = pin!(client.simple_query("SHOW transaction_read_only"));
+    let messages = match select(query, connection).await {
+        Either::Left((messages, _)) => messages?,
+        Either::Right((ended, query)) => {
+            ended?;
+            query.await?
+        }
+    };
+    Ok(messages.iter().any(|message| {
+        matches!(message, SimpleQueryMessage::Row(row) if matches!(row.try_get(0), Ok(Some("off"))))
+    }))
+}

@@ -1,0 +1,124 @@
+//! Sets rustls up from libpq's parameters and the files that they name.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustls::ClientConfig;
+use rustls::client::Resumption;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_postgres::tls::{ChannelBinding, MakeTlsConnect, TlsConnect, TlsStream};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::super::socket::{Stream, Transport};
+use super::verifier::{Roots, Verifier};
+use super::{Mode, SYSTEM_ROOTS, TlsParameters};
+
+#[derive(Clone)]
+pub(super) struct Connector(MakeRustlsConnect);
+
+impl Connector {
+    pub(super) fn new(mode: Mode, given: &TlsParameters) -> Result<Self, String> {
+        // Named, since rustls panics if a build has two providers and no default.
+        #[allow(
+            deprecated,
+            reason = "it lacks post-quantum key exchange, but builds anywhere"
+        )]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let verifier = Verifier {
+            roots: roots(mode, given.root_cert.as_deref())?,
+            checks_name: mode == Mode::VerifyFull,
+            algorithms: provider.signature_verification_algorithms,
+        };
+        let builder = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(|error| format!("cannot set up TLS: {error}"))?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+
+        let mut config = match (&given.cert, &given.key) {
+            (None, None) => builder.with_no_client_auth(),
+            (Some(cert), Some(key)) => builder
+                .with_client_auth_cert(read_certificates("sslcert", cert.as_ref())?, read_key(key)?)
+                .map_err(|error| format!("cannot use `sslcert` with `sslkey`: {error}"))?,
+            _ => return Err("`sslcert` and `sslkey` must be given together".into()),
+        };
+        // Direct negotiation depends on it.
+        config.alpn_protocols = vec![b"postgresql".to_vec()];
+        // PostgreSQL never resumes a session.
+        config.resumption = Resumption::disabled();
+        Ok(Self(MakeRustlsConnect::new(config)))
+    }
+
+    pub(super) async fn encrypt(&self, socket: Stream, name: &str) -> io::Result<Stream> {
+        // An IPv6 zone is no part of what a certificate names.
+        let name = name.split_once('%').map_or(name, |(address, _)| address);
+        let Ok(handshake) = MakeTlsConnect::<Stream>::make_tls_connect(&mut self.0.clone(), name);
+        Ok(Stream::new(handshake.connect(socket).await?))
+    }
+}
+
+impl Transport for <MakeRustlsConnect as MakeTlsConnect<Stream>>::Stream {
+    fn binding(&self) -> ChannelBinding {
+        self.channel_binding()
+    }
+}
+
+/// What the server's certificate must lead to, if anything.
+fn roots(mode: Mode, root_cert: Option<&str>) -> Result<Option<Roots>, String> {
+    let roots = match root_cert {
+        Some(SYSTEM_ROOTS) => system_roots(),
+        Some(path) => file_roots(path.as_ref()),
+        None if mode < Mode::VerifyCa => return Ok(None),
+        None => match default_root_file() {
+            Some(path) => file_roots(&path),
+            None if mode == Mode::VerifyFull => system_roots(),
+            None => Err("`sslmode=verify-ca` needs `sslrootcert` or ~/.postgresql/root.crt".into()),
+        },
+    };
+    roots.map(Some)
+}
+
+fn default_root_file() -> Option<PathBuf> {
+    let directory = if cfg!(windows) {
+        PathBuf::from(std::env::var_os("APPDATA")?).join("postgresql")
+    } else {
+        std::env::home_dir()?.join(".postgresql")
+    };
+    Some(directory.join("root.crt")).filter(|path| path.exists())
+}
+
+fn file_roots(path: &Path) -> Result<Roots, String> {
+    Roots::new(read_certificates("sslrootcert", path)?)
+        .ok_or_else(|| format!("`sslrootcert` {} has no usable certificate", path.display()))
+}
+
+fn system_roots() -> Result<Roots, String> {
+    let found = rustls_native_certs::load_native_certs();
+    Roots::new(found.certs).ok_or_else(|| match found.errors.first() {
+        Some(error) => format!("cannot read the system's root certificates: {error}"),
+        None => "the system has no root certificates; name a file in `sslrootcert`".into(),
+    })
+}
+
+fn read_certificates(key: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect)
+        .map_err(|error| format!("cannot read `{key}` {}: {error}", path.display()))?;
+    if certificates.is_empty() {
+        return Err(format!(
+            "`{key}` {} has no certificate in PEM form",
+            path.display()
+        ));
+    }
+    Ok(certificates)
+}
+
+fn read_key(path: &str) -> Result<PrivateKeyDer<'static>, String> {
+    let pem =
+        std::fs::read(path).map_err(|error| format!("cannot read `sslkey` {path}: {error}"))?;
+    // The parser's own error may quote the file.
+    PrivateKeyDer::from_pem_slice(&pem)
+        .map_err(|_| format!("`sslkey` {path} has no unencrypted private key in PEM form"))
+}
