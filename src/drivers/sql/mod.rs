@@ -1,0 +1,101 @@
+//! Tells from SQL text what running it does to a session.
+//!
+//! It reads words, not grammar, in one pass and without allocating. It cannot see
+//! into functions or triggers. In doubt it says [`Effect::Session`], and it says
+//! [`Effect::TransactionControl`] only when sure, since the pool refuses that.
+
+mod lexer;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "postgres")]
+mod postgres;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+mod statement;
+#[cfg(test)]
+mod tests;
+
+use self::lexer::{Lexer, Syntax, Token};
+use self::statement::Statement;
+use crate::Effect;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Dialect {
+    #[cfg(feature = "postgres")]
+    Postgres,
+    #[cfg(feature = "sqlite")]
+    Sqlite,
+    #[cfg(feature = "mysql")]
+    MySql,
+}
+
+/// What a text's statements do, taken together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Reading {
+    /// The greatest of their effects.
+    pub(crate) effect: Effect,
+    /// A cached statement's names or types may resolve differently afterwards.
+    pub(crate) changes_names: bool,
+    /// One of them asks for a read-only transaction or session.
+    pub(crate) asks_read_only: bool,
+}
+
+impl Reading {
+    fn raise(&mut self, effect: Effect) {
+        self.effect = self.effect.max(effect);
+    }
+}
+
+/// One dialect's way to read a statement. Each statement gets a fresh value.
+trait Rules: Default {
+    const SYNTAX: Syntax;
+
+    /// Looks at the statement after each of its tokens.
+    fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading);
+
+    /// Whether a semicolon here belongs to the statement, as in a trigger's body.
+    fn is_in_body(&self) -> bool {
+        false
+    }
+
+    /// Judges the statement, which is not empty, by how it began.
+    fn conclude(&self, statement: &Statement<'_>, reading: &mut Reading);
+}
+
+pub(crate) fn inspect(sql: &str, dialect: Dialect) -> Reading {
+    match dialect {
+        #[cfg(feature = "postgres")]
+        Dialect::Postgres => read::<postgres::Postgres>(sql),
+        #[cfg(feature = "sqlite")]
+        Dialect::Sqlite => read::<sqlite::Sqlite>(sql),
+        #[cfg(feature = "mysql")]
+        Dialect::MySql => read::<mysql::MySql>(sql),
+    }
+}
+
+fn read<R: Rules>(sql: &str) -> Reading {
+    let mut reading = Reading {
+        effect: Effect::Plain,
+        changes_names: false,
+        asks_read_only: false,
+    };
+    let mut lexer = Lexer::new(sql, R::SYNTAX);
+    let (mut rules, mut statement) = (R::default(), Statement::default());
+    loop {
+        let token = lexer.next_token();
+        let is_separator =
+            token == Token::Symbol(b';') && statement.depth == 0 && !rules.is_in_body();
+        if !is_separator && token != Token::Nothing {
+            statement.push(token);
+            rules.observe(&mut statement, &mut reading);
+            continue;
+        }
+        if statement.head[0] != Token::Nothing {
+            rules.conclude(&statement, &mut reading);
+        }
+        if !is_separator {
+            return reading;
+        }
+        (rules, statement) = (R::default(), Statement::default());
+    }
+}

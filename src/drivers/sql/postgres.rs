@@ -1,0 +1,254 @@
+//! PostgreSQL's rules, with `standard_conforming_strings` on, as it is by default.
+
+use super::lexer::{Syntax, Token};
+use super::statement::Statement;
+use super::{Reading, Rules};
+use crate::Effect;
+
+const PLAIN: &[&str] = &[
+    "select", "insert", "update", "delete", "merge", "with", "values", "table", "show", "copy",
+    "notify", "truncate",
+];
+const LOCAL: &[&str] = &[
+    "create",
+    "alter",
+    "drop",
+    "comment",
+    "grant",
+    "revoke",
+    "reassign",
+    "security",
+    "import",
+    "refresh",
+    "reindex",
+    "cluster",
+    "vacuum",
+    "analyze",
+    "analyse",
+    "lock",
+    "savepoint",
+    "release",
+];
+/// DO is here because migrations use it for conditional DDL.
+const CHANGES_NAMES: &[&str] = &[
+    "create",
+    "alter",
+    "drop",
+    "import",
+    "discard",
+    "deallocate",
+    "do",
+];
+/// GLOBAL and LOCAL are only ever followed by one of the other two.
+const TEMPORARY: &[&str] = &["temp", "temporary", "global", "local"];
+const SESSION_FUNCTIONS: &[&str] = &[
+    "pg_advisory_lock",
+    "pg_advisory_lock_shared",
+    "pg_try_advisory_lock",
+    "pg_try_advisory_lock_shared",
+    "pg_advisory_unlock",
+    "pg_advisory_unlock_shared",
+    "pg_advisory_unlock_all",
+    "dblink_connect",
+    "setseed",
+];
+const READ_ONLY_SETTINGS: &[&str] = &["transaction_read_only", "default_transaction_read_only"];
+
+#[derive(Default)]
+pub(super) struct Postgres {
+    is_explained: bool,
+    in_atomic_body: bool,
+    set_config: Option<SetConfig>,
+}
+
+impl Rules for Postgres {
+    const SYNTAX: Syntax = Syntax {
+        nested_comments: true,
+        return_ends_line: true,
+        mysql_comments: false,
+        postgres_strings: true,
+        mysql_strings: false,
+        backtick_names: false,
+        bracket_names: false,
+    };
+
+    fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading) {
+        self.skip_explain(statement);
+        self.follow_atomic_body(statement);
+        if self.in_atomic_body {
+            return;
+        }
+        self.follow_set_config(statement, reading);
+        reading.asks_read_only |= statement.just_said_read_only();
+
+        let [earlier, previous, token] = statement.recent;
+        if previous.is("into") && statement.head[0].is_any(&["select", "with"]) {
+            let is_label = earlier.is("as") || earlier == Token::Symbol(b'.');
+            if !is_label && !earlier.is_any(&["insert", "merge"]) {
+                reading.changes_names = true;
+                reading.raise(creation_effect(token));
+            }
+        }
+        let leaves_state = match token {
+            Token::Symbol(b'(') => previous.spells(SESSION_FUNCTIONS),
+            Token::Symbol(b'.') => is_temporary_schema(previous),
+            // Updating this view is a SET.
+            _ => token.is("set") && previous.spells(&["pg_settings"]),
+        };
+        if leaves_state {
+            reading.raise(Effect::Session);
+        }
+    }
+
+    fn is_in_body(&self) -> bool {
+        self.in_atomic_body
+    }
+
+    fn conclude(&self, statement: &Statement<'_>, reading: &mut Reading) {
+        reading.raise(effect(statement));
+        let [verb, second, ..] = statement.head;
+        reading.changes_names |= verb.is_any(CHANGES_NAMES);
+        if verb.is_any(&["set", "reset"]) {
+            let has_scope = second.is_any(&["local", "session"]);
+            let at = if has_scope { 2 } else { 1 };
+            let (setting, value) = (statement.head[at], statement.head[at + 2]);
+            reading.changes_names |= setting.spells(&["search_path", "schema", "all"]);
+            reading.asks_read_only |=
+                verb.is("set") && setting.spells(READ_ONLY_SETTINGS) && !value.is_off();
+        }
+    }
+}
+
+impl Postgres {
+    /// EXPLAIN ANALYZE runs its statement, so that is the one to judge.
+    fn skip_explain(&mut self, statement: &mut Statement<'_>) {
+        let [first, Token::Nothing, ..] = statement.head else {
+            return;
+        };
+        let is_option = statement.depth > 0
+            || first == Token::Symbol(b')')
+            || first.is_any(&["analyze", "analyse", "verbose"]);
+        if first.is("explain") || (self.is_explained && is_option) {
+            self.is_explained = true;
+            statement.restart_head();
+        }
+    }
+
+    /// The body ends at an END that stands where a statement would, which a CASE's never does.
+    fn follow_atomic_body(&mut self, statement: &Statement<'_>) {
+        let [earlier, previous, token] = statement.recent;
+        if self.in_atomic_body {
+            let starts_statement =
+                previous == Token::Symbol(b';') || (earlier.is("begin") && previous.is("atomic"));
+            self.in_atomic_body = !(starts_statement && token.is("end"));
+        } else {
+            self.in_atomic_body = token.is("atomic")
+                && previous.is("begin")
+                && statement.depth == 0
+                && statement.head[0].is("create")
+                && statement.object().is_any(&["function", "procedure"]);
+        }
+    }
+
+    fn follow_set_config(&mut self, statement: &Statement<'_>, reading: &mut Reading) {
+        let [_, previous, token] = statement.recent;
+        if token == Token::Symbol(b'(') && previous.spells(&["set_config"]) {
+            let call = SetConfig {
+                depth: statement.depth,
+                argument: 0,
+                sets_read_only: false,
+            };
+            // Only one call is followed at a time, so assume the worst of an outer one.
+            if self.set_config.replace(call).is_some() {
+                reading.raise(Effect::Session);
+                reading.changes_names = true;
+            }
+        } else {
+            self.set_config
+                .take_if(|call| call.ends_after(statement, reading));
+        }
+    }
+}
+
+/// A call of `set_config(setting, value, is_local)` whose arguments are going by.
+struct SetConfig {
+    depth: usize,
+    argument: usize,
+    sets_read_only: bool,
+}
+
+impl SetConfig {
+    fn ends_after(&mut self, statement: &Statement<'_>, reading: &mut Reading) -> bool {
+        let [earlier, previous, token] = statement.recent;
+        let is_closed = statement.depth < self.depth;
+        if !is_closed && (statement.depth > self.depth || token != Token::Symbol(b',')) {
+            return false;
+        }
+        // Anything longer than one token is an expression, whose value is unknown.
+        let argument = matches!(earlier, Token::Symbol(b'(' | b',')).then_some(previous);
+        match (self.argument, argument) {
+            (0, Some(setting @ Token::Text(_))) => {
+                reading.changes_names |= setting.spells(&["search_path"]);
+                self.sets_read_only = setting.spells(READ_ONLY_SETTINGS);
+            }
+            (0, _) => reading.changes_names = true,
+            (1, _) => {
+                reading.asks_read_only |=
+                    self.sets_read_only && !argument.is_some_and(Token::is_off);
+            }
+            _ => {}
+        }
+        if is_closed {
+            let is_local = argument.is_some_and(|argument| argument.spells(&["true"]));
+            reading.raise(if is_local {
+                Effect::Local
+            } else {
+                Effect::Session
+            });
+        }
+        self.argument += 1;
+        is_closed
+    }
+}
+
+fn effect(statement: &Statement<'_>) -> Effect {
+    let [verb, second, third, ..] = statement.head;
+    if verb.is_any(PLAIN) {
+        Effect::Plain
+    } else if verb.is("create") {
+        creation_effect(statement.object())
+    } else if verb.is_any(LOCAL) || (verb.is("rollback") && statement.names_savepoint()) {
+        Effect::Local
+    } else if verb.is("set") {
+        // `SET local.x` names a custom setting.
+        let is_local =
+            second.is_any(&["local", "transaction", "constraints"]) && third != Token::Symbol(b'.');
+        if is_local {
+            Effect::Local
+        } else {
+            Effect::Session
+        }
+    } else if verb.is_any(&["begin", "commit", "end", "abort", "rollback"])
+        || (verb.is("start") && second.is("transaction"))
+        // Without the string, it prepares a statement that is named "transaction".
+        || (verb.is("prepare") && second.is("transaction") && matches!(third, Token::Text(_)))
+    {
+        Effect::TransactionControl
+    } else {
+        Effect::Session
+    }
+}
+
+fn creation_effect(first_word: Token<'_>) -> Effect {
+    if first_word.is_any(TEMPORARY) {
+        Effect::Session
+    } else {
+        Effect::Local
+    }
+}
+
+/// `pg_temp`, or its real name, such as `pg_temp_3`.
+fn is_temporary_schema(name: Token<'_>) -> bool {
+    let prefix = name.content().first_chunk::<7>();
+    prefix.is_some_and(|prefix| prefix.eq_ignore_ascii_case(b"pg_temp"))
+}
