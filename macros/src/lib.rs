@@ -1,0 +1,58 @@
+//! The attribute macros of `scopepool`. Use them through that crate, which re-exports them.
+
+mod function;
+mod options;
+mod scoped;
+mod transactional;
+mod variables;
+
+#[cfg(test)]
+mod misuse_tests;
+
+use proc_macro::TokenStream;
+
+/// Runs a function in a scope, so that everything it calls shares one connection of each pool.
+///
+/// `#[scoped]` joins the caller's scope if there is one. `#[scoped(isolated)]` always gets
+/// connections of its own.
+///
+/// It goes on an `async fn`, whose arguments are then dropped inside the scope, and may stand above
+/// or below `#[tokio::main]`, `#[tokio::test]` and `#[tracing::instrument]`. It also works under
+/// `#[async_trait]`, and on a plain `fn` that ends in an `async` block or in
+/// `Box::pin(async move { .. })`. There the scope covers that last block alone.
+#[proc_macro_attribute]
+pub fn scoped(options: TokenStream, item: TokenStream) -> TokenStream {
+    scoped::expand(options.into(), item.clone().into())
+        .map_or_else(|error| error_beside_item(&error, item), Into::into)
+}
+
+/// Runs a function in a transaction, which commits on `Ok` and rolls back otherwise.
+///
+/// The first argument is the pool, or anything that dereferences to it: `#[transactional(db)]`,
+/// `#[transactional(self.db)]`. Options follow it.
+///
+/// | Option | Effect |
+/// |---|---|
+/// | `isolation = serializable` | Sets the level. The others are `repeatable_read` and `read_committed`. |
+/// | `read_only` | Starts a read-only transaction. |
+/// | `retry = <expression>` | Passes a retry policy to the transaction builder's `retry`. |
+/// | `exactly_once` | Calls the transaction builder's `exactly_once`. |
+/// | `once` | Never retries, and so accepts any argument. |
+///
+/// Without `once` the body may run several times, and each attempt gets its own clones of the
+/// arguments that it uses. A function that takes `&mut`, `self` by value, or something that is not
+/// `Clone` therefore needs `once`.
+///
+/// It goes on the same functions as [`macro@scoped`]. Where a plain `fn` ends in an `async` block,
+/// the statements before the block run once, and the variables they declare count as arguments.
+#[proc_macro_attribute]
+pub fn transactional(options: TokenStream, item: TokenStream) -> TokenStream {
+    transactional::expand(options.into(), item.clone().into())
+        .map_or_else(|error| error_beside_item(&error, item), Into::into)
+}
+
+/// Keeping the item spares its callers a second error, and keeps editors working on it.
+fn error_beside_item(error: &syn::Error, mut item: TokenStream) -> TokenStream {
+    item.extend(TokenStream::from(error.to_compile_error()));
+    item
+}
