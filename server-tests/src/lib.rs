@@ -1,0 +1,15 @@
+//! Starts throwaway servers on loopback for tests, and stops each when its value is dropped.
+//!
+//! Every call blocks until its effect can be seen, and panics if it cannot be had. A missing
+//! program is such a panic, never a skipped test.
+
+pub mod mariadb;
+pub mod pgbouncer;
+pub mod port;
+pub mod postgres;
+pub mod process;
+pub mod program;
+pub mod proxy;
+pub mod redis;
+pub mod server_dir;
+pub mod wait;

@@ -1,0 +1,26 @@
+//! A private certificate authority, and the one certificate that it signs.
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+/// All in PEM.
+pub(super) struct Certificates {
+    pub(super) authority: String,
+    pub(super) server: String,
+    pub(super) server_key: String,
+}
+
+pub(super) fn for_localhost() -> Result<Certificates, rcgen::Error> {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    (authority.distinguished_name).push(DnType::CommonName, "scopepool test authority");
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+
+    let mut server = CertificateParams::new(["localhost".to_owned()])?;
+    (server.distinguished_name).push(DnType::CommonName, "localhost");
+    let server_key = KeyPair::generate()?;
+    Ok(Certificates {
+        authority: authority.pem(),
+        server: server.signed_by(&server_key, &authority)?.pem(),
+        server_key: server_key.serialize_pem(),
+    })
+}

@@ -1,0 +1,183 @@
+//! A PostgreSQL server that one test can stop, restart and fail over.
+
+use std::path::{Path, PathBuf};
+
+use super::{PACKAGE, PASSWORD, USER, certificates, psql, url_at};
+use crate::port::Port;
+use crate::process::{Process, Signal};
+use crate::program::{run, try_run};
+use crate::server_dir::ServerDir;
+use crate::wait::eventually;
+
+const SETTINGS: &str = "
+listen_addresses = '127.0.0.1'
+max_connections = 200
+shared_buffers = 16MB
+fsync = off
+full_page_writes = off
+jit = off
+";
+const AUTHORITY_FILE: &str = "data/authority.crt";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Shutdown {
+    /// Ends each session with 57P01, and writes a checkpoint.
+    Fast,
+    /// As in a crash: the next start recovers from the log.
+    Immediate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tls {
+    Offered,
+    /// TCP connections without TLS are turned away.
+    Required,
+}
+
+/// Asks for a SCRAM password over TCP, and for none over its Unix socket.
+pub struct PostgresServer {
+    process: Option<Process>,
+    port: Port,
+    dir: ServerDir,
+}
+
+impl PostgresServer {
+    pub fn start() -> Self {
+        Self::boot(new_cluster(None))
+    }
+
+    /// Its certificate is for `localhost` and not for `127.0.0.1`, so a test can see a name check
+    /// both pass and fail.
+    pub fn start_with_tls(tls: Tls) -> Self {
+        Self::boot(new_cluster(Some(tls)))
+    }
+
+    /// Starts a streaming replica. From then on, each commit here waits for it.
+    pub fn start_standby(&self) -> Self {
+        let dir = ServerDir::new("postgres");
+        run(dir
+            .command("pg_basebackup", PACKAGE)
+            .args(["--pgdata=data", "--dbname", &self.socket_target()])
+            .args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]));
+        let standby = Self::boot(dir);
+        // `remote_apply` lets a test read on the standby as soon as its commit returns.
+        self.psql("alter system set synchronous_commit = remote_apply");
+        self.psql("alter system set synchronous_standby_names = '*'");
+        self.psql("select pg_reload_conf()");
+        let in_sync = "select bool_or(sync_state = 'sync') from pg_stat_replication";
+        let caught_up = eventually(|| self.psql(in_sync) == "t");
+        assert!(caught_up, "the standby is behind:\n{}", standby.log());
+        standby
+    }
+
+    /// Turns a standby into a primary.
+    pub fn promote(&self) {
+        assert_eq!(self.psql("select pg_promote()"), "t", "{}", self.log());
+    }
+
+    pub fn stop(&mut self, shutdown: Shutdown) {
+        let process = self.process.take().expect("the server is running");
+        process.stop(match shutdown {
+            Shutdown::Fast => Signal::SIGINT,
+            Shutdown::Immediate => Signal::SIGQUIT,
+        });
+    }
+
+    /// Starts a stopped server, with the same port and data.
+    pub fn start_again(&mut self) {
+        assert!(self.process.is_none(), "the server is already running");
+        let mut postgres = self.dir.command("postgres", PACKAGE);
+        postgres.args(["-D", "data", "-p", &self.port().to_string()]);
+        postgres.arg("-k").arg(self.socket_dir());
+        let mut probe = self.dir.command("pg_isready", PACKAGE);
+        probe.args(["--dbname", &self.socket_target()]);
+        let is_ready = || try_run(&mut probe).is_ok();
+        let process = Process::start(&mut postgres, &self.dir, Signal::SIGQUIT, is_ready);
+        self.process = Some(process);
+    }
+
+    pub fn restart(&mut self, shutdown: Shutdown) {
+        self.stop(shutdown);
+        self.start_again();
+    }
+
+    /// The superuser's URL for the database `postgres`, with the host `127.0.0.1`.
+    pub fn url(&self) -> String {
+        url_at(self.port())
+    }
+
+    /// The same URL through a proxy that listens on `port`.
+    pub fn url_via(&self, port: u16) -> String {
+        url_at(port)
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.number()
+    }
+
+    pub fn socket_dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// The PEM file of the authority that signed the server's certificate.
+    pub fn ca_path(&self) -> PathBuf {
+        let path = self.dir.join(AUTHORITY_FILE);
+        assert!(path.exists(), "only `start_with_tls` makes an authority");
+        path
+    }
+
+    pub fn log(&self) -> String {
+        self.dir.log()
+    }
+
+    /// Runs [`psql`] over the Unix socket, so it works whatever a test did to the password.
+    #[track_caller]
+    pub fn psql(&self, sql: &str) -> String {
+        psql(&self.socket_target(), sql)
+    }
+
+    fn socket_target(&self) -> String {
+        let (dir, port) = (self.socket_dir().display(), self.port());
+        format!("host={dir} port={port} user={USER} dbname=postgres")
+    }
+
+    fn boot(dir: ServerDir) -> Self {
+        let mut server = Self {
+            process: None,
+            port: Port::reserve(),
+            dir,
+        };
+        server.start_again();
+        server
+    }
+}
+
+fn new_cluster(tls: Option<Tls>) -> ServerDir {
+    let dir = ServerDir::new("postgres");
+    dir.write("password", PASSWORD);
+    run(dir
+        .command("initdb", PACKAGE)
+        .args(["--pgdata=data", "--username", USER, "--pwfile=password"])
+        .args(["--auth=scram-sha-256", "--encoding=UTF8", "--locale=C"])
+        .args(["--no-sync", "--wal-segsize=1"]));
+
+    let ssl = tls.is_some();
+    dir.write("data/postgresql.conf", &format!("{SETTINGS}ssl = {ssl}\n"));
+    let tcp = match tls {
+        Some(Tls::Required) => "hostssl",
+        Some(Tls::Offered) | None => "host",
+    };
+    let access = format!(
+        "local all all trust\n\
+         local replication all trust\n\
+         {tcp} all all 127.0.0.1/32 scram-sha-256\n"
+    );
+    dir.write("data/pg_hba.conf", &access);
+    if ssl {
+        let certificates = certificates::for_localhost().expect("the certificates are well formed");
+        dir.write(AUTHORITY_FILE, &certificates.authority);
+        dir.write("data/server.crt", &certificates.server);
+        dir.write("data/server.key", &certificates.server_key);
+    }
+    dir
+}
