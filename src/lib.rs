@@ -1,1 +1,55 @@
 //! An async connection pool in which a task-local scope owns the connection.
+#![forbid(unsafe_code)]
+#![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+mod builder;
+mod config;
+mod conn;
+pub mod driver;
+mod error;
+mod handoff;
+mod lease;
+mod machine;
+mod operation;
+mod pool;
+mod report;
+mod runtime;
+mod scope;
+mod status;
+mod sync;
+mod transaction;
+
+pub use builder::Builder;
+pub use config::{Config, Reset};
+pub use conn::{Conn, Guard};
+pub use driver::{Driver, Isolation};
+pub use error::{BoxError, Error, ErrorKind};
+pub use pool::Pool;
+pub use report::{Holder, Report, ReportKind};
+pub use scope::{Lent, Scope, Scoped, isolated, lend, scope, spawn, watch};
+#[cfg(feature = "macros")]
+pub use scopepool_macros::{scoped, transactional};
+pub use status::{Snapshot, Status, Waiters};
+pub use transaction::{Retry, TransactionBuilder};
+
+/// What the macros expand to. Not part of the API.
+#[cfg(feature = "macros")]
+#[doc(hidden)]
+pub mod __private {
+    #[diagnostic::on_unimplemented(
+        message = "#[transactional] clones its arguments for each attempt, and `{Self}` is not `Clone`",
+        label = "this argument cannot be cloned",
+        note = "take it by reference, or write #[transactional(pool, once)] to run the body once"
+    )]
+    pub trait CloneForAttempt {
+        fn clone_for_attempt(&self) -> Self;
+    }
+
+    #[diagnostic::do_not_recommend]
+    impl<T: Clone> CloneForAttempt for T {
+        fn clone_for_attempt(&self) -> Self {
+            self.clone()
+        }
+    }
+}

@@ -162,11 +162,11 @@ fn tokio_future(block: &mut Block) -> Option<&mut ExprAsync> {
         return None;
     }
     match block.stmts.first_mut()? {
-        Stmt::Local(Local {
-            pat: Pat::Ident(name),
-            init: Some(init),
-            ..
-        }) if name.ident == "body" => async_block(&mut init.expr),
+        Stmt::Local(Local { pat: Pat::Ident(name), init: Some(init), .. })
+            if name.ident == "body" =>
+        {
+            async_block(&mut init.expr)
+        }
         _ => None,
     }
 }

@@ -22,11 +22,7 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> Result<TokenStr
         let inputs = function.item.sig.inputs.iter_mut();
         arguments.extend(inputs.enumerate().map(move_into_scope));
     }
-    let open = if isolated {
-        quote!(::scopepool::isolated)
-    } else {
-        quote!(::scopepool::scope)
-    };
+    let open = if isolated { quote!(::scopepool::isolated) } else { quote!(::scopepool::scope) };
     let capture = function.capture();
     let body = function.body();
     let future = quote!(#open(async #capture { #arguments #body }));

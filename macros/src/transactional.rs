@@ -97,10 +97,7 @@ fn variables_used<'a>(function: &'a Function, body: &TokenStream) -> Vec<Variabl
             if conditions.is_empty() {
                 variables.retain(|shadowed| shadowed.binding.ident != binding.ident);
             }
-            variables.push(Variable {
-                binding,
-                conditions,
-            });
+            variables.push(Variable { binding, conditions });
         }
     }
     variables.retain(|variable| mentions(body.clone(), &variable.binding.ident));
@@ -120,8 +117,7 @@ impl Variable<'_> {
     /// The body changes only its clone, which would leave the user's `mut` looking needless.
     fn justify_mut(&self) -> Option<TokenStream> {
         let (name, conditions) = (&self.binding.ident, &self.conditions);
-        self.is_mutable()
-            .then(|| quote!(#(#conditions)* let _ = &mut #name;))
+        self.is_mutable().then(|| quote!(#(#conditions)* let _ = &mut #name;))
     }
 
     fn clone_for_attempt(&self) -> TokenStream {

@@ -77,11 +77,7 @@ fn starts_path(after: &[TokenTree]) -> bool {
 }
 
 fn interpolates(format_string: &str, name: &str) -> bool {
-    [
-        format!("{{{name}}}"),
-        format!("{{{name}:"),
-        format!("{name}$"),
-    ]
-    .iter()
-    .any(|placeholder| format_string.contains(placeholder))
+    [format!("{{{name}}}"), format!("{{{name}:"), format!("{name}$")]
+        .iter()
+        .any(|placeholder| format_string.contains(placeholder))
 }

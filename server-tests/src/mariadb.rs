@@ -30,11 +30,7 @@ impl MariaDbServer {
         );
         dir.write("setup.sql", &setup);
         run(server_command(&dir, "mariadb-install-db").arg("--skip-test-db"));
-        let mut server = Self {
-            process: None,
-            port: Port::reserve(),
-            dir,
-        };
+        let mut server = Self { process: None, port: Port::reserve(), dir };
         server.start_again();
         server
     }

@@ -26,24 +26,14 @@ impl Process {
         mut is_ready: impl FnMut() -> bool,
     ) -> Self {
         let open_log = || {
-            let log = File::options()
-                .create(true)
-                .append(true)
-                .open(dir.log_path());
+            let log = File::options().create(true).append(true).open(dir.log_path());
             log.expect("the server's directory is writable")
         };
         let child = (command.stdout(open_log()).stderr(open_log()).spawn())
             .unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-        let mut process = Self {
-            child,
-            quickest_stop,
-        };
+        let mut process = Self { child, quickest_stop };
         let settled = eventually(|| process.has_ended() || is_ready());
-        assert!(
-            settled && !process.has_ended(),
-            "{command:?} did not start:\n{}",
-            dir.log()
-        );
+        assert!(settled && !process.has_ended(), "{command:?} did not start:\n{}", dir.log());
         process
     }
 

@@ -43,10 +43,7 @@ fn a_promoted_standby_has_every_commit() {
 fn the_tls_certificate_is_for_localhost_only() {
     let server = PostgresServer::start_with_tls(Tls::Required);
     let (url, authority) = (server.url(), server.ca_path());
-    let by_address = format!(
-        "{url}?sslmode=verify-full&sslrootcert={}",
-        authority.display()
-    );
+    let by_address = format!("{url}?sslmode=verify-full&sslrootcert={}", authority.display());
     let by_name = by_address.replace("127.0.0.1", "localhost");
     let encrypted = "select ssl from pg_stat_ssl where pid = pg_backend_pid()";
     assert_eq!(psql(&by_name, encrypted), "t");

@@ -142,11 +142,7 @@ impl PostgresServer {
     }
 
     fn boot(dir: ServerDir) -> Self {
-        let mut server = Self {
-            process: None,
-            port: Port::reserve(),
-            dir,
-        };
+        let mut server = Self { process: None, port: Port::reserve(), dir };
         server.start_again();
         server
     }

@@ -33,11 +33,7 @@ impl Listener {
                 .flatten()
                 .for_each(|client| Link::open(client, &network));
         });
-        Self {
-            port,
-            closing,
-            thread,
-        }
+        Self { port, closing, thread }
     }
 }
 

@@ -21,10 +21,7 @@ pub(super) struct State {
 
 impl Network {
     pub(super) fn new(upstream_port: u16) -> Self {
-        Self(Mutex::new(State {
-            upstream_port,
-            ..State::default()
-        }))
+        Self(Mutex::new(State { upstream_port, ..State::default() }))
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {

@@ -32,12 +32,7 @@ impl Trap {
     pub(super) fn new(needle: &[u8], moment: Moment, fault: Fault) -> Self {
         let fits = (1..=LONGEST_NEEDLE).contains(&needle.len());
         assert!(fits, "a needle has 1 to {LONGEST_NEEDLE} bytes");
-        Self {
-            needle: needle.to_vec(),
-            moment,
-            fault,
-            sprung: AtomicBool::new(false),
-        }
+        Self { needle: needle.to_vec(), moment, fault, sprung: AtomicBool::new(false) }
     }
 
     pub fn has_sprung(&self) -> bool {

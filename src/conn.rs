@@ -1,0 +1,231 @@
+//! The handle to a checked-out connection, and the guard that locks it.
+
+use crate::driver::{Driver, Effect};
+use crate::error::{Error, ErrorKind};
+use crate::handoff::gate::Shut;
+use crate::handoff::queue::Host;
+use crate::lease::checkout::{alone, open_loan};
+use crate::lease::frame::Frame;
+use crate::lease::turn::Turn;
+use crate::lease::{Ending, Hold, Lease, Loan, Purpose};
+use crate::machine::turns::Ended;
+use crate::report::{Line, Site};
+use crate::runtime::link::Link;
+use crate::runtime::shared::Shared;
+use crate::runtime::who::Who;
+use crate::scope::checkout::{self, Found};
+use crate::scope::context;
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::panic::Location;
+use std::sync::Arc;
+use tokio::task::{self, coop};
+
+/// A revocable handle to a checked-out connection.
+///
+/// Clones share the connection and take turns on it, also from other tasks. A handle that came
+/// from a scope or a transaction fails with [`ErrorKind::Revoked`] once that has ended. Outside any
+/// scope, the connection goes back when the last clone is dropped.
+///
+/// Reach the connection through a driver's statement methods, [`run`](Self::run) or
+/// [`lock`](Self::lock).
+pub struct Conn<D: Driver> {
+    pub(crate) loan: Arc<Loan<D>>,
+    /// The transaction that it was issued in.
+    frame: Option<Arc<Frame>>,
+}
+
+/// Who will hold the `Conn`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Taker {
+    User,
+    /// One statement or one transaction, which cannot leak it.
+    Library,
+}
+
+impl<D: Driver> Conn<D> {
+    #[inline]
+    pub(crate) async fn check_out(
+        shared: &Arc<Shared<D>>,
+        site: Site,
+        taker: Taker,
+    ) -> Result<Self, Error> {
+        // A checkout that is always ready would otherwise starve the worker.
+        coop::consume_budget().await;
+        let loan = match checkout::find(shared.id, site, taker == Taker::User) {
+            Found::Loan(loan) => loan,
+            Found::Nothing(who) => checkout::first_use(shared, who).await?,
+            Found::Frame(frame) => {
+                let loan = Loan::downcast(frame.loan()?).ok_or_else(|| frame.ended())?;
+                return Ok(Self { loan, frame: Some(frame) });
+            }
+            Found::NoScope if shared.config.require_scope && taker == Taker::User => {
+                return Err(no_scope(shared, site));
+            }
+            Found::NoScope => open_loan(shared, alone(shared, Who::unscoped(site)).await?),
+        };
+        Ok(Self { loan, frame: None })
+    }
+
+    /// Waits for a turn, and gives exclusive access to the driver's connection.
+    ///
+    /// The pool cannot see what is done under a guard. It does not retry on errors there, and the
+    /// session no longer counts as plain. Other calls on this connection wait until the guard is
+    /// dropped, and fail after `lock_timeout`.
+    ///
+    /// Cancelling gives up the place in line, and nothing else.
+    #[track_caller]
+    #[inline]
+    pub fn lock(&self) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
+        let site = Location::caller();
+        async move {
+            coop::consume_budget().await;
+            let (lease, frame) = (&self.loan.lease, self.frame(site)?);
+            let free = if frame.is_none() {
+                lease.try_take(hold(site, Purpose::Lock, None))
+            } else {
+                None
+            };
+            let mut link = match free {
+                Some(link) => link,
+                None => Box::pin(self.take_turn(frame, site, Purpose::Lock)).await?.into_link()?,
+            };
+            link.session.record(Effect::Unknown);
+            Ok(Guard { lease, link: Some(link) })
+        }
+    }
+
+    /// Takes the connection out of the pool for good, as for `LISTEN`, and frees its place.
+    ///
+    /// Other handles to it are revoked. It is an error inside a transaction. Cancelling leaves the
+    /// connection where it was.
+    #[track_caller]
+    pub fn detach(self) -> impl Future<Output = Result<D::Connection, Error>> + Send {
+        let site = Location::caller();
+        async move {
+            if self.frame(site)?.is_some() {
+                return Err(Error::new(
+                    ErrorKind::Misuse,
+                    format!("{} detaches a connection inside a transaction", Line(site)),
+                ));
+            }
+            let lease = &self.loan.lease;
+            let turn = self.take_turn(None, site, Purpose::Lock).await?;
+            if matches!(lease.gate.apply(|turns| turns.end(Ending::Detached)), Ended::Already) {
+                return Err(lease.shut_error(Shut::LoanEnded(Ending::ScopeEnded), site));
+            }
+            let Link { connection, stamp, .. } = *turn.into_link()?;
+            checkout::forget(&self.loan);
+            lease.shared.apply(|machine, effects| machine.free(stamp, effects));
+            Ok(connection)
+        }
+    }
+
+    pub(crate) async fn take_turn(
+        &self,
+        frame: Option<Arc<Frame>>,
+        site: Site,
+        purpose: Purpose,
+    ) -> Result<Turn<D>, Error> {
+        self.loan.lease.take_turn(frame.as_ref(), hold(site, purpose, frame.as_deref())).await
+    }
+
+    /// The transaction that a call through this handle belongs to.
+    #[inline]
+    pub(crate) fn frame(&self, site: Site) -> Result<Option<Arc<Frame>>, Error> {
+        match (context::frame(self.loan.lease.shared.id), &self.frame) {
+            (None, None) => Ok(None),
+            (ambient, _) => self.inner_frame(ambient, site),
+        }
+    }
+
+    fn inner_frame(
+        &self,
+        ambient: Option<Arc<Frame>>,
+        site: Site,
+    ) -> Result<Option<Arc<Frame>>, Error> {
+        let frames = || self.frame.iter().chain(&ambient);
+        frames().try_for_each(|frame| frame.check_open())?;
+        if let Some(frame) =
+            ambient.as_ref().filter(|frame| frame.lease != Arc::as_ptr(&self.loan.lease).addr())
+        {
+            let (here, there) = (Line(site), Line(frame.site));
+            let message = format!(
+                "{here} uses a handle of another checkout inside the transaction begun at {there}, and would run outside it. \
+                 Ask the pool for a handle inside the transaction, or put both in one scope"
+            );
+            return Err(Error::new(ErrorKind::Misuse, message));
+        }
+        Ok(frames().max_by_key(|frame| frame.depth).cloned())
+    }
+}
+
+#[inline]
+fn hold(site: Site, purpose: Purpose, frame: Option<&Frame>) -> Hold {
+    Hold { site, task: task::try_id(), purpose, depth: frame.map_or(0, |frame| frame.depth) }
+}
+
+fn no_scope<D: Driver>(shared: &Shared<D>, site: Site) -> Error {
+    let message = format!(
+        "{} asks pool {:?} for a connection outside any scope, and require_scope is on. \
+         Mark the function #[scopepool::scoped], or wrap the future in scopepool::scope()",
+        Line(site),
+        shared.config.name
+    );
+    Error::new(ErrorKind::Misuse, message)
+}
+
+impl<D: Driver> Clone for Conn<D> {
+    fn clone(&self) -> Self {
+        Self { loan: self.loan.clone(), frame: self.frame.clone() }
+    }
+}
+
+impl<D: Driver> fmt::Debug for Conn<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Conn")
+            .field("pool", &self.loan.lease.shared.config.name)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Exclusive access to a driver's connection, from [`Conn::lock`].
+#[must_use = "the lock is released as soon as the guard is dropped"]
+pub struct Guard<'a, D: Driver> {
+    lease: &'a Arc<Lease<D>>,
+    /// `None` only during `drop`.
+    link: Option<Box<Link<D>>>,
+}
+
+const HELD: &str = "a guard has its connection until it is dropped";
+
+impl<D: Driver> Deref for Guard<'_, D> {
+    type Target = D::Connection;
+
+    #[inline]
+    fn deref(&self) -> &D::Connection {
+        &self.link.as_ref().expect(HELD).connection
+    }
+}
+
+impl<D: Driver> DerefMut for Guard<'_, D> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut D::Connection {
+        &mut self.link.as_mut().expect(HELD).connection
+    }
+}
+
+impl<D: Driver> Drop for Guard<'_, D> {
+    #[inline]
+    fn drop(&mut self) {
+        self.lease.put_back(self.link.take());
+    }
+}
+
+impl<D: Driver> fmt::Debug for Guard<'_, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Guard")
+            .field("pool", &self.lease.shared.config.name)
+            .finish_non_exhaustive()
+    }
+}

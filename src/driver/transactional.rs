@@ -1,0 +1,128 @@
+//! What a driver adds to take part in transactions.
+
+use super::Driver;
+use std::fmt;
+
+/// A transaction's isolation level, from weakest to strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Isolation {
+    /// Each statement sees what was committed before it began.
+    ReadCommitted,
+    /// The whole transaction sees one snapshot.
+    RepeatableRead,
+    /// As if transactions ran one at a time.
+    Serializable,
+}
+
+/// The level's name in SQL.
+impl fmt::Display for Isolation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ReadCommitted => "READ COMMITTED",
+            Self::RepeatableRead => "REPEATABLE READ",
+            Self::Serializable => "SERIALIZABLE",
+        })
+    }
+}
+
+/// One step in the life of a transaction. A savepoint's `depth` is unique among those open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Step {
+    /// Opens a transaction.
+    #[non_exhaustive]
+    Begin {
+        /// `None` leaves it to the server.
+        isolation: Option<Isolation>,
+        /// Whether writes must fail.
+        read_only: bool,
+    },
+    /// Commits it.
+    Commit,
+    /// Rolls it back.
+    Rollback,
+    /// Opens a savepoint.
+    #[non_exhaustive]
+    Savepoint {
+        /// Names the savepoint.
+        depth: usize,
+        /// Whether writes should fail until it ends, where the server can do that.
+        read_only: bool,
+    },
+    /// Keeps a savepoint's work and ends it.
+    #[non_exhaustive]
+    Release {
+        /// Names the savepoint.
+        depth: usize,
+    },
+    /// Undoes a savepoint's work and ends it.
+    #[non_exhaustive]
+    RollbackTo {
+        /// Names the savepoint.
+        depth: usize,
+    },
+    /// Fails unless a transaction is open and could still commit.
+    Verify,
+}
+
+impl Step {
+    /// The step as PostgreSQL spells it. Other servers differ in `Begin` and in `read_only`.
+    pub fn sql(self) -> String {
+        match self {
+            Self::Begin { isolation, read_only } => {
+                let level = isolation.map(|level| format!(" ISOLATION LEVEL {level}"));
+                format!(
+                    "BEGIN{}{}",
+                    level.unwrap_or_default(),
+                    if read_only { " READ ONLY" } else { "" }
+                )
+            }
+            Self::Commit => "COMMIT".to_owned(),
+            Self::Rollback => "ROLLBACK".to_owned(),
+            Self::Savepoint { depth, read_only: false } => format!("SAVEPOINT scopepool_{depth}"),
+            Self::Savepoint { depth, read_only: true } => {
+                format!("SAVEPOINT scopepool_{depth}; SET TRANSACTION READ ONLY")
+            }
+            Self::Release { depth } => format!("RELEASE SAVEPOINT scopepool_{depth}"),
+            Self::RollbackTo { depth } => format!(
+                "ROLLBACK TO SAVEPOINT scopepool_{depth}; RELEASE SAVEPOINT scopepool_{depth}"
+            ),
+            Self::Verify => "SAVEPOINT scopepool_0; RELEASE SAVEPOINT scopepool_0".to_owned(),
+        }
+    }
+}
+
+/// A driver whose pools have [`transaction`](crate::Pool::transaction).
+pub trait Transactional: Driver {
+    /// Carries out one step. Run [`Step::sql`] for any that needs nothing special.
+    fn step(
+        &self,
+        connection: &mut Self::Connection,
+        step: Step,
+    ) -> impl Future<Output = Result<(), Self::Error>> + Send;
+
+    /// Whether the server has a transaction open, if the driver knows without asking it.
+    fn in_transaction(&self, connection: &Self::Connection) -> Option<bool> {
+        let _ = connection;
+        None
+    }
+}
+
+/// A driver that can run the pool's own SQL: a custom reset, and the exactly-once ledger.
+pub trait SqlDriver: Transactional {
+    /// An SQL expression for the server's time, in whole seconds since 1970.
+    const UNIX_TIME: &'static str;
+
+    /// Runs statements that have no parameters, and ignores any rows.
+    fn run_sql(
+        connection: &mut Self::Connection,
+        sql: &str,
+    ) -> impl Future<Output = Result<(), Self::Error>> + Send;
+
+    /// Runs a query that has no parameters and selects one `BIGINT`, or no row.
+    fn query_integer(
+        connection: &mut Self::Connection,
+        sql: &str,
+    ) -> impl Future<Output = Result<Option<i64>, Self::Error>> + Send;
+}

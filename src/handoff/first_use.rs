@@ -1,0 +1,152 @@
+//! A checkout on behalf of an owner whose branches may all ask at once.
+//!
+//! The owner's lock is never held together with the queue's. Branches on different threads may
+//! therefore race, and the loser undoes its step and looks again.
+
+use super::queue::{self, Entry, Failure, Host, Refusal, Ticket};
+use crate::machine::Parts;
+use crate::machine::lending::{Condition, Grant};
+use crate::machine::line::WaiterId;
+use std::future::poll_fn;
+use std::task::Poll;
+
+/// What an owner has of one pool.
+pub(crate) enum Claim<L> {
+    Vacant,
+    /// The wait may have ended since, without a connection.
+    Asking(WaiterId),
+    Held(L),
+}
+
+impl<L> Claim<L> {
+    /// Records a wait, unless the claim is no longer the one that was seen.
+    pub(crate) fn record_wait(&mut self, seen: Option<WaiterId>, id: WaiterId) -> bool {
+        let is_unchanged = self.wait() == Some(seen);
+        if is_unchanged {
+            *self = Self::Asking(id);
+        }
+        is_unchanged
+    }
+
+    /// Records a loan, unless there is one already. Returns any wait that it replaces.
+    #[inline]
+    pub(crate) fn hold(&mut self, loan: impl FnOnce() -> L) -> Option<Option<WaiterId>> {
+        let replaced = self.wait()?;
+        *self = Self::Held(loan());
+        Some(replaced)
+    }
+
+    /// `None` once there is a loan.
+    #[inline]
+    fn wait(&self) -> Option<Option<WaiterId>> {
+        match self {
+            Self::Vacant => Some(None),
+            Self::Asking(id) => Some(Some(*id)),
+            Self::Held(_) => None,
+        }
+    }
+}
+
+/// The owner's side of a checkout.
+pub(crate) trait Borrower<H: Host> {
+    type Loan;
+
+    fn who(&self) -> <H::Parts as Parts>::Who;
+    /// The owner's claim. Fails if the owner has ended.
+    fn claim(&self) -> Result<Claim<Self::Loan>, Failure<H>>;
+    /// Calls [`Claim::record_wait`].
+    fn record_wait(&self, seen: Option<WaiterId>, id: WaiterId) -> bool;
+    fn is_dead(&self, grant: &Grant<H::Parts>) -> bool;
+    /// Makes the grant the owner's loan, and returns any wait that this replaces. If the owner has
+    /// ended or has a loan already, gives the connection back instead.
+    fn accept(&self, grant: Grant<H::Parts>) -> Option<(Self::Loan, Option<WaiterId>)>;
+}
+
+/// Serves a vacant claim from the idle connections. A dead one is handed to the caller, for [`wait`].
+#[inline]
+pub(crate) fn try_now<H: Host, B: Borrower<H>>(
+    host: &H,
+    borrower: &B,
+) -> Result<B::Loan, Option<Grant<H::Parts>>> {
+    match queue::try_take(host, borrower.who()) {
+        Some(grant) if !borrower.is_dead(&grant) => accept(host, borrower, grant, None).ok_or(None),
+        dead => Err(dead),
+    }
+}
+
+/// Waits for the owner's loan. Also returns how many branches joined the wait before this one.
+pub(crate) async fn wait<H: Host, B: Borrower<H>>(
+    host: &H,
+    borrower: &B,
+    mut dead: Option<Grant<H::Parts>>,
+) -> Result<(B::Loan, usize), Refusal<Failure<H>>> {
+    let (mut rank, mut last_wait) = (0, None);
+    loop {
+        let seen = match borrower.claim() {
+            Ok(Claim::Vacant) => None,
+            Ok(Claim::Asking(id)) => Some(id),
+            Ok(Claim::Held(loan)) => {
+                discard(host, dead);
+                return Ok((loan, rank));
+            }
+            Err(failure) => {
+                discard(host, dead);
+                return Err(Refusal::Failed(failure));
+            }
+        };
+        let shared = seen.and_then(|id| Ticket::join(host, id));
+        let entry = match shared {
+            Some(ticket) => {
+                discard(host, dead.take());
+                Entry::Queued(ticket)
+            }
+            None => {
+                poll_fn(|cx| {
+                    Poll::Ready(queue::enter(host, borrower.who(), dead.take(), cx.waker()))
+                })
+                .await?
+            }
+        };
+        let grant = match entry {
+            Entry::Served(grant) => Some(grant),
+            Entry::Queued(ticket)
+                if ticket.member == 0 && !borrower.record_wait(seen, ticket.id) =>
+            {
+                None
+            }
+            Entry::Queued(ticket) => {
+                (rank, last_wait) = (ticket.member, Some(ticket.id));
+                ticket.await.map_err(Refusal::Failed)?
+            }
+        };
+        match grant {
+            Some(grant) if !borrower.is_dead(&grant) => {
+                if let Some(loan) = accept(host, borrower, grant, last_wait) {
+                    return Ok((loan, rank));
+                }
+            }
+            grant => dead = grant,
+        }
+    }
+}
+
+#[inline]
+fn accept<H: Host, B: Borrower<H>>(
+    host: &H,
+    borrower: &B,
+    grant: Grant<H::Parts>,
+    finished: Option<WaiterId>,
+) -> Option<B::Loan> {
+    let (loan, replaced) = borrower.accept(grant)?;
+    if let Some(id) = replaced.filter(|_| replaced != finished) {
+        // A branch on another thread is waiting for what the owner now has.
+        host.apply(|machine, effects| machine.dismiss(id, effects));
+    }
+    Some(loan)
+}
+
+fn discard<H: Host>(host: &H, dead: Option<Grant<H::Parts>>) {
+    if let Some(dead) = dead {
+        host.give_back(dead.stamp, dead.item, Condition::Broken);
+    }
+}

@@ -1,0 +1,114 @@
+//! One open transaction, savepoint or sandbox, as everything inside it sees it.
+
+use super::AnyLoan;
+use crate::driver::{BoxFuture, Isolation};
+use crate::error::{Error, ErrorKind};
+use crate::machine::turns::Level;
+use crate::report::{Line, Site};
+use crate::sync::Mutex;
+use std::sync::Arc;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// The outermost of the user's: a real transaction, or a savepoint directly in a sandbox.
+    Transaction,
+    Savepoint,
+    Sandbox,
+}
+
+#[derive(Default)]
+pub(crate) struct Hooks {
+    pub(crate) after_commit: Vec<BoxFuture<'static, ()>>,
+    pub(crate) after_rollback: Vec<BoxFuture<'static, ()>>,
+}
+
+/// What a frame has until it ends.
+pub(crate) struct Open {
+    pub(crate) loan: Arc<dyn AnyLoan>,
+    pub(crate) hooks: Hooks,
+}
+
+pub(crate) struct Frame {
+    pub(crate) pool: u64,
+    /// The address of its lease, to tell its handles from those of other checkouts.
+    pub(crate) lease: usize,
+    pub(crate) level: Level,
+    /// 1 for the server's transaction, and one more for each savepoint.
+    pub(crate) depth: u8,
+    pub(crate) parent: Option<Arc<Frame>>,
+    pub(crate) kind: Kind,
+    pub(crate) isolation: Option<Isolation>,
+    pub(crate) read_only: bool,
+    pub(crate) site: Site,
+    pub(crate) open: Mutex<Option<Open>>,
+    /// The first thing that went wrong in it.
+    pub(crate) poison: Mutex<Option<Error>>,
+}
+
+impl Frame {
+    /// This frame and those around it.
+    pub(crate) fn outward(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |frame| frame.parent.as_deref())
+    }
+
+    pub(crate) fn is_sandboxed(&self) -> bool {
+        self.outward().any(|frame| frame.kind == Kind::Sandbox)
+    }
+
+    pub(crate) fn loan(&self) -> Result<Arc<dyn AnyLoan>, Error> {
+        let loan = self.open.lock().as_ref().map(|open| open.loan.clone());
+        loan.ok_or_else(|| self.ended())
+    }
+
+    pub(crate) fn check_open(&self) -> Result<(), Error> {
+        let is_open = self.open.lock().is_some();
+        if is_open { Ok(()) } else { Err(self.ended()) }
+    }
+
+    pub(crate) fn ended(&self) -> Error {
+        let site = Line(self.site);
+        Error::new(
+            ErrorKind::Revoked,
+            format!("the transaction begun at {site} has ended, and its handles with it"),
+        )
+    }
+
+    /// Why nothing more may run in this frame, if that is so.
+    pub(crate) fn failure(&self) -> Option<Error> {
+        self.outward().filter_map(|frame| frame.poison.lock().clone()).last()
+    }
+
+    /// Dooms this savepoint or transaction. A sandbox goes on, as a session in autocommit would.
+    pub(crate) fn fail(&self, cause: &Error) {
+        if self.kind != Kind::Sandbox {
+            self.poison_with(cause);
+        }
+    }
+
+    /// Dooms the user's whole transaction.
+    pub(crate) fn fail_transaction(&self, cause: &Error) {
+        self.outward()
+            .take_while(|frame| frame.kind != Kind::Sandbox)
+            .for_each(|frame| frame.poison_with(cause));
+    }
+
+    /// The server's transaction is gone, and any sandbox with it.
+    pub(crate) fn fail_all(&self, cause: &Error) {
+        self.outward().for_each(|frame| frame.poison_with(cause));
+    }
+
+    pub(crate) fn fail_dropped(&self, site: Site) {
+        self.fail(&dropped(site));
+    }
+
+    fn poison_with(&self, cause: &Error) {
+        self.poison.lock().get_or_insert_with(|| cause.clone());
+    }
+}
+
+pub(super) fn dropped(site: Site) -> Error {
+    Error::new(
+        ErrorKind::RolledBack,
+        format!("the statement at {} was dropped before it finished", Line(site)),
+    )
+}

@@ -1,0 +1,51 @@
+//! How fast the pool may dial a server that has been failing.
+
+use super::time::Time;
+use std::time::Duration;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
+/// Short enough that a restarted server is back in use within a quarter of a second.
+const LONGEST_EARLY_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const LONG_OUTAGE: Duration = Duration::from_secs(30);
+
+/// One backoff for the whole pool, so that the attempts do not multiply with the callers.
+pub(crate) struct Backoff {
+    /// How many connects may run at once. Each success adds one, which doubles it per round.
+    window: usize,
+    failing_since: Option<Time>,
+    retry_at: Time,
+}
+
+impl Backoff {
+    pub(crate) fn new() -> Self {
+        Self { window: usize::MAX, failing_since: None, retry_at: Time(0) }
+    }
+
+    pub(crate) fn window(&self) -> usize {
+        self.window
+    }
+
+    pub(crate) fn retry_at(&self) -> Time {
+        self.retry_at
+    }
+
+    /// Allows one probe at a time until a connect succeeds.
+    pub(crate) fn doubt(&mut self) {
+        self.window = 1;
+    }
+
+    pub(crate) fn succeeded(&mut self) {
+        self.window = self.window.saturating_add(1);
+        self.failing_since = None;
+        self.retry_at = Time(0);
+    }
+
+    /// `jitter` is drawn from `0.0..1.0`.
+    pub(crate) fn failed(&mut self, now: Time, jitter: f64) {
+        let outage = now.since(*self.failing_since.get_or_insert(now));
+        let longest = if outage < LONG_OUTAGE { LONGEST_EARLY_PAUSE } else { LONGEST_PAUSE };
+        self.window = 1;
+        self.retry_at = now + outage.clamp(SHORTEST_PAUSE, longest).mul_f64(1.0 - jitter / 4.0);
+    }
+}

@@ -1,0 +1,31 @@
+//! The machines' notion of time.
+
+use std::ops::Add;
+use std::time::Duration;
+
+/// Nanoseconds on a pool's own clock. Arithmetic saturates, so a huge duration means "never".
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Time(pub(crate) u64);
+
+impl Time {
+    pub(crate) const NEVER: Self = Self(u64::MAX);
+
+    pub(crate) fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+
+    /// The time at which an optional limit that starts now runs out.
+    pub(crate) fn after(self, limit: Option<Duration>) -> Self {
+        limit.map_or(Self::NEVER, |limit| self + limit)
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, duration: Duration) -> Self {
+        let nanos = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
+        Self(self.0.saturating_add(nanos))
+    }
+}

@@ -1,0 +1,244 @@
+//! One statement's use of a connection, in full view of the pool.
+
+use crate::conn::{Conn, Taker};
+use crate::driver::{BoxFuture, Driver, Effect};
+use crate::error::{Error, ErrorKind};
+use crate::lease::Purpose;
+use crate::lease::flight::fly;
+use crate::lease::frame::Frame;
+use crate::lease::supervise::Outcome;
+use crate::lease::turn::Turn;
+use crate::report::{Line, Site};
+use crate::runtime::shared::Shared;
+use crate::scope::context;
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+/// One statement, as a driver's statement method runs it. It comes from `operation` on a
+/// [`Pool`](crate::Pool) or a [`Conn`].
+///
+/// Its first step checks out if need be, joins the ambient transaction and waits for a turn. It
+/// keeps the turn until it is dropped, so do not wait for anything else between steps. The pool
+/// sees each step's error. Dropping a step halfway stops it on the server, and fails the savepoint
+/// or transaction that it is in.
+#[must_use = "an operation does nothing until one of its steps is awaited"]
+pub struct Operation<D: Driver> {
+    // Before `source`, so that the turn is back by the time an unscoped handle ends the loan.
+    turn: Option<Turn<D>>,
+    source: Source<D>,
+    frame: Option<Arc<Frame>>,
+    effect: Effect,
+    site: Site,
+    /// The checkout exists for this operation alone.
+    is_last: bool,
+    /// The last step succeeded and kept the turn, so the connection needs no new look.
+    is_prepared: bool,
+    is_in_step: bool,
+}
+
+enum Source<D: Driver> {
+    Pool(Arc<Shared<D>>),
+    Conn(Conn<D>),
+}
+
+impl<D: Driver> Operation<D> {
+    pub(crate) fn on_pool(shared: &Arc<Shared<D>>, effect: Effect, site: Site) -> Self {
+        Self::new(Source::Pool(shared.clone()), effect, site)
+    }
+
+    pub(crate) fn on_conn(conn: &Conn<D>, effect: Effect, site: Site) -> Self {
+        Self::new(Source::Conn(conn.clone()), effect, site)
+    }
+
+    fn new(source: Source<D>, effect: Effect, site: Site) -> Self {
+        Self {
+            turn: None,
+            source,
+            frame: None,
+            effect,
+            site,
+            is_last: false,
+            is_prepared: false,
+            is_in_step: false,
+        }
+    }
+
+    /// A look at the connection without I/O, as to find a cached statement.
+    ///
+    /// The next step runs on the same connection. After a [`send`](Self::send), look again.
+    pub async fn connection(&mut self) -> Result<&mut D::Connection, Error> {
+        let turn = self.begin_step().await?;
+        self.end_step(Some(turn), Ok(()))?;
+        Ok(&mut self.turn()?.link()?.connection)
+    }
+
+    /// Runs a step that owns its data. Prefer it to [`run`](Self::run).
+    ///
+    /// It always runs to its end: if its caller stops polling it while a sibling waits, or drops
+    /// it, the pool takes it over. So it never blocks a sibling, and the driver's future need not
+    /// be cancel-safe.
+    pub async fn send<T, F>(&mut self, step: F) -> Result<T, Error>
+    where
+        T: Send + 'static,
+        F: for<'c> FnOnce(&'c mut D::Connection) -> BoxFuture<'c, Result<T, D::Error>>
+            + Send
+            + 'static,
+    {
+        let turn = self.begin_step().await?;
+        let work = |mut turn: Turn<D>| async move {
+            let outcome = match turn.start() {
+                Ok((connection, supervisor)) => Ok(supervisor.run(step(connection), true).await),
+                Err(error) => Err(error),
+            };
+            let result = outcome.and_then(|outcome| turn.conclude(outcome));
+            (turn, result)
+        };
+        let (turn, result) = fly(turn, work).await;
+        self.end_step(turn, result)
+    }
+
+    /// Runs a step that borrows from its caller.
+    ///
+    /// If nobody polls it, its siblings fail after `lock_timeout`. If it is dropped, the pool
+    /// cancels it and pings, or closes the connection where the driver has no ping.
+    pub async fn run<T>(
+        &mut self,
+        step: impl AsyncFnOnce(&mut D::Connection) -> Result<T, D::Error>,
+    ) -> Result<T, Error> {
+        let mut turn = self.begin_step().await?;
+        let result = turn.run_borrowed(step).await;
+        self.end_step(Some(turn), result)
+    }
+
+    /// Says that the step just [`run`](Self::run) left a stream open on the connection.
+    ///
+    /// Until [`finish`](Self::finish), the scope's other statements fail at once. Dropping the
+    /// operation before then counts as dropping a step.
+    pub fn keep_streaming(&mut self) -> Result<(), Error> {
+        let turn = self.turn()?;
+        turn.hold.purpose = Purpose::Stream;
+        turn.link()?.session.unsettled = true;
+        turn.lease.gate.apply(|turns| turns.set_holder(turn.hold));
+        Ok(())
+    }
+
+    /// Ends a stream, and shows the pool how it ended.
+    pub fn finish<T>(mut self, result: Result<T, D::Error>) -> Result<T, Error> {
+        self.turn()?.conclude(Outcome::Finished(result))
+    }
+
+    /// Whether the steps so far ran inside one of the pool's transactions or sandboxes.
+    pub fn in_transaction(&self) -> bool {
+        self.frame.is_some()
+    }
+
+    fn turn(&mut self) -> Result<&mut Turn<D>, Error> {
+        let site = Line(self.site);
+        self.turn.as_mut().ok_or_else(|| {
+            Error::new(
+                ErrorKind::Misuse,
+                format!("the operation at {site} has run no step that could open a stream"),
+            )
+        })
+    }
+
+    async fn begin_step(&mut self) -> Result<Turn<D>, Error> {
+        self.fail_if_dropped();
+        self.is_in_step = true;
+        let turn = match self.turn.take() {
+            Some(turn) if self.is_prepared => return Ok(turn),
+            kept => self.prepared_turn(kept).await,
+        };
+        self.is_in_step = turn.is_ok();
+        turn
+    }
+
+    async fn prepared_turn(&mut self, kept: Option<Turn<D>>) -> Result<Turn<D>, Error> {
+        let conn = match &self.source {
+            Source::Conn(conn) => conn.clone(),
+            Source::Pool(shared) => {
+                // Known before the first await, in case the step is dropped there.
+                self.frame = context::frame(shared.id);
+                self.is_last = !context::is_scoped();
+                let conn = Conn::check_out(shared, self.site, Taker::Library).await?;
+                self.source = Source::Conn(conn.clone());
+                conn
+            }
+        };
+        self.frame = conn.frame(self.site)?;
+        if let Some(frame) =
+            self.frame.as_ref().filter(|_| self.effect == Effect::TransactionControl)
+        {
+            let (here, there) = (Line(self.site), Line(frame.site));
+            let message = format!(
+                "the statement at {here} would begin or end a transaction inside the one begun at {there}. Nest transaction() instead, and return Err to roll back"
+            );
+            return Err(Error::new(ErrorKind::Misuse, message));
+        }
+        let kept = match kept {
+            Some(turn) => turn.prepare().await?,
+            None => None,
+        };
+        let mut turn = match kept {
+            Some(turn) => turn,
+            None => conn.take_turn(self.frame.clone(), self.site, Purpose::Statement).await?,
+        };
+        let link = turn.link()?;
+        link.session.record(self.effect);
+        if self.is_last {
+            conn.loan.lease.shared.announce_last_use(link);
+        }
+        Ok(turn)
+    }
+
+    fn end_step<T>(&mut self, turn: Option<Turn<D>>, result: Result<T, Error>) -> Result<T, Error> {
+        (self.turn, self.is_prepared, self.is_in_step) = (turn, result.is_ok(), false);
+        result
+    }
+
+    fn fail_if_dropped(&self) {
+        if let Some(frame) = self.frame.as_ref().filter(|_| self.is_in_step) {
+            frame.fail_dropped(self.site);
+        }
+    }
+}
+
+impl<D: Driver> Drop for Operation<D> {
+    fn drop(&mut self) {
+        self.fail_if_dropped();
+    }
+}
+
+impl<D: Driver> fmt::Debug for Operation<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation")
+            .field("effect", &self.effect)
+            .field("site", &self.site)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<D: Driver> Conn<D> {
+    /// Runs one operation on the driver's connection: `conn.run(async |raw| ..)`.
+    ///
+    /// Unlike under [`lock`](Self::lock), the pool sees the error, so a transaction can be retried.
+    /// It cannot see what was run, so the session no longer counts as plain. The closure must not
+    /// ask the pool for this connection again.
+    ///
+    /// Cancelling stops the operation on the server, and fails the transaction that it is in.
+    #[track_caller]
+    pub fn run<T, F>(&self, operation: F) -> impl Future<Output = Result<T, Error>> + use<D, T, F>
+    where
+        F: AsyncFnOnce(&mut D::Connection) -> Result<T, D::Error>,
+    {
+        let mut steps = self.operation(Effect::Unknown);
+        async move { steps.run(operation).await }
+    }
+
+    /// Starts a statement on this connection. For authors of drivers.
+    #[track_caller]
+    pub fn operation(&self, effect: Effect) -> Operation<D> {
+        Operation::on_conn(self, effect, Location::caller())
+    }
+}

@@ -1,0 +1,105 @@
+//! What the reaper tells the application.
+
+use std::fmt;
+use std::panic::Location;
+use std::time::Duration;
+
+pub(crate) type Site = &'static Location<'static>;
+
+/// Who has a connection.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Holder {
+    /// The call that checked it out.
+    #[cfg_attr(feature = "serde", serde(serialize_with = "as_text"))]
+    pub site: &'static Location<'static>,
+    /// `None` under `block_on`, as in the body of `#[tokio::main]`.
+    #[cfg_attr(feature = "serde", serde(serialize_with = "as_optional_text"))]
+    pub task: Option<tokio::task::Id>,
+    /// How long ago that was. It may be up to 0.1 s too long.
+    #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
+    pub age: Duration,
+    /// Whether a scope owns the connection, rather than a bare handle.
+    pub scoped: bool,
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (", Line(self.site))?;
+        match self.task {
+            Some(task) => write!(f, "task {task}")?,
+            None => f.write_str("no task")?,
+        }
+        write!(f, ", held for {:.1?}{})", self.age, if self.scoped { "" } else { ", unscoped" })
+    }
+}
+
+/// What the reaper found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ReportKind {
+    /// A scope ended while a handle to its connection lived on.
+    HandleLeaked,
+    /// An owner ended while its connection was locked or streaming.
+    GuardLeaked,
+    /// A task finished without giving its connection back.
+    TaskFinished,
+    /// An unscoped handle lay unused while others waited.
+    Unused,
+    /// A connection has been held for long.
+    LongHold,
+}
+
+/// A leak or a long hold, as given to [`Builder::on_report`](crate::Builder::on_report).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// What was found.
+    pub kind: ReportKind,
+    /// Who had the connection.
+    pub holder: Holder,
+    /// Where the leaked guard, or the scope's latest handle, was taken.
+    pub taken_at: Option<&'static Location<'static>>,
+    /// Whether the pool took the connection back.
+    pub revoked: bool,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.kind {
+            ReportKind::HandleLeaked => "a handle outlived its scope",
+            ReportKind::GuardLeaked => "a lock or a stream outlived its connection's owner",
+            ReportKind::TaskFinished => "a task finished without giving its connection back",
+            ReportKind::Unused => "an unscoped handle lay unused while others waited",
+            ReportKind::LongHold => "a connection has been held for long",
+        })?;
+        write!(f, ": checked out at {}", self.holder)?;
+        if let Some(site) = self.taken_at.filter(|site| *site != self.holder.site) {
+            write!(f, ", last taken at {}", Line(site))?;
+        }
+        f.write_str(if self.revoked { "; the pool reclaims it" } else { "; it is left alone" })
+    }
+}
+
+/// A call site as `file:line`.
+pub(crate) struct Line(pub(crate) Site);
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.0.file(), self.0.line())
+    }
+}
+
+#[cfg(feature = "serde")]
+pub(crate) fn as_text<S: serde::Serializer>(site: &Site, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&Line(site))
+}
+
+#[cfg(feature = "serde")]
+fn as_optional_text<S: serde::Serializer>(
+    task: &Option<tokio::task::Id>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serde::Serialize::serialize(&task.map(|id| id.to_string()), serializer)
+}

@@ -1,0 +1,237 @@
+//! Connecting, checking, resetting, closing and cutting, each in a task and under a deadline.
+
+use super::link::{Link, Session};
+use super::meter::Stopwatch;
+use super::shared::Shared;
+use super::stop::stop;
+use crate::driver::{Driver, Fault, Remote};
+use crate::error::{Error, ErrorKind};
+use crate::handoff::queue::Host;
+use crate::machine::Job;
+use crate::machine::lending::Condition;
+use crate::machine::slots::Stamp;
+use crate::machine::upkeep::Opened;
+use futures::FutureExt;
+use futures::future::{Either, select};
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// The share of `max_lifetime` over which connections that opened together are retired.
+const LIFETIME_JITTER: f64 = 0.1;
+/// A reset that takes this long after a `lock()` is taken to be stuck behind a statement.
+const STUCK_AFTER: Duration = Duration::from_millis(200);
+
+/// A job's duty to report back. If its task is dropped or panics, the slot is freed.
+struct Duty<D: Driver> {
+    shared: Arc<Shared<D>>,
+    stamp: Stamp,
+    owes: Owes,
+}
+
+enum Owes {
+    Connect,
+    Slot,
+    Nothing,
+}
+
+impl<D: Driver> Drop for Duty<D> {
+    fn drop(&mut self) {
+        match self.owes {
+            // As a failure, so that a runtime that drops every job does not make the pool spin.
+            Owes::Connect => self.shared.apply_now(|machine, effects| {
+                machine.connect_failed(self.stamp, None, 0.0, effects)
+            }),
+            Owes::Slot => self.shared.apply(|machine, effects| machine.free(self.stamp, effects)),
+            Owes::Nothing => {}
+        }
+    }
+}
+
+pub(super) fn start<D: Driver>(
+    shared: &Arc<Shared<D>>,
+    stamp: Stamp,
+    job: Job<super::shared::PoolParts<D>>,
+) {
+    let owes = if matches!(job, Job::Connect) { Owes::Connect } else { Owes::Slot };
+    let duty = Duty { shared: shared.clone(), stamp, owes };
+    let executor = &shared.executor;
+    match job {
+        Job::Connect => executor.spawn(duty.connect()),
+        Job::Check(link) => executor.spawn(duty.check(link)),
+        Job::Reset(link) => executor.spawn(duty.reset(link)),
+        // As at the end of `main`, where a thread started for this might never get to run.
+        Job::Close(link)
+            if tokio::runtime::Handle::try_current().is_err() && !link.session.unsettled =>
+        {
+            super::shielded(|| drop(link));
+        }
+        Job::Close(link) => executor.spawn(duty.close(link)),
+        Job::Cut(tether) => executor.spawn(async move { duty.cut(tether.remote.as_deref()).await }),
+    }
+}
+
+/// `None` if the work panicked or ran out of time.
+pub(crate) async fn bounded<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    timeout(limit, AssertUnwindSafe(work).catch_unwind()).await.ok()?.ok()
+}
+
+impl<D: Driver> Duty<D> {
+    async fn connect(mut self) {
+        let (shared, stamp) = (self.shared.clone(), self.stamp);
+        let started = Stopwatch::start();
+        let limit = shared.config.connect_timeout;
+        let attempt = timeout(limit, AssertUnwindSafe(open(&shared)).catch_unwind());
+        let closed = shared.until(|machine| machine.closed.is_some());
+        let failure = |words: String| Err(Error::new(ErrorKind::Unreachable, words));
+        let result = match select(pin!(attempt), pin!(closed)).await {
+            Either::Left((Ok(Ok(result)), _)) => result,
+            Either::Left((Ok(Err(_)), _)) => {
+                failure("the driver or the on_connect hook panicked".to_owned())
+            }
+            Either::Left((Err(_), _)) => {
+                failure(format!("no answer within connect_timeout ({limit:?})"))
+            }
+            Either::Right(_) => return,
+        };
+        let previous =
+            std::mem::replace(&mut *shared.connect_error.lock(), result.as_ref().err().cloned());
+        drop(previous);
+        self.owes = Owes::Nothing;
+        match result {
+            Ok((link, opened)) => {
+                shared
+                    .apply_now(|machine, effects| machine.connected(stamp, link, opened, effects));
+                shared.events.meter.connected(&started);
+            }
+            Err(error) => {
+                let rejection = Some(&error).filter(|error| error.kind() == ErrorKind::Rejected);
+                let jitter = fastrand::f64();
+                shared.apply_now(|machine, effects| {
+                    machine.connect_failed(stamp, rejection, jitter, effects)
+                });
+                shared.events.connect_failed(&error);
+            }
+        }
+    }
+
+    async fn check(self, mut link: Box<Link<D>>) {
+        let shared = &self.shared;
+        let ping = async { shared.driver.ping(&mut link.connection).await.is_ok() };
+        let answer = bounded(shared.config.ping_timeout, ping).await;
+        link.session.unsettled = answer.is_none();
+        if answer != Some(true) {
+            shared.apply(|machine, effects| machine.suspect_all(effects));
+        }
+        self.finish(link, answer == Some(true));
+    }
+
+    async fn reset(self, mut link: Box<Link<D>>) {
+        let shared = &self.shared;
+        let remote = link.remote.clone().filter(|_| link.session.opaque);
+        let work = async {
+            stop(
+                pin!(clean(shared, &mut link)),
+                remote.as_deref().map(|remote| || remote.cancel()),
+                STUCK_AFTER,
+            )
+            .await
+        };
+        let answer = bounded(shared.config.cleanup_timeout, work).await.flatten();
+        link.session = Session::default();
+        link.session.unsettled = answer.is_none();
+        let is_clean = matches!(answer, Some(Ok(())));
+        if !is_clean {
+            let cause = answer
+                .and_then(Result::err)
+                .map(|error| shared.driver_error(ErrorKind::Statement, "", error));
+            shared.events.reset_failed(cause.as_ref());
+        }
+        self.finish(link, is_clean);
+    }
+
+    async fn close(self, link: Box<Link<D>>) {
+        let Link { connection, remote, session, .. } = *link;
+        if session.unsettled {
+            // An orderly close would wait for the statement that is still running.
+            self.cut(remote.as_deref()).await;
+        }
+        let close = async { self.shared.driver.close(connection).await };
+        if bounded(self.shared.config.cleanup_timeout, close).await.is_none() && !session.unsettled
+        {
+            self.cut(remote.as_deref()).await;
+        }
+    }
+
+    async fn cut(&self, remote: Option<&dyn Remote>) {
+        if let Some(remote) = remote {
+            bounded(self.shared.config.ping_timeout, async { remote.cut().await }).await;
+        }
+    }
+
+    fn finish(mut self, link: Box<Link<D>>, is_good: bool) {
+        self.owes = Owes::Nothing;
+        self.shared.give_back(
+            self.stamp,
+            link,
+            if is_good { Condition::Clean } else { Condition::Broken },
+        );
+    }
+}
+
+async fn open<D: Driver>(shared: &Shared<D>) -> Result<(Box<Link<D>>, Opened), Error> {
+    let driver = &shared.driver;
+    let rejected = format!("pool {:?} cannot connect", shared.config.name);
+    let mut connection = driver.connect().await.map_err(|error| match shared.classify(&error) {
+        Fault::Rejected => shared.driver_error(ErrorKind::Rejected, &rejected, error),
+        _ => shared.driver_error(ErrorKind::Unreachable, "", error),
+    })?;
+    if let Some(hook) = &shared.hooks.on_connect
+        && let Err(error) = hook(&mut connection).await
+    {
+        let is_passing = matches!(shared.classify(&error), Fault::Disconnected | Fault::Conflict)
+            || driver.is_closed(&connection);
+        let kind = if is_passing { ErrorKind::Unreachable } else { ErrorKind::Rejected };
+        driver.close(connection).await;
+        return Err(shared.driver_error(kind, "the on_connect hook failed", error));
+    }
+    let remote = driver.remote(&connection);
+    let jittered =
+        |lifetime: Duration| lifetime - lifetime.mul_f64(LIFETIME_JITTER * fastrand::f64());
+    let opened = Opened {
+        lifetime: shared.config.max_lifetime.map(jittered),
+        idle_limit: driver.idle_limit(&connection),
+        can_cut: remote.is_some(),
+    };
+    let link = Link {
+        connection,
+        remote,
+        stamp: Stamp::default(),
+        session: Session::default(),
+        control: None,
+        spare_loan: None,
+        lent: Stopwatch::start(),
+    };
+    Ok((Box::new(link), opened))
+}
+
+/// Rolls back what the pool left open, resets the session and sets it up again.
+async fn clean<D: Driver>(shared: &Shared<D>, link: &mut Link<D>) -> Result<(), D::Error> {
+    link.refresh_depth(&shared.driver);
+    if let (Some(step), Some(control)) = (link.session.unwinding_step(0), &link.control) {
+        (control.step)(&shared.driver, &mut link.connection, step).await?;
+    }
+    if !shared.resets(&link.session) {
+        return Ok(());
+    }
+    match &shared.hooks.reset {
+        Some(hook) => hook(&mut link.connection).await?,
+        None => shared.driver.reset(&mut link.connection, link.session.usage).await?,
+    }
+    match &shared.hooks.on_connect {
+        Some(hook) => hook(&mut link.connection).await,
+        None => Ok(()),
+    }
+}

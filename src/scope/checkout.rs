@@ -1,0 +1,200 @@
+//! Finding the current scope's connection, and checking one out if it has none.
+
+use super::context;
+use super::holdings::{Entry, bit};
+use crate::driver::Driver;
+use crate::error::{Error, ErrorKind};
+use crate::handoff::first_use::{self, Borrower, Claim};
+use crate::lease::checkout::{link_of, open_loan};
+use crate::lease::frame::{Frame, Kind};
+use crate::lease::{AnyLoan, Loan};
+use crate::machine::lending::Grant;
+use crate::machine::line::WaiterId;
+use crate::report::{Line, Site};
+use crate::runtime::meter::Stopwatch;
+use crate::runtime::shared::{PoolParts, Shared};
+use crate::runtime::who::Who;
+use std::sync::Arc;
+
+pub(crate) enum Found<D: Driver> {
+    Loan(Arc<Loan<D>>),
+    Frame(Arc<Frame>),
+    /// The scope has no connection of this pool yet.
+    Nothing(Who),
+    NoScope,
+}
+
+/// `is_handle` says that the user will get a `Conn`, which could leak.
+#[inline]
+pub(crate) fn find<D: Driver>(pool: u64, site: Site, is_handle: bool) -> Found<D> {
+    let found = context::with(|context| {
+        if let Some(frame) = context.frames.of(pool) {
+            return Found::Frame(frame.clone());
+        }
+        context.holdings(|holdings| {
+            let who = Who { site, task: holdings.task, origin: holdings.origin };
+            let entry = holdings.touch(pool);
+            if is_handle {
+                entry.last_handle = Some(site);
+            }
+            match &entry.claim {
+                Claim::Held(loan) => {
+                    Loan::downcast(loan.clone()).map_or(Found::Nothing(who), Found::Loan)
+                }
+                Claim::Vacant | Claim::Asking(_) => Found::Nothing(who),
+            }
+        })
+    });
+    found.unwrap_or(Found::NoScope)
+}
+
+/// Checks out for the current scope, sharing the wait with any of its branches that also ask.
+#[inline]
+pub(crate) async fn first_use<D: Driver>(
+    shared: &Arc<Shared<D>>,
+    who: Who,
+) -> Result<Arc<Loan<D>>, Error> {
+    let (scope, started) = (CurrentScope { shared, who }, Stopwatch::start());
+    let loan = match first_use::try_now(shared, &scope) {
+        Ok(loan) => loan,
+        Err(dead) => {
+            let (loan, rank) = first_use::wait(shared, &scope, dead)
+                .await
+                .map_err(|refusal| shared.refusal(refusal))?;
+            // The branches were woken together, and `join!` polls them in rotation. Each lets the
+            // earlier ones go first, for as long as those are seen to move.
+            let mut seen = None;
+            while let Some(served) = scope.pass(rank, seen) {
+                seen = Some(served);
+                Box::pin(tokio::task::yield_now()).await;
+            }
+            loan
+        }
+    };
+    shared.events.meter.waited(&started);
+    Ok(loan)
+}
+
+/// Gives back the current scope's connection, if it has one that no caller of its has used.
+pub(crate) fn release<D: Driver>(shared: &Shared<D>, site: Site) -> Result<bool, Error> {
+    let refuse = |why| {
+        Err(Error::new(
+            ErrorKind::Misuse,
+            format!("the connection cannot be given back at {}: {why}", Line(site)),
+        ))
+    };
+    match context::frame(shared.id) {
+        Some(frame) if frame.kind == Kind::Sandbox => return Ok(false),
+        Some(frame) => {
+            return refuse(format!(
+                "the transaction begun at {} is open. Call release() after it",
+                Line(frame.site)
+            ));
+        }
+        None => {}
+    }
+    let own = context::with(|context| {
+        let barred = context.barred;
+        context.holdings(|holdings| {
+            holdings.index_of(shared.id).filter(|&index| barred & bit(index) == 0)?;
+            held::<D>(holdings.entry(shared.id))
+        })
+    });
+    let Some(loan) = own.flatten() else { return Ok(false) };
+    if !loan.release() {
+        return refuse(
+            "a guard, a statement or a transaction of this scope is using it. Let that end first"
+                .to_owned(),
+        );
+    }
+    forget(&loan);
+    Ok(true)
+}
+
+/// Lets the current scope check out again, if this ended loan is the one it has.
+pub(crate) fn forget<D: Driver>(loan: &Arc<Loan<D>>) {
+    // The caller's reference keeps the loan from being dropped in here.
+    with_entry(loan.lease.shared.id, |entry| {
+        if held(entry).is_some_and(|own| Arc::ptr_eq(&own, loan)) {
+            entry.claim = Claim::Vacant;
+        }
+    });
+}
+
+fn held<D: Driver>(entry: &Entry) -> Option<Arc<Loan<D>>> {
+    match &entry.claim {
+        Claim::Held(loan) => Loan::downcast(loan.clone()),
+        _ => None,
+    }
+}
+
+/// `None` if there is no scope, or its owner has ended.
+#[inline]
+fn with_entry<R>(pool: u64, f: impl FnOnce(&mut Entry) -> R) -> Option<R> {
+    context::with(|context| {
+        context.holdings(|holdings| (!holdings.is_ended).then(|| f(holdings.entry(pool))))
+    })?
+}
+
+struct CurrentScope<'a, D: Driver> {
+    shared: &'a Arc<Shared<D>>,
+    who: Who,
+}
+
+impl<D: Driver> CurrentScope<'_, D> {
+    /// Counts this branch as gone on, or returns the count for it to wait on.
+    fn pass(&self, rank: usize, seen: Option<u32>) -> Option<u32> {
+        with_entry(self.shared.id, |entry| {
+            let must_wait = (entry.served as usize) < rank && seen != Some(entry.served);
+            entry.served += u32::from(!must_wait);
+            must_wait.then_some(entry.served)
+        })?
+    }
+}
+
+impl<D: Driver> Borrower<Arc<Shared<D>>> for CurrentScope<'_, D> {
+    type Loan = Arc<Loan<D>>;
+
+    #[inline]
+    fn who(&self) -> Who {
+        self.who
+    }
+
+    fn claim(&self) -> Result<Claim<Self::Loan>, Error> {
+        let claim = with_entry(self.shared.id, |entry| match entry.claim {
+            Claim::Asking(id) => Claim::Asking(id),
+            _ => held(entry).map_or(Claim::Vacant, Claim::Held),
+        });
+        let site = Line(self.who.site);
+        claim.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Revoked,
+                format!("{site} runs in a lent scope whose owner has ended"),
+            )
+        })
+    }
+
+    fn record_wait(&self, seen: Option<WaiterId>, id: WaiterId) -> bool {
+        let recorded = with_entry(self.shared.id, |entry| {
+            let recorded = entry.claim.record_wait(seen, id);
+            entry.served = if recorded { 0 } else { entry.served };
+            recorded
+        });
+        recorded == Some(true)
+    }
+
+    #[inline]
+    fn is_dead(&self, grant: &Grant<PoolParts<D>>) -> bool {
+        self.shared.is_closed(&grant.item)
+    }
+
+    #[inline]
+    fn accept(&self, grant: Grant<PoolParts<D>>) -> Option<(Self::Loan, Option<WaiterId>)> {
+        // If it is not taken, dropping it gives the connection back.
+        let loan = open_loan(self.shared, link_of(grant));
+        let replaced = with_entry(self.shared.id, |entry| {
+            entry.claim.hold(|| loan.clone() as Arc<dyn AnyLoan>)
+        })??;
+        Some((loan, replaced))
+    }
+}

@@ -1,0 +1,214 @@
+//! The current scope: moved into a thread-local for each poll, and out again afterwards.
+
+use super::holdings::Holdings;
+use crate::lease::frame::Frame;
+use crate::sync::Mutex;
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::mem::{self, ManuallyDrop};
+use std::pin::pin;
+use std::sync::Arc;
+use tokio::task;
+
+thread_local! {
+    // Empty between polls, so it needs no destructor, and stays usable while a thread exits.
+    static CURRENT: ManuallyDrop<RefCell<Option<Context>>> = const { ManuallyDrop::new(RefCell::new(None)) };
+}
+
+/// The innermost open frame of each pool that has one.
+#[derive(Clone, Default)]
+pub(crate) struct Frames(Option<Arc<Vec<Arc<Frame>>>>);
+
+impl Frames {
+    fn iter(&self) -> impl Iterator<Item = &Arc<Frame>> {
+        self.0.iter().flat_map(|frames| frames.iter())
+    }
+
+    fn collect<'a>(frames: impl Iterator<Item = &'a Arc<Frame>>) -> Self {
+        let frames: Vec<_> = frames.cloned().collect();
+        Self((!frames.is_empty()).then(|| Arc::new(frames)))
+    }
+
+    #[inline]
+    pub(super) fn of(&self, pool: u64) -> Option<&Arc<Frame>> {
+        self.0.as_ref()?.iter().find(|frame| frame.pool == pool)
+    }
+}
+
+pub(super) enum Store {
+    /// Inline, so that a scope allocates nothing until it is lent.
+    Own(Holdings),
+    Shared(Arc<Mutex<Holdings>>),
+}
+
+pub(super) struct Context {
+    /// Another task that is polled inside this one, as on a `LocalSet`, must not see it.
+    task: Option<task::Id>,
+    store: Store,
+    pub(super) frames: Frames,
+    /// The connections that the innermost scope may not give back.
+    pub(super) barred: u64,
+}
+
+impl Context {
+    #[inline]
+    pub(super) fn new(task: Option<task::Id>, is_isolated: bool) -> Self {
+        // An isolated scope leaves its caller's transactions, but never a sandbox.
+        let sandboxes = |outer: &mut Self| {
+            Frames::collect(outer.frames.iter().filter(|frame| frame.is_sandboxed()))
+        };
+        let frames =
+            if is_isolated { with(sandboxes).unwrap_or_default() } else { Frames::default() };
+        Self { task, store: Store::Own(Holdings::new(task)), frames, barred: 0 }
+    }
+
+    pub(super) fn guest(holdings: Arc<Mutex<Holdings>>, frames: Frames) -> Self {
+        Self { task: None, store: Store::Shared(holdings), frames, barred: u64::MAX }
+    }
+
+    /// `f` must not drop a loan, which could run foreign code.
+    #[inline]
+    pub(super) fn holdings<R>(&mut self, f: impl FnOnce(&mut Holdings) -> R) -> R {
+        let mut guard;
+        f(match &mut self.store {
+            Store::Own(holdings) => holdings,
+            Store::Shared(holdings) => {
+                guard = holdings.lock();
+                &mut guard
+            }
+        })
+    }
+
+    pub(super) fn share(&mut self) -> Arc<Mutex<Holdings>> {
+        let shared = match &mut self.store {
+            Store::Shared(shared) => return shared.clone(),
+            Store::Own(own) => Arc::new(Mutex::new(mem::replace(own, Holdings::new(None)))),
+        };
+        self.store = Store::Shared(shared.clone());
+        shared
+    }
+
+    /// Follows the scope to another task, so that the end of the old one does not look like a leak.
+    #[inline]
+    pub(super) fn move_to(&mut self, task: Option<task::Id>, is_owner: bool) {
+        if mem::replace(&mut self.task, task) != task && is_owner {
+            let loans = self.holdings(|holdings| {
+                holdings.task = task;
+                holdings.loans()
+            });
+            loans.iter().for_each(|loan| loan.moved_to(task));
+        }
+    }
+
+    #[inline]
+    pub(super) fn end(&mut self) {
+        while let Some((loan, last_handle)) = self.holdings(Holdings::drain) {
+            loan.end(last_handle);
+        }
+    }
+}
+
+/// Runs `f` on the current scope, if this task has one. `f` must not run foreign code.
+#[inline]
+pub(super) fn with<R>(f: impl FnOnce(&mut Context) -> R) -> Option<R> {
+    CURRENT.with(|current| {
+        current.borrow_mut().as_mut().filter(|context| context.task == task::try_id()).map(f)
+    })
+}
+
+/// The innermost transaction of a pool that the caller is inside.
+#[inline]
+pub(crate) fn frame(pool: u64) -> Option<Arc<Frame>> {
+    CURRENT.with(|current| {
+        let current = current.borrow();
+        let context = current.as_ref()?;
+        context.frames.of(pool).filter(|_| context.task == task::try_id()).cloned()
+    })
+}
+
+pub(crate) fn is_scoped() -> bool {
+    with(|_| ()).is_some()
+}
+
+/// Keeps a scope current until it is dropped. Meanwhile its place holds the outer one.
+pub(super) struct Installed<'a>(&'a mut Option<Context>);
+
+#[inline]
+pub(super) fn install(context: &mut Option<Context>) -> Installed<'_> {
+    CURRENT.with(|current| mem::swap(&mut *current.borrow_mut(), context));
+    Installed(context)
+}
+
+impl Drop for Installed<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        CURRENT.with(|current| mem::swap(&mut *current.borrow_mut(), self.0));
+    }
+}
+
+/// What a nested scope remembers between polls, to know which connections it alone has used.
+#[derive(Default)]
+pub(super) struct Nesting {
+    barred: u64,
+    uses_seen: u64,
+}
+
+pub(super) struct Joined<'a> {
+    nesting: &'a mut Nesting,
+    outer_barred: u64,
+}
+
+impl Nesting {
+    #[inline]
+    pub(super) fn join(&mut self, task: Option<task::Id>) -> Option<Joined<'_>> {
+        let outer_barred = CURRENT.with(|current| {
+            let mut current = current.borrow_mut();
+            let context = current.as_mut().filter(|context| context.task == task)?;
+            context.holdings(|holdings| holdings.bar_used_since(self.uses_seen, &mut self.barred));
+            let barred = context.barred | self.barred;
+            Some(mem::replace(&mut context.barred, barred))
+        })?;
+        Some(Joined { nesting: self, outer_barred })
+    }
+}
+
+impl Drop for Joined<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        CURRENT.with(|current| {
+            if let Some(context) = &mut *current.borrow_mut() {
+                context.barred = self.outer_barred;
+                self.nesting.uses_seen = context.holdings(|holdings| holdings.uses);
+            }
+        });
+    }
+}
+
+/// Polls `body` as part of a transaction. It must be called, and polled, inside a scope.
+pub(crate) async fn inside<F: Future>(frame: &Arc<Frame>, body: F) -> F::Output {
+    struct Swapped<'a>(&'a mut Frames);
+    impl Swapped<'_> {
+        fn swap(&mut self) {
+            with(|context| mem::swap(&mut context.frames, self.0));
+        }
+    }
+    impl Drop for Swapped<'_> {
+        fn drop(&mut self) {
+            self.swap();
+        }
+    }
+
+    let add = |context: &mut Context| {
+        Frames::collect(
+            context.frames.iter().filter(|outer| outer.pool != frame.pool).chain([frame]),
+        )
+    };
+    let mut frames = with(add).unwrap_or_default();
+    let mut body = pin!(body);
+    poll_fn(|cx| {
+        let mut swapped = Swapped(&mut frames);
+        swapped.swap();
+        body.as_mut().poll(cx)
+    })
+    .await
+}

@@ -1,0 +1,122 @@
+//! A future or a stream together with its scope.
+
+use super::Scope;
+use futures::Stream;
+use futures::future::FusedFuture;
+use futures::stream::FusedStream;
+use pin_project::{pin_project, pinned_drop};
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+/// Runs a future or a [`Stream`] in a scope, which owns at most one connection of each pool.
+///
+/// The scope checks out on first use, and gives back when `inner` finishes, panics or is dropped.
+/// Inside another scope it joins that one. A task spawned from it inherits nothing: see
+/// [`lend`](crate::lend).
+#[inline]
+pub fn scope<T>(inner: T) -> Scoped<T> {
+    Scope::new().run(inner)
+}
+
+/// Like [`scope`], but with connections of its own even inside another scope or a transaction.
+///
+/// The caller's connection stays checked out meanwhile, so the pool needs room for both.
+pub fn isolated<T>(inner: T) -> Scoped<T> {
+    Scope::isolated().run(inner)
+}
+
+/// A future or a stream that runs in a scope.
+///
+/// Dropping it drops the inner value, with the scope still current, and then ends the scope.
+#[pin_project(PinnedDrop)]
+#[must_use = "a scope does nothing unless it is polled"]
+pub struct Scoped<T> {
+    #[pin]
+    inner: Option<T>,
+    scope: Scope,
+}
+
+impl<T> Scoped<T> {
+    #[inline]
+    pub(super) fn new(scope: Scope, inner: T) -> Self {
+        Self { inner: Some(inner), scope }
+    }
+
+    /// Polls the inner value. Once it `is_over`, it is dropped and the scope ends.
+    #[inline]
+    fn poll_with<R>(
+        self: Pin<&mut Self>,
+        poll: impl FnOnce(Pin<&mut T>) -> Poll<R>,
+        is_over: impl FnOnce(&R) -> bool,
+    ) -> Poll<Option<R>> {
+        let mut this = self.project();
+        let output = ready!(this.scope.enter(|| {
+            let output = this
+                .inner
+                .as_mut()
+                .as_pin_mut()
+                .map(poll)
+                .map_or(Poll::Ready(None), |poll| poll.map(Some));
+            if matches!(&output, Poll::Ready(Some(output)) if is_over(output)) {
+                this.inner.set(None);
+            }
+            output
+        }));
+        if this.inner.is_none() {
+            this.scope.end();
+        }
+        Poll::Ready(output)
+    }
+}
+
+impl<F: Future> Future for Scoped<F> {
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        ready!(self.poll_with(|future| future.poll(cx), |_| true))
+            .map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl<F: Future> FusedFuture for Scoped<F> {
+    fn is_terminated(&self) -> bool {
+        self.inner.is_none()
+    }
+}
+
+impl<S: Stream> Stream for Scoped<S> {
+    type Item = S::Item;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<S::Item>> {
+        self.poll_with(|stream| stream.poll_next(cx), Option::is_none).map(Option::flatten)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.inner.as_ref().map_or((0, Some(0)), Stream::size_hint)
+    }
+}
+
+impl<S: Stream> FusedStream for Scoped<S> {
+    fn is_terminated(&self) -> bool {
+        self.inner.is_none()
+    }
+}
+
+#[pinned_drop]
+impl<T> PinnedDrop for Scoped<T> {
+    #[inline]
+    fn drop(self: Pin<&mut Self>) {
+        let mut this = self.project();
+        if this.inner.is_some() {
+            this.scope.enter(|| this.inner.set(None));
+        }
+    }
+}
+
+impl<T> fmt::Debug for Scoped<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scoped").field("scope", &self.scope).finish_non_exhaustive()
+    }
+}

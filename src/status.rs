@@ -1,0 +1,127 @@
+//! Views of a pool for operators.
+
+use crate::report::{Holder, Line};
+use std::fmt;
+use std::panic::Location;
+use std::time::Duration;
+
+/// A pool's counts. All but the three totals are from one instant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Status {
+    /// The current limit on `size`.
+    pub max_size: usize,
+    /// The sum of `idle`, `in_use`, `connecting`, `checking`, `resetting` and `closing`.
+    pub size: usize,
+    /// Ready to be lent.
+    pub idle: usize,
+    /// Lent, or set aside for a waiter.
+    pub in_use: usize,
+    /// Being opened.
+    pub connecting: usize,
+    /// Being pinged.
+    pub checking: usize,
+    /// Being cleaned for the next owner.
+    pub resetting: usize,
+    /// Being closed.
+    pub closing: usize,
+    /// Leaked in a guard, with no way to cut them. They no longer count toward `size`.
+    pub written_off: usize,
+    /// Checkouts in the queue.
+    pub waiting: usize,
+    /// Whether the pool is paused.
+    pub paused: bool,
+    /// Whether the pool is closed.
+    pub closed: bool,
+    /// Checkouts that have timed out so far.
+    pub timeouts: u64,
+    /// Connections that the reaper has reclaimed so far.
+    pub leaks: u64,
+    /// Transactions and statements that have been run again so far.
+    pub retries: u64,
+}
+
+/// The checkouts that wait at one call site.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Waiters {
+    /// The call that waits.
+    #[cfg_attr(feature = "serde", serde(serialize_with = "crate::report::as_text"))]
+    pub site: &'static Location<'static>,
+    /// How many wait there.
+    pub count: usize,
+    /// How long the oldest has waited.
+    #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
+    pub age: Duration,
+}
+
+/// Who holds and who waits, at one instant. It displays as a table.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The pool's name.
+    pub name: String,
+    /// Its counts.
+    pub status: Status,
+    /// Oldest first.
+    pub holders: Vec<Holder>,
+    /// Who leaked the connections that were written off.
+    pub written_off: Vec<Holder>,
+    /// Oldest first.
+    pub waiters: Vec<Waiters>,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} of {} connections in use, {} waiting",
+            self.in_use, self.max_size, self.waiting
+        )?;
+        let others = [
+            (self.idle, "idle"),
+            (self.connecting, "connecting"),
+            (self.checking, "being checked"),
+            (self.resetting, "being reset"),
+            (self.closing, "closing"),
+            (self.written_off, "written off"),
+        ];
+        for (count, state) in others.into_iter().filter(|(count, _)| *count > 0) {
+            write!(f, ", {count} {state}")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "pool {:?}: {}", self.name, self.status)?;
+        let mut row = |state: &str,
+                       count: &dyn fmt::Display,
+                       age: &str,
+                       task: &str,
+                       site: &dyn fmt::Display| {
+            writeln!(f, "{state:<11} {count:>6} {age:>8} {task:>8}  {site}")
+        };
+        row("STATE", &"COUNT", "AGE", "TASK", &"CALL SITE")?;
+        for (state, holders) in [("holds", &self.holders), ("written off", &self.written_off)] {
+            for holder in holders {
+                let task = holder.task.map_or("-".to_owned(), |task| task.to_string());
+                row(state, &1, &format!("{:.1?}", holder.age), &task, &Line(holder.site))?;
+            }
+        }
+        for waiters in &self.waiters {
+            row(
+                "waits",
+                &waiters.count,
+                &format!("{:.1?}", waiters.age),
+                "-",
+                &Line(waiters.site),
+            )?;
+        }
+        Ok(())
+    }
+}

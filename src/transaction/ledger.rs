@@ -1,0 +1,178 @@
+//! Finding out whether a transaction committed, when the answer to its COMMIT was lost.
+//!
+//! Each attempt inserts a token of its own. To check, the pool inserts the same token marked as not
+//! committed. The primary key lets only one of the two commit, on whichever node and in whichever
+//! order they arrive, so the row that exists afterwards is the answer and stays the answer.
+
+use super::Retry;
+use crate::driver::{BoxFuture, Driver, Effect, SqlDriver};
+use crate::error::{Error, ErrorKind};
+use crate::handoff::queue::Host;
+use crate::operation::Operation;
+use crate::pool::Pool;
+use crate::report::Site;
+use crate::runtime::shared::Shared;
+use crate::scope::isolated;
+use futures::future::{Either, select};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A stored format. Another layout needs another name.
+const TABLE: &str = "scopepool_ledger_v1";
+const COLUMNS: &str =
+    "token CHAR(32) NOT NULL PRIMARY KEY, committed BIGINT NOT NULL, written_at BIGINT NOT NULL";
+/// Far longer than `RESOLVE_WITHIN`, so that no token is pruned while someone may ask for it.
+const KEEP_FOR: Duration = Duration::from_secs(60 * 60);
+const PRUNE_EVERY: Duration = Duration::from_secs(10 * 60);
+const RESOLVE_WITHIN: Duration = Duration::from_secs(60);
+
+/// Hex digits only, so it is safe inside SQL text.
+pub(super) struct Token(uuid::fmt::Simple);
+
+type Answer<'c, D> = BoxFuture<'c, Result<Option<i64>, <D as Driver>::Error>>;
+type Runner<D> = for<'c> fn(&'c mut <D as Driver>::Connection, String) -> Answer<'c, D>;
+
+/// A driver's [`SqlDriver`] methods, for code that knows less of it.
+pub(super) struct Ledger<D: Driver> {
+    unix_time: &'static str,
+    execute: Runner<D>,
+    query: Runner<D>,
+}
+
+impl<D: SqlDriver> Ledger<D> {
+    pub(super) fn new() -> Self {
+        Self {
+            unix_time: D::UNIX_TIME,
+            execute: |connection, sql| {
+                Box::pin(async move { D::run_sql(connection, &sql).await.map(|()| None) })
+            },
+            query: |connection, sql| {
+                Box::pin(async move { D::query_integer(connection, &sql).await })
+            },
+        }
+    }
+}
+
+impl<D: Driver> Ledger<D> {
+    /// Makes sure that the table exists, and has it pruned now and then. Runs before BEGIN.
+    pub(super) async fn prepare(&self, pool: &Pool<D>, site: Site) -> Result<(), Error> {
+        let shared = pool.shared();
+        if shared.ledger_due.lock().is_none() {
+            self.create(shared, site).await?;
+        }
+        let now = shared.now();
+        let mut due = shared.ledger_due.lock();
+        if due.is_none_or(|due| due <= now) {
+            *due = Some(now + PRUNE_EVERY);
+            drop(due);
+            let sql = format!(
+                "DELETE FROM {TABLE} WHERE written_at < {} - {}",
+                self.unix_time,
+                KEEP_FOR.as_secs()
+            );
+            let prune = send(shared, site, self.execute, sql);
+            // If it fails, the next one makes up for it.
+            shared.executor.spawn(async move { drop(prune.await) });
+        }
+        Ok(())
+    }
+
+    /// Looks before it creates, so that a role which may not create tables can use one made for it.
+    async fn create(&self, shared: &Arc<Shared<D>>, site: Site) -> Result<(), Error> {
+        let probe = || {
+            send(
+                shared,
+                site,
+                self.query,
+                format!("SELECT committed FROM {TABLE} WHERE token = '' AND written_at = 0"),
+            )
+        };
+        match probe().await {
+            Err(error) if error.kind() == ErrorKind::Statement => {}
+            found => return found.map(drop),
+        }
+        let created = send(
+            shared,
+            site,
+            self.execute,
+            format!("CREATE TABLE IF NOT EXISTS {TABLE} ({COLUMNS})"),
+        )
+        .await;
+        // Creating fails if another does so at the same moment, and then the table is there anyway.
+        let found = probe().await.map(drop).map_err(|missing| created.err().unwrap_or(missing));
+        found.map_err(|cause| {
+            cause
+                .leads_to(cause.kind(), format_args!("exactly_once() cannot use the table {TABLE}"))
+        })
+    }
+
+    /// Writes a new token in the ambient transaction.
+    pub(super) async fn record(&self, pool: &Pool<D>, site: Site) -> Result<Token, Error> {
+        let token = Token(uuid::Uuid::new_v4().simple());
+        let written = send(pool.shared(), site, self.execute, self.insert(&token, true)).await;
+        if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::Statement) {
+            // The table may have been dropped.
+            *pool.shared().ledger_due.lock() = None;
+        }
+        written.map(|_| token)
+    }
+
+    /// `None` if no server could say in time. Without a token the transaction was read-only.
+    pub(super) async fn has_committed(
+        &self,
+        pool: &Pool<D>,
+        token: Option<Token>,
+        site: Site,
+    ) -> Option<bool> {
+        let (shared, Some(token)) = (pool.shared(), token) else { return Some(false) };
+        let ask = async {
+            let mut attempt = 1;
+            loop {
+                // In a scope of its own, since the caller's may have lost its session for good.
+                match isolated(self.fence(shared, &token, site)).await {
+                    Ok(Some(committed)) => return Some(committed),
+                    Err(error) if error.kind() == ErrorKind::Closed => return None,
+                    _ => shared.executor.sleep(Retry::default().pause(attempt)).await,
+                }
+                attempt += 1;
+            }
+        };
+        match select(pin!(ask), pin!(shared.executor.sleep(RESOLVE_WITHIN))).await {
+            Either::Left((answer, _)) => answer,
+            Either::Right(_) => None,
+        }
+    }
+
+    async fn fence(
+        &self,
+        shared: &Arc<Shared<D>>,
+        token: &Token,
+        site: Site,
+    ) -> Result<Option<bool>, Error> {
+        if send(shared, site, self.execute, self.insert(token, false)).await.is_ok() {
+            return Ok(Some(false));
+        }
+        let sql = format!("SELECT committed FROM {TABLE} WHERE token = '{}'", token.0);
+        Ok(send(shared, site, self.query, sql).await?.map(|committed| committed != 0))
+    }
+
+    fn insert(&self, token: &Token, committed: bool) -> String {
+        format!(
+            "INSERT INTO {TABLE} (token, committed, written_at) VALUES ('{}', {}, {})",
+            token.0,
+            u8::from(committed),
+            self.unix_time
+        )
+    }
+}
+
+fn send<D: Driver>(
+    shared: &Arc<Shared<D>>,
+    site: Site,
+    runner: Runner<D>,
+    sql: String,
+) -> impl Future<Output = Result<Option<i64>, Error>> + Send + use<D> {
+    let mut operation = Operation::on_pool(shared, Effect::Plain, site);
+    async move { operation.send(move |connection| runner(connection, sql)).await }
+}

@@ -1,0 +1,190 @@
+//! Ambient transactions.
+
+mod attempt;
+mod hooks;
+mod ledger;
+mod open;
+mod retry;
+
+pub use retry::Retry;
+
+use crate::driver::{Isolation, SqlDriver, Transactional};
+use crate::error::{Error, ErrorKind};
+use crate::lease::frame::Kind;
+use crate::pool::Pool;
+use crate::report::{Line, Site};
+use crate::scope::{context, scope};
+use attempt::Attempt;
+use ledger::Ledger;
+use open::OpenFrame;
+use std::fmt;
+use std::panic::Location;
+
+/// A transaction's options, from [`Pool::transaction_with`].
+#[must_use = "call run() or run_once() to start the transaction"]
+pub struct TransactionBuilder<'a, D: Transactional> {
+    pool: &'a Pool<D>,
+    options: Options,
+    retry: Retry,
+    ledger: Option<Ledger<D>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Options {
+    site: Site,
+    isolation: Option<Isolation>,
+    read_only: bool,
+}
+
+impl<D: Transactional> Pool<D> {
+    /// Runs `body` in a transaction that everything it calls joins, through this pool or any of the
+    /// scope's handles. Inside another transaction it is a savepoint, up to 64 deep.
+    ///
+    /// `Ok` commits, and `Ok` is returned only if it did commit. `Err` and a panic roll back. So does
+    /// a statement that failed or was dropped, even if `body` goes on and returns `Ok`.
+    ///
+    /// The outermost transaction calls `body` again after a conflict, or when the connection is lost
+    /// before COMMIT was sent: see [`Retry`]. Put effects outside the database in
+    /// [`after_commit`](Self::after_commit).
+    ///
+    /// Cancelling rolls back, unless COMMIT has been sent. Then it undoes nothing and runs no hook.
+    #[track_caller]
+    pub fn transaction<T, E, F, Fut>(&self, body: F) -> impl Future<Output = Result<T, E>>
+    where
+        F: FnMut() -> Fut,
+        Fut: Future<Output = Result<T, E>>,
+        E: From<Error>,
+    {
+        self.transaction_with().run(body)
+    }
+
+    /// A [`transaction`](Self::transaction) with options.
+    #[track_caller]
+    pub fn transaction_with(&self) -> TransactionBuilder<'_, D> {
+        let options = Options { site: Location::caller(), isolation: None, read_only: false };
+        TransactionBuilder { pool: self, options, retry: Retry::default(), ledger: None }
+    }
+
+    /// Whether the caller is inside a transaction of this pool. A sandbox does not count.
+    pub fn in_transaction(&self) -> bool {
+        context::frame(self.shared().id)
+            .is_some_and(|frame| frame.kind != Kind::Sandbox && frame.check_open().is_ok())
+    }
+
+    /// Fails with [`ErrorKind::Misuse`] unless the caller is [`in_transaction`](Self::in_transaction).
+    #[track_caller]
+    pub fn require_transaction(&self) -> Result<(), Error> {
+        if self.in_transaction() { Ok(()) } else { Err(outside_transaction(Location::caller())) }
+    }
+
+    /// Runs a test so that all it does through this pool is rolled back at the end.
+    ///
+    /// Inside, code behaves as it does in production: a failed statement outside a transaction harms
+    /// no other, and transactions retry and run their hooks. Isolated scopes stay inside. A spawned
+    /// task is outside unless it is given [`lend`](crate::lend).
+    ///
+    /// It fails only if the sandbox cannot be opened. Cancelling rolls back too.
+    #[track_caller]
+    pub fn sandbox<F: Future>(&self, test: F) -> impl Future<Output = Result<F::Output, Error>> {
+        let options = self.transaction_with().options;
+        scope(async move {
+            let open = OpenFrame::begin(self.shared(), options, true).await?;
+            let output = context::inside(&open.frame, test).await;
+            open.roll_back().await;
+            Ok(output)
+        })
+    }
+}
+
+impl<D: Transactional> TransactionBuilder<'_, D> {
+    /// The isolation level. A nested transaction may not ask for more than the outer one named.
+    pub fn isolation(mut self, isolation: Isolation) -> Self {
+        self.options.isolation = Some(isolation);
+        self
+    }
+
+    /// Makes writes fail, in nested transactions too.
+    pub fn read_only(mut self) -> Self {
+        self.options.read_only = true;
+        self
+    }
+
+    /// How often and how soon to run again. A nested transaction never does.
+    pub fn retry(mut self, retry: Retry) -> Self {
+        self.retry = retry;
+        self
+    }
+
+    /// Runs `body` as [`Pool::transaction`] does. Cancelling it does the same, too.
+    pub async fn run<T, E, F, Fut>(self, mut body: F) -> Result<T, E>
+    where
+        F: FnMut() -> Fut,
+        Fut: Future<Output = Result<T, E>>,
+        E: From<Error>,
+    {
+        let mut number = 1;
+        loop {
+            let failure = match self.attempt().run(&mut body).await {
+                Ok(value) => return Ok(value),
+                Err(failure) => failure,
+            };
+            match failure.cause.as_ref().filter(|cause| self.retry.allows(number, cause)).cloned() {
+                Some(cause) => {
+                    failure.forget();
+                    self.retry
+                        .back_off(self.pool.shared(), self.options.site, number, &cause)
+                        .await;
+                }
+                None => return Err(failure.conclude().await),
+            }
+            number += 1;
+        }
+    }
+
+    /// Runs a body that consumes its inputs, once. Otherwise it is like [`run`](Self::run), also
+    /// when cancelled.
+    pub async fn run_once<T, E: From<Error>>(
+        self,
+        body: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        match self.attempt().run(|| body).await {
+            Ok(value) => Ok(value),
+            Err(failure) => Err(failure.conclude().await),
+        }
+    }
+
+    fn attempt(&self) -> Attempt<'_, D> {
+        Attempt { pool: self.pool, options: self.options, ledger: self.ledger.as_ref() }
+    }
+}
+
+impl<D: SqlDriver> TransactionBuilder<'_, D> {
+    /// Resolves "outcome unknown": the pool finds out whether the transaction committed, and then
+    /// returns its result or runs it again.
+    ///
+    /// It costs one more statement, which writes a token to the table `scopepool_ledger_v1`. The
+    /// pool creates that table if it is missing, and prunes it. A nested transaction ignores this.
+    pub fn exactly_once(mut self) -> Self {
+        self.ledger = Some(Ledger::new());
+        self
+    }
+}
+
+impl<D: Transactional> fmt::Debug for TransactionBuilder<'_, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TransactionBuilder")
+            .field("options", &self.options)
+            .field("retry", &self.retry)
+            .finish_non_exhaustive()
+    }
+}
+
+fn outside_transaction(site: Site) -> Error {
+    Error::new(
+        ErrorKind::Misuse,
+        format!(
+            "{} must run inside a transaction. Wrap the call in pool.transaction(..)",
+            Line(site)
+        ),
+    )
+}

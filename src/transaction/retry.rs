@@ -1,0 +1,110 @@
+//! When and how soon to run again.
+
+use crate::driver::Driver;
+use crate::error::{Error, ErrorKind};
+use crate::pool::Pool;
+use crate::report::Site;
+use crate::runtime::shared::Shared;
+use crate::scope::context;
+use std::panic::Location;
+use std::time::Duration;
+
+/// How a transaction runs again after a conflict or a lost connection.
+///
+/// The pause before each new attempt is drawn at random, from half of a bound to all of it. The
+/// bound doubles from attempt to attempt. The default is 25 attempts, with a bound that goes from
+/// 2 ms to 500 ms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retry {
+    attempts: u32,
+    first_pause: Duration,
+    longest_pause: Duration,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self::attempts(25)
+    }
+}
+
+impl Retry {
+    /// Runs at most this many times in all. There is always a first run.
+    pub const fn attempts(attempts: u32) -> Self {
+        Self {
+            attempts,
+            first_pause: Duration::from_millis(2),
+            longest_pause: Duration::from_millis(500),
+        }
+    }
+
+    /// Runs once.
+    pub const fn never() -> Self {
+        Self::attempts(1)
+    }
+
+    /// Sets the first and the largest bound on the pause.
+    #[must_use]
+    pub const fn backoff(self, first: Duration, longest: Duration) -> Self {
+        Self { first_pause: first, longest_pause: longest, ..self }
+    }
+
+    pub(super) fn allows(&self, attempt: u32, cause: &Error) -> bool {
+        attempt < self.attempts
+            && matches!(
+                cause.kind(),
+                ErrorKind::Conflict | ErrorKind::Disconnected | ErrorKind::ReadOnly
+            )
+    }
+
+    pub(super) async fn back_off<D: Driver>(
+        &self,
+        shared: &Shared<D>,
+        site: Site,
+        attempt: u32,
+        cause: &Error,
+    ) {
+        shared.events.retrying(site, attempt, cause);
+        shared.executor.sleep(self.pause(attempt)).await;
+    }
+
+    pub(super) fn pause(&self, attempt: u32) -> Duration {
+        let bound = self
+            .first_pause
+            .saturating_mul(2u32.saturating_pow(attempt - 1))
+            .min(self.longest_pause);
+        bound - (bound / 2).mul_f64(fastrand::f64())
+    }
+}
+
+impl<D: Driver> Pool<D> {
+    /// Marks a statement as safe to repeat: `pool.idempotent(|| pool.query(..))`.
+    ///
+    /// It is run again, under the default [`Retry`], if its connection is lost or it meets a
+    /// conflict. Inside a transaction it runs once, and the transaction decides.
+    ///
+    /// Cancelling it cancels the statement.
+    #[track_caller]
+    pub fn idempotent<T, F, Fut>(&self, mut statement: F) -> impl Future<Output = Result<T, Error>>
+    where
+        F: FnMut() -> Fut,
+        Fut: Future<Output = Result<T, Error>>,
+    {
+        let site = Location::caller();
+        async move {
+            let retry = if context::frame(self.shared().id).is_some() {
+                Retry::never()
+            } else {
+                Retry::default()
+            };
+            let mut attempt = 1;
+            loop {
+                let cause = match statement().await {
+                    Err(cause) if retry.allows(attempt, &cause) => cause,
+                    result => return result,
+                };
+                retry.back_off(self.shared(), site, attempt, &cause).await;
+                attempt += 1;
+            }
+        }
+    }
+}
