@@ -7,6 +7,7 @@ mod builder;
 mod config;
 mod conn;
 pub mod driver;
+mod drivers;
 mod error;
 mod handoff;
 mod lease;
@@ -24,6 +25,10 @@ pub use builder::Builder;
 pub use config::{Config, Reset};
 pub use conn::{Conn, Guard};
 pub use driver::{Driver, Isolation};
+#[cfg(feature = "postgres")]
+pub use drivers::postgres;
+#[cfg(feature = "sqlite")]
+pub use drivers::sqlite;
 pub use error::{BoxError, Error, ErrorKind};
 pub use pool::Pool;
 pub use report::{Holder, Report, ReportKind};

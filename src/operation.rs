@@ -5,7 +5,7 @@ use crate::driver::{BoxFuture, Driver, Effect};
 use crate::error::{Error, ErrorKind};
 use crate::lease::Purpose;
 use crate::lease::flight::fly;
-use crate::lease::frame::Frame;
+use crate::lease::frame::{Frame, Kind};
 use crate::lease::supervise::Outcome;
 use crate::lease::turn::Turn;
 use crate::report::{Line, Site};
@@ -128,9 +128,10 @@ impl<D: Driver> Operation<D> {
         self.turn()?.conclude(Outcome::Finished(result))
     }
 
-    /// Whether the steps so far ran inside one of the pool's transactions or sandboxes.
+    /// Whether the steps so far ran inside one of the pool's transactions, where a failed
+    /// step cannot be tried again.
     pub fn in_transaction(&self) -> bool {
-        self.frame.is_some()
+        self.frame.as_ref().is_some_and(|frame| frame.kind != Kind::Sandbox)
     }
 
     fn turn(&mut self) -> Result<&mut Turn<D>, Error> {

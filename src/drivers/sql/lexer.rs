@@ -45,9 +45,7 @@ impl<'a> Token<'a> {
     /// Whether it reads as one of `names`, in any kind of quotes or none.
     pub(super) fn spells(self, names: &[&str]) -> bool {
         let content = self.content();
-        names
-            .iter()
-            .any(|name| content.eq_ignore_ascii_case(name.as_bytes()))
+        names.iter().any(|name| content.eq_ignore_ascii_case(name.as_bytes()))
     }
 
     /// Whether it is a value that turns a setting off.

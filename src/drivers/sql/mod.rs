@@ -17,7 +17,7 @@ mod tests;
 
 use self::lexer::{Lexer, Syntax, Token};
 use self::statement::Statement;
-use crate::Effect;
+use crate::driver::Effect;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dialect {
@@ -74,11 +74,8 @@ pub(crate) fn inspect(sql: &str, dialect: Dialect) -> Reading {
 }
 
 fn read<R: Rules>(sql: &str) -> Reading {
-    let mut reading = Reading {
-        effect: Effect::Plain,
-        changes_names: false,
-        asks_read_only: false,
-    };
+    let mut reading =
+        Reading { effect: Effect::Plain, changes_names: false, asks_read_only: false };
     let mut lexer = Lexer::new(sql, R::SYNTAX);
     let (mut rules, mut statement) = (R::default(), Statement::default());
     loop {

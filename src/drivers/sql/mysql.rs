@@ -6,7 +6,7 @@
 use super::lexer::{Syntax, Token};
 use super::statement::Statement;
 use super::{Reading, Rules};
-use crate::Effect;
+use crate::driver::Effect;
 
 const PLAIN: &[&str] = &[
     "select", "insert", "update", "delete", "replace", "with", "values", "table", "show",

@@ -3,7 +3,7 @@
 use super::lexer::{Syntax, Token};
 use super::statement::Statement;
 use super::{Reading, Rules};
-use crate::Effect;
+use crate::driver::Effect;
 
 const PLAIN: &[&str] = &[
     "select", "insert", "update", "delete", "merge", "with", "values", "table", "show", "copy",
@@ -30,15 +30,8 @@ const LOCAL: &[&str] = &[
     "release",
 ];
 /// DO is here because migrations use it for conditional DDL.
-const CHANGES_NAMES: &[&str] = &[
-    "create",
-    "alter",
-    "drop",
-    "import",
-    "discard",
-    "deallocate",
-    "do",
-];
+const CHANGES_NAMES: &[&str] =
+    &["create", "alter", "drop", "import", "discard", "deallocate", "do"];
 /// GLOBAL and LOCAL are only ever followed by one of the other two.
 const TEMPORARY: &[&str] = &["temp", "temporary", "global", "local"];
 const SESSION_FUNCTIONS: &[&str] = &[
@@ -153,19 +146,14 @@ impl Postgres {
     fn follow_set_config(&mut self, statement: &Statement<'_>, reading: &mut Reading) {
         let [_, previous, token] = statement.recent;
         if token == Token::Symbol(b'(') && previous.spells(&["set_config"]) {
-            let call = SetConfig {
-                depth: statement.depth,
-                argument: 0,
-                sets_read_only: false,
-            };
+            let call = SetConfig { depth: statement.depth, argument: 0, sets_read_only: false };
             // Only one call is followed at a time, so assume the worst of an outer one.
             if self.set_config.replace(call).is_some() {
                 reading.raise(Effect::Session);
                 reading.changes_names = true;
             }
         } else {
-            self.set_config
-                .take_if(|call| call.ends_after(statement, reading));
+            self.set_config.take_if(|call| call.ends_after(statement, reading));
         }
     }
 }
@@ -200,11 +188,7 @@ impl SetConfig {
         }
         if is_closed {
             let is_local = argument.is_some_and(|argument| argument.spells(&["true"]));
-            reading.raise(if is_local {
-                Effect::Local
-            } else {
-                Effect::Session
-            });
+            reading.raise(if is_local { Effect::Local } else { Effect::Session });
         }
         self.argument += 1;
         is_closed
@@ -223,11 +207,7 @@ fn effect(statement: &Statement<'_>) -> Effect {
         // `SET local.x` names a custom setting.
         let is_local =
             second.is_any(&["local", "transaction", "constraints"]) && third != Token::Symbol(b'.');
-        if is_local {
-            Effect::Local
-        } else {
-            Effect::Session
-        }
+        if is_local { Effect::Local } else { Effect::Session }
     } else if verb.is_any(&["begin", "commit", "end", "abort", "rollback"])
         || (verb.is("start") && second.is("transaction"))
         // Without the string, it prepares a statement that is named "transaction".
@@ -240,11 +220,7 @@ fn effect(statement: &Statement<'_>) -> Effect {
 }
 
 fn creation_effect(first_word: Token<'_>) -> Effect {
-    if first_word.is_any(TEMPORARY) {
-        Effect::Session
-    } else {
-        Effect::Local
-    }
+    if first_word.is_any(TEMPORARY) { Effect::Session } else { Effect::Local }
 }
 
 /// `pg_temp`, or its real name, such as `pg_temp_3`.

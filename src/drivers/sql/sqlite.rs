@@ -3,21 +3,11 @@
 use super::lexer::{Syntax, Token};
 use super::statement::Statement;
 use super::{Reading, Rules};
-use crate::Effect;
+use crate::driver::Effect;
 
-const PLAIN: &[&str] = &[
-    "select", "insert", "update", "delete", "replace", "with", "values",
-];
-const LOCAL: &[&str] = &[
-    "create",
-    "alter",
-    "drop",
-    "reindex",
-    "vacuum",
-    "analyze",
-    "savepoint",
-    "release",
-];
+const PLAIN: &[&str] = &["select", "insert", "update", "delete", "replace", "with", "values"];
+const LOCAL: &[&str] =
+    &["create", "alter", "drop", "reindex", "vacuum", "analyze", "savepoint", "release"];
 const CHANGES_NAMES: &[&str] = &["create", "alter", "drop", "attach", "detach"];
 const TEMPORARY: &[&str] = &["temp", "temporary"];
 

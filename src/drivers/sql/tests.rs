@@ -1,5 +1,5 @@
 use super::{Dialect, Reading, inspect};
-use crate::Effect::{self, Local, Plain, Session, TransactionControl};
+use crate::driver::Effect::{self, Local, Plain, Session, TransactionControl};
 
 const DIALECTS: &[Dialect] = &[
     #[cfg(feature = "postgres")]
@@ -32,10 +32,7 @@ fn effects_that_all_dialects_share() {
         (Plain, "SeLeCt 'it''s; commit', \"a\"\"; commit\""),
         (Plain, "select case when a then 1 end; delete from t"),
         (Plain, "update t set autocommit = 1, é = 2"),
-        (
-            Plain,
-            "with a as (select 1) insert into temp select * from a",
-        ),
+        (Plain, "with a as (select 1) insert into temp select * from a"),
         (Plain, "((select 1)) union (select 2)"),
         (Plain, "explain select 1"),
         (Plain, "select '; commit"),
@@ -74,55 +71,31 @@ fn postgres_effects() {
         (Plain, r"select E'\'; commit'"),
         (Plain, "select e'a'\n'\\'; commit'"),
         (Plain, "select $$; commit$$, $a$ $$; end $a$, $1"),
-        (
-            Plain,
-            "select pg_advisory_xact_lock(1), 'pg_advisory_lock(1)'",
-        ),
+        (Plain, "select pg_advisory_xact_lock(1), 'pg_advisory_lock(1)'"),
         (Plain, "select 1 as into, t.into from t"),
         (Plain, "explain (analyze, format json) update t set a = 1"),
         (Plain, "explain analyze verbose select 1"),
-        (
-            Plain,
-            "truncate t; notify c; copy t to stdout; table t; show all",
-        ),
-        (
-            Local,
-            "set local role a; set constraints all deferred; lock t",
-        ),
+        (Plain, "truncate t; notify c; copy t to stdout; table t; show all"),
+        (Local, "set local role a; set constraints all deferred; lock t"),
         (Local, "set transaction isolation level serializable"),
         (Local, "select set_config('a.b', f($1, false), TRUE)"),
         (Local, "select * into u from t"),
         (Local, "create table temp (a int)"),
         (Local, "rollback work to savepoint a"),
-        (
-            Local,
-            "create rule r as on insert to t do (notify a; notify b)",
-        ),
-        (
-            Local,
-            "create function f() set search_path = pg_temp as $$ begin end $$",
-        ),
-        (
-            Local,
-            "create function f() begin atomic select case when a then 1 end; end",
-        ),
+        (Local, "create rule r as on insert to t do (notify a; notify b)"),
+        (Local, "create function f() set search_path = pg_temp as $$ begin end $$"),
+        (Local, "create function f() begin atomic select case when a then 1 end; end"),
         (Session, "set role a"),
         (Session, "set local.tenant = 1"),
         (Session, "select set_config('a.b', 'c', false)"),
         (Session, "select set_config('a.b', 'c', not true)"),
-        (
-            Session,
-            "select set_config('a.b', set_config('c.d', '', true), false)",
-        ),
+        (Session, "select set_config('a.b', set_config('c.d', '', true), false)"),
         (Session, "select pg_catalog.\"pg_try_advisory_lock\" (1)"),
         (Session, "update pg_settings set setting = 1"),
         (Session, "select * into temp u from t"),
         (Session, "create or replace temp view v as select 1"),
         (Session, "create table PG_TEMP.t (a int)"),
-        (
-            Session,
-            "explain analyze create local temp table t as select 1",
-        ),
+        (Session, "explain analyze create local temp table t as select 1"),
         (Session, "prepare transaction as select 1"),
         (Session, "do $$ begin commit; end $$"),
         (Session, "listen c"),
@@ -130,19 +103,10 @@ fn postgres_effects() {
         (TransactionControl, "abort"),
         (TransactionControl, "prepare transaction 'a'"),
         (TransactionControl, r"select '\'; end"),
-        (
-            TransactionControl,
-            "select a$b$, $1, x[1] # 2; -- c\rcommit",
-        ),
+        (TransactionControl, "select a$b$, $1, x[1] # 2; -- c\rcommit"),
         (TransactionControl, "select begin atomic from t; end"),
-        (
-            TransactionControl,
-            "create procedure p() begin atomic end; end",
-        ),
-        (
-            TransactionControl,
-            "create procedure p() begin atomic select 1; end; end",
-        ),
+        (TransactionControl, "create procedure p() begin atomic end; end"),
+        (TransactionControl, "create procedure p() begin atomic select 1; end; end"),
     ];
     assert_effects(Dialect::Postgres, &cases);
 }
@@ -164,32 +128,18 @@ fn postgres_flags() {
         (false, "set constraints all deferred"),
         (false, "show search_path"),
     ];
-    assert_flags(
-        Dialect::Postgres,
-        |reading| reading.changes_names,
-        &changes_names,
-    );
+    assert_flags(Dialect::Postgres, |reading| reading.changes_names, &changes_names);
     let asks_read_only = [
         (true, "begin isolation level repeatable read, read only"),
         (true, "set session characteristics as transaction read only"),
         (true, "set default_transaction_read_only = on"),
-        (
-            true,
-            "select set_config('transaction_read_only', 'on', true)",
-        ),
-        (
-            false,
-            "select set_config('transaction_read_only', 'off', true)",
-        ),
+        (true, "select set_config('transaction_read_only', 'on', true)"),
+        (false, "select set_config('transaction_read_only', 'off', true)"),
         (false, "set session transaction_read_only to off"),
         (false, "show transaction_read_only"),
         (false, "begin read write"),
     ];
-    assert_flags(
-        Dialect::Postgres,
-        |reading| reading.asks_read_only,
-        &asks_read_only,
-    );
+    assert_flags(Dialect::Postgres, |reading| reading.asks_read_only, &asks_read_only);
 }
 
 #[cfg(feature = "sqlite")]
@@ -201,18 +151,9 @@ fn sqlite_effects() {
         (Plain, "explain query plan select 1"),
         (Local, "explain commit"),
         (Local, "rollback transaction to savepoint a"),
-        (
-            Local,
-            "create trigger g insert on t begin select case 1 when 1 then 2 end; end;",
-        ),
-        (
-            Local,
-            "explain create trigger g insert on t begin select 1; end",
-        ),
-        (
-            Session,
-            "create temp trigger g insert on t begin select 1; select 2; end",
-        ),
+        (Local, "create trigger g insert on t begin select case 1 when 1 then 2 end; end;"),
+        (Local, "explain create trigger g insert on t begin select 1; end"),
+        (Session, "create temp trigger g insert on t begin select 1; select 2; end"),
         (Session, "create table [temp].t (a)"),
         (Session, "pragma foreign_keys = on"),
         (Session, "attach 'a' as b"),
@@ -220,10 +161,7 @@ fn sqlite_effects() {
         (TransactionControl, "/* /* */ end"),
         (TransactionControl, r"select e'\', $a$; commit"),
         (TransactionControl, "create table t (trigger int); commit"),
-        (
-            TransactionControl,
-            "create trigger g insert on t begin select 1; end; end",
-        ),
+        (TransactionControl, "create trigger g insert on t begin select 1; end; end"),
     ];
     assert_effects(Dialect::Sqlite, &cases);
     let asks_read_only = [
@@ -231,21 +169,14 @@ fn sqlite_effects() {
         (false, "pragma query_only(off)"),
         (false, "pragma query_only"),
     ];
-    assert_flags(
-        Dialect::Sqlite,
-        |reading| reading.asks_read_only,
-        &asks_read_only,
-    );
+    assert_flags(Dialect::Sqlite, |reading| reading.asks_read_only, &asks_read_only);
 }
 
 #[cfg(feature = "mysql")]
 #[test]
 fn mysql_effects() {
     let cases = [
-        (
-            Plain,
-            r#"select '\'; commit', "\"; commit", `; commit` # ; commit"#,
-        ),
+        (Plain, r#"select '\'; commit', "\"; commit", `; commit` # ; commit"#),
         (Plain, "select /*+ hint */ @a = 1, @@autocommit"),
         (Plain, "describe t"),
         (Session, "select @a := 1"),
@@ -258,10 +189,7 @@ fn mysql_effects() {
         (Session, "/*!40101 set names utf8 */"),
         (Session, "drop temporary table t; drop prepare p"),
         (Session, "create or replace temporary table t (a int)"),
-        (
-            Session,
-            "begin not atomic select 1; begin select 2; end; end",
-        ),
+        (Session, "begin not atomic select 1; begin select 2; end; end"),
         (Session, "analyze select 1"),
         (Session, "use d"),
         (TransactionControl, "create table t (a int)"),
@@ -269,10 +197,7 @@ fn mysql_effects() {
         (TransactionControl, "lock tables t write"),
         (TransactionControl, "analyze table t"),
         (TransactionControl, "set autocommit = 0"),
-        (
-            TransactionControl,
-            "set @a = f(1, 2), @@session.autocommit := 1",
-        ),
+        (TransactionControl, "set @a = f(1, 2), @@session.autocommit := 1"),
         (TransactionControl, "xa start 'a'"),
         (TransactionControl, "/*M!100100 begin */"),
         (TransactionControl, "select 1--1; commit"),
@@ -284,11 +209,7 @@ fn mysql_effects() {
         (false, "set session transaction_read_only = off"),
         (false, "select @@transaction_read_only"),
     ];
-    assert_flags(
-        Dialect::MySql,
-        |reading| reading.asks_read_only,
-        &asks_read_only,
-    );
+    assert_flags(Dialect::MySql, |reading| reading.asks_read_only, &asks_read_only);
     assert!(inspect("use d", Dialect::MySql).changes_names);
 }
 

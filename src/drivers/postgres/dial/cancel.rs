@@ -23,16 +23,8 @@ pub(crate) struct Canceller {
 
 impl Canceller {
     pub(super) fn new(route: Arc<Route>, encrypted: bool, token: CancelToken) -> Self {
-        let encryption = if encrypted {
-            Encryption::Required
-        } else {
-            Encryption::Off
-        };
-        Self {
-            route,
-            encryption,
-            token,
-        }
+        let encryption = if encrypted { Encryption::Required } else { Encryption::Off };
+        Self { route, encryption, token }
     }
 
     /// Sends a cancel request, and waits for the server to close its socket,
@@ -57,9 +49,7 @@ impl Canceller {
     /// which a proxy may take for giving up. So it gets to write to a pipe.
     async fn request(&self) -> io::Result<Vec<u8>> {
         let (writer, mut reader) = tokio::io::duplex(REQUEST_CAPACITY);
-        let writing = self
-            .token
-            .cancel_query_raw(Stream::new(writer), AlreadyNegotiated);
+        let writing = self.token.cancel_query_raw(Stream::new(writer), AlreadyNegotiated);
         writing.await.map_err(io::Error::other)?;
         let mut request = Vec::new();
         reader.read_to_end(&mut request).await?;

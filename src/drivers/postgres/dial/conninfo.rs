@@ -41,11 +41,7 @@ pub(super) fn read(text: &str) -> Result<(Config, TlsParameters), String> {
         return Err("the connection string is empty".into());
     }
     syntax::split(text).and_then(interpret).map_err(|cause| {
-        if syntax::has_late_at_sign(text) {
-            syntax::ESCAPE_THE_PASSWORD.into()
-        } else {
-            cause
-        }
+        if syntax::has_late_at_sign(text) { syntax::ESCAPE_THE_PASSWORD.into() } else { cause }
     })
 }
 
@@ -97,9 +93,7 @@ fn supported_key(parameter: &Parameter) -> Result<&'static str, String> {
         "keepalives_count" => "keepalives_retries",
         key => key,
     };
-    let is_name = key
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
+    let is_name = key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
     match SUPPORTED.iter().find(|&&supported| supported == key) {
         Some(supported) => Ok(supported),
         None if parameter.may_be_password => Err("the parameter after the password is unknown; \
@@ -117,37 +111,22 @@ mod tests {
     #[test]
     fn each_spelling_gives_the_same_config_as_plain_pairs() {
         let cases = [
-            (
-                "postgres://u:p@h:1/d",
-                "user=u password=p host=h port=1 dbname=d",
-            ),
+            ("postgres://u:p@h:1/d", "user=u password=p host=h port=1 dbname=d"),
             (" postgresql://h/d\r\n", "host=h dbname=d"),
             ("postgres://u:a%40b%2F%25@h", "user=u password=a@b/% host=h"),
             ("postgres://u:a:b#c+d@h", "user=u password=a:b#c+d host=h"),
-            (
-                "postgres://[::1]:1,[::2]/d",
-                "host=::1,::2 port=1,5432 dbname=d",
-            ),
+            ("postgres://[::1]:1,[::2]/d", "host=::1,::2 port=1,5432 dbname=d"),
             ("postgres://a,b?port=7", "host=a,b port=7"),
             ("postgres://%2Frun%2Fpg:7/d", "host=/run/pg port=7 dbname=d"),
-            (
-                "postgres://u@/d?host=/run/pg",
-                "user=u host=/run/pg dbname=d",
-            ),
+            ("postgres://u@/d?host=/run/pg", "user=u host=/run/pg dbname=d"),
             ("postgres://a:7?host=b&", "host=b port=7"),
             ("postgres://h:1?user=me@corp", "host=h port=1 user=me@corp"),
-            (
-                "postgres://?options=-c%20a%3D%27b%5C",
-                r"options='-c a=\'b\\'",
-            ),
+            ("postgres://?options=-c%20a%3D%27b%5C", r"options='-c a=\'b\\'"),
             ("postgres://", ""),
             ("host = h\n\tport = 1\n", "host=h port=1"),
             (r"password='a \'b\' \\'", r"password=a\ \'b\'\ \\"),
             ("password=a://b user=''", "password=a://b"),
-            (
-                "host=a host=b keepalives_count=2",
-                "host=b keepalives_retries=2",
-            ),
+            ("host=a host=b keepalives_count=2", "host=b keepalives_retries=2"),
         ];
         for (text, plain) in cases {
             assert_eq!(read(text).unwrap().0, plain.parse().unwrap(), "{text}");

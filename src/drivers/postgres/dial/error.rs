@@ -18,10 +18,7 @@ pub(crate) enum DialError {
     /// TLS is required, and the server does not offer it.
     TlsRefused { server: String },
     /// The login failed, or the first query.
-    Startup {
-        server: String,
-        source: tokio_postgres::Error,
-    },
+    Startup { server: String, source: tokio_postgres::Error },
     /// The session is not what `target_session_attrs` asks for.
     Unsuitable { server: String, writable: bool },
     /// The host used up its time.
@@ -77,14 +74,12 @@ fn is_rejection(error: &tokio_postgres::Error) -> bool {
             || *code == SqlState::INVALID_CATALOG_NAME
             || *code == SqlState::INVALID_PARAMETER_VALUE;
     }
-    error
-        .source()
-        .is_some_and(|cause| match cause.downcast_ref() {
-            // In TLS 1.3, a client certificate is refused after the handshake.
-            Some(io_error) => tls::is_rejection(io_error),
-            // The client gave up: it has no password, or no method in common.
-            None => true,
-        })
+    error.source().is_some_and(|cause| match cause.downcast_ref() {
+        // In TLS 1.3, a client certificate is refused after the handshake.
+        Some(io_error) => tls::is_rejection(io_error),
+        // The client gave up: it has no password, or no method in common.
+        None => true,
+    })
 }
 
 impl fmt::Display for DialError {
@@ -93,10 +88,7 @@ impl fmt::Display for DialError {
             Self::Socket { server, source } => write!(f, "{server}: {source}"),
             Self::Tls { server, source } => write!(f, "{server}: TLS failed: {source}"),
             Self::TlsRefused { server } => {
-                write!(
-                    f,
-                    "{server}: the server does not offer TLS, which `sslmode` requires"
-                )
+                write!(f, "{server}: the server does not offer TLS, which `sslmode` requires")
             }
             // tokio-postgres's own words are only a category, such as "db error".
             Self::Startup { server, source } => {
@@ -104,10 +96,7 @@ impl fmt::Display for DialError {
             }
             Self::Unsuitable { server, writable } => {
                 let found = if *writable { "writable" } else { "read-only" };
-                write!(
-                    f,
-                    "{server}: the server is {found}, against `target_session_attrs`"
-                )
+                write!(f, "{server}: the server is {found}, against `target_session_attrs`")
             }
             Self::TimedOut { server, limit } => write!(f, "{server}: timed out after {limit:?}"),
             Self::Several(failures) => {

@@ -65,31 +65,18 @@ impl Route {
         let mut socket = self
             .open_socket()
             .await
-            .map_err(|source| DialError::Socket {
-                server: server(),
-                source,
-            })?;
-        let Some(name) = self
-            .host
-            .tls_name()
-            .filter(|_| encryption != Encryption::Off)
-        else {
+            .map_err(|source| DialError::Socket { server: server(), source })?;
+        let Some(name) = self.host.tls_name().filter(|_| encryption != Encryption::Off) else {
             return Ok((socket, false));
         };
         match self.tls.ask(&mut socket).await {
             Ok(true) => match self.tls.encrypt(socket, name).await {
                 Ok(stream) => Ok((stream, true)),
-                Err(source) => Err(DialError::Tls {
-                    server: server(),
-                    source,
-                }),
+                Err(source) => Err(DialError::Tls { server: server(), source }),
             },
             Ok(false) if encryption == Encryption::IfOffered => Ok((socket, false)),
             Ok(false) => Err(DialError::TlsRefused { server: server() }),
-            Err(source) => Err(DialError::Socket {
-                server: server(),
-                source,
-            }),
+            Err(source) => Err(DialError::Socket { server: server(), source }),
         }
     }
 
@@ -108,25 +95,16 @@ impl Route {
         login: &Config,
     ) -> Result<Dialled, DialError> {
         let server = || self.host.to_string();
-        let failed = |source| DialError::Startup {
-            server: server(),
-            source,
-        };
+        let failed = |source| DialError::Startup { server: server(), source };
 
         // Either way tokio-postgres sends no TLS request of its own.
         let mut config = login.clone();
         config.ssl_negotiation(SslNegotiation::Direct);
-        config.ssl_mode(if encrypted {
-            SslMode::Require
-        } else {
-            SslMode::Disable
-        });
+        config.ssl_mode(if encrypted { SslMode::Require } else { SslMode::Disable });
         let connecting = config.connect_raw(stream, AlreadyNegotiated);
         let (client, mut connection) = connecting.await.map_err(failed)?;
 
-        let writable = is_writable(&client, &mut connection)
-            .await
-            .map_err(failed)?;
+        let writable = is_writable(&client, &mut connection).await.map_err(failed)?;
         let suits = match config.get_target_session_attrs() {
             TargetSessionAttrs::ReadWrite => writable,
             TargetSessionAttrs::ReadOnly => !writable,
@@ -137,10 +115,7 @@ impl Route {
             // socket is closed all the same.
             drop(client);
             let _ = connection.await;
-            return Err(DialError::Unsuitable {
-                server: server(),
-                writable,
-            });
+            return Err(DialError::Unsuitable { server: server(), writable });
         }
         Ok(Dialled {
             canceller: Canceller::new(Arc::clone(self), encrypted, client.cancel_token()),

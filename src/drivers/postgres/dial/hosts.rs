@@ -47,22 +47,14 @@ impl Host {
     #[cfg(unix)]
     fn local(port: u16) -> Self {
         let packaged = Path::new("/var/run/postgresql");
-        let directory = if packaged.is_dir() {
-            packaged
-        } else {
-            Path::new("/tmp")
-        };
+        let directory = if packaged.is_dir() { packaged } else { Path::new("/tmp") };
         Self::unix(directory, port)
     }
 
     #[cfg(not(unix))]
     fn local(port: u16) -> Self {
         let name = "localhost".to_owned();
-        Self::Tcp {
-            name,
-            ip: None,
-            port,
-        }
+        Self::Tcp { name, ip: None, port }
     }
 
     /// The name that a certificate must bear, or `None` where TLS is never used.
@@ -96,11 +88,7 @@ pub(super) struct Hosts {
 
 impl Hosts {
     pub(super) fn of(config: &Config) -> Result<Self, String> {
-        let (names, ips, ports) = (
-            config.get_hosts(),
-            config.get_hostaddrs(),
-            config.get_ports(),
-        );
+        let (names, ips, ports) = (config.get_hosts(), config.get_hostaddrs(), config.get_ports());
         if !names.is_empty() && !ips.is_empty() && names.len() != ips.len() {
             return Err("`host` and `hostaddr` must list equally many servers".into());
         }
@@ -151,9 +139,7 @@ impl Hosts {
     /// The host's addresses, of which there is at least one, in the order to try.
     pub(super) async fn resolve(&self, host: &Host) -> io::Result<Vec<Address>> {
         let mut addresses: Vec<_> = match host {
-            Host::Tcp {
-                ip: Some(ip), port, ..
-            } => vec![Address::Tcp(SocketAddr::new(*ip, *port))],
+            Host::Tcp { ip: Some(ip), port, .. } => vec![Address::Tcp(SocketAddr::new(*ip, *port))],
             Host::Tcp { name, port, .. } => {
                 let found = tokio::net::lookup_host((name.as_str(), *port)).await?;
                 found.map(Address::Tcp).collect()
@@ -187,10 +173,7 @@ mod tests {
     }
 
     fn order(hosts: &Hosts) -> String {
-        let names = hosts
-            .in_turn()
-            .into_iter()
-            .map(|(_, host)| host.to_string());
+        let names = hosts.in_turn().into_iter().map(|(_, host)| host.to_string());
         names.collect::<Vec<_>>().join(" ")
     }
 
@@ -220,11 +203,7 @@ mod tests {
     fn lists_that_do_not_pair_up_are_refused() {
         assert!(hosts("host=a,b,c port=1,2").unwrap_err().contains("`port`"));
         assert!(hosts("host=a port=0").unwrap_err().contains("`port`"));
-        assert!(
-            hosts("host=a,b hostaddr=::1")
-                .unwrap_err()
-                .contains("`hostaddr`")
-        );
+        assert!(hosts("host=a,b hostaddr=::1").unwrap_err().contains("`hostaddr`"));
     }
 
     #[test]

@@ -193,10 +193,7 @@ mod tests {
     fn a_config_keeps_its_demand_for_tls() {
         let target = Target::from_config("host=a sslmode=require".parse().unwrap());
         if cfg!(feature = "rustls") {
-            assert_eq!(
-                target.unwrap().tls.plan(),
-                (tls::Encryption::Required, None)
-            );
+            assert_eq!(target.unwrap().tls.plan(), (tls::Encryption::Required, None));
         } else {
             assert!(target.unwrap_err().contains("`rustls` feature"));
         }

@@ -20,11 +20,7 @@ pub(super) struct Parameter {
 
 impl Parameter {
     fn new(key: &str, value: impl Into<Vec<u8>>) -> Self {
-        Self {
-            key: key.to_owned(),
-            value: value.into(),
-            may_be_password: false,
-        }
+        Self { key: key.to_owned(), value: value.into(), may_be_password: false }
     }
 }
 
@@ -35,9 +31,9 @@ pub(super) fn split(text: &str) -> Result<Vec<Parameter>, String> {
         Some((scheme, _)) if scheme.contains([':', '@']) => {
             Err("the URL's scheme must be `postgres` or `postgresql`".into())
         }
-        Some((scheme, _)) => Err(format!(
-            "the URL's scheme is `{scheme}`, but must be `postgres` or `postgresql`"
-        )),
+        Some((scheme, _)) => {
+            Err(format!("the URL's scheme is `{scheme}`, but must be `postgres` or `postgresql`"))
+        }
     }
 }
 
@@ -50,8 +46,7 @@ pub(super) fn has_late_at_sign(text: &str) -> bool {
 }
 
 fn as_url(text: &str) -> Option<(&str, &str)> {
-    text.split_once("://")
-        .filter(|(scheme, _)| !scheme.contains('='))
+    text.split_once("://").filter(|(scheme, _)| !scheme.contains('='))
 }
 
 fn split_authority(url: &str) -> (&str, &str) {
@@ -66,10 +61,8 @@ fn split_url(url: &str) -> Result<Vec<Parameter>, String> {
         return Err(ESCAPE_THE_PASSWORD.into());
     }
     let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
-    let (hosts, ports): (Vec<_>, Vec<_>) = servers
-        .split(',')
-        .map(split_server)
-        .collect::<Result<_, _>>()?;
+    let (hosts, ports): (Vec<_>, Vec<_>) =
+        servers.split(',').map(split_server).collect::<Result<_, _>>()?;
     let dbname = path.strip_prefix('/').unwrap_or(path);
 
     let mut parameters = vec![
@@ -103,10 +96,7 @@ fn split_server(server: &str) -> Result<(&str, &str), &'static str> {
             None => Ok((server, "")),
         };
     };
-    bracketed
-        .split_once("]:")
-        .or_else(|| Some((bracketed.strip_suffix(']')?, "")))
-        .ok_or(MALFORMED)
+    bracketed.split_once("]:").or_else(|| Some((bracketed.strip_suffix(']')?, ""))).ok_or(MALFORMED)
 }
 
 fn decode(text: &str, part: &str) -> Result<Vec<u8>, String> {
@@ -115,9 +105,7 @@ fn decode(text: &str, part: &str) -> Result<Vec<u8>, String> {
         digits.is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit))
     };
     if !text.split('%').skip(1).all(starts_with_hex_byte) {
-        return Err(format!(
-            "the URL has an unescaped `%` in its {part}: write it as %25"
-        ));
+        return Err(format!("the URL has an unescaped `%` in its {part}: write it as %25"));
     }
     Ok(percent_decode_str(text).collect())
 }
@@ -148,10 +136,7 @@ fn split_pairs(text: &str) -> Result<Vec<Parameter>, String> {
         }
         // As in `password='it's=1'`, where the quote closes too early.
         let runs_on = chars.peek().is_some_and(|c| !c.is_whitespace());
-        parameters.push(Parameter {
-            may_be_password,
-            ..Parameter::new(&key, value)
-        });
+        parameters.push(Parameter { may_be_password, ..Parameter::new(&key, value) });
         may_be_password = key == "password" && (!quoted || runs_on);
     }
 }

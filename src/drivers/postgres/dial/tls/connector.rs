@@ -21,10 +21,7 @@ pub(super) struct Connector(MakeRustlsConnect);
 impl Connector {
     pub(super) fn new(mode: Mode, given: &TlsParameters) -> Result<Self, String> {
         // Named, since rustls panics if a build has two providers and no default.
-        #[allow(
-            deprecated,
-            reason = "it lacks post-quantum key exchange, but builds anywhere"
-        )]
+        #[allow(deprecated, reason = "it lacks post-quantum key exchange, but builds anywhere")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let verifier = Verifier {
             roots: roots(mode, given.root_cert.as_deref())?,
@@ -107,10 +104,7 @@ fn read_certificates(key: &str, path: &Path) -> Result<Vec<CertificateDer<'stati
         .and_then(Iterator::collect)
         .map_err(|error| format!("cannot read `{key}` {}: {error}", path.display()))?;
     if certificates.is_empty() {
-        return Err(format!(
-            "`{key}` {} has no certificate in PEM form",
-            path.display()
-        ));
+        return Err(format!("`{key}` {} has no certificate in PEM form", path.display()));
     }
     Ok(certificates)
 }

@@ -61,10 +61,7 @@ impl TlsParameters {
             SslMode::Prefer => Mode::Prefer,
             _ => Mode::Require,
         };
-        Self {
-            mode: Some(mode),
-            ..Self::default()
-        }
+        Self { mode: Some(mode), ..Self::default() }
     }
 
     fn effective_mode(&self) -> Result<Mode, &'static str> {
@@ -135,11 +132,7 @@ impl Tls {
 impl Tls {
     fn with_mode(mode: Mode, direct: bool, given: &TlsParameters) -> Result<Self, String> {
         let connector = (mode != Mode::Disable).then(|| Connector::new(mode, given));
-        Ok(Self {
-            mode,
-            direct,
-            connector: connector.transpose()?,
-        })
+        Ok(Self { mode, direct, connector: connector.transpose()? })
     }
 
     pub(super) async fn encrypt(&self, socket: Stream, name: &str) -> io::Result<Stream> {
@@ -155,10 +148,7 @@ impl Tls {
         if mode >= Mode::Require || (mode != Mode::Disable && names_files) {
             return Err("TLS is asked for, which needs scopepool's `rustls` feature".into());
         }
-        Ok(Self {
-            mode: Mode::Disable,
-            direct,
-        })
+        Ok(Self { mode: Mode::Disable, direct })
     }
 
     pub(super) async fn encrypt(&self, _: Stream, _: &str) -> io::Result<Stream> {
@@ -201,10 +191,7 @@ mod tests {
 
     #[test]
     fn the_systems_roots_imply_verify_full() {
-        let given = TlsParameters {
-            root_cert: Some("system".into()),
-            ..Default::default()
-        };
+        let given = TlsParameters { root_cert: Some("system".into()), ..Default::default() };
         assert_eq!(given.effective_mode(), Ok(Mode::VerifyFull));
         assert_eq!(TlsParameters::default().effective_mode(), Ok(Mode::Prefer));
     }

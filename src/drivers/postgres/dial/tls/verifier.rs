@@ -21,10 +21,7 @@ impl Roots {
     pub(super) fn new(certificates: Vec<CertificateDer<'static>>) -> Option<Self> {
         let mut store = RootCertStore::empty();
         store.add_parsable_certificates(certificates.iter().cloned());
-        (!store.is_empty()).then_some(Self {
-            store,
-            certificates,
-        })
+        (!store.is_empty()).then_some(Self { store, certificates })
     }
 }
 
@@ -92,10 +89,7 @@ impl ServerCertVerifier for Verifier {
         // rustls cannot read X.509 version 1, which `openssl x509 -req` long made by
         // default and `sslmode=require` must accept. The key alone is enough here.
         let key = decode(certificate)?.tbs_certificate.subject_public_key_info;
-        let key = key
-            .to_der()
-            .map_err(|_| CertificateError::BadEncoding)?
-            .into();
+        let key = key.to_der().map_err(|_| CertificateError::BadEncoding)?.into();
         crypto::verify_tls13_signature_with_raw_key(message, &key, signature, &self.algorithms)
     }
 

@@ -1,0 +1,73 @@
+//! One connection's prepared statements.
+
+use hashlink::LruCache;
+use std::sync::Arc;
+use tokio_postgres::Statement;
+use tokio_postgres::types::Type;
+
+#[derive(Clone)]
+pub(super) enum Prepared {
+    Named(Statement),
+    /// Behind a transaction pooler, where only the types of the parameters can be kept.
+    Unnamed {
+        sql: Arc<str>,
+        types: Arc<[Type]>,
+    },
+}
+
+impl Prepared {
+    pub(super) fn types(&self) -> &[Type] {
+        match self {
+            Self::Named(statement) => statement.params(),
+            Self::Unnamed { types, .. } => types,
+        }
+    }
+}
+
+pub(super) struct Cache {
+    lasting: LruCache<String, Prepared>,
+    /// Used instead while the owner has changed what names mean, as with a temporary table or a
+    /// search path. What is prepared then would be wrong for the next owner.
+    temporary: Option<LruCache<String, Prepared>>,
+    keeps_any: bool,
+}
+
+impl Cache {
+    pub(super) fn new(capacity: usize) -> Self {
+        // One place at least, to carry a statement from its prepare to its run.
+        Self { lasting: LruCache::new(capacity.max(1)), temporary: None, keeps_any: capacity > 0 }
+    }
+
+    pub(super) fn get(&mut self, sql: &str) -> Option<Prepared> {
+        if self.keeps_any { self.current().get(sql).cloned() } else { self.current().remove(sql) }
+    }
+
+    pub(super) fn insert(&mut self, sql: String, prepared: Prepared) {
+        self.current().insert(sql, prepared);
+    }
+
+    pub(super) fn remove(&mut self, sql: &str) {
+        self.current().remove(sql);
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.current().clear();
+    }
+
+    pub(super) fn names_changed(&mut self) {
+        self.temporary = Some(LruCache::new(self.lasting.capacity()));
+    }
+
+    /// A rollback may undo a change of names.
+    pub(super) fn rolled_back(&mut self) {
+        self.temporary.iter_mut().for_each(LruCache::clear);
+    }
+
+    pub(super) fn session_was_reset(&mut self) {
+        self.temporary = None;
+    }
+
+    fn current(&mut self) -> &mut LruCache<String, Prepared> {
+        self.temporary.as_mut().unwrap_or(&mut self.lasting)
+    }
+}

@@ -1,0 +1,95 @@
+//! The statement methods, the same on a pool and on a handle.
+
+use super::error::{Cause, PostgresError};
+use super::statement::{Keep, Request};
+use super::{CopyIn, CopyOut, Postgres, RowStream};
+use crate::drivers::sql::{Dialect, inspect};
+use crate::{Conn, Error, ErrorKind, Pool};
+use tokio_postgres::Row;
+use tokio_postgres::types::ToSql;
+
+macro_rules! statement_methods {
+    ($(#[$doc:meta])* $owner:ty) => {
+        $(#[$doc])*
+        ///
+        /// Each joins the ambient transaction. Cancelling one stops it on the server, and fails the
+        /// transaction or savepoint that it is in. Outside a transaction, it may have taken effect.
+        impl $owner {
+            /// Runs a statement and returns its rows.
+            #[track_caller]
+            pub fn query<'a>(&self, sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)]) -> impl Future<Output = Result<Vec<Row>, Error>> + Send + use<'a> {
+                let request = self.request(sql);
+                async move { Ok(request.fetch(params, Keep::All).await?.rows) }
+            }
+
+            /// Runs a statement that returns exactly one row.
+            #[track_caller]
+            pub fn query_one<'a>(&self, sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)]) -> impl Future<Output = Result<Row, Error>> + Send + use<'a> {
+                let request = self.request(sql);
+                async move { request.fetch(params, Keep::ExactlyOne).await?.rows.pop().ok_or_else(no_row) }
+            }
+
+            /// Runs a statement that returns at most one row.
+            #[track_caller]
+            pub fn query_opt<'a>(&self, sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)]) -> impl Future<Output = Result<Option<Row>, Error>> + Send + use<'a> {
+                let request = self.request(sql);
+                async move { Ok(request.fetch(params, Keep::AtMostOne).await?.rows.pop()) }
+            }
+
+            /// Runs a statement and returns how many rows it affected.
+            #[track_caller]
+            pub fn execute<'a>(&self, sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)]) -> impl Future<Output = Result<u64, Error>> + Send + use<'a> {
+                let request = self.request(sql);
+                async move { Ok(request.fetch(params, Keep::None).await?.affected) }
+            }
+
+            /// Runs statements that are separated by semicolons and have no parameters.
+            #[track_caller]
+            pub fn batch_execute<'a>(&self, sql: &'a str) -> impl Future<Output = Result<(), Error>> + Send + use<'a> {
+                self.request(sql).batch()
+            }
+
+            /// Runs a query and returns its rows as they arrive. Until the stream ends, the scope's
+            /// other statements fail.
+            #[track_caller]
+            pub fn query_stream<'a>(&self, sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)]) -> impl Future<Output = Result<RowStream, Error>> + Send + use<'a> {
+                self.request(sql).stream(params)
+            }
+
+            /// Starts a `COPY .. FROM STDIN`. Until it ends, the scope's other statements fail.
+            #[track_caller]
+            pub fn copy_in<'a>(&self, sql: &'a str) -> impl Future<Output = Result<CopyIn, Error>> + Send + use<'a> {
+                self.request(sql).copy_in()
+            }
+
+            /// Starts a `COPY .. TO STDOUT`. Until it ends, the scope's other statements fail.
+            #[track_caller]
+            pub fn copy_out<'a>(&self, sql: &'a str) -> impl Future<Output = Result<CopyOut, Error>> + Send + use<'a> {
+                self.request(sql).copy_out()
+            }
+
+            #[track_caller]
+            fn request<'a>(&self, sql: &'a str) -> Request<'a> {
+                let reading = inspect(sql, Dialect::Postgres);
+                Request { operation: self.operation(reading.effect), sql, reading }
+            }
+        }
+    };
+}
+
+statement_methods! {
+    /// Statements on the current scope's connection, or outside a scope on a checkout for each.
+    Pool<Postgres>
+}
+
+statement_methods! {
+    /// Statements on this connection.
+    Conn<Postgres>
+}
+
+fn no_row() -> Error {
+    Error::new(
+        ErrorKind::Statement,
+        PostgresError::from(Cause::RowCount { expected: "one row", found: 0 }).to_string(),
+    )
+}

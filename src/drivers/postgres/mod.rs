@@ -1,0 +1,193 @@
+//! PostgreSQL, through [`tokio_postgres`].
+//!
+//! `Pool<Postgres>` and `Conn<Postgres>` have `query`, `query_one`, `query_opt`, `execute`,
+//! `batch_execute`, `query_stream`, `copy_in` and `copy_out`.
+
+mod cache;
+mod connection;
+mod dial;
+mod error;
+mod methods;
+mod params;
+mod reset;
+mod statement;
+mod stream;
+
+pub use super::credentials::Credentials;
+pub use connection::{Notifications, PostgresConnection};
+pub use error::PostgresError;
+pub use stream::{CopyIn, CopyOut, RowStream};
+pub use tokio_postgres;
+
+use super::credentials::{self, CredentialsHook};
+use super::postgres_rules;
+use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::{BoxError, Driver, Error, ErrorKind};
+use dial::{Login, Target};
+use error::Cause;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// The PostgreSQL driver.
+#[derive(Clone)]
+pub struct Postgres {
+    target: Target,
+    credentials: Option<CredentialsHook>,
+    statement_cache: usize,
+    transaction_pooling: bool,
+    /// Whether any connection has been writable. A pool for a replica must not retire itself.
+    is_writer: Arc<AtomicBool>,
+}
+
+impl Postgres {
+    /// Reads a `postgres://` or `postgresql://` URL, or a `key=value` string, as libpq does.
+    ///
+    /// It may name several hosts or a Unix socket. TLS needs the `rustls` feature.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`], with the cause and without the password.
+    pub fn from_url(url: &str) -> Result<Self, Error> {
+        Self::new(Target::parse(url))
+    }
+
+    /// Takes settings that were built in code. They cannot name a CA, so TLS does not verify.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`] if they ask for TLS without the `rustls` feature, or are inconsistent.
+    pub fn from_config(config: tokio_postgres::Config) -> Result<Self, Error> {
+        Self::new(Target::from_config(config))
+    }
+
+    fn new(target: Result<Target, String>) -> Result<Self, Error> {
+        let target = target.map_err(|cause| Error::new(ErrorKind::Config, cause))?;
+        Ok(Self {
+            target,
+            credentials: None,
+            statement_cache: 256,
+            transaction_pooling: false,
+            is_writer: Arc::default(),
+        })
+    }
+
+    /// How many prepared statements each connection keeps. The default is 256.
+    #[must_use]
+    pub fn statement_cache(self, capacity: usize) -> Self {
+        Self { statement_cache: capacity, ..self }
+    }
+
+    /// Works through a proxy that gives each transaction any backend, as PgBouncer can.
+    ///
+    /// Statements are then sent unnamed, and there is no session to reset, so do not leave state in
+    /// one. User-defined types need a proxy that tracks prepared statements.
+    #[must_use]
+    pub fn transaction_pooling(self, enabled: bool) -> Self {
+        Self { transaction_pooling: enabled, ..self }
+    }
+
+    /// Asks `fetch` for the login of each new connection. Its error counts as a passing failure.
+    #[must_use]
+    pub fn credentials<F, Fut>(self, fetch: F) -> Self
+    where
+        F: Fn() -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Credentials, BoxError>> + Send + 'static,
+    {
+        Self { credentials: Some(credentials::hook(fetch)), ..self }
+    }
+}
+
+impl fmt::Debug for Postgres {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Postgres").field("target", &self.target).finish_non_exhaustive()
+    }
+}
+
+impl Driver for Postgres {
+    type Connection = PostgresConnection;
+    type Error = PostgresError;
+
+    async fn connect(&self) -> Result<PostgresConnection, PostgresError> {
+        let login = match &self.credentials {
+            Some(fetch) => Some(fetch().await.map_err(Cause::Credentials)?),
+            None => None,
+        };
+        let login = login.map(|Credentials { user, password }| Login { user, password });
+        let dialled = self.target.dial(login).await.map_err(Cause::Dial)?;
+        self.is_writer.fetch_or(dialled.writable, Ordering::Relaxed);
+        PostgresConnection::open(dialled, self.statement_cache, self.transaction_pooling).await
+    }
+
+    async fn ping(&self, connection: &mut PostgresConnection) -> Result<(), PostgresError> {
+        connection.cancel_early_reset();
+        Ok(connection.check_connection().await?)
+    }
+
+    async fn reset(
+        &self,
+        connection: &mut PostgresConnection,
+        usage: Usage,
+    ) -> Result<(), PostgresError> {
+        Ok(connection.reset(usage).await?)
+    }
+
+    fn needs_reset(&self, usage: Usage) -> bool {
+        !(self.transaction_pooling && usage.is_plain())
+    }
+
+    fn expect_reset(&self, connection: &mut PostgresConnection, usage: Usage) {
+        connection.expect_reset(usage);
+    }
+
+    async fn close(&self, connection: PostgresConnection) {
+        connection.close().await;
+    }
+
+    fn is_closed(&self, connection: &PostgresConnection) -> bool {
+        connection.is_closed()
+    }
+
+    fn remote(&self, connection: &PostgresConnection) -> Option<Arc<dyn Remote>> {
+        Some(connection.remote())
+    }
+
+    fn classify(&self, error: &PostgresError) -> Fault {
+        error.fault(self.is_writer.load(Ordering::Relaxed))
+    }
+
+    fn sqlstate(&self, error: &PostgresError) -> Option<String> {
+        error.code().map(|code| code.code().to_owned())
+    }
+}
+
+impl Transactional for Postgres {
+    async fn step(
+        &self,
+        connection: &mut PostgresConnection,
+        step: Step,
+    ) -> Result<(), PostgresError> {
+        connection.step(step).await
+    }
+
+    fn in_transaction(&self, connection: &PostgresConnection) -> Option<bool> {
+        // The client hides the server's own answer, so only the end of the pool's is known for sure.
+        (!connection.in_transaction).then_some(false)
+    }
+}
+
+impl SqlDriver for Postgres {
+    const UNIX_TIME: &'static str = postgres_rules::UNIX_TIME;
+
+    async fn run_sql(connection: &mut PostgresConnection, sql: &str) -> Result<(), PostgresError> {
+        Ok(connection.batch_execute(sql).await?)
+    }
+
+    async fn query_integer(
+        connection: &mut PostgresConnection,
+        sql: &str,
+    ) -> Result<Option<i64>, PostgresError> {
+        let row = connection.query_typed_opt(sql, &[]).await?;
+        Ok(row.map(|row| row.try_get(0)).transpose()?)
+    }
+}

@@ -1,0 +1,182 @@
+//! Running one statement through the cache.
+
+use super::Postgres;
+use super::cache::Prepared;
+use super::connection::PostgresConnection;
+use super::error::{Cause, PostgresError};
+use super::params::{Encoded, Params, encode};
+use crate::Error;
+use crate::driver::Operation;
+use crate::drivers::sql::Reading;
+use futures::TryStreamExt;
+use std::pin::pin;
+use tokio_postgres::error::SqlState;
+use tokio_postgres::{Client, Row, RowStream};
+
+/// Which rows the caller keeps. The rest are read and dropped, so that a late error is seen.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Keep {
+    All,
+    ExactlyOne,
+    AtMostOne,
+    None,
+}
+
+pub(super) struct Answer {
+    pub(super) rows: Vec<Row>,
+    pub(super) affected: u64,
+}
+
+/// A statement that is ready to send.
+pub(super) struct Bound {
+    prepared: Prepared,
+    params: Vec<Encoded>,
+    /// It was prepared for this call, so it cannot be stale.
+    is_fresh: bool,
+}
+
+/// A statement's text, and the operation that will run it.
+pub(super) struct Request<'a> {
+    pub(super) operation: Operation<Postgres>,
+    pub(super) sql: &'a str,
+    pub(super) reading: Reading,
+}
+
+impl Request<'_> {
+    pub(super) async fn fetch(mut self, params: Params<'_>, keep: Keep) -> Result<Answer, Error> {
+        let reading = self.reading;
+        let mut stale: Option<Error> = None;
+        loop {
+            let result = match self.bind(params).await {
+                Ok(bound) => {
+                    self.operation
+                        .send(move |connection| Box::pin(connection.fetch(bound, reading, keep)))
+                        .await
+                }
+                Err(error) => Err(error),
+            };
+            match (result, stale.take()) {
+                (Err(error), None) if self.may_repeat(&error) => stale = Some(error),
+                // The first error has failed a raw transaction, and is the one that explains it.
+                (Err(error), Some(first))
+                    if error.sqlstate() == Some(SqlState::IN_FAILED_SQL_TRANSACTION.code()) =>
+                {
+                    return Err(first);
+                }
+                (result, _) => return result,
+            }
+        }
+    }
+
+    pub(super) async fn batch(mut self) -> Result<(), Error> {
+        let (sql, reading) = (self.sql.to_owned(), self.reading);
+        let step = self.operation.send(move |connection| {
+            Box::pin(async move {
+                connection.note(reading);
+                let result = connection.send(async |client| client.batch_execute(&sql).await).await;
+                result.map_err(|error| connection.explain(error))
+            })
+        });
+        step.await
+    }
+
+    /// Finds or prepares the statement, and encodes the parameters for it.
+    pub(super) async fn bind(&mut self, params: Params<'_>) -> Result<Bound, Error> {
+        let mut is_fresh = false;
+        loop {
+            let cache = &mut self.operation.connection().await?.cache;
+            if let Some(prepared) = cache.get(self.sql) {
+                match encode(params, prepared.types()) {
+                    Ok(params) => return Ok(Bound { prepared, params, is_fresh }),
+                    Err(error) if is_fresh => {
+                        return self.operation.send(|_| Box::pin(async { Err(error) })).await;
+                    }
+                    // A column's type may have changed since it was prepared.
+                    Err(_) => cache.remove(self.sql),
+                }
+            }
+            let sql = self.sql.to_owned();
+            self.operation.send(|connection| Box::pin(connection.learn(sql))).await?;
+            is_fresh = true;
+        }
+    }
+
+    /// In a transaction, a stale statement counts as a conflict, and the whole is run again.
+    pub(super) fn may_repeat(&self, error: &Error) -> bool {
+        !self.operation.in_transaction()
+            && error.driver_error().is_some_and(PostgresError::is_stale_statement)
+    }
+}
+
+impl Bound {
+    pub(super) async fn open(&self, client: &Client) -> Result<RowStream, tokio_postgres::Error> {
+        match &self.prepared {
+            Prepared::Named(statement) => client.query_raw(statement, &self.params).await,
+            Prepared::Unnamed { sql, types } => {
+                let params: Vec<_> = self.params.iter().zip(types.iter().cloned()).collect();
+                client.query_typed_raw(sql, params).await
+            }
+        }
+    }
+}
+
+impl PostgresConnection {
+    async fn fetch(
+        &mut self,
+        bound: Bound,
+        reading: Reading,
+        keep: Keep,
+    ) -> Result<Answer, PostgresError> {
+        self.note(reading);
+        let result = self.send(async |client| collect(bound.open(client).await?, keep).await).await;
+        let (answer, found) = result.map_err(|error| self.explain_for(&bound, error))?;
+        match keep {
+            Keep::ExactlyOne if found != 1 => {
+                Err(Cause::RowCount { expected: "one row", found }.into())
+            }
+            Keep::AtMostOne if found > 1 => {
+                Err(Cause::RowCount { expected: "at most one row", found }.into())
+            }
+            _ => Ok(answer),
+        }
+    }
+
+    pub(super) fn explain_for(
+        &mut self,
+        bound: &Bound,
+        error: tokio_postgres::Error,
+    ) -> PostgresError {
+        // With a context, the error came from inside a function, and the statement had begun to run.
+        let is_stale = !bound.is_fresh
+            && error.as_db_error().filter(|error| error.where_().is_none()).is_some_and(|error| {
+                match *error.code() {
+                    SqlState::FEATURE_NOT_SUPPORTED => {
+                        error.routine() == Some("RevalidateCachedQuery")
+                    }
+                    SqlState::INVALID_SQL_STATEMENT_NAME
+                    | SqlState::DATATYPE_MISMATCH
+                    | SqlState::UNDEFINED_FUNCTION => true,
+                    _ => false,
+                }
+            });
+        if !is_stale {
+            return self.explain(error);
+        }
+        self.cache.clear();
+        self.client.clear_type_cache();
+        Cause::StaleStatement(error).into()
+    }
+}
+
+/// Also returns how many rows there were.
+async fn collect(stream: RowStream, keep: Keep) -> Result<(Answer, u64), tokio_postgres::Error> {
+    let mut stream = pin!(stream);
+    let (mut rows, mut found) = (Vec::new(), 0);
+    while let Some(row) = stream.try_next().await? {
+        if keep == Keep::All || (keep != Keep::None && found == 0) {
+            rows.push(row);
+        }
+        found += 1;
+    }
+    Ok((Answer { rows, affected: stream.rows_affected().unwrap_or(0) }, found))
+}

@@ -1,0 +1,60 @@
+//! Where a database is, and how a connection to it is opened. Everything here blocks.
+
+use rusqlite::Connection;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+const CACHED_STATEMENTS: usize = 256;
+
+#[derive(Clone, Debug)]
+pub(super) struct Database {
+    path: PathBuf,
+    /// For a database in memory: a connection that keeps it alive while the pool has none.
+    anchor: Option<Arc<Mutex<Option<Connection>>>>,
+    pub(super) busy_timeout: Duration,
+    pub(super) wal: bool,
+}
+
+impl Database {
+    pub(super) fn file(path: &Path) -> Self {
+        Self {
+            path: path.to_owned(),
+            anchor: None,
+            busy_timeout: Duration::from_secs(5),
+            wal: true,
+        }
+    }
+
+    /// The memdb VFS shares by name with ordinary locks. A shared cache ignores the busy timeout.
+    pub(super) fn memory() -> Self {
+        let uri = format!("file:/scopepool-{}?vfs=memdb", uuid::Uuid::new_v4());
+        Self { anchor: Some(Arc::default()), ..Self::file(Path::new(&uri)) }
+    }
+
+    pub(super) fn open(&self) -> rusqlite::Result<Connection> {
+        self.replace(None)
+    }
+
+    /// Opens a connection in place of `old`, which must have no transaction open.
+    pub(super) fn replace(&self, old: Option<Connection>) -> rusqlite::Result<Connection> {
+        if let Some(anchor) = &self.anchor
+            && let empty @ None = &mut *anchor.lock().unwrap_or_else(PoisonError::into_inner)
+        {
+            *empty = Some(Connection::open(&self.path)?);
+        }
+        let new = Connection::open(&self.path)?;
+        if old.is_some() {
+            // Reading first keeps the old one from being the last, whose close rewrites the file.
+            new.busy_timeout(Duration::ZERO)?;
+            drop(new.pragma_query(None, "schema_version", |_| Ok(())));
+        }
+        drop(old);
+        new.busy_timeout(self.busy_timeout)?;
+        new.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
+        if self.wal && self.anchor.is_none() {
+            new.pragma_update(None, "journal_mode", "WAL")?;
+        }
+        Ok(new)
+    }
+}
