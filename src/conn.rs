@@ -7,7 +7,7 @@ use crate::handoff::queue::Host;
 use crate::lease::checkout::{alone, open_loan};
 use crate::lease::frame::Frame;
 use crate::lease::turn::Turn;
-use crate::lease::{Ending, Hold, Lease, Loan, Purpose};
+use crate::lease::{AnyLoan, Ending, Hold, Lease, Loan, Purpose};
 use crate::machine::turns::Ended;
 use crate::report::{Line, Site};
 use crate::runtime::link::Link;
@@ -62,7 +62,15 @@ impl<D: Driver> Conn<D> {
             Found::NoScope if shared.config.require_scope && taker == Taker::User => {
                 return Err(no_scope(shared, site));
             }
-            Found::NoScope => open_loan(shared, alone(shared, Who::unscoped(site)).await?),
+            Found::NoScope => {
+                let who = Who::unscoped(site);
+                let loan = open_loan(shared, alone(shared, who).await?);
+                // This future may have moved to another task while it waited.
+                if task::try_id() != who.task {
+                    loan.moved_to(task::try_id());
+                }
+                loan
+            }
         };
         Ok(Self { loan, frame: None })
     }

@@ -265,6 +265,9 @@ impl<D: Driver> AnyLoan for Loan<D> {
     }
 
     fn moved_to(&self, task: Option<task::Id>) {
+        if let Some(loss) = &mut *self.lease.loss.lock() {
+            loss.who.task = task;
+        }
         let stamp = self.lease.gate.apply(|turns| turns.stamp());
         self.lease
             .shared

@@ -61,6 +61,11 @@ pub(crate) async fn first_use<D: Driver>(
             let (loan, rank) = first_use::wait(shared, &scope, dead)
                 .await
                 .map_err(|refusal| shared.refusal(refusal))?;
+            // The scope may have moved to another task while it waited.
+            let task = context::with(|context| context.holdings(|holdings| holdings.task));
+            if let Some(task) = task.filter(|task| *task != who.task) {
+                loan.moved_to(task);
+            }
             // The branches were woken together, and `join!` polls them in rotation. Each lets the
             // earlier ones go first, for as long as those are seen to move.
             let mut seen = None;
