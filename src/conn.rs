@@ -13,13 +13,14 @@ use crate::report::{Line, Site};
 use crate::runtime::link::Link;
 use crate::runtime::shared::Shared;
 use crate::runtime::who::Who;
+use crate::scope::budget::cooperate;
 use crate::scope::checkout::{self, Found};
 use crate::scope::context;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::panic::Location;
 use std::sync::Arc;
-use tokio::task::{self, coop};
+use tokio::task;
 
 /// A revocable handle to a checked-out connection.
 ///
@@ -50,8 +51,7 @@ impl<D: Driver> Conn<D> {
         site: Site,
         taker: Taker,
     ) -> Result<Self, Error> {
-        // A checkout that is always ready would otherwise starve the worker.
-        coop::consume_budget().await;
+        cooperate().await;
         let loan = match checkout::find(shared.id, site, taker == Taker::User) {
             Found::Loan(loan) => loan,
             Found::Nothing(who) => checkout::first_use(shared, who).await?,
@@ -87,7 +87,7 @@ impl<D: Driver> Conn<D> {
     pub fn lock(&self) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
         let site = Location::caller();
         async move {
-            coop::consume_budget().await;
+            cooperate().await;
             let (lease, frame) = (&self.loan.lease, self.frame(site)?);
             let free = if frame.is_none() {
                 lease.try_take(hold(site, Purpose::Lock, None))

@@ -1,5 +1,6 @@
 //! What one scope has of each pool.
 
+use super::budget::Deferred;
 use crate::handoff::first_use::Claim;
 use crate::lease::AnyLoan;
 use crate::report::Site;
@@ -26,6 +27,7 @@ pub(super) struct Holdings {
     /// The task of the owner, not of a guest.
     pub(super) task: Option<task::Id>,
     pub(super) is_ended: bool,
+    pub(super) deferred: Deferred,
 }
 
 impl Holdings {
@@ -37,6 +39,7 @@ impl Holdings {
             origin: Origin::new_scope(),
             task,
             is_ended: false,
+            deferred: Deferred::default(),
         }
     }
 

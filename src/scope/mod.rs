@@ -1,5 +1,6 @@
 //! The task-local owner of connections.
 
+pub(crate) mod budget;
 pub(crate) mod checkout;
 pub(crate) mod context;
 mod future;
