@@ -122,6 +122,8 @@ impl<D: Driver> Turn<D> {
         let Some(run) = self.link()?.control.as_ref().map(|control| control.step) else {
             return Ok(());
         };
+        // After a panic in it, nobody knows which levels the server has open.
+        self.must_finish = true;
         let (connection, supervisor) = self.start()?;
         let outcome = supervisor.run(run(&supervisor.shared.driver, connection, step), false).await;
         self.conclude(outcome)
@@ -129,6 +131,7 @@ impl<D: Driver> Turn<D> {
 
     /// Acts on a call's outcome, before anyone else can have the turn.
     pub(crate) fn conclude<T>(&mut self, outcome: Outcome<T, D::Error>) -> Result<T, Error> {
+        self.must_finish = false;
         let shared = &self.lease.shared;
         let too_slow = || {
             format!(

@@ -21,6 +21,8 @@ pub(crate) struct Turn<D: Driver> {
     pub(crate) hold: Hold,
     pub(super) flight: Option<Arc<Flight>>,
     pub(super) duty: Duty,
+    /// If the current call does not finish, no ping can show that the connection is fit for use.
+    pub(super) must_finish: bool,
 }
 
 #[derive(PartialEq)]
@@ -85,7 +87,7 @@ impl<D: Driver> Turn<D> {
         frame: Option<Arc<Frame>>,
         hold: Hold,
     ) -> Self {
-        Self { lease, token, frame, hold, flight: None, duty: Duty::Ordinary }
+        Self { lease, token, frame, hold, flight: None, duty: Duty::Ordinary, must_finish: false }
     }
 
     pub(crate) fn link(&mut self) -> Result<&mut Link<D>, Error> {
@@ -129,8 +131,7 @@ impl<D: Driver> Drop for Turn<D> {
         match (&self.duty, unfinished) {
             (Duty::Discharged, _) => return,
             (_, None) => {}
-            (Duty::Mending, Some(_)) => drop(self.lose(frame::dropped(self.hold.site))),
-            (Duty::Ordinary, Some(link)) => {
+            (Duty::Ordinary, Some(link)) if !self.must_finish => {
                 link.session.failed = true;
                 if let Some(frame) = &self.frame {
                     frame.fail_dropped(self.hold.site);
@@ -141,6 +142,7 @@ impl<D: Driver> Drop for Turn<D> {
                     None,
                 );
             }
+            (_, Some(_)) => drop(self.lose(frame::dropped(self.hold.site))),
         }
         self.lease.put_back(self.token.take());
     }

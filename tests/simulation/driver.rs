@@ -1,0 +1,170 @@
+//! A driver in which every call may be slow, hang, fail or panic.
+
+use crate::chance::{self, maybe_hang, maybe_panic};
+use crate::network::{Connection, Network};
+use crate::server::{DbError, Reply, Request, SessionId};
+use crate::verdict::trace;
+use scopepool::driver::{BoxFuture, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use scopepool::{BoxError, Driver};
+use std::sync::Arc;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    pub has_remote: bool,
+    pub tracks_transactions: bool,
+    pub idle_limit: Option<Duration>,
+}
+
+pub struct Faulty {
+    pub network: Network,
+    pub abilities: Abilities,
+}
+
+/// A request that the pool makes under a deadline, so that it may hang for ever.
+pub async fn upkeep(connection: &mut Connection, request: Request) -> Result<(), DbError> {
+    maybe_hang("upkeep").await;
+    connection.call(request).await.map(drop)
+}
+
+impl Driver for Faulty {
+    type Connection = Connection;
+    type Error = DbError;
+
+    async fn connect(&self) -> Result<Connection, DbError> {
+        let connection = self.network.dial();
+        chance::wait(chance::latency()).await;
+        maybe_hang("connect").await;
+        maybe_panic("connect");
+        if self.network.state().is_down || chance::is_faulty() {
+            return Err(chance::pick(&[DbError::Lost, DbError::Lost, DbError::WrongPassword]));
+        }
+        Ok(connection)
+    }
+
+    async fn ping(&self, connection: &mut Connection) -> Result<(), DbError> {
+        upkeep(connection, Request::Ping).await
+    }
+
+    async fn reset(&self, connection: &mut Connection, _: Usage) -> Result<(), DbError> {
+        upkeep(connection, Request::Reset).await
+    }
+
+    fn needs_reset(&self, _: Usage) -> bool {
+        maybe_panic("needs_reset");
+        true
+    }
+
+    fn expect_reset(&self, _: &mut Connection, _: Usage) {
+        maybe_panic("expect_reset");
+    }
+
+    async fn close(&self, connection: Connection) {
+        chance::wait(chance::latency()).await;
+        maybe_hang("close").await;
+        maybe_panic("close");
+        drop(connection);
+    }
+
+    fn is_closed(&self, connection: &Connection) -> bool {
+        maybe_panic("is_closed");
+        self.network.state().wires[connection.id].is_known_dead
+    }
+
+    fn remote(&self, connection: &Connection) -> Option<Arc<dyn Remote>> {
+        maybe_panic("remote");
+        let remote = SideChannel { network: self.network.clone(), id: connection.id };
+        self.abilities.has_remote.then(|| Arc::new(remote) as _)
+    }
+
+    fn idle_limit(&self, _: &Connection) -> Option<Duration> {
+        maybe_panic("idle_limit");
+        self.abilities.idle_limit
+    }
+
+    fn classify(&self, error: &DbError) -> Fault {
+        maybe_panic("classify");
+        match error {
+            DbError::Failed | DbError::Cancelled => Fault::Other,
+            DbError::NoRows => Fault::Harmless,
+            DbError::Conflict => Fault::Conflict,
+            DbError::ReadOnly => Fault::ReadOnly,
+            DbError::Lost => Fault::Disconnected,
+            DbError::WrongPassword => Fault::Rejected,
+        }
+    }
+
+    fn sqlstate(&self, _: &DbError) -> Option<String> {
+        maybe_panic("sqlstate");
+        None
+    }
+}
+
+impl Transactional for Faulty {
+    async fn step(&self, connection: &mut Connection, step: Step) -> Result<(), DbError> {
+        connection.call(Request::Step(step)).await.map(drop)
+    }
+
+    fn in_transaction(&self, connection: &Connection) -> Option<bool> {
+        maybe_panic("in_transaction");
+        let state = self.network.state();
+        let wire = &state.wires[connection.id];
+        let knows = self.abilities.tracks_transactions && wire.is_idle() && !wire.is_dead;
+        knows.then(|| state.server.in_transaction(connection.id))
+    }
+}
+
+impl SqlDriver for Faulty {
+    const UNIX_TIME: &'static str = "now()";
+
+    async fn run_sql(connection: &mut Connection, sql: &str) -> Result<(), DbError> {
+        connection.call(parse_ledger_sql(sql)).await.map(drop)
+    }
+
+    async fn query_integer(connection: &mut Connection, sql: &str) -> Reply {
+        connection.call(parse_ledger_sql(sql)).await
+    }
+}
+
+fn parse_ledger_sql(sql: &str) -> Request {
+    let token = sql.split('\'').nth(1).unwrap_or_default().to_owned();
+    match sql.split(' ').next() {
+        Some("CREATE") => Request::CreateLedger,
+        Some("DELETE") => Request::PruneLedger,
+        Some("SELECT") => Request::SelectToken(token),
+        Some("INSERT") => Request::InsertToken { token, committed: sql.contains("', 1,").into() },
+        _ => panic!("the model does not know {sql:?}"),
+    }
+}
+
+struct SideChannel {
+    network: Network,
+    id: SessionId,
+}
+
+impl Remote for SideChannel {
+    fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
+        maybe_panic("cancel");
+        Box::pin(async {
+            let arrival = self.network.send_cancel(self.id);
+            maybe_panic("a cancel that is on its way");
+            maybe_hang("cancel").await;
+            if chance::is_faulty() {
+                return Err("the cancel was not acknowledged".into());
+            }
+            Ok(arrival.await?)
+        })
+    }
+
+    fn cut(&self) -> BoxFuture<'_, ()> {
+        trace!("session {}: cut", self.id);
+        // If the cut fails, there is no more that the pool could do.
+        self.network.state().wires[self.id].counts = false;
+        maybe_panic("cut");
+        Box::pin(async {
+            chance::wait(chance::latency()).await;
+            self.network.kill(self.id);
+            maybe_hang("cut").await;
+        })
+    }
+}

@@ -1,0 +1,58 @@
+//! Sequences of events that once went wrong, each scripted so that it needs no seed.
+
+use crate::driver::{Abilities, Faulty};
+use crate::network::{Fate, Network};
+use crate::server::{Request, Row, Statement, Verb};
+use futures::FutureExt;
+use scopepool::driver::{Effect, Step};
+use scopepool::{Builder, Error, ErrorKind, Pool, scope};
+use std::panic::AssertUnwindSafe;
+use std::time::Duration;
+use tokio::time::{sleep, timeout};
+
+const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// A pool of one connection. Requests that the script passes over are answered after 1 ms.
+fn scripted(mut script: impl FnMut(&Request) -> Option<Fate> + Send + 'static) -> Builder<Faulty> {
+    let network = Network::default();
+    network.state().server.new_owner(false);
+    network.state().script =
+        Some(Box::new(move |request| script(request).or(Some(Fate::Answered(ms(1))))));
+    let abilities = Abilities { has_remote: true, tracks_transactions: false, idle_limit: None };
+    Pool::builder(Faulty { network, abilities }).max_size(1)
+}
+
+fn request(verb: Verb, row: Row, in_transaction: bool) -> Request {
+    Request::Statement(Statement { verb, row, owner: 0, transaction: in_transaction.then_some(0) })
+}
+
+async fn insert(pool: &Pool<Faulty>, row: Row) -> Result<(), Error> {
+    let insert = request(Verb::Insert, row, pool.in_transaction());
+    pool.operation(Effect::Plain).send(|raw| Box::pin(raw.call(insert))).await.map(drop)
+}
+
+fn committed(pool: &Pool<Faulty>) -> Vec<Row> {
+    pool.driver().network.state().server.rows.iter().copied().collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_while_ending_a_transaction_leaves_nobody_inside_it() {
+    for (step, body) in [(Step::Commit, Ok(())), (Step::Rollback, Err(ErrorKind::Misuse))] {
+        let script = move |request: &Request| {
+            matches!(request, Request::Step(sent) if *sent == step).then_some(Fate::Panics)
+        };
+        let pool = scripted(script).build().unwrap();
+        scope(async {
+            let transaction = pool.transaction(|| async {
+                insert(&pool, 1).await?;
+                body.map_err(|kind| Error::new(kind, "the body gives up"))
+            });
+            assert!(AssertUnwindSafe(transaction).catch_unwind().await.is_err());
+            insert(&pool, 2).await.unwrap();
+        })
+        .await;
+        assert_eq!(committed(&pool), [2]);
+    }
+}

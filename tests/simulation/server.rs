@@ -1,0 +1,285 @@
+//! A model of a database server, which also checks each statement that reaches it.
+
+use crate::verdict::ensure;
+use scopepool::driver::Step;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+pub type SessionId = usize;
+pub type OwnerId = usize;
+pub type Row = usize;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DbError {
+    Failed,
+    NoRows,
+    Cancelled,
+    Conflict,
+    ReadOnly,
+    Lost,
+    WrongPassword,
+}
+
+impl fmt::Display for DbError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+impl std::error::Error for DbError {}
+
+pub type Reply = Result<Option<i64>, DbError>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verb {
+    Insert,
+    /// An insert that also changes a setting of the session.
+    InsertAndSet,
+    SelectNothing,
+    RawBegin,
+}
+
+/// A user's statement, labelled with where its author believes that it runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Statement {
+    pub verb: Verb,
+    pub row: Row,
+    pub owner: OwnerId,
+    /// The outermost transaction or sandbox.
+    pub transaction: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Request {
+    Statement(Statement),
+    Step(Step),
+    Ping,
+    Reset,
+    SetUp,
+    CreateLedger,
+    PruneLedger,
+    InsertToken { token: String, committed: i64 },
+    SelectToken(String),
+}
+
+#[derive(Clone, Debug)]
+enum Change {
+    Row(Row),
+    Token(String, i64),
+}
+
+#[derive(Default)]
+struct Transaction {
+    label: Option<usize>,
+    changes: Vec<Change>,
+    /// Each one's name, and how many changes came before it.
+    savepoints: Vec<(usize, usize)>,
+    is_aborted: bool,
+}
+
+#[derive(Default)]
+struct Session {
+    transaction: Option<Transaction>,
+    setting: Option<OwnerId>,
+    is_set_up: bool,
+    /// In the order in which they had it.
+    owners: Vec<OwnerId>,
+}
+
+#[derive(Default)]
+pub struct Owner {
+    /// It is a scope that has neither ended nor given its connection back.
+    pub is_holding: bool,
+    pub has_detached: bool,
+    state_in: Option<SessionId>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rules {
+    /// As in PostgreSQL, where COMMIT then rolls back and reports success.
+    pub errors_abort: bool,
+    pub expects_reset: bool,
+    pub expects_set_up: bool,
+}
+
+#[derive(Default)]
+pub struct Server {
+    pub rules: Rules,
+    pub rows: BTreeSet<Row>,
+    pub owners: Vec<Owner>,
+    /// From then on, a scope may have lost its connection without knowing.
+    pub has_reaper_struck: bool,
+    sessions: BTreeMap<SessionId, Session>,
+    ledger: Option<BTreeMap<String, i64>>,
+}
+
+impl Server {
+    pub fn new(rules: Rules) -> Self {
+        Self { rules, ..Self::default() }
+    }
+
+    pub fn new_owner(&mut self, is_holding: bool) -> OwnerId {
+        self.owners.push(Owner { is_holding, ..Owner::default() });
+        self.owners.len() - 1
+    }
+
+    pub fn end_session(&mut self, id: SessionId) {
+        self.sessions.remove(&id);
+    }
+
+    pub fn in_transaction(&self, id: SessionId) -> bool {
+        self.sessions.get(&id).is_some_and(|session| session.transaction.is_some())
+    }
+
+    /// Whether the request must wait for another session's uncommitted key.
+    pub fn is_blocked(&self, request: &Request) -> bool {
+        let Request::InsertToken { token, .. } = request else { return false };
+        let open = self.sessions.values().filter_map(|session| session.transaction.as_ref());
+        open.flat_map(|transaction| &transaction.changes)
+            .any(|change| matches!(change, Change::Token(held, _) if held == token))
+    }
+
+    /// Checks, as a statement is sent, that its owner has this session and no other.
+    pub fn check_owner(&mut self, id: SessionId, statement: Statement) {
+        let (session, owner) = (self.sessions.entry(id).or_default(), statement.owner);
+        if session.owners.last() != Some(&owner) {
+            let is_taken = session.owners.last().is_some_and(|&last| self.owners[last].is_holding);
+            ensure!(
+                !session.owners.contains(&owner) && (!is_taken || self.has_reaper_struck),
+                "session {id} has two owners: {statement:?} came after {:?}",
+                session.owners
+            );
+            session.owners.push(owner);
+        }
+        let owner = &self.owners[owner];
+        ensure!(
+            owner.has_detached || owner.state_in.is_none_or(|home| home == id),
+            "{statement:?} silently lost its session's state"
+        );
+    }
+
+    /// Checks, as a statement runs, that it finds the state and the transaction that it expects.
+    pub fn check_session(&mut self, id: SessionId, statement: Statement) {
+        let (session, owner) = (self.sessions.entry(id).or_default(), statement.owner);
+        ensure!(
+            !self.rules.expects_reset || session.setting.is_none_or(|setter| setter == owner),
+            "{statement:?} sees another owner's setting"
+        );
+        ensure!(session.is_set_up || !self.rules.expects_set_up, "{statement:?} misses on_connect");
+        match (&mut session.transaction, statement.transaction) {
+            (Some(open), Some(meant)) => ensure!(
+                *open.label.get_or_insert(meant) == meant,
+                "{statement:?} runs in another's transaction"
+            ),
+            (open, meant) => ensure!(
+                open.is_none() && meant.is_none(),
+                "{statement:?} runs on the wrong side of a transaction's bounds"
+            ),
+        }
+    }
+
+    pub fn execute(&mut self, id: SessionId, request: &Request) -> Reply {
+        self.apply(id, request).map_err(|error| self.fail(id, request, error))
+    }
+
+    /// Does what the error does to the transaction, and returns it.
+    pub fn fail(&mut self, id: SessionId, request: &Request, error: DbError) -> DbError {
+        let transaction = &mut self.sessions.entry(id).or_default().transaction;
+        let is_commit = matches!(request, Request::Step(Step::Commit));
+        if is_commit || (error == DbError::Conflict && !self.rules.errors_abort) {
+            *transaction = None;
+        } else if let Some(open) = transaction {
+            open.is_aborted |= self.rules.errors_abort && error != DbError::NoRows;
+        }
+        error
+    }
+
+    fn apply(&mut self, id: SessionId, request: &Request) -> Reply {
+        let session = self.sessions.entry(id).or_default();
+        let is_aborted = session.transaction.as_ref().is_some_and(|open| open.is_aborted);
+        match request {
+            Request::Ping => {}
+            Request::Reset => {
+                (session.transaction, session.setting, session.is_set_up) = (None, None, false);
+            }
+            Request::Step(Step::Rollback) => session.transaction = None,
+            Request::Step(Step::Commit) => {
+                let open = session.transaction.take().filter(|open| !open.is_aborted);
+                open.into_iter().flat_map(|open| open.changes).for_each(|it| self.commit(it));
+            }
+            Request::Step(Step::RollbackTo { depth, .. }) => {
+                let open = session.transaction.as_mut().ok_or(DbError::Failed)?;
+                let kept = open.end_savepoint(*depth)?;
+                open.changes.truncate(kept);
+                open.is_aborted = false;
+            }
+            _ if is_aborted => return Err(DbError::Failed),
+            Request::Step(Step::Begin { .. }) => {
+                let earlier = session.transaction.replace(Transaction::default());
+                ensure!(earlier.is_none(), "session {id} begins inside an open transaction");
+            }
+            Request::Step(step) => {
+                let open = session.transaction.as_mut().ok_or(DbError::Failed)?;
+                match *step {
+                    Step::Savepoint { depth, .. } => {
+                        open.savepoints.push((depth, open.changes.len()));
+                    }
+                    Step::Release { depth, .. } => _ = open.end_savepoint(depth)?,
+                    _ => {}
+                }
+            }
+            Request::SetUp => session.is_set_up = true,
+            Request::Statement(statement) => match statement.verb {
+                Verb::SelectNothing => return Err(DbError::NoRows),
+                Verb::RawBegin => session.transaction = Some(Transaction::default()),
+                Verb::Insert => self.change(id, Change::Row(statement.row)),
+                Verb::InsertAndSet => {
+                    session.setting = Some(statement.owner);
+                    if session.transaction.is_none() {
+                        self.owners[statement.owner].state_in = Some(id);
+                    }
+                    self.change(id, Change::Row(statement.row));
+                }
+            },
+            Request::CreateLedger => _ = self.ledger.get_or_insert_default(),
+            Request::PruneLedger => _ = self.ledger()?,
+            Request::SelectToken(token) => return Ok(self.ledger()?.get(token).copied()),
+            Request::InsertToken { token, committed } => {
+                if self.ledger()?.contains_key(token) {
+                    return Err(DbError::Failed);
+                }
+                self.change(id, Change::Token(token.clone(), *committed));
+            }
+        }
+        Ok(None)
+    }
+
+    fn ledger(&self) -> Result<&BTreeMap<String, i64>, DbError> {
+        self.ledger.as_ref().ok_or(DbError::Failed)
+    }
+
+    fn change(&mut self, id: SessionId, change: Change) {
+        match &mut self.sessions.entry(id).or_default().transaction {
+            Some(open) => open.changes.push(change),
+            None => self.commit(change),
+        }
+    }
+
+    fn commit(&mut self, change: Change) {
+        match change {
+            Change::Row(row) => ensure!(self.rows.insert(row), "row {row} is committed twice"),
+            Change::Token(token, committed) => {
+                self.ledger.get_or_insert_default().insert(token, committed);
+            }
+        }
+    }
+}
+
+impl Transaction {
+    /// Returns how many changes came before it.
+    fn end_savepoint(&mut self, name: usize) -> Result<usize, DbError> {
+        let index = self.savepoints.iter().rposition(|(open, _)| *open == name);
+        let index = index.ok_or(DbError::Failed)?;
+        Ok(self.savepoints.split_off(index)[0].1)
+    }
+}
