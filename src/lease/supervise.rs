@@ -35,12 +35,14 @@ pub(crate) struct Supervisor<'a, D: Driver> {
     remote: Option<&'a dyn Remote>,
     /// `None` if nobody ever waited for the result.
     flight: Option<&'a Flight>,
+    /// Set before a cancel, which could hit a later statement unless it is seen through.
+    must_finish: &'a mut bool,
 }
 
 impl<D: Driver> Supervisor<'_, D> {
     /// Work whose caller has gone is cancelled if it `may_be_cancelled`, and else waited for.
     pub(crate) async fn run<T>(
-        &self,
+        self,
         work: impl Future<Output = Result<T, D::Error>>,
         may_be_cancelled: bool,
     ) -> Outcome<T, D::Error> {
@@ -59,7 +61,9 @@ impl<D: Driver> Supervisor<'_, D> {
                 Poll::Pending
             }
         });
-        match race.await {
+        let result = race.await;
+        *self.must_finish |= result.is_err();
+        match result {
             Ok(result) => Outcome::Finished(result),
             Err(true) => Box::pin(self.stop_late(work)).await,
             Err(false) => {
@@ -102,6 +106,7 @@ impl<D: Driver> Turn<D> {
             shared: &self.lease.shared,
             remote: link.remote.as_deref(),
             flight: self.flight.as_deref(),
+            must_finish: &mut self.must_finish,
         };
         Ok((&mut link.connection, supervisor))
     }
@@ -125,7 +130,8 @@ impl<D: Driver> Turn<D> {
         // After a panic in it, nobody knows which levels the server has open.
         self.must_finish = true;
         let (connection, supervisor) = self.start()?;
-        let outcome = supervisor.run(run(&supervisor.shared.driver, connection, step), false).await;
+        let work = run(&supervisor.shared.driver, connection, step);
+        let outcome = supervisor.run(work, false).await;
         self.conclude(outcome)
     }
 

@@ -56,3 +56,22 @@ async fn a_panic_while_ending_a_transaction_leaves_nobody_inside_it() {
         assert_eq!(committed(&pool), [2]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_statement_dropped_while_its_cancel_travels_spares_the_next() {
+    let script = |request: &Request| {
+        matches!(request, Request::Statement(_)).then_some(Fate::Answered(ms(40)))
+    };
+    let pool = scripted(script).statement_timeout(ms(30)).build().unwrap();
+    pool.driver().network.state().cancel_latency = Some(ms(25));
+    scope(async {
+        pool.conn().await.unwrap();
+        let mut first = pool.operation(Effect::Plain);
+        let late = first.run(async |raw| raw.call(request(Verb::Insert, 1, false)).await);
+        assert!(timeout(ms(39), late).await.is_err());
+        drop(first);
+        insert(&pool, 2).await.unwrap();
+    })
+    .await;
+    assert!(committed(&pool).contains(&2));
+}
