@@ -2,7 +2,7 @@
 
 use super::flight::Flight;
 use super::frame::{self, Frame};
-use super::{Hold, Lease, Loss, Token, janitor, patience};
+use super::{Hold, Lease, Loss, Purpose, Token, janitor, patience};
 use crate::driver::Driver;
 use crate::error::{Error, ErrorKind};
 use crate::handoff::gate::Arrival;
@@ -66,12 +66,19 @@ impl<D: Driver> Lease<D> {
     /// Ends a frame that will not commit. Returns the turn to roll it back with, if that is free.
     /// If not, the janitor rolls back as soon as it is.
     pub(crate) fn abandon(self: &Arc<Self>, frame: &Frame) -> Option<(Turn<D>, usize)> {
+        // Not the janitor's hold: the caller may leak this turn, and then the reaper must cut it.
+        let hold = Hold {
+            site: frame.site,
+            task: tokio::task::try_id(),
+            purpose: Purpose::Transaction,
+            depth: frame.depth - 1,
+        };
         let Returned::Unwind(token, depth) =
-            self.gate.apply(|turns| turns.abandon_level(frame.level, Hold::JANITOR))
+            self.gate.apply(|turns| turns.abandon_level(frame.level, hold))
         else {
             return None;
         };
-        Some((Turn::new(self.clone(), token, frame.parent.clone(), Hold::JANITOR), depth))
+        Some((Turn::new(self.clone(), token, frame.parent.clone(), hold), depth))
     }
 
     pub(super) fn loss_cause(&self) -> Error {
@@ -121,6 +128,7 @@ impl<D: Driver> Turn<D> {
 
     /// Rolls back in the background, until `depth` levels are open.
     pub(crate) fn unwind_later(self, depth: usize) {
+        self.lease.gate.apply(|turns| turns.set_holder(Hold::JANITOR));
         janitor::dispatch(self, Some(depth));
     }
 }

@@ -75,3 +75,17 @@ async fn a_statement_dropped_while_its_cancel_travels_spares_the_next() {
     .await;
     assert!(committed(&pool).contains(&2));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_transaction_leaked_while_it_rolls_back_is_reclaimed() {
+    let script = |request: &Request| {
+        matches!(request, Request::Step(Step::Rollback)).then_some(Fate::Answered(ms(500)))
+    };
+    let pool = scripted(script).build().unwrap();
+    let failure = async { Err::<(), _>(Error::new(ErrorKind::Misuse, "the body gives up")) };
+    let mut leaked = Box::pin(pool.transaction_with().run_once(failure));
+    assert!(scope(timeout(ms(200), &mut leaked)).await.is_err());
+
+    insert(&pool, 1).await.unwrap();
+    assert_eq!(committed(&pool), [1]);
+}
