@@ -1,7 +1,7 @@
 //! One run of a transaction's body, from BEGIN to its hooks.
 
 use super::Options;
-use super::hooks::{self, Due};
+use super::hooks::Due;
 use super::ledger::{Ledger, Token};
 use super::open::OpenFrame;
 use crate::driver::Transactional;
@@ -94,10 +94,7 @@ impl<D: Transactional> Attempt<'_, D> {
         };
         match end {
             End::Committed(value) => {
-                match outer.filter(|_| !is_outermost) {
-                    Some(outer) => hooks::pass_on(hooks, &outer),
-                    None => drop(OptionFuture::from(due(hooks.after_commit).map(Due::run)).await),
-                }
+                OptionFuture::from(due(hooks.after_commit).map(Due::run)).await;
                 Ok(value)
             }
             End::Unknown(_, error, _) => {
@@ -144,8 +141,8 @@ impl<D: Transactional> Attempt<'_, D> {
         match ready {
             Ok((value, (turn, token))) => {
                 // Out of the frame first: once COMMIT is sent, cancelling must run none of them.
-                let hooks = open.close();
-                let end = match open.commit(turn, is_last).await {
+                let mut hooks = open.close();
+                let end = match open.commit(turn, &mut hooks, is_last).await {
                     Ok(()) => End::Committed(value),
                     Err(error)
                         if error.kind() == ErrorKind::OutcomeUnknown && open.frame.depth == 1 =>

@@ -48,6 +48,7 @@ impl<D: Transactional> Pool<D> {
     /// [`after_commit`](Self::after_commit).
     ///
     /// Cancelling rolls back, unless COMMIT has been sent. Then it undoes nothing and runs no hook.
+    /// A savepoint whose RELEASE has been sent stays part of the transaction, and so do its hooks.
     #[track_caller]
     pub fn transaction<T, E, F, Fut>(&self, body: F) -> impl Future<Output = Result<T, E>>
     where

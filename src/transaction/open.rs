@@ -1,6 +1,7 @@
 //! Opening and ending one transaction, savepoint or sandbox.
 
 use super::Options;
+use super::hooks::pass_on;
 use crate::conn::{Conn, Taker};
 use crate::driver::{Isolation, Step, Transactional};
 use crate::error::{Error, ErrorKind};
@@ -100,7 +101,14 @@ impl<D: Transactional> OpenFrame<D> {
     }
 
     /// `is_last` says that the connection goes back to the pool straight afterwards.
-    pub(super) async fn commit(&self, mut turn: Turn<D>, is_last: bool) -> Result<(), Error> {
+    ///
+    /// A savepoint passes its `hooks` on as it is released, whether or not its caller is still there.
+    pub(super) async fn commit(
+        &self,
+        mut turn: Turn<D>,
+        hooks: &mut Hooks,
+        is_last: bool,
+    ) -> Result<(), Error> {
         let (lease, depth) = (&self.conn.loan.lease, usize::from(self.frame.depth));
         let link = turn.link()?;
         if !lease.gate.apply(|turns| turns.pop_level(self.frame.level)) {
@@ -112,6 +120,8 @@ impl<D: Transactional> OpenFrame<D> {
                 lease.shared.announce_last_use(link);
             }
         }
+        let outer = self.frame.parent.clone().filter(|_| self.frame.kind == Kind::Savepoint);
+        let bequest = outer.map(|outer| (std::mem::take(hooks), outer));
         let work = |mut turn: Turn<D>| async move {
             let result =
                 turn.step(if depth == 1 { Step::Commit } else { Step::Release { depth } }).await;
@@ -122,6 +132,9 @@ impl<D: Transactional> OpenFrame<D> {
                 }
                 (Err(error), _) => Err(error),
             };
+            if let Some((hooks, outer)) = bequest.filter(|_| result.is_ok()) {
+                pass_on(hooks, &outer);
+            }
             turn.unwind(depth - 1).await;
             (turn, result)
         };

@@ -89,3 +89,23 @@ async fn a_transaction_leaked_while_it_rolls_back_is_reclaimed() {
     insert(&pool, 1).await.unwrap();
     assert_eq!(committed(&pool), [1]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_savepoint_cancelled_during_its_release_keeps_its_hooks_with_its_work() {
+    let script = |request: &Request| {
+        matches!(request, Request::Step(Step::Release { .. })).then_some(Fate::Answered(ms(50)))
+    };
+    let pool = scripted(script).build().unwrap();
+    let (announce, mut announced) = tokio::sync::oneshot::channel();
+    let outer = pool.transaction_with().run_once(async {
+        let savepoint = pool.transaction_with().run_once(async {
+            pool.after_commit(async { _ = announce.send(()) })?;
+            insert(&pool, 1).await
+        });
+        assert!(timeout(ms(20), savepoint).await.is_err());
+        Ok::<_, Error>(())
+    });
+    outer.await.unwrap();
+    assert_eq!(committed(&pool), [1]);
+    assert_eq!(announced.try_recv(), Ok(()));
+}
