@@ -141,9 +141,15 @@ pub(super) fn watch<D: Driver>(turn: &mut Turn<D>) -> Watched {
     Watched(Flight::take_off(turn))
 }
 
+/// Dropping it lands the flight, so that one which panicked is not taken to be running.
 pub(super) struct Watched(Arc<Flight>);
 
 impl Watched {
+    /// Returns whether the operation had moved to its own task.
+    fn land(self) -> bool {
+        self.0.land()
+    }
+
     pub(super) async fn run<F: Future>(self, future: F) -> F::Output {
         let mut future = pin!(future);
         poll_fn(|cx| {
@@ -172,12 +178,12 @@ where
     T: Send + 'static,
     F: Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
 {
-    let flight = Flight::take_off(&mut turn);
-    let mut pilot = Pilot { flight: flight.clone(), lease: Some(turn.lease.clone()) };
+    let watched = watch(&mut turn);
+    let mut pilot = Pilot { flight: watched.0.clone(), lease: Some(turn.lease.clone()) };
     let (sender, mut receiver) = oneshot::channel();
     let future = work(turn).map(move |(turn, result)| {
         // A caller that has stopped polling must not sit on the turn.
-        let turn = (!flight.land()).then_some(turn);
+        let turn = (!watched.land()).then_some(turn);
         drop(sender.send((turn, result)));
     });
     *pilot.flight.stage.lock() = Stage::Parked(Some(Box::pin(future)));
@@ -205,15 +211,11 @@ impl<D: Driver> Drop for Pilot<D> {
     fn drop(&mut self) {
         let Some(lease) = &self.lease else { return };
         let stage = self.flight.stage.lock();
-        let is_unwinding = matches!(*stage, Stage::Polling(_));
         if matches!(*stage, Stage::Parked(_) | Stage::Adopted) {
             // Under the flight's lock, so that the turn cannot have passed to another.
             lease.gate.apply(|turns| turns.set_holder(super::Hold::JANITOR));
         }
         drop(stage);
-        if is_unwinding {
-            self.flight.land();
-        }
         self.flight.abandoned.store(true, Ordering::Release);
         self.flight.on_abandon.wake();
         self.flight.adopt(&lease.shared.executor);

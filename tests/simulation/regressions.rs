@@ -109,3 +109,20 @@ async fn a_savepoint_cancelled_during_its_release_keeps_its_hooks_with_its_work(
     assert_eq!(committed(&pool), [1]);
     assert_eq!(announced.try_recv(), Ok(()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn lock_timeout_still_holds_after_an_abandoned_statement_panicked() {
+    let script = |request: &Request| {
+        matches!(request, Request::Statement(_)).then_some(Fate::PanicsAfter(ms(4)))
+    };
+    let pool = scripted(script).build().unwrap();
+    scope(async {
+        let conn = pool.conn().await.unwrap();
+        assert!(timeout(ms(1), insert(&pool, 1)).await.is_err());
+        sleep(ms(100)).await;
+        let _guard = conn.lock().await.unwrap();
+        let second = timeout(ms(60_000), conn.lock()).await.expect("the wait has a deadline");
+        assert_eq!(second.unwrap_err().kind(), ErrorKind::LockTimeout);
+    })
+    .await;
+}
