@@ -179,7 +179,7 @@ impl<D: Driver> Turn<D> {
     fn failed(&mut self, cause: D::Error, timeout: Option<String>) -> Error {
         let shared = self.lease.shared.clone();
         let Some(link) = &mut self.token else { return self.lease.loss_cause() };
-        (link.session.unsettled, link.session.failed) = (false, true);
+        link.session.unsettled = false;
         let asked_for_read_only =
             link.session.is_stateful() || self.frame.as_ref().is_some_and(|frame| frame.read_only);
         let fault = match shared.classify(&cause) {
@@ -188,6 +188,7 @@ impl<D: Driver> Turn<D> {
             Fault::ReadOnly if asked_for_read_only => Fault::Other,
             fault => fault,
         };
+        link.session.failed |= fault != Fault::Harmless;
         let (kind, context) = match (&timeout, fault) {
             (Some(context), _) => (ErrorKind::StatementTimeout, context.as_str()),
             (None, Fault::Disconnected) => (ErrorKind::Disconnected, "the connection was lost"),

@@ -126,3 +126,25 @@ async fn lock_timeout_still_holds_after_an_abandoned_statement_panicked() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sandbox_keeps_the_work_of_a_statement_that_merely_found_no_row() {
+    let (record, rollbacks) = std::sync::mpsc::channel();
+    let script = move |request: &Request| {
+        if let Request::Step(step @ Step::RollbackTo { .. }) = request {
+            _ = record.send(*step);
+        }
+        None
+    };
+    let pool = scripted(script).build().unwrap();
+    let send = async |verb| {
+        let statement = request(verb, 1, true);
+        pool.operation(Effect::Plain).send(|raw| Box::pin(raw.call(statement))).await
+    };
+    let test = pool.sandbox(async {
+        send(Verb::SelectNothing).await.unwrap_err();
+        send(Verb::Insert).await.unwrap();
+    });
+    test.await.unwrap();
+    assert_eq!(rollbacks.try_recv().ok(), None);
+}
