@@ -1,0 +1,171 @@
+//! The ways to run one statement, each of which notes in the journal what its caller was told.
+
+use crate::actions::act;
+use crate::actor::{Actor, Handle, Outcome};
+use crate::chance::{self, one_in, pick};
+use crate::driver::Faulty;
+use crate::journal::{BlockId, Told, Write};
+use crate::network::Connection;
+use crate::server::{DbError, OwnerId, Reply, Request, Row, Statement, Verb};
+use crate::verdict::{ensure, trace};
+use scopepool::driver::{Effect, Operation};
+use scopepool::{Error, ErrorKind, Reset};
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// Timers round up to the next millisecond.
+const TIMER_SLACK: Duration = Duration::from_millis(5);
+
+#[derive(Clone)]
+struct Planned {
+    actor: Actor,
+    verb: Verb,
+    row: Row,
+    block: Option<BlockId>,
+    /// That of the handle, if it goes through one.
+    owner: Option<OwnerId>,
+}
+
+impl Planned {
+    fn new(actor: &Actor, verb: Verb, handle: Option<&Handle>) -> Self {
+        let block = actor.block.max(handle.and_then(|handle| handle.block));
+        let writes = &mut actor.world.books().journal.writes;
+        writes.push(Write { block, told: Told::Unknown, was_sent: false });
+        let (row, owner) = (writes.len() - 1, handle.map(|handle| handle.owner));
+        trace!("plans {verb:?} of row {row} in block {block:?}, by handle of {owner:?}");
+        Self { actor: actor.clone(), verb, row, block, owner }
+    }
+
+    async fn send(self, connection: &mut Connection) -> Reply {
+        let transaction = {
+            let journal = &mut self.actor.world.books().journal;
+            journal.writes[self.row].was_sent = true;
+            journal.outward(self.block).last()
+        };
+        let owner = self.owner.unwrap_or_else(|| self.actor.owner());
+        let statement = Statement { verb: self.verb, row: self.row, owner, transaction };
+        connection.call(Request::Statement(statement)).await
+    }
+
+    fn note<T>(&self, result: &Result<T, Error>) {
+        use ErrorKind::{Disconnected, OutcomeUnknown, StatementTimeout};
+        trace!("row {}: {:?}", self.row, result.as_ref().map(drop));
+        let told = match result.as_ref().map_err(Error::kind) {
+            Ok(_) if self.verb == Verb::RawBegin => Told::NotDone,
+            Ok(_) => Told::Done,
+            Err(Disconnected | OutcomeUnknown | StatementTimeout) if self.block.is_none() => {
+                Told::Unknown
+            }
+            Err(_) => Told::NotDone,
+        };
+        self.actor.world.books().journal.writes[self.row].told = told;
+    }
+}
+
+/// A statement that is dropped halfway must doom its block, unless that is already committing.
+struct DoomIfDropped<'a>(&'a Planned);
+
+impl Drop for DoomIfDropped<'_> {
+    fn drop(&mut self) {
+        let journal = &mut self.0.actor.world.books().journal;
+        let write = &journal.writes[self.0.row];
+        if let Some(block) = write.block.filter(|_| write.was_sent && write.told == Told::Unknown) {
+            let block = &mut journal.blocks[block];
+            block.has_dropped_statement |= block.told == Told::NotDone;
+        }
+    }
+}
+
+fn random_verb() -> Verb {
+    match fastrand::u32(..12) {
+        0 => Verb::InsertAndSet,
+        1 => Verb::SelectNothing,
+        _ => Verb::Insert,
+    }
+}
+
+fn start(actor: &Actor) -> (Planned, Operation<Faulty>) {
+    let handle = actor.handle.as_ref().filter(|_| !one_in(3));
+    let is_reset_next =
+        handle.is_none() && actor.tenancy.is_none() && actor.world.config.reset != Reset::Never;
+    let verb = if is_reset_next && one_in(8) { Verb::RawBegin } else { random_verb() };
+    let effect = match verb {
+        Verb::RawBegin => Effect::TransactionControl,
+        Verb::InsertAndSet => Effect::Session,
+        _ => pick(&[Effect::Plain, Effect::Plain, Effect::Plain, Effect::Local, Effect::Unknown]),
+    };
+    let operation = match handle {
+        Some(handle) => handle.conn.operation(effect),
+        None => actor.world.pool.operation(effect),
+    };
+    (Planned::new(actor, verb, handle), operation)
+}
+
+async fn run_step(planned: &Planned, operation: &mut Operation<Faulty>) -> Result<(), Error> {
+    let (_doom, statement) = (DoomIfDropped(planned), planned.clone());
+    let result = operation.run(async move |raw: &mut Connection| statement.send(raw).await).await;
+    planned.note(&result);
+    result.map(drop)
+}
+
+pub async fn run(actor: Actor) -> Outcome {
+    let (planned, mut operation) = start(&actor);
+    Ok(run_step(&planned, &mut operation).await?)
+}
+
+pub async fn send(actor: &Actor) -> Result<(), Error> {
+    let (planned, mut operation) = start(actor);
+    if one_in(4) {
+        operation.connection().await?;
+    }
+    let (_doom, statement) = (DoomIfDropped(&planned), planned.clone());
+    let result = operation.send(move |raw| Box::pin(statement.send(raw))).await;
+    planned.note(&result);
+    result.map(drop)
+}
+
+pub async fn stream(actor: Actor) -> Outcome {
+    let (planned, mut operation) = start(&actor);
+    run_step(&planned, &mut operation).await?;
+    operation.keep_streaming()?;
+    if one_in(3) {
+        act(actor.clone()).await?;
+    }
+    chance::wait(chance::latency()).await;
+    match fastrand::u32(..10) {
+        0 => actor.world.leak(operation),
+        1 | 2 => drop(operation),
+        3 => operation.finish(Err(DbError::Failed))?,
+        _ => operation.finish(Ok(()))?,
+    }
+    Ok(())
+}
+
+pub async fn check_out(actor: &Actor) -> Result<Handle, Error> {
+    let asked = Instant::now();
+    let conn = actor.world.pool.conn().await;
+    let (waited, limit) = (asked.elapsed(), actor.world.config.checkout_timeout);
+    ensure!(
+        actor.may_be_neglected || waited <= limit + TIMER_SLACK,
+        "a checkout waited {waited:?}, past its {limit:?}"
+    );
+    Ok(Handle { conn: conn?, owner: actor.owner(), block: actor.block })
+}
+
+pub async fn lock(actor: Actor) -> Outcome {
+    let handle = match &actor.handle {
+        Some(handle) => handle.clone(),
+        None => check_out(&actor).await?,
+    };
+    let mut guard = handle.conn.lock().await?;
+    let planned = Planned::new(&actor, random_verb(), Some(&handle));
+    let result = planned.clone().send(&mut guard).await.map_err(|error| match error {
+        DbError::Lost => Error::new(ErrorKind::Disconnected, "lost under a guard"),
+        error => Error::new(ErrorKind::Statement, error.to_string()),
+    });
+    planned.note(&result);
+    if one_in(4) {
+        act(actor).await?;
+    }
+    Ok(result.map(drop)?)
+}
