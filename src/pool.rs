@@ -7,6 +7,7 @@ use crate::error::{Error, ErrorKind};
 use crate::handoff::queue::Host;
 use crate::lease::checkout::alone;
 use crate::operation::Operation;
+use crate::runtime::blocking;
 use crate::runtime::shared::Shared;
 use crate::runtime::who::Who;
 use crate::scope::checkout;
@@ -183,7 +184,7 @@ impl<D: Driver> Pool<D> {
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
         let runtime = self.shared().executor.handle();
         let _context = runtime.as_ref().map(tokio::runtime::Handle::enter);
-        futures::executor::block_on(tokio::task::coop::unconstrained(future))
+        blocking::block_on(tokio::task::coop::unconstrained(future))
     }
 
     /// The pool's counts.

@@ -1,5 +1,6 @@
 //! The tokio side of a pool: its clock, its background jobs, the reaper and what it reports.
 
+pub(crate) mod blocking;
 pub(crate) mod census;
 pub(crate) mod clock;
 mod diagnosis;
