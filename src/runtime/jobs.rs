@@ -11,6 +11,7 @@ use crate::machine::Job;
 use crate::machine::lending::Condition;
 use crate::machine::slots::Stamp;
 use crate::machine::upkeep::Opened;
+use crate::sync::Ordering;
 use futures::FutureExt;
 use futures::future::{Either, select};
 use std::panic::AssertUnwindSafe;
@@ -64,7 +65,9 @@ pub(super) fn start<D: Driver>(
         Job::Reset(link) => executor.spawn(duty.reset(link)),
         // As at the end of `main`, where a thread started for this might never get to run.
         Job::Close(link)
-            if tokio::runtime::Handle::try_current().is_err() && !link.session.unsettled =>
+            if shared.is_abandoned.load(Ordering::Acquire)
+                && tokio::runtime::Handle::try_current().is_err()
+                && !link.session.unsettled =>
         {
             super::shielded(|| drop(link));
         }
