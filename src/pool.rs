@@ -116,7 +116,9 @@ impl<D: Driver> Pool<D> {
             match select(pin!(filled), pin!(shared.executor.sleep(shared.config.checkout_timeout)))
                 .await
             {
-                Either::Left(_) => Ok(()),
+                Either::Left(_) => {
+                    shared.apply(|machine, _| machine.closed.clone()).map_or(Ok(()), Err)
+                }
                 Either::Right(_) => {
                     let context = format!(
                         "pool {:?} could not open min_idle connections in time ({})",
