@@ -3,6 +3,9 @@
 use crate::error::{Error, ErrorKind};
 use std::time::Duration;
 
+/// The pool starts `min_idle` connects at once, and a host has no more ports than this.
+const MOST_IDLE: usize = u16::MAX as usize;
+
 /// When the pool cleans a session between owners.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(
@@ -155,6 +158,8 @@ impl Config {
             "max_size must be at least 1".to_owned()
         } else if self.min_idle > max_size {
             format!("min_idle ({}) must not be above max_size ({max_size})", self.min_idle)
+        } else if self.min_idle > MOST_IDLE {
+            format!("min_idle ({}) must not be above {MOST_IDLE}", self.min_idle)
         } else {
             return Ok(());
         };
