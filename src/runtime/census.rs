@@ -80,21 +80,21 @@ impl<D: Driver> Shared<D> {
     }
 
     /// Publishes the gauges, and says so if the oldest waiter has waited for long.
-    pub(super) fn observe(self: &Arc<Self>) {
-        let (status, oldest) = self.apply(|machine, _| {
-            let oldest = machine
-                .line
-                .iter()
-                .next()
-                .map(|(_, waiter)| (waiter.who.site, machine.now.since(waiter.since)));
-            (self.status_of(machine), oldest)
+    /// Returns when that wait will be long, if it is not yet.
+    pub(super) fn observe(self: &Arc<Self>) -> Time {
+        let (status, oldest, now) = self.apply(|machine, _| {
+            let oldest =
+                machine.line.iter().next().map(|(_, waiter)| (waiter.who.site, waiter.since));
+            (self.status_of(machine), oldest, machine.now)
         });
         self.events.meter.observe(&status, self.config.min_idle);
-        if let Some((site, waited)) = oldest
-            && self.config.report_wait_after.is_some_and(|limit| waited >= limit)
-        {
-            self.events.slow_wait(site, waited, &status);
+        let Some((site, since)) = oldest else { return Time::NEVER };
+        let slow_at = since.after(self.config.report_wait_after);
+        if slow_at > now {
+            return slow_at;
         }
+        self.events.slow_wait(site, now.since(since), &status);
+        Time::NEVER
     }
 
     /// Waits until a connection's opening or closing makes `is_done` true.

@@ -27,10 +27,11 @@ impl<D: Driver> Keeper<D> {
         while !shared.is_abandoned.load(Ordering::Acquire) {
             let Some(next) = tick(shared) else { break };
             // A subscriber that panics must not take the timer with it.
-            shielded(|| {
+            let slow_wait_at = shielded(|| {
                 reaper.patrol(shared);
-                shared.observe();
+                shared.observe()
             });
+            let next = next.min(slow_wait_at.unwrap_or(Time::NEVER));
             let roused = shared.keeper_alarm.notified();
             match next {
                 Time::NEVER => roused.await,
