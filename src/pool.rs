@@ -143,6 +143,7 @@ impl<D: Driver> Pool<D> {
     pub fn resize(&self, max_size: usize) -> Result<(), Error> {
         self.shared().config.validate_size(max_size)?;
         self.shared().apply(|machine, effects| machine.resize(max_size, effects));
+        self.shared().refresh_gauges();
         Ok(())
     }
 

@@ -128,7 +128,9 @@ impl<D: Driver> Duty<D> {
         if answer != Some(true) {
             shared.apply(|machine, effects| machine.suspect_all(effects));
         }
+        let shared = shared.clone();
         self.finish(link, answer == Some(true));
+        shared.refresh_gauges();
     }
 
     async fn reset(self, mut link: Box<Link<D>>) {

@@ -6,6 +6,7 @@ pub(crate) use imp::{Meter, Stopwatch};
 mod imp {
     use crate::status::Status;
     use metrics::{Counter, Gauge, Histogram, Unit, counter, describe_histogram, gauge, histogram};
+    use std::sync::atomic::{AtomicU32, Ordering};
     use tokio::time::Instant;
 
     const POOL: &str = "db.client.connection.pool.name";
@@ -19,11 +20,36 @@ mod imp {
         }
     }
 
+    /// One pool's part of a gauge, which other pools of the same name add to.
+    struct Share {
+        gauge: Gauge,
+        published: AtomicU32,
+    }
+
+    impl Share {
+        fn of(gauge: Gauge) -> Self {
+            Self { gauge, published: AtomicU32::new(0) }
+        }
+
+        fn set(&self, value: usize) {
+            // Small enough that the sums are exact.
+            let value = u32::try_from(value).unwrap_or(u32::MAX);
+            let before = self.published.swap(value, Ordering::Relaxed);
+            self.gauge.increment(f64::from(value) - f64::from(before));
+        }
+    }
+
+    impl Drop for Share {
+        fn drop(&mut self) {
+            self.set(0);
+        }
+    }
+
     pub(crate) struct Meter {
-        by_state: [Gauge; 7],
-        max: Gauge,
-        idle_min: Gauge,
-        pending: Gauge,
+        by_state: [Share; 7],
+        max: Share,
+        idle_min: Share,
+        pending: Share,
         timeouts: Counter,
         leaks: Counter,
         retries: Counter,
@@ -41,17 +67,24 @@ mod imp {
             };
             let states =
                 ["idle", "used", "connecting", "checking", "resetting", "closing", "written_off"];
+            let count = |state: &'static str| gauge!("db.client.connection.count", POOL => pool.to_owned(), STATE => state);
             Self {
-                by_state: states.map(|state| gauge!("db.client.connection.count", POOL => pool.to_owned(), STATE => state)),
-                max: gauge!("db.client.connection.max", &labels),
-                idle_min: gauge!("db.client.connection.idle.min", &labels),
-                pending: gauge!("db.client.connection.pending_requests", &labels),
+                by_state: states.map(count).map(Share::of),
+                max: Share::of(gauge!("db.client.connection.max", &labels)),
+                idle_min: Share::of(gauge!("db.client.connection.idle.min", &labels)),
+                pending: Share::of(gauge!("db.client.connection.pending_requests", &labels)),
                 timeouts: counter!("db.client.connection.timeouts", &labels),
                 leaks: counter!("db.client.connection.leaks", &labels),
                 retries: counter!("db.client.connection.retries", &labels),
                 wait_time: seconds("db.client.connection.wait_time", "How long a checkout took"),
-                use_time: seconds("db.client.connection.use_time", "How long an owner held a connection"),
-                create_time: seconds("db.client.connection.create_time", "How long opening a connection took"),
+                use_time: seconds(
+                    "db.client.connection.use_time",
+                    "How long an owner held a connection",
+                ),
+                create_time: seconds(
+                    "db.client.connection.create_time",
+                    "How long opening a connection took",
+                ),
             }
         }
 
@@ -71,7 +104,7 @@ mod imp {
                 (&self.pending, status.waiting),
             ];
             for (gauge, value) in self.by_state.iter().zip(counts).chain(others) {
-                gauge.set(value as f64);
+                gauge.set(value);
             }
         }
 

@@ -171,6 +171,13 @@ impl<D: Driver> Shared<D> {
         self.give_back(link.stamp, link, condition);
     }
 
+    /// Has the keeper publish a change that would not wake it otherwise.
+    pub(crate) fn refresh_gauges(&self) {
+        if cfg!(feature = "metrics") {
+            self.keeper_alarm.notify_one();
+        }
+    }
+
     pub(crate) fn shut_down(self: &Arc<Self>) {
         let closed =
             Error::new(ErrorKind::Closed, format!("pool {:?} is closed", self.config.name));
@@ -210,5 +217,6 @@ impl<D: Driver> Host for Arc<Shared<D>> {
 
     fn changed(&self) {
         self.changes.notify_waiters();
+        self.refresh_gauges();
     }
 }
