@@ -1,0 +1,23 @@
+//! The pool through its public API, on a fake driver. Time is paused wherever it matters.
+
+mod blocking;
+mod control;
+mod diagnosis;
+mod events;
+mod fake;
+mod lending;
+#[cfg(feature = "macros")]
+mod macros;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod ownership;
+mod queue;
+mod reaper;
+mod runtimes;
+#[cfg(feature = "serde")]
+mod serde;
+mod sessions;
+mod settings;
+mod support;
+mod turns;
+mod upkeep;
