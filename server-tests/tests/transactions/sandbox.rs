@@ -1,0 +1,64 @@
+//! The sandbox for users' tests.
+
+use crate::hooks::Log;
+use crate::{Backend, Postgres, add, give_up, items, kind, on_both, with_pool};
+use scopepool::{Error, ErrorKind, Isolation, Pool, isolated, lend};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+on_both!(code_behaves_as_in_production, isolated_scopes_and_borrowers_stay_inside);
+
+async fn code_behaves_as_in_production<D: Backend>(pool: &Pool<D>) {
+    let (log, has_met_conflict) = (Log::new(), AtomicBool::new(false));
+    let test = pool.sandbox(async {
+        assert!(!pool.in_transaction() && !pool.release()?);
+        add(pool, 1).await?;
+        assert_eq!(kind(add(pool, 1).await), ErrorKind::Statement);
+        assert!(
+            D::run_sql(&mut *pool.conn().await?.lock().await?, "SELECT nothing").await.is_err()
+        );
+        let retried = pool.transaction_with().isolation(Isolation::Serializable).run(|| async {
+            add(pool, 2).await?;
+            log.hook(pool, "first")?;
+            if has_met_conflict.swap(true, Relaxed) { Ok(()) } else { D::conflict(pool).await }
+        });
+        retried.await?;
+        pool.transaction(|| async {
+            add(pool, 3).await.and(log.hook(pool, "second")).and(give_up::<()>())
+        })
+        .await
+        .unwrap_err();
+        Ok::<_, Error>(items(pool).await)
+    });
+    assert_eq!(test.await.unwrap().unwrap(), [1, 2]);
+    assert_eq!(log.lines().await, ["first committed", "second rolled back"]);
+    assert_eq!(items(pool).await, []);
+}
+
+async fn isolated_scopes_and_borrowers_stay_inside<D: Backend>(pool: &Pool<D>) {
+    let test = pool.sandbox(async {
+        isolated(pool.transaction(|| add(pool, 1))).await?;
+        pool.transaction(|| isolated(add(pool, 2))).await?;
+        let child = pool.clone();
+        let borrower =
+            lend().run(async move { isolated(child.transaction(|| add(&child, 3))).await });
+        tokio::spawn(borrower).await.unwrap()?;
+        Ok::<_, Error>(items(pool).await)
+    });
+    assert_eq!(test.await.unwrap().unwrap(), [1, 2, 3]);
+    assert_eq!(items(pool).await, []);
+}
+
+#[tokio::test]
+async fn parallel_sandboxes_see_only_their_own_rows() {
+    with_pool::<Postgres>(async |pool| {
+        let both_wrote = tokio::sync::Barrier::new(2);
+        let test = async |id| {
+            pool.transaction(|| add(pool, id)).await.unwrap();
+            both_wrote.wait().await;
+            items(pool).await
+        };
+        let (one, two) = tokio::try_join!(pool.sandbox(test(1)), pool.sandbox(test(2))).unwrap();
+        assert_eq!((one, two, items(pool).await), (vec![1], vec![2], vec![]));
+    })
+    .await;
+}
