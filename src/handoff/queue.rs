@@ -82,6 +82,11 @@ impl<P: Parts> Queue<P> {
     pub(crate) fn new(limits: Limits) -> Self {
         Self { machine: Mutex::new(Machine::new(limits)), crowded: AtomicBool::new(false) }
     }
+
+    /// Looks without reading the clock, for a caller whose runtime may keep another time.
+    pub(crate) fn peek<R>(&self, look: impl FnOnce(&Machine<P>) -> R) -> R {
+        look(&self.machine.lock())
+    }
 }
 
 pub(crate) enum Refusal<F> {

@@ -35,11 +35,11 @@ pub(super) trait AnyPool: Send + Sync {
 
 impl<D: Driver> AnyPool for Shared<D> {
     fn holders(self: Arc<Self>) -> Vec<Who> {
-        self.apply(|machine, _| borrowers(machine).map(|(who, _)| who).collect())
+        self.queue().peek(|machine| borrowers(machine).map(|(who, _)| who).collect())
     }
 
     fn jam(self: Arc<Self>) -> Option<Jam> {
-        self.apply(|machine, _| {
+        self.queue().peek(|machine| {
             let holders: Vec<_> = borrowers(machine).map(|(who, _)| who).collect();
             (holders.len() >= machine.limits.max_size).then(|| Jam {
                 pool: self.id,
