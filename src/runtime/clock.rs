@@ -1,4 +1,4 @@
-//! A pool's clock. It follows tokio's, so paused time works.
+//! A pool's clock. It follows tokio's, so paused time works, unless its keeper's time cannot pause.
 
 use crate::machine::lending::TICK;
 use crate::machine::time::Time;
@@ -7,6 +7,8 @@ use tokio::time::Instant;
 
 pub(crate) struct Clock {
     epoch: Instant,
+    /// A caller on paused time must not carry the pool away from a keeper on real time.
+    is_real: bool,
     /// A paused runtime can run far ahead of the one that follows it. This makes up the difference.
     skew: AtomicI64,
     /// When the keeper must have ticked again, by the operating system's cheap clock.
@@ -14,8 +16,13 @@ pub(crate) struct Clock {
 }
 
 impl Clock {
-    pub(crate) fn new() -> Self {
-        Self { epoch: Instant::now(), skew: AtomicI64::new(0), late_after: AtomicU64::new(0) }
+    pub(crate) fn new(is_real: bool) -> Self {
+        Self {
+            epoch: read(is_real),
+            is_real,
+            skew: AtomicI64::new(0),
+            late_after: AtomicU64::new(0),
+        }
     }
 
     pub(crate) fn now(&self) -> Time {
@@ -39,11 +46,15 @@ impl Clock {
     }
 
     fn signed_now(&self) -> i64 {
-        let now = Instant::now();
+        let now = read(self.is_real);
         let nanos =
             |duration: std::time::Duration| i64::try_from(duration.as_nanos()).unwrap_or(i64::MAX);
         let elapsed =
             now.checked_duration_since(self.epoch).map_or_else(|| -nanos(self.epoch - now), nanos);
         elapsed.saturating_add(self.skew.load(Ordering::Relaxed))
     }
+}
+
+fn read(is_real: bool) -> Instant {
+    if is_real { std::time::Instant::now().into() } else { Instant::now() }
 }

@@ -2,7 +2,7 @@
 
 use crate::sync::Mutex;
 use std::time::Duration;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::{Builder, Handle, RuntimeFlavor};
 use tokio::sync::oneshot;
 use tokio::time::Sleep;
 
@@ -12,6 +12,17 @@ pub(crate) enum Home {
     Caller,
     Runtime(Handle),
     OwnThread,
+}
+
+impl Home {
+    /// Only a current-thread runtime can pause its time, and the pool's own never does.
+    pub(crate) fn keeps_real_time(&self) -> bool {
+        match self {
+            Self::Caller => false,
+            Self::Runtime(handle) => handle.runtime_flavor() != RuntimeFlavor::CurrentThread,
+            Self::OwnThread => true,
+        }
+    }
 }
 
 pub(crate) struct Executor {

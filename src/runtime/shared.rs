@@ -90,7 +90,7 @@ impl<D: Driver> Shared<D> {
             hooks,
             ledger_due: Mutex::new(None),
             queue: Queue::new(limits),
-            clock: Clock::new(),
+            clock: Clock::new(home.keeps_real_time()),
             executor: Executor::new(home),
             events: Events::new(&config.name, on_report),
             connect_error: Mutex::new(None),
