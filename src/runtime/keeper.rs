@@ -39,7 +39,7 @@ impl<D: Driver> Keeper<D> {
             }
         }
         self.is_finished = true;
-        shielded(|| self.shared.observe());
+        shielded(|| self.shared.events.meter.clear());
     }
 }
 

@@ -108,6 +108,13 @@ mod imp {
             }
         }
 
+        /// Takes a pool that has closed, or been dropped, out of the gauges.
+        pub(crate) fn clear(&self) {
+            for gauge in self.by_state.iter().chain([&self.max, &self.idle_min, &self.pending]) {
+                gauge.set(0);
+            }
+        }
+
         pub(crate) fn waited(&self, since: &Stopwatch) {
             self.wait_time.record(since.0.elapsed());
         }
@@ -154,6 +161,7 @@ mod imp {
             Self
         }
         pub(crate) fn observe(&self, _: &Status, _: usize) {}
+        pub(crate) fn clear(&self) {}
         pub(crate) fn waited(&self, _: &Stopwatch) {}
         pub(crate) fn used(&self, _: &Stopwatch) {}
         pub(crate) fn connected(&self, _: &Stopwatch) {}
