@@ -95,6 +95,17 @@ async fn an_outage_makes_two_warnings_with_its_cause() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn failing_resets_make_two_warnings_with_their_cause() {
+    let db = traced("dirty").reset_with(|_| Box::pin(async { Err(Failure::Syntax) }));
+    let db = db.build().unwrap();
+    for _ in 0..10 {
+        db.query().await.unwrap();
+    }
+    let [first, _] = events_of("dirty").try_into().unwrap();
+    assert_says(&first, &["WARN", "reset failed", "Syntax"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn retries_are_all_counted_and_a_few_are_logged() {
     let db = traced("retrying").build().unwrap();
     let conflict = async || Err::<(), _>(Error::new(ErrorKind::Conflict, "a deadlock"));

@@ -105,6 +105,32 @@ fn a_pool_on_its_own_thread_keeps_its_connection_across_overlapping_runtimes() {
 }
 
 #[test]
+fn a_pool_on_its_own_thread_ignores_its_callers_paused_time() {
+    let db = builder(1).own_thread().checkout_timeout(PATIENT).build().unwrap();
+    paused_runtime().block_on(async {
+        let _held = db.conn().await.unwrap();
+        sleep(secs(86_400)).await;
+        assert!(db.snapshot().holders[0].age < PATIENT);
+    });
+}
+
+#[test]
+fn a_timeout_on_a_runtime_far_ahead_in_time_does_not_age_other_pools() {
+    let (bystander, home) = (pool_of(1), paused_runtime());
+    home.block_on(async {
+        bystander.ready().await.unwrap();
+        sleep(secs(1)).await;
+    });
+    paused_runtime().block_on(async {
+        let db = pool_of(1);
+        sleep(secs(86_400)).await;
+        let _held = db.conn().await.unwrap();
+        assert_fails(db.conn().await, ErrorKind::Busy);
+    });
+    assert_eq!(home.block_on(bystander.query()).unwrap(), 0);
+}
+
+#[test]
 fn a_pool_moves_from_its_named_runtime_to_a_thread_when_that_ends() {
     for is_used_first in [true, false] {
         let home = runtime_named("home");

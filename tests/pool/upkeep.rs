@@ -27,7 +27,7 @@ async fn busy_connections_retire_on_time_spread_over_the_jitter_window() {
     let started = Instant::now();
     let worker = async || {
         while started.elapsed() < secs(120) {
-            db.slow_query(millis(500)).await.unwrap();
+            db.slow_query(millis(900)).await.unwrap();
         }
     };
     join_all((0..50).map(|_| worker())).await;
