@@ -142,11 +142,14 @@ pub async fn stream(actor: Actor) -> Outcome {
 }
 
 pub async fn check_out(actor: &Actor) -> Result<Handle, Error> {
-    let asked = Instant::now();
+    let (asked, asker) = (Instant::now(), actor.owner());
     let conn = actor.world.pool.conn().await;
     let (waited, limit) = (asked.elapsed(), actor.world.config.checkout_timeout);
+    // If a sibling was served and gave the connection up, this became a second checkout.
+    let began_again = actor.tenancy.as_ref().is_some_and(|scope| scope.owner() != asker)
+        || actor.world.network.state().server.owners[asker].has_detached;
     ensure!(
-        actor.may_be_neglected || waited <= limit + TIMER_SLACK,
+        actor.may_be_neglected || began_again || waited <= limit + TIMER_SLACK,
         "a checkout waited {waited:?}, past its {limit:?}"
     );
     Ok(Handle { conn: conn?, owner: actor.owner(), block: actor.block })
