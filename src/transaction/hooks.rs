@@ -8,9 +8,10 @@ use crate::pool::Pool;
 use crate::report::Site;
 use crate::runtime::shared::Shared;
 use crate::scope::{Lent, context};
+use futures::FutureExt;
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::panic::Location;
+use std::panic::{AssertUnwindSafe, Location};
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -110,7 +111,8 @@ impl<D: Driver> Drop for Due<D> {
         if !hooks.is_empty() {
             self.shared.executor.spawn(self.sandbox.run(async move {
                 for hook in hooks {
-                    hook.await;
+                    // One that panics must not take the rest with it.
+                    drop(AssertUnwindSafe(hook).catch_unwind().await);
                 }
             }));
         }

@@ -1,5 +1,6 @@
 //! Sequences of events that once went wrong, each scripted so that it needs no seed.
 
+use crate::chance::plant_panic;
 use crate::driver::{Abilities, Faulty};
 use crate::network::{Fate, Network};
 use crate::server::{Request, Row, Statement, Verb};
@@ -147,4 +148,17 @@ async fn a_sandbox_keeps_the_work_of_a_statement_that_merely_found_no_row() {
     });
     test.await.unwrap();
     assert_eq!(rollbacks.try_recv().ok(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_that_panics_in_the_background_does_not_stop_the_next() {
+    let pool = scripted(|_| None).build().unwrap();
+    let (announce, announced) = tokio::sync::oneshot::channel();
+    let transaction = pool.transaction_with().run_once(async {
+        pool.after_rollback(async { plant_panic("the first hook") })?;
+        pool.after_rollback(async { _ = announce.send(()) })?;
+        std::future::pending::<Result<(), Error>>().await
+    });
+    assert!(timeout(ms(200), transaction).await.is_err());
+    assert_eq!(announced.await, Ok(()));
 }
