@@ -112,14 +112,15 @@ async fn a_savepoint_cancelled_during_its_release_keeps_its_hooks_with_its_work(
 }
 
 #[tokio::test(start_paused = true)]
-async fn lock_timeout_still_holds_after_an_abandoned_statement_panicked() {
+async fn lock_timeout_still_holds_after_a_neglected_statement_panicked() {
     let script = |request: &Request| {
         matches!(request, Request::Statement(_)).then_some(Fate::PanicsAfter(ms(4)))
     };
     let pool = scripted(script).build().unwrap();
     scope(async {
         let conn = pool.conn().await.unwrap();
-        assert!(timeout(ms(1), insert(&pool, 1)).await.is_err());
+        let mut neglected = Box::pin(insert(&pool, 1));
+        assert!(futures::poll!(&mut neglected).is_pending());
         sleep(ms(100)).await;
         let _guard = conn.lock().await.unwrap();
         let second = timeout(ms(60_000), conn.lock()).await.expect("the wait has a deadline");
