@@ -10,6 +10,7 @@ pub mod driver;
 mod drivers;
 mod error;
 mod handoff;
+mod integrations;
 mod lease;
 mod machine;
 mod operation;
@@ -30,6 +31,14 @@ pub use drivers::postgres;
 #[cfg(feature = "sqlite")]
 pub use drivers::sqlite;
 pub use error::{BoxError, Error, ErrorKind};
+#[cfg(feature = "actix")]
+pub use integrations::actix;
+#[cfg(feature = "kameo")]
+pub use integrations::kameo;
+#[cfg(feature = "ractor")]
+pub use integrations::ractor;
+#[cfg(feature = "tower")]
+pub use integrations::tower;
 pub use pool::Pool;
 pub use report::{Holder, Report, ReportKind};
 pub use scope::{Lent, Scope, Scoped, isolated, lend, scope, spawn, watch};

@@ -1,0 +1,135 @@
+//! Scopes for [`actix`] handlers.
+//!
+//! Put `#[scoped]` on `handle`, or end its chain of actor futures with
+//! [`scoped`](ScopeExt::scoped). Handlers that actix interleaves in one task then each have their
+//! own connection and their own transaction.
+//!
+//! ```
+//! use actix::prelude::*;
+//! use scopepool::{Error, Pool, scoped, sqlite::Sqlite};
+//!
+//! struct Counter {
+//!     db: Pool<Sqlite>,
+//!     handled: u64,
+//! }
+//! # impl Actor for Counter { type Context = Context<Self>; }
+//! # struct Hit;
+//! # impl Message for Hit { type Result = Result<u64, Error>; }
+//!
+//! impl Handler<Hit> for Counter {
+//!     type Result = ResponseActFuture<Self, Result<u64, Error>>;
+//!
+//!     #[scoped]
+//!     fn handle(&mut self, _: Hit, _: &mut Context<Self>) -> Self::Result {
+//!         let db = self.db.clone();
+//!         async move { db.execute("update hits set n = n + 1", &[]).await }
+//!             .into_actor(self)
+//!             .map(|changed, counter, _| {
+//!                 counter.handled += 1;
+//!                 changed
+//!             })
+//!             .boxed_local()
+//!     }
+//! }
+//! ```
+//!
+//! Each arbiter is a runtime of its own, so build a pool that several of them share with
+//! [`own_thread`](crate::Builder::own_thread).
+
+pub use ::actix;
+
+use super::in_scope::InScope;
+use crate::Scope;
+use actix::{Actor, ActorFuture};
+use pin_project::pin_project;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll};
+
+/// Runs an [`ActorFuture`] in a scope, as [`scope`](crate::scope) does a plain future.
+///
+/// The scope covers the chain up to this call, with its `map` and `then` closures.
+pub trait ScopeExt<A: Actor>: ActorFuture<A> + Sized {
+    /// Makes this future a scope, which gives its connections back when the future ends.
+    ///
+    /// Cancelling it, as stopping or restarting the actor does, rolls back an open transaction.
+    fn scoped(self) -> ScopedActorFuture<Self> {
+        self.in_scope(Scope::new())
+    }
+
+    /// Runs this future in the given scope. Cancelling it rolls back a transaction that it began.
+    ///
+    /// Pass `lent.scope()` for a [`Lent`](crate::Lent) that came with the message.
+    fn in_scope(self, scope: Scope) -> ScopedActorFuture<Self> {
+        ScopedActorFuture { future: InScope::new(Some(scope), self), owner: None }
+    }
+}
+
+impl<A: Actor, F: ActorFuture<A>> ScopeExt<A> for F {}
+
+/// A scope to keep in an actor, so that its handlers share one connection for its life.
+///
+/// The connection is checked out on first use. It goes back when this value and the futures from
+/// [`run`](Self::run) have been dropped, so assign a new one to give it back early.
+pub struct ActorScope(Arc<Mutex<Scope>>);
+
+impl ActorScope {
+    /// A scope that has no connection yet, and never joins another.
+    pub fn new() -> Self {
+        Self(Arc::new(Mutex::new(Scope::isolated())))
+    }
+
+    /// Runs an actor future in this scope. Futures that are interleaved take turns on the connection.
+    ///
+    /// Cancelling one rolls back a transaction that it began, and does not end the scope.
+    pub fn run<A: Actor, F: ActorFuture<A>>(&self, future: F) -> ScopedActorFuture<F> {
+        let lent = self.0.lock().unwrap_or_else(PoisonError::into_inner).lend();
+        let future = InScope::new(Some(lent.scope()), future);
+        ScopedActorFuture { future, owner: Some(self.0.clone()) }
+    }
+}
+
+impl Default for ActorScope {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for ActorScope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ActorScope").finish_non_exhaustive()
+    }
+}
+
+/// An [`ActorFuture`] that runs in a scope, from [`ScopeExt`] or [`ActorScope::run`].
+///
+/// Dropping it drops the inner future, with the scope still current, and then the scope.
+#[pin_project]
+#[must_use = "a scope does nothing unless it is polled"]
+pub struct ScopedActorFuture<F> {
+    #[pin]
+    future: InScope<F>,
+    /// actix drops an actor before its unfinished futures, whose handles would then look leaked.
+    owner: Option<Arc<Mutex<Scope>>>,
+}
+
+impl<A: Actor, F: ActorFuture<A>> ActorFuture<A> for ScopedActorFuture<F> {
+    type Output = F::Output;
+
+    fn poll(
+        self: Pin<&mut Self>,
+        actor: &mut A,
+        context: &mut A::Context,
+        cx: &mut Context<'_>,
+    ) -> Poll<F::Output> {
+        let polled = self.project().future.poll_to_end(|future| future.poll(actor, context, cx));
+        polled.map(|(output, _scope)| output)
+    }
+}
+
+impl<F> fmt::Debug for ScopedActorFuture<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ScopedActorFuture").finish_non_exhaustive()
+    }
+}

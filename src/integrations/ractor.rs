@@ -1,0 +1,130 @@
+//! Scopes for [`ractor`] actors: spawn the actor inside a [`ScopedActor`].
+//!
+//! ```
+//! # async fn example<A: ractor::Actor>(actor: A, arguments: A::Arguments) -> Result<(), ractor::SpawnErr> {
+//! use ractor::Actor;
+//! use scopepool::ractor::ScopedActor;
+//!
+//! let (address, task) = Actor::spawn(None, ScopedActor::new(actor), arguments).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! `#[scoped]` works on a single handler too. ractor runs `pre_start` in the task that spawns the
+//! actor, so write `#[scoped(isolated)]` there, or it joins that caller's scope.
+
+pub use ::ractor;
+
+use super::in_scope::InScope;
+use crate::{Scope, isolated};
+use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
+use std::{fmt, mem};
+use tokio::sync::Mutex;
+
+/// An actor whose handlers run in scopes. Its message, state and argument types are those of `A`.
+///
+/// It covers `pre_start`, `post_start`, `handle`, `handle_supervisor_evt` and `post_stop`, and never
+/// uses the connection of the code that spawns it. A kill or a panic rolls back an open transaction
+/// and gives the connection back.
+///
+/// It does not forward `handle_serialized`, which ractor calls only on a cluster's proxy for a
+/// remote actor.
+pub struct ScopedActor<A> {
+    actor: A,
+    /// Never contended: ractor runs one handler at a time.
+    life: Option<Mutex<Scope>>,
+}
+
+impl<A: Actor> ScopedActor<A> {
+    /// Makes each message, and each of the other hooks, a scope. An idle actor holds no connection.
+    pub fn new(actor: A) -> Self {
+        Self { actor, life: None }
+    }
+
+    /// Makes the actor's whole life one scope, so that its session lasts from message to message.
+    ///
+    /// The actor holds a connection from its first use until it stops, or calls
+    /// [`release`](crate::Pool::release).
+    pub fn for_life(actor: A) -> Self {
+        Self { actor, life: Some(Mutex::new(Scope::isolated())) }
+    }
+
+    async fn run<F: Future>(&self, hook: impl FnOnce() -> F) -> F::Output {
+        // A hook may do work before it returns its future.
+        let hook = async { hook().await };
+        match &self.life {
+            Some(life) => InScope::<_, &mut Scope>::new(Some(&mut *life.lock().await), hook).await,
+            None => isolated(hook).await,
+        }
+    }
+
+    /// The reaper reclaims what a finished task's scope holds. The task that ran `pre_start` may
+    /// finish before the actor's own task first enters the scope, so another must enter it now.
+    async fn leave_spawning_task(&self) -> Result<(), ActorProcessingErr> {
+        let Some(life) = &self.life else { return Ok(()) };
+        let mut life = life.lock().await;
+        let mut scope = mem::take(&mut *life);
+        let moved = ractor::concurrency::spawn(async move {
+            scope.enter(|| ());
+            scope
+        });
+        *life = moved.await.map_err(|_| "the runtime ended while the actor was starting")?;
+        Ok(())
+    }
+}
+
+// Any crate in a build can change the trait's signatures with ractor's `async-trait` feature. Only
+// ractor's own macro knows whether one has.
+#[ractor::actor(message = A::Msg, state = A::State, arguments = A::Arguments, crate_path = ::ractor)]
+impl<A: Actor> ScopedActor<A> {
+    async fn pre_start(
+        &self,
+        myself: ActorRef<A::Msg>,
+        arguments: A::Arguments,
+    ) -> Result<A::State, ActorProcessingErr> {
+        let state = self.run(|| self.actor.pre_start(myself, arguments)).await?;
+        self.leave_spawning_task().await?;
+        Ok(state)
+    }
+
+    async fn post_start(
+        &self,
+        myself: ActorRef<A::Msg>,
+        state: &mut A::State,
+    ) -> Result<(), ActorProcessingErr> {
+        self.run(|| self.actor.post_start(myself, state)).await
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<A::Msg>,
+        message: A::Msg,
+        state: &mut A::State,
+    ) -> Result<(), ActorProcessingErr> {
+        self.run(|| self.actor.handle(myself, message, state)).await
+    }
+
+    async fn handle_supervisor_evt(
+        &self,
+        myself: ActorRef<A::Msg>,
+        event: SupervisionEvent,
+        state: &mut A::State,
+    ) -> Result<(), ActorProcessingErr> {
+        self.run(|| self.actor.handle_supervisor_evt(myself, event, state)).await
+    }
+
+    async fn post_stop(
+        &self,
+        myself: ActorRef<A::Msg>,
+        state: &mut A::State,
+    ) -> Result<(), ActorProcessingErr> {
+        self.run(|| self.actor.post_stop(myself, state)).await
+    }
+}
+
+impl<A> fmt::Debug for ScopedActor<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ScopedActor")
+            .field("for_life", &self.life.is_some())
+            .finish_non_exhaustive()
+    }
+}
