@@ -1,5 +1,6 @@
 //! The attribute macros of `scopepool`. Use them through that crate, which re-exports them.
 
+mod actor_future;
 mod function;
 mod options;
 mod scoped;
@@ -20,6 +21,9 @@ use proc_macro::TokenStream;
 /// or below `#[tokio::main]`, `#[tokio::test]` and `#[tracing::instrument]`. It also works under
 /// `#[async_trait]`, and on a plain `fn` that ends in an `async` block or in
 /// `Box::pin(async move { .. })`. There the scope covers that last block alone.
+///
+/// With the `actix` feature it also goes on a handler that ends in a boxed chain of actor futures,
+/// such as `Box::pin(async move { .. }.into_actor(self).map(..))`, and covers that whole chain.
 #[proc_macro_attribute]
 pub fn scoped(options: TokenStream, item: TokenStream) -> TokenStream {
     scoped::expand(options.into(), item.clone().into())

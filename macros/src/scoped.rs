@@ -4,12 +4,16 @@ use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote};
 use syn::{Attribute, FnArg, ItemFn, Pat, PatType, Result, parse_quote};
 
+use crate::actor_future;
 use crate::function::Function;
 use crate::options::ScopedOptions;
 use crate::variables::{conditions, is_reference, is_variable};
 
 pub(crate) fn expand(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
     let ScopedOptions { isolated } = syn::parse2(options.clone())?;
+    if let Some(handler) = scope_actor_future(item.clone(), isolated) {
+        return Ok(handler.into_token_stream());
+    }
     let mut function = Function::parse("scoped", item)?;
     if must_expand_later(&function.item) {
         let again = parse_quote!(#[::scopepool::scoped(#options)]);
@@ -27,6 +31,16 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> Result<TokenStr
     let body = function.body();
     let future = quote!(#open(async #capture { #arguments #body }));
     Ok(function.replace_body(TokenStream::new(), future))
+}
+
+/// `None` unless the item is an actix handler that returns an `ActorFuture`.
+fn scope_actor_future(item: TokenStream, isolated: bool) -> Option<ItemFn> {
+    let mut handler = syn::parse2(item).ok()?;
+    let chain = actor_future::returned_by(&mut handler)?;
+    let open = if isolated { quote!(isolated) } else { quote!(new) };
+    *chain =
+        parse_quote!(::scopepool::actix::ScopeExt::in_scope(#chain, ::scopepool::Scope::#open()));
+    Some(handler)
 }
 
 /// The attribute that expands last ends up outermost. A scope belongs outside a transaction, and
