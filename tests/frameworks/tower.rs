@@ -1,0 +1,241 @@
+//! Scopes in HTTP requests.
+
+mod fixture;
+mod http_client;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Extension, Router};
+use fixture::*;
+use futures::future::{BoxFuture, Ready, ready};
+use futures::{FutureExt, StreamExt, stream};
+use http_body::Body as _;
+use http_client::Client;
+use scopepool::tower::{KeepScope, ScopeLayer};
+use scopepool::{Error, ErrorKind, Lent, ReportKind, lend, scoped};
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use tokio::sync::oneshot;
+use tower_layer::Layer;
+use tower_service::Service;
+
+/// An app that answers one request, at `/`.
+fn once(handler: impl Future<Output: IntoResponse> + Send + 'static) -> Router {
+    let handler: BoxFuture<Response> = handler.map(IntoResponse::into_response).boxed();
+    let handler = Arc::new(Mutex::new(Some(handler)));
+    Router::new().route("/", get(move || handler.lock().unwrap().take().unwrap()))
+}
+
+/// Calls the app in this task, with no server.
+async fn call(app: Router) -> Response<impl http_body::Body<Error = axum::Error>> {
+    ScopeLayer::new().layer(app).call(Request::new(Body::empty())).await.unwrap()
+}
+
+/// A body that sends "first", and then whatever `rest` comes to.
+fn two_chunks(rest: impl Future<Output = String> + Send + 'static) -> Body {
+    let chunks = stream::iter(["first".to_owned()]).chain(stream::once(rest));
+    Body::from_stream(chunks.map(Ok::<_, Infallible>))
+}
+
+#[scoped]
+async fn mark_and_look(State(db): State<Db>) -> String {
+    let before = is_marked(&db).await;
+    mark_session(&db).await;
+    format!("{} {before} {}", tokio::task::id(), is_marked(&db).await)
+}
+
+#[tokio::test]
+async fn two_requests_on_one_keep_alive_connection_are_two_scopes() {
+    in_time(async {
+        let mut fixture = Fixture::new(1).await;
+        let app = Router::new().route("/", get(mark_and_look)).with_state(fixture.db.clone());
+        let mut client = Client::of(app).await;
+        let first = client.get("/").await;
+        assert!(first.ends_with(" false true"), "{first}");
+        assert_eq!(fixture.db.status().in_use, 0);
+        assert_eq!(client.get("/").await, first, "the same task, and a clean session");
+        fixture.assert_no_report();
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn middleware_and_the_handler_share_a_connection() {
+    async fn mark(State(db): State<Db>, request: Request, next: Next) -> Response {
+        mark_session(&db).await;
+        next.run(request).await
+    }
+    let fixture = Fixture::new(1).await;
+    let db = fixture.db.clone();
+    let app = once(async move { is_marked(&db).await.to_string() })
+        .layer(from_fn_with_state(fixture.db.clone(), mark));
+    assert_eq!(in_time(Client::of(app).await.get("/")).await, "true");
+}
+
+#[tokio::test]
+async fn a_client_that_hangs_up_rolls_back() {
+    in_time(async {
+        let mut fixture = Fixture::new(1).await;
+        let (work, has_written) = stuck_transaction(&fixture.db);
+        let mut client = Client::of(once(work)).await;
+        client.send("/").await;
+        has_written.await.unwrap();
+        drop(client);
+        fixture.assert_rolled_back().await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_panic_rolls_back() {
+    in_time(async {
+        let mut fixture = Fixture::new(1).await;
+        let mut client = Client::of(once(panic_in_transaction(fixture.db.clone()))).await;
+        client.send("/").await;
+        assert!(client.is_closed().await);
+        fixture.assert_rolled_back().await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_handle_kept_after_the_request_is_revoked_and_reported() {
+    in_time(async {
+        let mut fixture = Fixture::new(1).await;
+        let (db, (keep, kept)) = (fixture.db.clone(), oneshot::channel());
+        let (handler, line) = (async move { keep.send(db.conn().await).unwrap() }, line!());
+        Client::of(once(handler)).await.get("/").await;
+
+        let report = fixture.reports.recv().await.unwrap();
+        assert_eq!((report.kind, report.holder.site.line()), (ReportKind::HandleLeaked, line));
+        let stale = kept.await.unwrap().unwrap().execute("delete from notes", &[]).await;
+        assert_eq!(stale.unwrap_err().kind(), ErrorKind::Revoked);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_streaming_body_has_the_scope_only_if_it_keeps_it() {
+    in_time(async {
+        for keeps in [false, true] {
+            let mut fixture = Fixture::new(1).await;
+            let (db, (resume, resumed)) = (fixture.db.clone(), oneshot::channel());
+            let mut client = Client::of(once(async move {
+                mark_session(&db).await;
+                let body = two_chunks(async move {
+                    resumed.await.unwrap();
+                    is_marked(&db).await.to_string()
+                });
+                (keeps.then_some(Extension(KeepScope)), body)
+            }))
+            .await;
+            client.send("/").await;
+            assert_eq!(client.head().await, None);
+            assert_eq!(client.chunk().await, "first");
+            assert_eq!(fixture.db.status().in_use, usize::from(keeps));
+
+            resume.send(()).unwrap();
+            assert_eq!(client.chunk().await, keeps.to_string());
+            assert_eq!(client.chunk().await, "");
+            assert_eq!(fixture.db.status().in_use, 0);
+            fixture.assert_no_report();
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_client_that_hangs_up_on_a_streaming_body_rolls_back() {
+    in_time(async {
+        let mut fixture = Fixture::new(1).await;
+        let (db, (work, has_written)) = (fixture.db.clone(), stuck_transaction(&fixture.db));
+        let mut client = Client::of(once(async move {
+            let conn = db.conn().await.unwrap();
+            let body = two_chunks(work.map(move |()| format!("{conn:?}")));
+            (Extension(KeepScope), body)
+        }))
+        .await;
+        client.send("/").await;
+        has_written.await.unwrap();
+        drop(client);
+        fixture.assert_rolled_back().await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_kept_scope_ends_at_the_last_frame_or_an_error_though_the_body_lives_on() {
+    let failing = Body::from_stream(stream::iter([Err::<String, _>("broken")]));
+    for (body, is_ok) in [(Body::from("whole"), true), (failing, false)] {
+        let fixture = Fixture::new(1).await;
+        let db = fixture.db.clone();
+        let app = once(async move {
+            mark_session(&db).await;
+            (Extension(KeepScope), body)
+        });
+        let mut body = pin!(in_time(call(app)).await.into_body());
+        assert_eq!(fixture.db.status().in_use, 1);
+        let frame = poll_fn(|cx| body.as_mut().poll_frame(cx)).await;
+        assert_eq!(frame.unwrap().is_ok(), is_ok);
+        assert_eq!(fixture.db.status().in_use, 0);
+        assert!(body.is_end_stream());
+    }
+}
+
+#[tokio::test]
+async fn a_request_never_joins_the_scope_that_it_is_polled_in() {
+    let Fixture { db, .. } = &Fixture::new(2).await;
+    let server = db.transaction(|| async {
+        write(db, "uncommitted").await?;
+        let (db, (reply, seen)) = (db.clone(), oneshot::channel());
+        call(once(async move { reply.send(notes(&db).await).unwrap() })).await;
+        Ok::<_, Error>(seen.await.unwrap())
+    });
+    assert!(in_time(server).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_request_stays_inside_a_sandbox() {
+    let mut fixture = Fixture::new(1).await;
+    let db = fixture.db.clone();
+    let test = fixture.db.sandbox(async {
+        call(once(async move { db.transaction(|| write(&db, "request")).await.unwrap() })).await;
+        notes(&fixture.db).await
+    });
+    assert_eq!(in_time(test).await.unwrap(), ["request"]);
+    fixture.assert_rolled_back().await;
+}
+
+/// Answers with the scope that its `call` ran in.
+struct LendsInCall;
+
+impl Service<()> for LendsInCall {
+    type Response = Response<()>;
+    type Error = Infallible;
+    type Future = Ready<Result<Response<()>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, (): ()) -> Self::Future {
+        ready(Ok(Response::builder().extension(lend()).extension(KeepScope).body(()).unwrap()))
+    }
+}
+
+#[tokio::test]
+async fn the_scope_covers_call_itself() {
+    let Fixture { db, .. } = &Fixture::new(1).await;
+    let response = ScopeLayer::new().layer(LendsInCall).call(()).await.unwrap();
+    let lent = response.extensions().get::<Lent>().unwrap().clone();
+    in_time(lent.run(mark_session(db))).await;
+    assert_eq!(db.status().in_use, 1);
+    drop(response);
+    assert_eq!(db.status().in_use, 0);
+}
