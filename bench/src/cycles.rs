@@ -1,0 +1,171 @@
+//! The cost of the pool itself.
+
+use crate::peers::{Bb8, Deadpool, Fastpool, Floor, Mobc, Scopepool, Subject};
+use crate::table::{Contender, Report, percentile};
+use crate::two_workers;
+use futures::future::try_join_all;
+use std::future::ready;
+use std::hint::black_box;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::yield_now;
+
+#[derive(Clone, Copy)]
+struct Load {
+    tasks: usize,
+    size: usize,
+    cycles_each: usize,
+    yields: bool,
+}
+
+macro_rules! every_pool {
+    ($measure:ident($($argument:expr),*)) => {
+        vec![
+            $measure::<Scopepool>($($argument),*),
+            $measure::<Fastpool>($($argument),*),
+            $measure::<Deadpool>($($argument),*),
+            $measure::<Bb8>($($argument),*),
+            $measure::<Mobc>($($argument),*),
+            $measure::<Floor>($($argument),*),
+        ]
+    };
+}
+
+pub fn run(report: &mut Report) {
+    let runtime = two_workers();
+    let alone = Load { tasks: 1, size: 16, cycles_each: 500_000, yields: false };
+    for (title, load) in [
+        ("Cycle, 1 task", alone),
+        ("Cycle, 2 tasks on 16 connections", Load { tasks: 2, cycles_each: 200_000, ..alone }),
+        (
+            "Cycle with a yield, 64 tasks on 8 connections",
+            Load { tasks: 64, size: 8, cycles_each: 4000, yields: true },
+        ),
+        (
+            "Cycle with a yield, 10,000 tasks on 8 connections",
+            Load { tasks: 10_000, size: 8, cycles_each: 25, yields: true },
+        ),
+    ] {
+        report.compare(title, "ns per cycle", every_pool!(contender(&runtime, load)));
+    }
+    let nested: Contender<'_> = (Scopepool::NAME, Box::new(|| nested(&runtime)));
+    report.compare(
+        "Nested conn() and lock()",
+        "ns per call",
+        vec![nested, contender::<Floor>(&runtime, alone)],
+    );
+
+    println!("\n### Overload, 1,000 tasks on 8 connections\n");
+    println!(
+        "| Pool | 99th percentile wait, ms | Worst wait, ms | Overtaken, of 64,000 | Allocations in 1,000 lone cycles |\n|---|--:|--:|--:|--:|"
+    );
+    println!("{}", every_pool!(overload(&runtime)).join("\n"));
+}
+
+fn contender<S: Subject>(runtime: &Runtime, load: Load) -> Contender<'_> {
+    let pool = runtime.block_on(async { S::with_size(load.size) });
+    let measure = move || {
+        let task = |pool: S| async move {
+            for _ in 0..load.cycles_each {
+                if load.yields {
+                    pool.cycle(yield_now).await
+                } else {
+                    pool.cycle(|| ready(())).await
+                }
+            }
+        };
+        let start = Instant::now();
+        runtime
+            .block_on(try_join_all((0..load.tasks).map(|_| runtime.spawn(task(pool.clone())))))
+            .unwrap();
+        start.elapsed().as_nanos() as f64 / (load.tasks * load.cycles_each) as f64
+    };
+    (S::NAME, Box::new(measure))
+}
+
+fn nested(runtime: &Runtime) -> f64 {
+    const CALLS: u32 = 500_000;
+    let pool = Scopepool::with_size(1);
+    let task = scopepool::scope(async move {
+        let _outer = pool.conn().await.unwrap();
+        let start = Instant::now();
+        for _ in 0..CALLS {
+            *black_box(&mut *pool.conn().await.unwrap().lock().await.unwrap()) += 1;
+        }
+        start.elapsed().as_nanos() as f64 / f64::from(CALLS)
+    });
+    runtime.block_on(runtime.spawn(task)).unwrap()
+}
+
+fn overload<S: Subject>(runtime: &Runtime) -> String {
+    let pool = runtime.block_on(async { S::with_size(8) });
+    let task = |pool: S| async move {
+        let mut waits = Vec::with_capacity(200);
+        for _ in 0..200 {
+            let (asked, waits) = (Instant::now(), &mut waits);
+            let held = || {
+                waits.push(asked.elapsed().as_secs_f64() * 1e3);
+                yield_now()
+            };
+            pool.cycle(held).await;
+        }
+        waits
+    };
+    let mut waits = runtime
+        .block_on(try_join_all((0..1000).map(|_| runtime.spawn(task(pool.clone())))))
+        .unwrap()
+        .concat();
+    let (high, worst) = (percentile(&mut waits, 0.99), percentile(&mut waits, 1.0));
+    format!(
+        "| {} | {high:.2} | {worst:.2} | {} | {} |",
+        S::NAME,
+        overtaken::<S>(),
+        allocations::<S>()
+    )
+}
+
+/// On one thread, where the order of asking and of being served can both be seen exactly.
+fn overtaken<S: Subject>() -> u64 {
+    let counters: Arc<[AtomicU64; 3]> = Arc::default();
+    let task = |pool: S, counters: Arc<[AtomicU64; 3]>| async move {
+        let [asked, youngest_served, overtaken] = &*counters;
+        for _ in 0..1000 {
+            let number = asked.fetch_add(1, Relaxed);
+            let held = || {
+                overtaken.fetch_add(
+                    u64::from(youngest_served.fetch_max(number, Relaxed) > number),
+                    Relaxed,
+                );
+                yield_now()
+            };
+            pool.cycle(held).await;
+        }
+    };
+    one_thread().block_on(async {
+        let pool = S::with_size(8);
+        try_join_all((0..64).map(|_| tokio::spawn(task(pool.clone(), counters.clone()))))
+            .await
+            .unwrap();
+    });
+    counters[2].load(Relaxed)
+}
+
+fn allocations<S: Subject>() -> u64 {
+    let runtime = one_thread();
+    let pool = runtime.block_on(async { S::with_size(8) });
+    let cycles = || {
+        runtime.block_on(async {
+            for _ in 0..1000 {
+                pool.cycle(|| ready(())).await;
+            }
+        });
+    };
+    cycles();
+    allocation_counter::measure(cycles).count_total
+}
+
+fn one_thread() -> Runtime {
+    Builder::new_current_thread().enable_all().build().unwrap()
+}

@@ -1,0 +1,61 @@
+//! Runs scopepool and its peers in turn, and prints Markdown tables.
+//!
+//! `cargo run --release -p bench [-- [--rounds N] [--chart FILE] [cycles|waiters|postgres|delayed|recovery]...]`
+
+mod chart;
+mod cycles;
+mod peers;
+mod postgres;
+mod recovery;
+mod table;
+mod waiters;
+
+use std::process::ExitCode;
+use table::Report;
+use tokio::runtime::{Builder, Runtime};
+
+const PARTS: [&str; 5] = ["cycles", "waiters", "postgres", "delayed", "recovery"];
+
+fn main() -> ExitCode {
+    let (mut report, mut chart, mut parts) = (Report::new(5), None, Vec::new());
+    let mut arguments = std::env::args().skip(1);
+    while let Some(argument) = arguments.next() {
+        match argument.as_str() {
+            "--rounds" => match arguments.next().and_then(|rounds| rounds.parse().ok()) {
+                Some(rounds @ 1..) => report = Report::new(rounds),
+                _ => return usage(),
+            },
+            "--chart" => chart = arguments.next(),
+            part if PARTS.contains(&part) => parts.push(argument),
+            _ => return usage(),
+        }
+    }
+    for part in PARTS
+        .into_iter()
+        .filter(|part| parts.is_empty() || parts.iter().any(|wanted| wanted == part))
+    {
+        match part {
+            "cycles" => cycles::run(&mut report),
+            "waiters" => waiters::run(),
+            "postgres" => postgres::run(&mut report, false),
+            "delayed" => postgres::run(&mut report, true),
+            _ => recovery::run(),
+        }
+    }
+    if let Some(path) = chart
+        && let Err(error) = std::fs::write(&path, chart::draw(&report.rows))
+    {
+        eprintln!("cannot write {path}: {error}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
+
+fn usage() -> ExitCode {
+    eprintln!("usage: bench [--rounds N] [--chart FILE] [{}]...", PARTS.join("|"));
+    ExitCode::FAILURE
+}
+
+fn two_workers() -> Runtime {
+    Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap()
+}
