@@ -1,4 +1,36 @@
 //! An async connection pool in which a task-local scope owns the connection.
+//!
+//! A task keeps one connection as it moves between threads, and nested calls reuse it. Waiters are
+//! served in order, leaks are reclaimed, and every owner gets a clean session.
+//!
+//! ```
+//! use scopepool::{Error, Pool, scoped, sqlite::Sqlite};
+//!
+//! #[scoped]
+//! async fn report(db: &Pool<Sqlite>) -> Result<i64, Error> {
+//!     db.batch_execute("CREATE TEMP TABLE draft AS SELECT 7 AS n").await?;
+//!     total(db).await // the same connection, so it sees the temporary table
+//! }
+//!
+//! async fn total(db: &Pool<Sqlite>) -> Result<i64, Error> {
+//!     db.query_one("SELECT sum(n) FROM draft", &[]).await?.get(0)
+//! }
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Error> {
+//! let db = Pool::builder(Sqlite::memory()).build()?;
+//! assert_eq!(report(&db).await?, 7);
+//! assert!(total(&db).await.is_err()); // another owner, with a clean session
+//! # Ok(()) }
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | Set a pool up | [`Builder`], [`Config`] |
+//! | Own a connection | [`scope`](fn@scope), [`isolated`], [`Pool::conn`], [`Pool::release`] |
+//! | Share it with a task | [`lend`] |
+//! | Run transactions | [`Pool::transaction`], [`Pool::sandbox`] |
+//! | See inside | [`Pool::snapshot`], [`Builder::on_report`] |
+//! | Pool something else | [`Driver`] |
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -46,6 +78,11 @@ pub use scope::{Lent, Scope, Scoped, isolated, lend, scope, spawn, watch};
 pub use scopepool_macros::{scoped, transactional};
 pub use status::{Snapshot, Status, Waiters};
 pub use transaction::{Retry, TransactionBuilder};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/transactions.md")]
+struct Manual;
 
 /// What the macros expand to. Not part of the API.
 #[cfg(feature = "macros")]

@@ -3,6 +3,8 @@
 //! scopepool has its defaults, but for a longer checkout timeout. The peers have theirs, with every
 //! optional check on checkout switched off.
 
+#![expect(deprecated, reason = "fastpool is no longer maintained, but it is the fastest peer")]
+
 use std::convert::Infallible;
 use std::hint::black_box;
 use std::sync::Arc;

@@ -11,6 +11,7 @@ use crate::lease::turn::Turn;
 use crate::pool::Pool;
 use crate::scope::{Lent, context, lend, scope};
 use futures::future::OptionFuture;
+use std::pin::Pin;
 
 pub(super) struct Attempt<'a, D: Transactional> {
     pub(super) pool: &'a Pool<D>,
@@ -75,13 +76,12 @@ impl<D: Transactional> Attempt<'_, D> {
         let ledger = self.ledger.filter(|_| outer.is_none());
         let sandbox = if outer.is_some() && is_outermost { lend() } else { Lent::default() };
         let is_last = !context::is_scoped();
-        // Boxed, so that nested transactions do not multiply the size of a future.
-        let (end, hooks) = Box::pin(scope(self.transact(body, ledger, &sandbox, is_last))).await;
+        let (end, hooks) = boxed(|| scope(self.transact(body, ledger, &sandbox, is_last))).await;
 
         let due = |hooks| if is_outermost { Due::new(shared, hooks, &sandbox) } else { None };
         let end = match (end, ledger) {
             (End::Unknown(value, error, token), Some(ledger)) => {
-                match ledger.has_committed(self.pool, token, self.options.site).await {
+                match boxed(|| ledger.has_committed(self.pool, token, self.options.site)).await {
                     Some(true) => End::Committed(value),
                     Some(false) => failed(Error::new(
                         ErrorKind::Disconnected,
@@ -120,29 +120,30 @@ impl<D: Transactional> Attempt<'_, D> {
         E: From<Error>,
     {
         let (site, ledger) = (self.options.site, ledger.filter(|_| !self.options.read_only));
-        let begin = async {
+        let begin = || async {
             if let Some(ledger) = ledger {
                 ledger.prepare(self.pool, site).await?;
             }
             OpenFrame::begin(self.pool.shared(), self.options, false).await
         };
-        let open = match begin.await {
+        let open = match boxed(begin).await {
             Ok(open) => open,
             Err(error) => return (failed(error), Hooks::default()),
         };
         let _on_interrupt = OnInterrupt { open: &open, sandbox };
 
         let ready = match context::inside(&open.frame, async { body().await }).await {
-            Ok(value) => {
-                self.seal(&open, ledger).await.map(|sealed| (value, sealed)).map_err(E::from)
-            }
+            Ok(value) => boxed(|| self.seal(&open, ledger))
+                .await
+                .map(|sealed| (value, sealed))
+                .map_err(E::from),
             Err(error) => Err(error),
         };
         match ready {
             Ok((value, (turn, token))) => {
                 // Out of the frame first: once COMMIT is sent, cancelling must run none of them.
                 let mut hooks = open.close();
-                let end = match open.commit(turn, &mut hooks, is_last).await {
+                let end = match boxed(|| open.commit(turn, &mut hooks, is_last)).await {
                     Ok(()) => End::Committed(value),
                     Err(error)
                         if error.kind() == ErrorKind::OutcomeUnknown && open.frame.depth == 1 =>
@@ -155,7 +156,7 @@ impl<D: Transactional> Attempt<'_, D> {
             }
             Err(error) => {
                 let cause = open.frame.failure();
-                open.roll_back().await;
+                boxed(|| open.roll_back()).await;
                 (End::Failed(error, cause), open.close())
             }
         }
@@ -175,6 +176,12 @@ impl<D: Transactional> Attempt<'_, D> {
         };
         Ok((open.last_turn().await?, token))
     }
+}
+
+/// Builds a future in a stack frame of its own and moves it to the heap. Otherwise each level of
+/// nesting would carry the size of all its steps, which overflows the stack in a debug build.
+fn boxed<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::pin(make())
 }
 
 fn failed<T, E: From<Error>>(error: Error) -> End<T, E> {
