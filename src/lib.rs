@@ -58,6 +58,8 @@ pub use builder::Builder;
 pub use config::{Config, Reset};
 pub use conn::{Conn, Guard};
 pub use driver::{Driver, Isolation};
+#[cfg(feature = "mysql")]
+pub use drivers::mysql;
 #[cfg(feature = "postgres")]
 pub use drivers::postgres;
 #[cfg(feature = "sqlite")]

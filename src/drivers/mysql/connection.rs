@@ -1,0 +1,158 @@
+//! A connection that is never used while it is out of step with its server.
+
+use super::error::{Cause, MySqlError};
+use super::kill::Killer;
+use super::session::{Baseline, SetUp, column, select, status_has};
+use super::target::Target;
+use crate::driver::{Remote, Usage};
+use futures::FutureExt;
+use mysql_async::consts::StatusFlags;
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Statement};
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+/// One MySQL or MariaDB connection. It dereferences to a [`mysql_async::Conn`].
+///
+/// mysql_async's futures are not cancel-safe: after one is dropped, the next would read its reply.
+/// So dropping one that has begun ends the connection. Later calls on it fail, and the pool stops
+/// the statement and opens another. The check is made at each dereference, so do not go on using a
+/// `&mut mysql_async::Conn` that you kept from before the drop.
+pub struct MySqlConnection {
+    raw: Conn,
+    pub(super) baseline: Baseline,
+    /// `None` behind a proxy that hides the session's id.
+    pub(super) killer: Option<Arc<Killer>>,
+    /// Has no parameters. See [`hang_up`](Self::hang_up).
+    trip_wire: Statement,
+    custody: Custody,
+    /// How often a name in a cached statement may have changed its meaning since the last reset.
+    pub(super) name_changes: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Custody {
+    /// The driver has seen every request answered.
+    Driver,
+    /// Other code has had the raw connection since then.
+    Borrower,
+    /// That code left a request unanswered.
+    Spoiled,
+}
+
+impl MySqlConnection {
+    pub(super) async fn open(target: &Target) -> Result<Self, MySqlError> {
+        let mut raw = Conn::new(target.current_opts().await?).await?;
+        // Not last, since mysql_async mistakes the reply to a prepare for the session's status.
+        let trip_wire = raw.prep("DO 0").await?;
+        let killer = Killer::for_session(&mut raw, target).await?.map(Arc::new);
+        let baseline = Baseline::establish(&mut raw, &target.set_up).await?;
+        Ok(Self { raw, baseline, killer, trip_wire, custody: Custody::Driver, name_changes: 0 })
+    }
+
+    pub(super) fn is_unusable(&self) -> bool {
+        self.custody == Custody::Spoiled || self.raw.is_disconnected()
+    }
+
+    pub(super) fn in_transaction(&self) -> Option<bool> {
+        status_has(&self.raw, StatusFlags::SERVER_STATUS_IN_TRANS)
+            .filter(|_| self.custody == Custody::Driver)
+    }
+
+    /// Makes sure that the next reply will belong to the next request.
+    pub(super) async fn reclaim(&mut self) -> Result<(), MySqlError> {
+        if self.is_unusable() {
+            return Err(Cause::OutOfStep.into());
+        }
+        if self.custody == Custody::Driver {
+            return Ok(());
+        }
+        // mysql_async forgets a dropped request once it sends another, so only an echo can tell.
+        self.custody = Custody::Spoiled;
+        let token = fastrand::u64(..);
+        let echo = select(&mut self.raw, &format!("SELECT {token}")).await?;
+        if column(&echo, 0) != Some(token) {
+            return Err(Cause::OutOfStep.into());
+        }
+        self.custody = Custody::Driver;
+        self.name_changes += 1;
+        Ok(())
+    }
+
+    /// Runs the driver's own requests. The pool drives them to their end, or closes the connection.
+    pub(super) async fn exchange<T, E: Into<MySqlError>>(
+        &mut self,
+        requests: impl AsyncFnOnce(&mut Conn) -> Result<T, E>,
+    ) -> Result<T, MySqlError> {
+        self.reclaim().await?;
+        let error = match requests(&mut self.raw).await {
+            Ok(value) => return Ok(value),
+            Err(error) => error.into(),
+        };
+        if !self.raw.is_disconnected() {
+            // Neither an error nor a prepare says whether the transaction is still open. This does.
+            drop(self.raw.ping().await);
+        }
+        Err(error)
+    }
+
+    pub(super) async fn run_text(&mut self, sql: &str) -> Result<(), MySqlError> {
+        self.exchange(async |raw| raw.query_drop(sql).await).await
+    }
+
+    pub(super) async fn reset_session(
+        &mut self,
+        set_up: &SetUp,
+        usage: Usage,
+    ) -> Result<(), MySqlError> {
+        self.reclaim().await?;
+        self.name_changes = 0;
+        self.baseline.restore(&mut self.raw, set_up, usage).await
+    }
+
+    pub(super) async fn quit(mut self) {
+        if self.custody != Custody::Driver && self.is_unusable() {
+            self.hang_up();
+            // A busy server does not notice the closed socket until its statement ends.
+            if let Some(killer) = &self.killer {
+                killer.cut().await;
+            }
+        }
+        // It fails only if the connection is already gone.
+        drop(self.raw.disconnect().await);
+    }
+
+    /// Closes the socket through `&mut`. mysql_async has no call for that, but does it at once, and
+    /// sends no request, when a statement is given the wrong number of parameters.
+    fn hang_up(&mut self) {
+        self.custody = Custody::Spoiled;
+        drop(self.raw.exec_drop(&self.trip_wire, (0,)).now_or_never());
+    }
+}
+
+impl Deref for MySqlConnection {
+    type Target = Conn;
+
+    fn deref(&self) -> &Conn {
+        &self.raw
+    }
+}
+
+impl DerefMut for MySqlConnection {
+    fn deref_mut(&mut self) -> &mut Conn {
+        if self.is_unusable() {
+            self.hang_up();
+        } else {
+            self.custody = Custody::Borrower;
+        }
+        &mut self.raw
+    }
+}
+
+/// By hand, because that of `Conn` shows the password.
+impl fmt::Debug for MySqlConnection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MySqlConnection").field("id", &self.raw.id()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,219 @@
+//! The driver's error, and what each means to the pool.
+
+use crate::BoxError;
+use crate::driver::Fault;
+use mysql_async::{DriverError, IoError, ServerError};
+use std::error::Error;
+use std::{fmt, io};
+
+/// A lock wait timeout, a deadlock or a lost Galera certification, a row changed since the
+/// snapshot, and a lost Group Replication certification.
+const CONFLICTS: [u16; 4] = [1205, 1213, 1020, 3101];
+/// Galera is not ready, the server is shutting down, a rollback failed, and the session was killed.
+const GOING_AWAY: [u16; 4] = [1047, 1053, 1181, 1927];
+const ERROR_DURING_COMMIT: u16 = 1180;
+/// Also stands for options other than `--read-only`.
+const OPTION_PREVENTS_STATEMENT: u16 = 1290;
+const READ_ONLY_MODE: u16 = 1836;
+/// Too many connections, of all users or of this one, no memory or thread for another, and a
+/// statement that was interrupted.
+const OVERLOADED: [u16; 7] = [1040, 1203, 1226, 1037, 1041, 1135, 1317];
+
+/// What the MySQL driver's calls and hooks fail with. `?` makes one of a [`mysql_async::Error`],
+/// which [`Error::driver_error`](crate::Error::driver_error) finds again, as it does the
+/// [`ServerError`] with the server's own code.
+#[derive(Debug)]
+pub struct MySqlError(Cause);
+
+#[derive(Debug)]
+pub(super) enum Cause {
+    Client(mysql_async::Error),
+    Connect(mysql_async::Error),
+    Commit(mysql_async::Error),
+    Credentials(BoxError),
+    RowCount { expected: &'static str, found: u64 },
+    NotAnInteger,
+    OutOfStep,
+    CannotReset(&'static str),
+    RawTransactionOpen,
+    TransactionEnded,
+    NodeNotReached,
+}
+
+impl MySqlError {
+    pub(super) fn while_connecting(self) -> Self {
+        if let Cause::Client(error) = self.0 { Self(Cause::Connect(error)) } else { self }
+    }
+
+    pub(super) fn while_committing(self) -> Self {
+        if let Cause::Client(error) = self.0 { Self(Cause::Commit(error)) } else { self }
+    }
+
+    pub(super) fn server_error(&self) -> Option<&ServerError> {
+        match self.client_error()? {
+            mysql_async::Error::Server(error) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// Whether a healthy server turned the statement down.
+    pub(super) fn is_refusal(&self) -> bool {
+        self.server_error().is_some_and(is_refusal)
+    }
+
+    fn client_error(&self) -> Option<&mysql_async::Error> {
+        match &self.0 {
+            Cause::Client(error) | Cause::Connect(error) | Cause::Commit(error) => Some(error),
+            _ => None,
+        }
+    }
+
+    pub(super) fn fault(&self, is_writer: bool) -> Fault {
+        use mysql_async::Error::{Io, Server};
+        match &self.0 {
+            Cause::Client(Server(error)) => server_fault(error, is_writer),
+            Cause::Client(Io(_)) | Cause::OutOfStep => Fault::Disconnected,
+            // mysql_async closes the connection after any that is not, and the pool sees that.
+            Cause::Client(_) | Cause::RowCount { .. } | Cause::NotAnInteger => Fault::Harmless,
+            Cause::Connect(error) if is_permanent(error) => Fault::Rejected,
+            // Only these two prove that the server rolled back.
+            Cause::Commit(Server(error)) if CONFLICTS.contains(&error.code) => Fault::Conflict,
+            Cause::Commit(Server(error)) if is_read_only(error) => server_fault(error, is_writer),
+            Cause::Commit(_) => Fault::OutcomeUnknown,
+            Cause::Connect(_)
+            | Cause::Credentials(_)
+            | Cause::CannotReset(_)
+            | Cause::RawTransactionOpen
+            | Cause::TransactionEnded
+            | Cause::NodeNotReached => Fault::Other,
+        }
+    }
+}
+
+fn server_fault(error: &ServerError, is_writer: bool) -> Fault {
+    match error.code {
+        ERROR_DURING_COMMIT => Fault::OutcomeUnknown,
+        code if CONFLICTS.contains(&code) => Fault::Conflict,
+        code if GOING_AWAY.contains(&code) || error.state.starts_with("08") => Fault::Disconnected,
+        _ if is_writer && is_read_only(error) => Fault::ReadOnly,
+        _ => Fault::Other,
+    }
+}
+
+fn is_read_only(error: &ServerError) -> bool {
+    error.code == READ_ONLY_MODE
+        || (error.code == OPTION_PREVENTS_STATEMENT && error.message.contains("read-only"))
+}
+
+fn is_refusal(error: &ServerError) -> bool {
+    server_fault(error, true) == Fault::Other && !OVERLOADED.contains(&error.code)
+}
+
+fn is_permanent(error: &mysql_async::Error) -> bool {
+    match error {
+        mysql_async::Error::Server(error) => is_refusal(error),
+        mysql_async::Error::Driver(error) => matches!(
+            error,
+            DriverError::NoClientSslFlagFromServer
+                | DriverError::UnknownAuthPlugin { .. }
+                | DriverError::CleartextPluginDisabled
+                | DriverError::MysqlOldPasswordDisabled
+                | DriverError::NamedPipesDisabled
+                | DriverError::NoKeyFound
+        ),
+        mysql_async::Error::Io(error) => is_tls_failure(error),
+        mysql_async::Error::Other(_) | mysql_async::Error::Url(_) => false,
+    }
+}
+
+fn is_tls_failure(error: &IoError) -> bool {
+    // Which variants there are depends on mysql_async's features. The other one is TLS's own.
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+    cause.is_none_or(|cause| cause.get_ref().is_some_and(|inner| is_from_rustls(inner)))
+}
+
+#[cfg(feature = "rustls")]
+fn is_from_rustls(error: &(dyn Error + 'static)) -> bool {
+    error.is::<rustls::Error>()
+}
+
+#[cfg(not(feature = "rustls"))]
+fn is_from_rustls(_: &(dyn Error + 'static)) -> bool {
+    false
+}
+
+impl From<mysql_async::Error> for MySqlError {
+    fn from(error: mysql_async::Error) -> Self {
+        Self(Cause::Client(error))
+    }
+}
+
+impl From<Cause> for MySqlError {
+    fn from(cause: Cause) -> Self {
+        Self(cause)
+    }
+}
+
+impl fmt::Display for MySqlError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Cause::Client(error) | Cause::Connect(error) | Cause::Commit(error) => error.fmt(f),
+            Cause::Credentials(error) => write!(f, "the credentials hook failed: {error}"),
+            Cause::RowCount { expected, found } => {
+                write!(f, "expected {expected}, and the query returned {found} rows")
+            }
+            Cause::NotAnInteger => f.write_str("the query did not return an integer"),
+            Cause::OutOfStep => f.write_str("an earlier request on it was never answered"),
+            Cause::CannotReset(why) => write!(f, "the session cannot be reset: {why}"),
+            Cause::RawTransactionOpen => {
+                f.write_str("a raw transaction was left open on the connection, and is rolled back")
+            }
+            Cause::TransactionEnded => f.write_str("the server has ended the transaction"),
+            Cause::NodeNotReached => f.write_str("no new connection reached the session's server"),
+        }
+    }
+}
+
+impl Error for MySqlError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        match &self.0 {
+            Cause::Credentials(source) => Some(&**source),
+            _ => self.client_error().map(|error| error as _),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn server(code: u16, message: &str) -> MySqlError {
+        let (message, state) = (message.to_owned(), "HY000".to_owned());
+        mysql_async::Error::Server(ServerError { code, message, state }).into()
+    }
+
+    #[test]
+    fn only_a_proven_rollback_settles_a_failed_commit() {
+        let fault = |code, message| server(code, message).while_committing().fault(true);
+        assert_eq!(fault(1213, "Deadlock found"), Fault::Conflict);
+        assert_eq!(fault(1290, "running with the --read-only option"), Fault::ReadOnly);
+        for code in [1047, 1053, 1105, 1180, 1290, 1317, 1927] {
+            assert_eq!(fault(code, ""), Fault::OutcomeUnknown, "{code}");
+        }
+    }
+
+    #[test]
+    fn a_connect_is_tried_again_unless_the_server_refused_the_login() {
+        let fault = |code| server(code, "").while_connecting().fault(true);
+        assert_eq!([1044, 1045, 1049].map(fault), [Fault::Rejected; 3]);
+        assert_eq!([1040, 1047, 1053, 1226].map(fault), [Fault::Other; 4]);
+    }
+
+    #[test]
+    fn only_the_read_only_option_retires_a_writer() {
+        let read_only = server(1290, "running with the --super-read-only option");
+        assert_eq!(read_only.fault(true), Fault::ReadOnly);
+        assert_eq!(read_only.fault(false), Fault::Other);
+        assert_eq!(server(1290, "the --secure-file-priv option").fault(true), Fault::Other);
+    }
+}

@@ -1,0 +1,113 @@
+//! The statement methods, the same on a pool and on a handle.
+
+use super::statement::{self, Answer, Keep};
+use super::{MySql, MySqlError};
+use crate::driver::Operation;
+use crate::drivers::sql::{Dialect, inspect};
+use crate::{Conn, Error, Pool};
+use mysql_async::{Params, Row};
+
+macro_rules! statement_methods {
+    ($(#[$doc:meta])* $owner:ty) => {
+        $(#[$doc])*
+        ///
+        /// `params` is what mysql_async takes: `()`, a tuple or a `Vec` for `?`, or its `params!`
+        /// for `:name`.
+        ///
+        /// Each joins the ambient transaction. Cancelling one stops it on the server, and fails the
+        /// transaction or savepoint that it is in. Outside a transaction, it may have taken effect.
+        impl $owner {
+            /// Runs a statement and returns its rows. Of several results, it returns the first.
+            #[track_caller]
+            pub fn query<P: Into<Params>>(&self, sql: &str, params: P) -> impl Future<Output = Result<Vec<Row>, Error>> + Send + use<P> {
+                self.request(sql).fetch(params.into(), Keep::All, |answer| Ok(answer.rows))
+            }
+
+            /// Runs a statement that returns exactly one row.
+            #[track_caller]
+            pub fn query_one<P: Into<Params>>(&self, sql: &str, params: P) -> impl Future<Output = Result<Row, Error>> + Send + use<P> {
+                self.request(sql).fetch(params.into(), Keep::First, Answer::exactly_one)
+            }
+
+            /// Runs a statement that returns at most one row.
+            #[track_caller]
+            pub fn query_opt<P: Into<Params>>(&self, sql: &str, params: P) -> impl Future<Output = Result<Option<Row>, Error>> + Send + use<P> {
+                self.request(sql).fetch(params.into(), Keep::First, Answer::at_most_one)
+            }
+
+            /// Runs a statement and returns how many rows it changed.
+            ///
+            /// A row that already had the new values counts only with `client_found_rows`.
+            #[track_caller]
+            pub fn execute<P: Into<Params>>(&self, sql: &str, params: P) -> impl Future<Output = Result<u64, Error>> + Send + use<P> {
+                self.request(sql).fetch(params.into(), Keep::None, |answer| Ok(answer.affected))
+            }
+
+            /// Runs an INSERT and returns its last insert id: the first `AUTO_INCREMENT` value that
+            /// it made, if it made any.
+            #[track_caller]
+            pub fn insert<P: Into<Params>>(&self, sql: &str, params: P) -> impl Future<Output = Result<Option<u64>, Error>> + Send + use<P> {
+                self.request(sql).fetch(params.into(), Keep::None, |answer| Ok(answer.last_insert_id))
+            }
+
+            /// Runs statements that are separated by semicolons and have no parameters.
+            ///
+            /// It stops at the first that fails. Outside a transaction, those before it stand.
+            #[track_caller]
+            pub fn batch_execute(&self, sql: &str) -> impl Future<Output = Result<(), Error>> + Send + use<> {
+                self.request(sql).batch()
+            }
+
+            #[track_caller]
+            fn request(&self, sql: &str) -> Request {
+                let reading = inspect(sql, Dialect::MySql);
+                Request { operation: self.operation(reading.effect), sql: sql.to_owned(), changes_names: reading.changes_names }
+            }
+        }
+    };
+}
+
+statement_methods! {
+    /// Statements on the current scope's connection, or outside a scope on a checkout for each.
+    Pool<MySql>
+}
+
+statement_methods! {
+    /// Statements on this connection.
+    Conn<MySql>
+}
+
+/// A statement's text, and the operation that will run it.
+struct Request {
+    operation: Operation<MySql>,
+    sql: String,
+    changes_names: bool,
+}
+
+impl Request {
+    async fn fetch<T: Send + 'static>(
+        self,
+        params: Params,
+        keep: Keep,
+        pick: fn(Answer) -> Result<T, MySqlError>,
+    ) -> Result<T, Error> {
+        let Self { mut operation, sql, changes_names } = self;
+        let step = operation.send(move |connection| {
+            Box::pin(async move {
+                let answer = statement::fetch(connection, &sql, params, keep).await;
+                connection.name_changes += u64::from(changes_names);
+                pick(answer?)
+            })
+        });
+        step.await
+    }
+
+    async fn batch(self) -> Result<(), Error> {
+        let Self { mut operation, sql, changes_names } = self;
+        let step = operation.send(move |connection| {
+            connection.name_changes += u64::from(changes_names);
+            Box::pin(async move { connection.run_text(&sql).await })
+        });
+        step.await
+    }
+}

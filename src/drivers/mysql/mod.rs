@@ -1,0 +1,178 @@
+//! MySQL and MariaDB, through [`mysql_async`].
+//!
+//! `Pool<MySql>` and `Conn<MySql>` have `query`, `query_one`, `query_opt`, `execute`, `insert` and
+//! `batch_execute`.
+//!
+//! ```no_run
+//! use scopepool::{Pool, mysql::MySql};
+//!
+//! # async fn example() -> Result<(), scopepool::Error> {
+//! let db = Pool::builder(MySql::from_url("mysql://app:secret@localhost/shop")?).build()?;
+//! let id = db.insert("insert into customers (name) values (?)", ("Ada",)).await?;
+//! let row = db.query_one("select name from customers where id = ?", (id,)).await?;
+//! assert_eq!(row.get::<String, _>("name").as_deref(), Some("Ada"));
+//! # Ok(())
+//! # }
+//! ```
+
+mod connection;
+mod error;
+mod kill;
+mod methods;
+mod session;
+mod statement;
+mod target;
+mod transaction;
+mod url;
+
+pub use super::credentials::Credentials;
+pub use connection::MySqlConnection;
+pub use error::MySqlError;
+pub use mysql_async;
+
+use super::credentials;
+use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::{BoxError, Driver, Error, ErrorKind};
+use error::Cause;
+use mysql_async::prelude::Queryable;
+use mysql_async::{Opts, OptsBuilder, Row};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use target::Target;
+
+/// The driver for MySQL and MariaDB.
+#[derive(Clone)]
+pub struct MySql {
+    target: Target,
+    /// Whether any connection has been writable. A pool for a replica must not retire itself.
+    is_writer: Arc<AtomicBool>,
+}
+
+impl MySql {
+    /// Reads a `mysql://` or `mariadb://` URL.
+    ///
+    /// It takes the parameters of [`Opts`], less those of mysql_async's own pool, and also
+    /// `ssl-mode` and `ssl-ca`. `prefer_socket` is off unless the URL turns it on. TLS needs the
+    /// `rustls` feature, and never falls back to plain text.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`], with the cause and without the password.
+    pub fn from_url(url: &str) -> Result<Self, Error> {
+        Self::new(url::parse(url))
+    }
+
+    /// Takes settings that were built in code, as [`Opts`] or an [`OptsBuilder`].
+    ///
+    /// Their `after_connect`, `init` and `setup` run on each new connection and after each reset,
+    /// in that order, and each list from first to last. Their pool options have no effect. Nor has
+    /// `prefer_socket`, whose default would bypass a load balancer: set `socket` to use one.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`] if they ask for TLS without the `rustls` feature, or on a Unix socket.
+    pub fn from_config(config: impl Into<Opts>) -> Result<Self, Error> {
+        Self::new(Ok(OptsBuilder::from_opts(config.into()).prefer_socket(false).into()))
+    }
+
+    fn new(opts: Result<Opts, String>) -> Result<Self, Error> {
+        let target =
+            opts.and_then(Target::new).map_err(|cause| Error::new(ErrorKind::Config, cause))?;
+        Ok(Self { target, is_writer: Arc::default() })
+    }
+
+    /// Asks `fetch` for the login of each new connection, also of the brief ones that stop a
+    /// statement. Its error counts as a passing failure.
+    #[must_use]
+    pub fn credentials<F, Fut>(mut self, fetch: F) -> Self
+    where
+        F: Fn() -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Credentials, BoxError>> + Send + 'static,
+    {
+        self.target.credentials = Some(credentials::hook(fetch));
+        self
+    }
+}
+
+impl fmt::Debug for MySql {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MySql").field("target", &self.target).finish_non_exhaustive()
+    }
+}
+
+impl Driver for MySql {
+    type Connection = MySqlConnection;
+    type Error = MySqlError;
+
+    async fn connect(&self) -> Result<MySqlConnection, MySqlError> {
+        let connection =
+            MySqlConnection::open(&self.target).await.map_err(MySqlError::while_connecting)?;
+        self.is_writer.fetch_or(connection.baseline.is_writable, Ordering::Relaxed);
+        Ok(connection)
+    }
+
+    async fn ping(&self, connection: &mut MySqlConnection) -> Result<(), MySqlError> {
+        connection.exchange(async |raw| raw.ping().await).await
+    }
+
+    async fn reset(
+        &self,
+        connection: &mut MySqlConnection,
+        usage: Usage,
+    ) -> Result<(), MySqlError> {
+        connection.reset_session(&self.target.set_up, usage).await
+    }
+
+    async fn close(&self, connection: MySqlConnection) {
+        connection.quit().await;
+    }
+
+    fn is_closed(&self, connection: &MySqlConnection) -> bool {
+        connection.is_unusable()
+    }
+
+    fn remote(&self, connection: &MySqlConnection) -> Option<Arc<dyn Remote>> {
+        Some(connection.killer.clone()?)
+    }
+
+    fn idle_limit(&self, connection: &MySqlConnection) -> Option<Duration> {
+        connection.baseline.wait_timeout
+    }
+
+    fn classify(&self, error: &MySqlError) -> Fault {
+        error.fault(self.is_writer.load(Ordering::Relaxed))
+    }
+
+    fn sqlstate(&self, error: &MySqlError) -> Option<String> {
+        error.server_error().map(|error| error.state.clone())
+    }
+}
+
+impl Transactional for MySql {
+    async fn step(&self, connection: &mut MySqlConnection, step: Step) -> Result<(), MySqlError> {
+        transaction::step(connection, step).await
+    }
+
+    fn in_transaction(&self, connection: &MySqlConnection) -> Option<bool> {
+        connection.in_transaction()
+    }
+}
+
+impl SqlDriver for MySql {
+    const UNIX_TIME: &'static str = "UNIX_TIMESTAMP()";
+
+    async fn run_sql(connection: &mut MySqlConnection, sql: &str) -> Result<(), MySqlError> {
+        connection.run_text(sql).await
+    }
+
+    async fn query_integer(
+        connection: &mut MySqlConnection,
+        sql: &str,
+    ) -> Result<Option<i64>, MySqlError> {
+        let row: Option<Row> = connection.exchange(async |raw| raw.query_first(sql).await).await?;
+        let integer = |row| session::column(&row, 0).ok_or(Cause::NotAnInteger.into());
+        row.map(integer).transpose()
+    }
+}

@@ -1,0 +1,69 @@
+//! Where to connect, and as whom.
+
+use super::error::{Cause, MySqlError};
+use super::session::SetUp;
+use crate::drivers::credentials::{Credentials, CredentialsHook};
+use mysql_async::{Opts, OptsBuilder};
+use std::fmt;
+
+#[derive(Clone)]
+pub(super) struct Target {
+    /// Without the user's set-up, which mysql_async would not repeat after a reset.
+    opts: Opts,
+    pub(super) set_up: SetUp,
+    pub(super) credentials: Option<CredentialsHook>,
+}
+
+impl Target {
+    pub(super) fn new(opts: Opts) -> Result<Self, String> {
+        if opts.ssl_opts().is_some() {
+            if !cfg!(feature = "rustls") {
+                return Err("TLS was asked for, and needs scopepool's `rustls` feature".to_owned());
+            }
+            if opts.socket().is_some() || opts.prefer_socket() {
+                return Err("TLS was asked for, and cannot be had on a Unix socket".to_owned());
+            }
+        }
+        let set_up = SetUp::new(opts.clone());
+        // The resolver does not take the brackets that a URL puts around an IPv6 address.
+        let host = opts.ip_or_hostname().trim_matches(['[', ']']).to_owned();
+        let bare = OptsBuilder::from_opts(opts)
+            .ip_or_hostname(host)
+            .after_connect(|_| Box::pin(async { Ok(()) }))
+            .init(Vec::<String>::new())
+            .setup(Vec::<String>::new());
+        Ok(Self { opts: bare.into(), set_up, credentials: None })
+    }
+
+    /// The settings for a connection that opens now.
+    pub(super) async fn current_opts(&self) -> Result<Opts, MySqlError> {
+        #[cfg(feature = "rustls")]
+        if self.opts.ssl_opts().is_some() && rustls::crypto::CryptoProvider::get_default().is_none()
+        {
+            // mysql_async installs a default too, but panics if the build holds two to choose from.
+            #[allow(
+                deprecated,
+                reason = "it lacks post-quantum key exchange, but builds anywhere"
+            )]
+            drop(rustls::crypto::ring::default_provider().install_default());
+        }
+        let Some(fetch) = &self.credentials else { return Ok(self.opts.clone()) };
+        let Credentials { user, password } = fetch().await.map_err(Cause::Credentials)?;
+        let user = user.as_deref().or(self.opts.user());
+        Ok(OptsBuilder::from_opts(self.opts.clone()).user(user).pass(Some(password)).into())
+    }
+}
+
+/// By hand, because that of `Opts` shows the password.
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Target")
+            .field("host", &self.opts.ip_or_hostname())
+            .field("port", &self.opts.tcp_port())
+            .field("socket", &self.opts.socket())
+            .field("user", &self.opts.user())
+            .field("database", &self.opts.db_name())
+            .field("tls", &self.opts.ssl_opts().is_some())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,50 @@
+//! The steps of a transaction, as MySQL spells them.
+
+use super::connection::MySqlConnection;
+use super::error::{Cause, MySqlError};
+use crate::driver::Step;
+use mysql_async::prelude::Queryable;
+
+// In full, so that the server's `completion_type` cannot change what they mean.
+const COMMIT: &str = "COMMIT AND NO CHAIN NO RELEASE";
+const ROLLBACK: &str = "ROLLBACK AND NO CHAIN NO RELEASE";
+
+pub(super) async fn step(connection: &mut MySqlConnection, step: Step) -> Result<(), MySqlError> {
+    connection.reclaim().await?;
+    let sql = match (step, connection.in_transaction()) {
+        // The server would commit the open one without a word.
+        (Step::Begin { .. }, Some(true)) => return Err(Cause::RawTransactionOpen.into()),
+        (Step::Begin { isolation, read_only }, _) => {
+            let level = isolation.map(|level| format!("SET TRANSACTION ISOLATION LEVEL {level}; "));
+            let mode = if read_only { " READ ONLY" } else { "" };
+            format!("{}START TRANSACTION{mode}", level.unwrap_or_default())
+        }
+        (Step::Commit, _) => {
+            return connection.run_text(COMMIT).await.map_err(MySqlError::while_committing);
+        }
+        (Step::Rollback, _) => return roll_back(connection).await,
+        // The server has rolled back more already, which the pool learns from `in_transaction`.
+        (Step::RollbackTo { .. }, Some(false)) | (Step::Verify, Some(true)) => return Ok(()),
+        (Step::Verify, _) => return verify(connection).await,
+        // An open transaction cannot be made read-only.
+        (Step::Savepoint { depth, .. }, _) => format!("SAVEPOINT scopepool_{depth}"),
+        (Step::Release { .. } | Step::RollbackTo { .. }, _) => step.sql(),
+    };
+    connection.run_text(&sql).await
+}
+
+async fn roll_back(connection: &mut MySqlConnection) -> Result<(), MySqlError> {
+    match connection.run_text(ROLLBACK).await {
+        // Galera reports a transaction that it has aborted at the next statement, whatever that is.
+        Err(_) if !connection.is_unusable() && connection.in_transaction() == Some(false) => Ok(()),
+        result => result,
+    }
+}
+
+async fn verify(connection: &mut MySqlConnection) -> Result<(), MySqlError> {
+    connection.exchange(async |raw| raw.ping().await).await?;
+    match connection.in_transaction() {
+        Some(true) => Ok(()),
+        _ => Err(Cause::TransactionEnded.into()),
+    }
+}
