@@ -3,6 +3,9 @@
 //! Every call blocks until its effect can be seen, and panics if it cannot be had. A missing
 //! program is such a panic, never a skipped test.
 
+mod certificates;
+pub mod galera;
+pub mod haproxy;
 pub mod mariadb;
 pub mod pgbouncer;
 pub mod port;

@@ -1,8 +1,11 @@
 //! A single MariaDB node.
 
+use std::net::TcpStream;
+use std::path::PathBuf;
 use std::process::Command;
 
-use crate::port::Port;
+use crate::certificates;
+use crate::port::{Port, loopback};
 use crate::process::{Process, Signal};
 use crate::program::{self, run, try_run};
 use crate::server_dir::ServerDir;
@@ -11,28 +14,64 @@ use crate::server_dir::ServerDir;
 pub const USER: &str = "tester";
 pub const PASSWORD: &str = "scopepool";
 pub const DATABASE: &str = "scopepool";
+/// Has no password and no privilege.
+pub(crate) const HEALTH_CHECK_USER: &str = "haproxy";
 
 const PACKAGE: &str = "mariadb-server";
+const AUTHORITY_FILE: &str = "authority.pem";
 
 pub struct MariaDbServer {
     process: Option<Process>,
     port: Port,
+    options: Vec<String>,
     dir: ServerDir,
 }
 
 impl MariaDbServer {
     pub fn start() -> Self {
-        let dir = ServerDir::new("mariadb");
-        let setup = format!(
-            "create database if not exists {DATABASE};\n\
-             create user if not exists {USER}@'127.0.0.1' identified by '{PASSWORD}';\n\
-             grant all on *.* to {USER}@'127.0.0.1' with grant option;\n"
-        );
-        dir.write("setup.sql", &setup);
-        run(server_command(&dir, "mariadb-install-db").arg("--skip-test-db"));
-        let mut server = Self { process: None, port: Port::reserve(), dir };
-        server.start_again();
+        Self::start_with(&[])
+    }
+
+    /// Passes `options` to `mariadbd`.
+    pub fn start_with(options: &[&str]) -> Self {
+        let mut server = Self::without_data();
+        server.options.extend(options.iter().map(ToString::to_string));
+        server.install_and_start();
         server
+    }
+
+    /// Takes TLS as well as plain text. Its certificate is for `localhost` alone.
+    pub fn start_with_tls() -> Self {
+        let mut server = Self::without_data();
+        let certificates = certificates::for_localhost().expect("the certificates are well formed");
+        server.dir.write(AUTHORITY_FILE, &certificates.authority);
+        for (option, pem) in
+            [("ssl-cert", certificates.server), ("ssl-key", certificates.server_key)]
+        {
+            let file = server.dir.write(&format!("{option}.pem"), &pem);
+            server.options.push(format!("--{option}={}", file.display()));
+        }
+        server.install_and_start();
+        server
+    }
+
+    /// A stopped server whose data is yet to be installed, or copied from a peer.
+    pub(crate) fn without_data() -> Self {
+        let dir = ServerDir::new("mariadb");
+        run(dir.command("mkdir", "coreutils").arg("data"));
+        Self { process: None, port: Port::reserve(), options: Vec::new(), dir }
+    }
+
+    fn install_and_start(&mut self) {
+        let setup = format!(
+            "create database {DATABASE};\n\
+             create user {USER}@'127.0.0.1' identified by '{PASSWORD}';\n\
+             grant all on *.* to {USER}@'127.0.0.1' with grant option;\n\
+             create user {HEALTH_CHECK_USER}@'127.0.0.1';\n"
+        );
+        let init_file = format!("--init-file={}", self.dir.write("setup.sql", &setup).display());
+        run(server_command(&self.dir, "mariadb-install-db").arg("--skip-test-db"));
+        self.launch(&[init_file], "select 1");
     }
 
     /// Shuts down in good order.
@@ -43,16 +82,24 @@ impl MariaDbServer {
 
     /// Starts a stopped server, with the same port and data.
     pub fn start_again(&mut self) {
+        self.launch(&[], "select 1");
+    }
+
+    /// Starts it with more options for this run, and waits until the query `is_ready` selects 1.
+    pub(crate) fn launch(&mut self, options: &[String], is_ready: &str) {
         assert!(self.process.is_none(), "the server is already running");
-        let dir = self.dir.path().display();
         let mut mariadbd = server_command(&self.dir, "mariadbd");
         mariadbd.args([
             "--bind-address=127.0.0.1".to_owned(),
             format!("--port={}", self.port()),
-            format!("--socket={dir}/socket"),
-            format!("--init-file={dir}/setup.sql"),
+            format!("--socket={}", self.dir.join("socket").display()),
         ]);
-        let is_ready = || try_run(&mut self.client("select 1")).is_ok();
+        mariadbd.args(&self.options).args(options);
+        // A connect is far cheaper to repeat than a run of the client.
+        let is_ready = || {
+            TcpStream::connect(loopback(self.port())).is_ok()
+                && try_run(&mut self.client(is_ready)).is_ok_and(|answer| answer == "1")
+        };
         let process = Process::start(&mut mariadbd, &self.dir, Signal::SIGKILL, is_ready);
         self.process = Some(process);
     }
@@ -75,6 +122,11 @@ impl MariaDbServer {
         self.port.number()
     }
 
+    /// The PEM file of the authority that signed the server's certificate.
+    pub fn authority_file(&self) -> PathBuf {
+        self.dir.join(AUTHORITY_FILE)
+    }
+
     pub fn log(&self) -> String {
         self.dir.log()
     }
@@ -88,7 +140,7 @@ impl MariaDbServer {
     fn client(&self, sql: &str) -> Command {
         let mut client = program::command("mariadb", PACKAGE);
         client
-            .args(["--no-defaults", "--batch", "--skip-column-names"])
+            .args(["--no-defaults", "--skip-ssl", "--batch", "--skip-column-names"])
             .args(["--host=127.0.0.1", &format!("--port={}", self.port())])
             .args([format!("--user={USER}"), format!("--password={PASSWORD}")])
             .args(["--database", DATABASE, "--execute", sql]);

@@ -1,6 +1,5 @@
 //! PostgreSQL: a server of a test's own, or just a fresh database.
 
-mod certificates;
 mod database;
 mod server;
 

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{PACKAGE, PASSWORD, USER, certificates, psql, url_at};
+use super::{PACKAGE, PASSWORD, USER, psql, url_at};
+use crate::certificates;
 use crate::port::Port;
 use crate::process::{Process, Signal};
 use crate::program::{run, try_run};

@@ -3,13 +3,13 @@
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 /// All in PEM.
-pub(super) struct Certificates {
-    pub(super) authority: String,
-    pub(super) server: String,
-    pub(super) server_key: String,
+pub(crate) struct Certificates {
+    pub(crate) authority: String,
+    pub(crate) server: String,
+    pub(crate) server_key: String,
 }
 
-pub(super) fn for_localhost() -> Result<Certificates, rcgen::Error> {
+pub(crate) fn for_localhost() -> Result<Certificates, rcgen::Error> {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     (authority.distinguished_name).push(DnType::CommonName, "scopepool test authority");
