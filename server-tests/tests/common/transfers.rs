@@ -91,6 +91,12 @@ impl Transfers {
         Self { book, tasks, exactly_once }
     }
 
+    /// How many transfers have been acknowledged, and how many have failed.
+    #[allow(dead_code, reason = "only some of the targets that share this file report progress")]
+    pub fn counts(&self) -> (usize, usize) {
+        (self.book.acknowledged.borrow().len(), self.book.failed.lock().unwrap().len())
+    }
+
     /// Waits until this many more transfers have been acknowledged.
     pub async fn progress(&self, more: usize) {
         let mut ids = self.book.acknowledged.subscribe();

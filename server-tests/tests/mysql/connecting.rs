@@ -1,0 +1,120 @@
+use crate::{
+    Database, LONG_QUERY, abandon, builder, builder_for, fresh, session_id, text, until,
+    until_stopped,
+};
+use scopepool::mysql::{Credentials, MySql};
+use scopepool::{ErrorKind, scope};
+use server_tests::mariadb::{MariaDbServer, PASSWORD};
+use server_tests::proxy::Proxy;
+use std::sync::{Arc, Mutex};
+
+async fn assert_rejected(url: &str, words: &str) {
+    let error = builder(url).build().unwrap().conn().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Rejected, "{error}");
+    assert!(error.to_string().contains(words), "{error}");
+}
+
+#[tokio::test]
+async fn a_wrong_password_or_database_is_rejected_in_the_servers_words() {
+    let database = Database::new();
+    assert_rejected(&database.url().replace(PASSWORD, "wrong"), "Access denied").await;
+    assert_rejected(&format!("{}_missing", database.url()), "Unknown database").await;
+}
+
+#[tokio::test]
+async fn an_escaped_password_logs_in_and_is_never_shown() {
+    let database = Database::new();
+    let url = database.add_user("hunter@/#2").replace("@/#", "%40%2F%23");
+    let pool = builder(&format!(" {}\n", url.replace("mysql:", "mariadb:"))).build().unwrap();
+    let conn = pool.conn().await.unwrap();
+    let shown = format!("{pool:?} {:?} {:?}", pool.driver(), *conn.lock().await.unwrap());
+    assert!(shown.contains(&database.name) && !shown.contains("hunter"), "{shown}");
+}
+
+#[tokio::test]
+async fn a_proxy_is_not_bypassed_by_the_servers_socket() {
+    let (_, database) = fresh();
+    let proxy = Proxy::start(database.server.port());
+    let pool = builder(&database.url_via(proxy.port())).build().unwrap();
+    scope(async {
+        session_id(&pool).await;
+        proxy.cut_all();
+        assert_eq!(pool.batch_execute("DO 0").await.unwrap_err().kind(), ErrorKind::Disconnected);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_rotated_password_serves_new_connections_and_spares_old_ones() {
+    let database = Database::new();
+    let (url, password) = (database.add_user("first"), Arc::new(Mutex::new("first")));
+    let vault = password.clone();
+    let driver = MySql::from_url(&url.replace(":first", ""))
+        .unwrap()
+        .credentials(move || std::future::ready(Ok(Credentials::password(*vault.lock().unwrap()))));
+    let pool = builder_for(driver).build().unwrap();
+    let id = session_id(&pool).await;
+
+    database
+        .server
+        .sql(&format!("ALTER USER {}@'127.0.0.1' IDENTIFIED BY 'second'", database.name));
+    *password.lock().unwrap() = "second";
+    pool.batch_execute("SET @needs_reset = 1").await.unwrap();
+    abandon(&database.url(), pool.query(LONG_QUERY, ())).await;
+    until_stopped(&database.url()).await;
+    assert_eq!(session_id(&pool).await, id);
+    pool.retire_all();
+    assert_ne!(session_id(&pool).await, id);
+}
+
+#[tokio::test]
+async fn a_servers_own_defaults_are_lived_with() {
+    let server = MariaDbServer::start_with(&[
+        "--wait-timeout=4",
+        "--autocommit=0",
+        "--completion-type=CHAIN",
+    ]);
+    // With no ping, nothing else would notice a connection that the server has closed.
+    let pool = builder(&server.url()).ping_after(None).build().unwrap();
+    scope(async {
+        pool.transaction(|| pool.batch_execute("DO 0")).await.unwrap();
+        assert_eq!(text(&pool, "@@autocommit AND NOT @@in_transaction").await, "1");
+    })
+    .await;
+    assert_eq!(text(&pool, "@@autocommit + 0").await, "1");
+
+    let id = session_id(&pool).await;
+    let is_gone =
+        format!("NOT EXISTS (SELECT 1 FROM information_schema.processlist WHERE id = {id})");
+    until(&server.url(), &is_gone).await;
+    assert_ne!(session_id(&pool).await, id);
+}
+
+#[tokio::test]
+async fn tls_is_verified_as_the_url_asks() {
+    let server = MariaDbServer::start_with_tls();
+    let (by_address, authority) = (server.url(), server.authority_file());
+    let (by_name, authority) = (by_address.replace("127.0.0.1", "localhost"), authority.display());
+    let version = "SELECT variable_value FROM information_schema.session_status \
+                   WHERE variable_name = 'ssl_version'";
+    for url in [
+        format!("{by_name}?ssl-mode=VERIFY_IDENTITY&ssl-ca={authority}"),
+        format!("{by_address}?ssl-mode=REQUIRED"),
+    ] {
+        let pool = builder(&url).build().unwrap();
+        abandon(&by_address, pool.query(LONG_QUERY, ())).await;
+        until_stopped(&by_address).await;
+        assert!(text(&pool, version).await.starts_with("TLS"), "{url}");
+    }
+    assert_rejected(&format!("{by_name}?require_ssl=true"), "UnknownIssuer").await;
+    assert_rejected(&format!("{by_address}?ssl-ca={authority}"), "not valid for name").await;
+}
+
+#[tokio::test]
+async fn tls_never_falls_back_to_plain_text() {
+    let database = Database::new();
+    assert_rejected(&format!("{}?ssl-mode=required", database.url()), "asked for SSL").await;
+    let on_socket =
+        MySql::from_url(&format!("{}?require_ssl=true&prefer_socket=true", database.url()));
+    assert_eq!(on_socket.unwrap_err().kind(), ErrorKind::Config);
+}
