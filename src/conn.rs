@@ -1,6 +1,6 @@
 //! The handle to a checked-out connection, and the guard that locks it.
 
-use crate::driver::{Driver, Effect};
+use crate::driver::{BoxFuture, Driver, Effect};
 use crate::error::{Error, ErrorKind};
 use crate::handoff::gate::Shut;
 use crate::handoff::queue::Host;
@@ -13,7 +13,7 @@ use crate::report::{Line, Site};
 use crate::runtime::link::Link;
 use crate::runtime::shared::Shared;
 use crate::runtime::who::Who;
-use crate::scope::budget::cooperate;
+use crate::scope::budget;
 use crate::scope::checkout::{self, Found};
 use crate::scope::context;
 use std::fmt;
@@ -51,7 +51,9 @@ impl<D: Driver> Conn<D> {
         site: Site,
         taker: Taker,
     ) -> Result<Self, Error> {
-        cooperate().await;
+        if budget::is_due() {
+            budget::cooperate().await;
+        }
         let loan = match checkout::find(shared.id, site, taker == Taker::User) {
             Found::Loan(loan) => loan,
             Found::Nothing(who) => checkout::first_use(shared, who).await?,
@@ -87,20 +89,26 @@ impl<D: Driver> Conn<D> {
     pub fn lock(&self) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
         let site = Location::caller();
         async move {
-            cooperate().await;
-            let (lease, frame) = (&self.loan.lease, self.frame(site)?);
-            let free = if frame.is_none() {
-                lease.try_take(hold(site, Purpose::Lock, None))
-            } else {
-                None
-            };
-            let mut link = match free {
+            if budget::is_due() {
+                budget::cooperate().await;
+            }
+            let lease = &self.loan.lease;
+            let is_simple = self.frame.is_none() && !context::has_frames();
+            let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0 };
+            let mut link = match is_simple.then(|| lease.try_take(hold)).flatten() {
                 Some(link) => link,
-                None => Box::pin(self.take_turn(frame, site, Purpose::Lock)).await?.into_link()?,
+                None => self.wait_for_lock(site).await?,
             };
             link.session.record(Effect::Unknown);
             Ok(Guard { lease, link: Some(link) })
         }
+    }
+
+    #[cold]
+    fn wait_for_lock(&self, site: Site) -> BoxFuture<'_, Result<Box<Link<D>>, Error>> {
+        Box::pin(async move {
+            self.take_turn(self.frame(site)?, site, Purpose::Lock).await?.into_link()
+        })
     }
 
     /// Takes the connection out of the pool for good, as for `LISTEN`, and frees its place.

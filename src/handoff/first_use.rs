@@ -62,15 +62,15 @@ pub(crate) trait Borrower<H: Host> {
     fn accept(&self, grant: Grant<H::Parts>) -> Option<(Self::Loan, Option<WaiterId>)>;
 }
 
+/// A grant whose connection proved dead. Boxed, since it is rare and would bloat every wait.
+pub(crate) type Dead<H> = Option<Box<Grant<<H as Host>::Parts>>>;
+
 /// Serves a vacant claim from the idle connections. A dead one is handed to the caller, for [`wait`].
 #[inline]
-pub(crate) fn try_now<H: Host, B: Borrower<H>>(
-    host: &H,
-    borrower: &B,
-) -> Result<B::Loan, Option<Grant<H::Parts>>> {
+pub(crate) fn try_now<H: Host, B: Borrower<H>>(host: &H, borrower: &B) -> Result<B::Loan, Dead<H>> {
     match queue::try_take(host, borrower.who()) {
         Some(grant) if !borrower.is_dead(&grant) => accept(host, borrower, grant, None).ok_or(None),
-        dead => Err(dead),
+        dead => Err(dead.map(Box::new)),
     }
 }
 
@@ -78,7 +78,7 @@ pub(crate) fn try_now<H: Host, B: Borrower<H>>(
 pub(crate) async fn wait<H: Host, B: Borrower<H>>(
     host: &H,
     borrower: &B,
-    mut dead: Option<Grant<H::Parts>>,
+    mut dead: Dead<H>,
 ) -> Result<(B::Loan, usize), Refusal<Failure<H>>> {
     let (mut rank, mut last_wait) = (0, None);
     loop {
@@ -102,7 +102,12 @@ pub(crate) async fn wait<H: Host, B: Borrower<H>>(
             }
             None => {
                 poll_fn(|cx| {
-                    Poll::Ready(queue::enter(host, borrower.who(), dead.take(), cx.waker()))
+                    Poll::Ready(queue::enter(
+                        host,
+                        borrower.who(),
+                        dead.take().map(|dead| *dead),
+                        cx.waker(),
+                    ))
                 })
                 .await?
             }
@@ -125,7 +130,7 @@ pub(crate) async fn wait<H: Host, B: Borrower<H>>(
                     return Ok((loan, rank));
                 }
             }
-            grant => dead = grant,
+            grant => dead = grant.map(Box::new),
         }
     }
 }
@@ -145,7 +150,7 @@ fn accept<H: Host, B: Borrower<H>>(
     Some(loan)
 }
 
-fn discard<H: Host>(host: &H, dead: Option<Grant<H::Parts>>) {
+fn discard<H: Host>(host: &H, dead: Dead<H>) {
     if let Some(dead) = dead {
         host.give_back(dead.stamp, dead.item, Condition::Broken);
     }

@@ -34,8 +34,11 @@ pub(crate) trait Host: Sized {
         }
         let result = event(&mut machine, &mut effects);
         drop(machine);
-        if !effects.is_empty() {
-            perform(self, effects);
+        if effects.is_empty() {
+            // Nothing was pushed, so nothing leaks, and the call to its destructor is saved.
+            std::mem::forget(effects);
+        } else {
+            perform(self, &mut effects);
         }
         result
     }
@@ -58,17 +61,20 @@ pub(crate) trait Host: Sized {
     }
 }
 
-fn perform<H: Host>(host: &H, effects: Effects<H::Parts>) {
-    for effect in effects {
-        match effect {
-            Effect::Wake(waker) => waker.wake(),
-            Effect::Start(stamp, job) => host.start(stamp, job),
-            Effect::Rouse => host.rouse_keeper(),
-            Effect::Changed => host.changed(),
-            Effect::DropWaker(waker) => drop(waker),
-            Effect::DropTether(tether) => drop(tether),
-            Effect::DropFailure(failure) => drop(failure),
-        }
+fn perform<H: Host>(host: &H, effects: &mut Effects<H::Parts>) {
+    let one = |effect| match effect {
+        Effect::Wake(waker) => waker.wake(),
+        Effect::Start(stamp, job) => host.start(stamp, job),
+        Effect::Rouse => host.rouse_keeper(),
+        Effect::Changed => host.changed(),
+        Effect::DropWaker(waker) => drop(waker),
+        Effect::DropTether(tether) => drop(tether),
+        Effect::DropFailure(failure) => drop(failure),
+    };
+    // Popping is far cheaper than a draining iterator.
+    effects.reverse();
+    while let Some(effect) = effects.pop() {
+        one(effect);
     }
 }
 

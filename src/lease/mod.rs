@@ -256,9 +256,10 @@ impl<D: Driver> AnyLoan for Loan<D> {
         let has_handles = Arc::strong_count(&self) > 1;
         match self.lease.gate.apply(|turns| turns.end(Ending::ScopeEnded)) {
             Ended::Token(Some(mut link)) if !has_handles => {
-                let shared = self.lease.shared.clone();
+                // The lease's count and not the pool's, which all threads would fight over.
+                let lease = self.lease.clone();
                 link.spare_loan = Some(self);
-                shared.recycle(link);
+                lease.shared.recycle(link);
             }
             ended => self.end_untidily(ended, has_handles, last_handle),
         }

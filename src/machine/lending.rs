@@ -100,7 +100,7 @@ impl<P: Parts> Machine<P> {
     #[inline]
     pub(crate) fn try_take(&mut self, who: P::Who, effects: &mut Effects<P>) -> Option<Grant<P>> {
         let key = *self.idle.last()?;
-        if !self.line.is_empty() || self.is_retired(key) || self.is_stale(key) {
+        if !self.line.is_empty() || self.slots.get(key).fresh_until <= self.now {
             return None;
         }
         self.idle.pop();
@@ -288,11 +288,14 @@ impl<P: Parts> Machine<P> {
         } else if let Some(waiter) = self.line.first() {
             self.grant(key, item, waiter, effects);
         } else {
+            let slot = self.slots.at(key);
+            slot.fresh_until = slot.end_of_life().min(slot.verified.after(self.limits.ping_after));
             self.slots.set(key, State::Idle(item));
             self.idle.push(key);
         }
     }
 
+    #[inline]
     fn grant(&mut self, key: u32, item: P::Item, waiter: u32, effects: &mut Effects<P>) {
         self.slots.set(key, State::Granted { item, waiter });
         self.slots.at(key).since = self.now;

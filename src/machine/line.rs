@@ -64,6 +64,7 @@ impl<P: Parts> Waiter<P> {
         others.len()
     }
 
+    #[inline]
     pub(crate) fn set_waker(
         &mut self,
         member: usize,
@@ -79,6 +80,7 @@ impl<P: Parts> Waiter<P> {
         }
     }
 
+    #[inline]
     pub(crate) fn wake(&mut self, effects: &mut Effects<P>) {
         if let Some(waker) = self.first_waker.take() {
             effects.push(Effect::Wake(waker));
@@ -135,11 +137,13 @@ impl<P: Parts> Line<P> {
         WaiterId { key, round, order }
     }
 
+    #[inline]
     pub(crate) fn find(&self, id: WaiterId) -> Option<u32> {
         let waiter = self.waiters.get(id.key as usize)?;
         (waiter.order == id.order && waiter.round == id.round).then_some(id.key)
     }
 
+    #[inline]
     pub(crate) fn at(&mut self, key: u32) -> &mut Waiter<P> {
         &mut self.waiters[key as usize]
     }
@@ -164,6 +168,7 @@ impl<P: Parts> Line<P> {
     }
 
     /// Changes a waiter's state, and with it whether the waiter is on the list.
+    #[inline]
     pub(crate) fn set(&mut self, key: u32, state: Wait<P::Failure>) {
         let joins = matches!(state, Wait::Queued);
         if matches!(std::mem::replace(&mut self.at(key).state, state), Wait::Queued) {
@@ -204,12 +209,14 @@ impl<P: Parts> Line<P> {
         self.queued += 1;
     }
 
+    #[inline]
     fn unlink(&mut self, key: u32) {
         let Waiter { prev, next, .. } = *self.at(key);
         self.join(prev, next);
         self.queued -= 1;
     }
 
+    #[inline]
     fn join(&mut self, prev: u32, next: u32) {
         match prev {
             NONE => self.head = next,

@@ -69,6 +69,8 @@ pub(crate) struct Slot<P: Parts> {
     /// When the connection last showed that it was alive.
     pub(crate) verified: Time,
     pub(crate) retire_at: Time,
+    /// While idle, it can be lent with no further look until then.
+    pub(crate) fresh_until: Time,
     /// How long the server lets the connection lie idle.
     pub(crate) idle_limit: Duration,
     /// A sibling failed, so this one is checked before it is lent again.
@@ -117,6 +119,7 @@ impl<P: Parts> Slots<P> {
             since: now,
             verified: now,
             retire_at: Time::NEVER,
+            fresh_until: now,
             idle_limit: Duration::MAX,
             suspect: false,
             can_cut: false,
@@ -125,18 +128,22 @@ impl<P: Parts> Slots<P> {
         self.restamp(key as u32)
     }
 
+    #[inline]
     pub(crate) fn get(&self, key: u32) -> &Slot<P> {
         &self.slots[key as usize]
     }
 
+    #[inline]
     pub(crate) fn at(&mut self, key: u32) -> &mut Slot<P> {
         &mut self.slots[key as usize]
     }
 
+    #[inline]
     pub(crate) fn find(&mut self, stamp: Stamp) -> Option<&mut Slot<P>> {
         self.slots.get_mut(stamp.key as usize).filter(|slot| slot.serial == stamp.serial)
     }
 
+    #[inline]
     pub(crate) fn restamp(&mut self, key: u32) -> Stamp {
         self.next_serial += 1;
         self.at(key).serial = self.next_serial;

@@ -15,6 +15,7 @@ impl Time {
     }
 
     /// The time at which an optional limit that starts now runs out.
+    #[inline]
     pub(crate) fn after(self, limit: Option<Duration>) -> Self {
         limit.map_or(Self::NEVER, |limit| self + limit)
     }
@@ -25,7 +26,7 @@ impl Add<Duration> for Time {
 
     #[inline]
     fn add(self, duration: Duration) -> Self {
-        let nanos = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
-        Self(self.0.saturating_add(nanos))
+        let whole = duration.as_secs().saturating_mul(1_000_000_000);
+        Self(self.0.saturating_add(whole.saturating_add(duration.subsec_nanos().into())))
     }
 }

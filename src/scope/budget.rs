@@ -1,7 +1,15 @@
 //! Yielding to other tasks without reordering a scope's branches.
 
 use super::context;
+use std::cell::Cell;
 use tokio::task::{coop, yield_now};
+
+/// A call here is so much cheaper than I/O that several make one unit of tokio's budget.
+const CALLS_PER_UNIT: u8 = 4;
+
+thread_local! {
+    static FREE_CALLS: Cell<u8> = const { Cell::new(0) };
+}
 
 /// The branches of a scope that found the task's budget spent, numbered as they came.
 #[derive(Default)]
@@ -31,13 +39,21 @@ impl Deferred {
     }
 }
 
-/// Spends a unit of the task's budget, so that a call that is always ready cannot starve a worker.
+/// Says when to call [`cooperate`], so that calls that are always ready cannot starve a worker.
+#[inline]
+pub(crate) fn is_due() -> bool {
+    let left = FREE_CALLS.get();
+    FREE_CALLS.set(left.saturating_sub(1));
+    left == 0
+}
+
+/// Spends a unit of the task's budget. If there is none, every call is due until there is.
 ///
 /// Neither `join!` nor tokio resumes branches in the order in which they yielded, so each lets the
 /// earlier ones go first.
-#[inline]
 pub(crate) async fn cooperate() {
     if coop::has_budget_remaining() {
+        FREE_CALLS.set(CALLS_PER_UNIT - 1);
         return coop::consume_budget().await;
     }
     let rank = with_deferred(Deferred::arrive).unwrap_or_default();

@@ -15,6 +15,13 @@ thread_local! {
     static CURRENT: ManuallyDrop<RefCell<Option<Context>>> = const { ManuallyDrop::new(RefCell::new(None)) };
 }
 
+/// `LocalKey::with` is not inlined, which on this path costs more than the work inside.
+#[inline(always)]
+fn with_current<R>(f: impl FnOnce(&RefCell<Option<Context>>) -> R) -> R {
+    let result = CURRENT.try_with(|current| f(current));
+    result.expect("a thread-local with no destructor is always there")
+}
+
 /// The innermost open frame of each pool that has one.
 #[derive(Clone, Default)]
 pub(crate) struct Frames(Option<Arc<Vec<Arc<Frame>>>>);
@@ -92,12 +99,18 @@ impl Context {
     #[inline]
     pub(super) fn move_to(&mut self, task: Option<task::Id>, is_owner: bool) {
         if mem::replace(&mut self.task, task) != task && is_owner {
-            let loans = self.holdings(|holdings| {
-                holdings.task = task;
-                holdings.loans()
-            });
-            loans.iter().for_each(|loan| loan.moved_to(task));
+            self.move_loans();
         }
+    }
+
+    #[cold]
+    fn move_loans(&mut self) {
+        let task = self.task;
+        let loans = self.holdings(|holdings| {
+            holdings.task = task;
+            holdings.loans()
+        });
+        loans.iter().for_each(|loan| loan.moved_to(task));
     }
 
     #[inline]
@@ -111,7 +124,7 @@ impl Context {
 /// Runs `f` on the current scope, if this task has one. `f` must not run foreign code.
 #[inline]
 pub(super) fn with<R>(f: impl FnOnce(&mut Context) -> R) -> Option<R> {
-    CURRENT.with(|current| {
+    with_current(|current| {
         current.borrow_mut().as_mut().filter(|context| context.task == task::try_id()).map(f)
     })
 }
@@ -119,10 +132,18 @@ pub(super) fn with<R>(f: impl FnOnce(&mut Context) -> R) -> Option<R> {
 /// The innermost transaction of a pool that the caller is inside.
 #[inline]
 pub(crate) fn frame(pool: u64) -> Option<Arc<Frame>> {
-    CURRENT.with(|current| {
+    with_current(|current| {
         let current = current.borrow();
         let context = current.as_ref()?;
         context.frames.of(pool).filter(|_| context.task == task::try_id()).cloned()
+    })
+}
+
+/// Whether the caller may be inside a transaction, of any pool.
+#[inline]
+pub(crate) fn has_frames() -> bool {
+    with_current(|current| {
+        current.borrow().as_ref().is_some_and(|context| context.frames.0.is_some())
     })
 }
 
@@ -135,14 +156,19 @@ pub(super) struct Installed<'a>(&'a mut Option<Context>);
 
 #[inline]
 pub(super) fn install(context: &mut Option<Context>) -> Installed<'_> {
-    CURRENT.with(|current| mem::swap(&mut *current.borrow_mut(), context));
+    exchange(context);
     Installed(context)
+}
+
+#[inline]
+fn exchange(other: &mut Option<Context>) {
+    with_current(|current| mem::swap(&mut *current.borrow_mut(), other));
 }
 
 impl Drop for Installed<'_> {
     #[inline]
     fn drop(&mut self) {
-        CURRENT.with(|current| mem::swap(&mut *current.borrow_mut(), self.0));
+        exchange(self.0);
     }
 }
 
@@ -161,7 +187,7 @@ pub(super) struct Joined<'a> {
 impl Nesting {
     #[inline]
     pub(super) fn join(&mut self, task: Option<task::Id>) -> Option<Joined<'_>> {
-        let outer_barred = CURRENT.with(|current| {
+        let outer_barred = with_current(|current| {
             let mut current = current.borrow_mut();
             let context = current.as_mut().filter(|context| context.task == task)?;
             context.holdings(|holdings| holdings.bar_used_since(self.uses_seen, &mut self.barred));
@@ -175,7 +201,7 @@ impl Nesting {
 impl Drop for Joined<'_> {
     #[inline]
     fn drop(&mut self) {
-        CURRENT.with(|current| {
+        with_current(|current| {
             if let Some(context) = &mut *current.borrow_mut() {
                 context.barred = self.outer_barred;
                 self.nesting.uses_seen = context.holdings(|holdings| holdings.uses);
