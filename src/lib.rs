@@ -58,12 +58,18 @@ pub use builder::Builder;
 pub use config::{Config, Reset};
 pub use conn::{Conn, Guard};
 pub use driver::{Driver, Isolation};
+#[cfg(feature = "diesel")]
+pub use drivers::diesel;
 #[cfg(feature = "mysql")]
 pub use drivers::mysql;
 #[cfg(feature = "postgres")]
 pub use drivers::postgres;
+#[cfg(feature = "redis")]
+pub use drivers::redis;
 #[cfg(feature = "sqlite")]
 pub use drivers::sqlite;
+#[cfg(feature = "sqlx")]
+pub use drivers::sqlx;
 pub use error::{BoxError, Error, ErrorKind};
 #[cfg(feature = "actix")]
 pub use integrations::actix;

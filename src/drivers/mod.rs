@@ -2,13 +2,21 @@
 
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod credentials;
+#[cfg(feature = "diesel")]
+pub mod diesel;
 #[cfg(feature = "mysql")]
 pub mod mysql;
+#[cfg(any(feature = "diesel", feature = "sqlx"))]
+mod orm;
 #[cfg(feature = "postgres")]
 pub mod postgres;
-#[cfg(feature = "postgres")]
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
 mod postgres_rules;
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+#[cfg(feature = "redis")]
+pub mod redis;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite", feature = "sqlx"))]
 mod sql;
 #[cfg(feature = "sqlite")]
 pub mod sqlite;
+#[cfg(feature = "sqlx")]
+pub mod sqlx;

@@ -17,6 +17,9 @@ pub(super) const END_ANY_TRANSACTION: [&str; 2] = ["BEGIN", "ROLLBACK"];
 /// `DISCARD ALL`, which also drops statements that the client hides, so the connection is closed.
 pub(super) const FIND_PREPARED: &str = "SELECT 'DEALLOCATE ' || pg_catalog.quote_ident(name) FROM pg_catalog.pg_prepared_statements WHERE from_sql";
 
+/// Among much else, the code of a prepared statement that no longer fits the schema.
+pub(super) const FEATURE_NOT_SUPPORTED: &str = "0A000";
+
 pub(super) const UNIX_TIME: &str = "extract(epoch FROM clock_timestamp())::bigint";
 
 /// `is_fatal` is the error's severity. `expects_writes` says that this server has taken writes
@@ -32,4 +35,16 @@ pub(super) fn fault(sqlstate: &str, is_fatal: bool, expects_writes: bool) -> Fau
         _ if sqlstate.starts_with("08") && sqlstate != "08P01" => Fault::Disconnected,
         _ => Fault::Other,
     }
+}
+
+/// Whether an error at login will come again until somebody changes a setting.
+pub(super) fn rejects_login(sqlstate: &str) -> bool {
+    // Class 28 is about credentials, and 3D000 an unknown database. Class 42 is a missing CONNECT
+    // privilege or an unknown setting in `options`, and 22023 a bad value there.
+    ["28", "42", "3D000", "22023"].iter().any(|prefix| sqlstate.starts_with(prefix))
+}
+
+/// Whether the server refused a prepared statement because its result has changed shape.
+pub(super) fn is_stale_plan(sqlstate: &str, routine: Option<&str>) -> bool {
+    sqlstate == FEATURE_NOT_SUPPORTED && routine == Some("RevalidateCachedQuery")
 }

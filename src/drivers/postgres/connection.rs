@@ -154,10 +154,10 @@ async fn drive(mut connection: dial::Connection, listener: watch::Receiver<Liste
     listener.borrow().iter().for_each(mpsc::UnboundedSender::close_channel);
 }
 
-struct AbortOnDrop(Option<AbortHandle>);
+pub(in crate::drivers) struct AbortOnDrop(pub(in crate::drivers) Option<AbortHandle>);
 
 impl AbortOnDrop {
-    fn defuse(mut self) {
+    pub(in crate::drivers) fn defuse(mut self) {
         self.0 = None;
     }
 }
@@ -168,9 +168,9 @@ impl Drop for AbortOnDrop {
     }
 }
 
-struct Outside {
-    canceller: Canceller,
-    io: AbortHandle,
+pub(in crate::drivers) struct Outside {
+    pub(in crate::drivers) canceller: Canceller,
+    pub(in crate::drivers) io: AbortHandle,
 }
 
 impl Remote for Outside {

@@ -37,7 +37,7 @@ pub(super) enum Cause {
 }
 
 impl PostgresError {
-    pub(super) fn code(&self) -> Option<&SqlState> {
+    pub(in crate::drivers) fn code(&self) -> Option<&SqlState> {
         match &self.0 {
             Cause::Client(error) | Cause::StaleStatement(error) | Cause::WhileReadOnly(error) => {
                 error.code()

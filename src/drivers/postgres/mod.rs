@@ -4,8 +4,8 @@
 //! `batch_execute`, `query_stream`, `copy_in` and `copy_out`.
 
 mod cache;
-mod connection;
-mod dial;
+pub(super) mod connection;
+pub(super) mod dial;
 mod error;
 mod methods;
 mod params;
@@ -23,7 +23,7 @@ use super::credentials::{self, CredentialsHook};
 use super::postgres_rules;
 use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
 use crate::{BoxError, Driver, Error, ErrorKind};
-use dial::{Login, Target};
+use dial::{Dialled, Login, Target};
 use error::Cause;
 use std::fmt;
 use std::sync::Arc;
@@ -98,6 +98,23 @@ impl Postgres {
     }
 }
 
+impl Postgres {
+    pub(super) async fn dial(&self) -> Result<Dialled, PostgresError> {
+        let login = match &self.credentials {
+            Some(fetch) => Some(fetch().await.map_err(Cause::Credentials)?),
+            None => None,
+        };
+        let login = login.map(|Credentials { user, password }| Login { user, password });
+        let dialled = self.target.dial(login).await.map_err(Cause::Dial)?;
+        self.is_writer.fetch_or(dialled.writable, Ordering::Relaxed);
+        Ok(dialled)
+    }
+
+    pub(super) fn is_writer(&self) -> bool {
+        self.is_writer.load(Ordering::Relaxed)
+    }
+}
+
 impl fmt::Debug for Postgres {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Postgres").field("target", &self.target).finish_non_exhaustive()
@@ -109,13 +126,7 @@ impl Driver for Postgres {
     type Error = PostgresError;
 
     async fn connect(&self) -> Result<PostgresConnection, PostgresError> {
-        let login = match &self.credentials {
-            Some(fetch) => Some(fetch().await.map_err(Cause::Credentials)?),
-            None => None,
-        };
-        let login = login.map(|Credentials { user, password }| Login { user, password });
-        let dialled = self.target.dial(login).await.map_err(Cause::Dial)?;
-        self.is_writer.fetch_or(dialled.writable, Ordering::Relaxed);
+        let dialled = self.dial().await?;
         PostgresConnection::open(dialled, self.statement_cache, self.transaction_pooling).await
     }
 
@@ -153,7 +164,7 @@ impl Driver for Postgres {
     }
 
     fn classify(&self, error: &PostgresError) -> Fault {
-        error.fault(self.is_writer.load(Ordering::Relaxed))
+        error.fault(self.is_writer())
     }
 
     fn sqlstate(&self, error: &PostgresError) -> Option<String> {

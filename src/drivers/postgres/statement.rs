@@ -7,6 +7,7 @@ use super::error::{Cause, PostgresError};
 use super::params::{Encoded, Params, encode};
 use crate::Error;
 use crate::driver::Operation;
+use crate::drivers::postgres_rules;
 use crate::drivers::sql::Reading;
 use futures::TryStreamExt;
 use std::pin::pin;
@@ -150,13 +151,10 @@ impl PostgresConnection {
         let is_stale = !bound.is_fresh
             && error.as_db_error().filter(|error| error.where_().is_none()).is_some_and(|error| {
                 match *error.code() {
-                    SqlState::FEATURE_NOT_SUPPORTED => {
-                        error.routine() == Some("RevalidateCachedQuery")
-                    }
                     SqlState::INVALID_SQL_STATEMENT_NAME
                     | SqlState::DATATYPE_MISMATCH
                     | SqlState::UNDEFINED_FUNCTION => true,
-                    _ => false,
+                    _ => postgres_rules::is_stale_plan(error.code().code(), error.routine()),
                 }
             });
         if !is_stale {

@@ -7,7 +7,7 @@
 mod lexer;
 #[cfg(feature = "mysql")]
 mod mysql;
-#[cfg(feature = "postgres")]
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
 mod postgres;
 #[cfg(feature = "sqlite")]
 mod sqlite;
@@ -21,7 +21,7 @@ use crate::driver::Effect;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dialect {
-    #[cfg(feature = "postgres")]
+    #[cfg(any(feature = "postgres", feature = "sqlx"))]
     Postgres,
     #[cfg(feature = "sqlite")]
     Sqlite,
@@ -64,7 +64,7 @@ trait Rules: Default {
 
 pub(crate) fn inspect(sql: &str, dialect: Dialect) -> Reading {
     match dialect {
-        #[cfg(feature = "postgres")]
+        #[cfg(any(feature = "postgres", feature = "sqlx"))]
         Dialect::Postgres => read::<postgres::Postgres>(sql),
         #[cfg(feature = "sqlite")]
         Dialect::Sqlite => read::<sqlite::Sqlite>(sql),

@@ -29,20 +29,20 @@ impl<'a> Statement<'a> {
     }
 
     /// Forgets a prefix such as EXPLAIN, so that the head is what follows it.
-    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    #[cfg(any(feature = "postgres", feature = "sqlx", feature = "sqlite"))]
     pub(super) fn restart_head(&mut self) {
         self.head = Default::default();
         self.head_length = 0;
     }
 
     /// The word after CREATE or DROP, not counting OR REPLACE.
-    #[cfg(any(feature = "postgres", feature = "mysql"))]
+    #[cfg(any(feature = "postgres", feature = "sqlx", feature = "mysql"))]
     pub(super) fn object(&self) -> Token<'a> {
         self.head[if self.head[1].is("or") { 3 } else { 1 }]
     }
 
     /// Whether the latest tokens are the READ ONLY of a transaction's modes.
-    #[cfg(any(feature = "postgres", feature = "mysql"))]
+    #[cfg(any(feature = "postgres", feature = "sqlx", feature = "mysql"))]
     pub(super) fn just_said_read_only(&self) -> bool {
         self.recent[2].is("only")
             && self.recent[1].is("read")

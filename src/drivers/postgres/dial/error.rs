@@ -7,6 +7,7 @@ use std::{fmt, io};
 use tokio_postgres::error::SqlState;
 
 use super::tls;
+use crate::drivers::postgres_rules;
 
 /// In each variant, `server` is a host and port, or a socket's path.
 #[derive(Debug)]
@@ -67,12 +68,7 @@ impl DialError {
 
 fn is_rejection(error: &tokio_postgres::Error) -> bool {
     if let Some(code) = error.code() {
-        // Class 28 is about credentials. Class 42 is a missing CONNECT privilege or
-        // an unknown setting in `options`, and 22023 a bad value there.
-        return code.code().starts_with("28")
-            || code.code().starts_with("42")
-            || *code == SqlState::INVALID_CATALOG_NAME
-            || *code == SqlState::INVALID_PARAMETER_VALUE;
+        return postgres_rules::rejects_login(code.code());
     }
     error.source().is_some_and(|cause| match cause.downcast_ref() {
         // In TLS 1.3, a client certificate is refused after the handshake.

@@ -1,0 +1,108 @@
+//! Tells from a command's words what it does to a connection.
+
+use crate::driver::Effect;
+use redis::{Arg, Cmd};
+
+const BLOCKING: &[&str] = &[
+    "blpop",
+    "brpop",
+    "brpoplpush",
+    "blmove",
+    "blmpop",
+    "bzpopmin",
+    "bzpopmax",
+    "bzmpop",
+    "wait",
+    "waitaof",
+];
+/// They block only with a BLOCK argument.
+const STREAM_READS: &[&str] = &["xread", "xreadgroup"];
+const LASTING: &[&str] = &[
+    "auth",
+    "hello",
+    "reset",
+    "quit",
+    "monitor",
+    "subscribe",
+    "psubscribe",
+    "ssubscribe",
+    "readonly",
+    "readwrite",
+    "asking",
+    "sync",
+    "psync",
+    "replconf",
+];
+/// The subcommands of CLIENT that leave this connection as it is.
+const CLIENT_QUERIES: &[&str] = &[
+    "id",
+    "info",
+    "list",
+    "getname",
+    "getredir",
+    "trackinginfo",
+    "kill",
+    "unblock",
+    "pause",
+    "unpause",
+    "help",
+];
+
+/// What commands leave in a session.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Marks {
+    pub(super) watched: bool,
+    pub(super) began: bool,
+    pub(super) selected: bool,
+    pub(super) named: bool,
+    /// Something that only a new connection is sure to be rid of.
+    pub(super) lasting: bool,
+    /// Commands are being queued for EXEC.
+    pub(super) in_multi: bool,
+}
+
+impl Marks {
+    pub(super) fn note(&mut self, command: &Cmd) {
+        let mut words = words(command);
+        let (name, second) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+        if is_any(name, &["watch"]) {
+            self.watched = true;
+        } else if is_any(name, &["multi"]) {
+            (self.began, self.in_multi) = (true, true);
+        } else if is_any(name, &["exec", "discard"]) {
+            self.in_multi = false;
+        } else if is_any(name, &["select"]) {
+            self.selected = true;
+        } else if is_any(name, &["client"]) && is_any(second, &["setname"]) {
+            self.named = true;
+        } else {
+            self.lasting |= is_any(name, LASTING)
+                || (is_any(name, &["client"]) && !is_any(second, CLIENT_QUERIES))
+                || (is_any(name, &["script"]) && is_any(second, &["debug"]));
+        }
+    }
+}
+
+pub(super) fn effect<'a>(commands: impl Iterator<Item = &'a Cmd>) -> Effect {
+    let mut marks = Marks::default();
+    commands.for_each(|command| marks.note(command));
+    if marks == Marks::default() { Effect::Plain } else { Effect::Session }
+}
+
+pub(super) fn blocks(command: &Cmd) -> bool {
+    let mut words = words(command);
+    let name = words.next().unwrap_or_default();
+    is_any(name, BLOCKING)
+        || (is_any(name, STREAM_READS) && words.any(|word| is_any(word, &["block"])))
+}
+
+fn words(command: &Cmd) -> impl Iterator<Item = &[u8]> {
+    command.args_iter().filter_map(|argument| match argument {
+        Arg::Simple(word) => Some(word),
+        _ => None,
+    })
+}
+
+fn is_any(word: &[u8], names: &[&str]) -> bool {
+    names.iter().any(|name| word.eq_ignore_ascii_case(name.as_bytes()))
+}

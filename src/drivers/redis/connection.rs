@@ -1,0 +1,169 @@
+//! Sending commands on a connection and through a handle, and undoing what they leave.
+
+use super::Redis;
+use super::commands::{Marks, blocks, effect};
+use super::wire::{Line, Tripwire};
+use crate::Conn;
+use redis::aio::ConnectionLike;
+use redis::{Client, Cmd, ErrorKind, Pipeline, RedisFuture, RedisResult, Value, cmd, pipe};
+use std::sync::Arc;
+use std::{fmt, iter, mem};
+
+/// One Redis connection. It is a [`ConnectionLike`].
+///
+/// Cancelling a blocking command closes it.
+pub struct RedisConnection {
+    pub(super) line: Arc<Line>,
+    marks: Marks,
+    db: i64,
+}
+
+impl RedisConnection {
+    pub(super) async fn open(client: &Client) -> RedisResult<Self> {
+        let db = client.get_connection_info().redis_settings().db();
+        let mut connection = Self { line: Arc::default(), marks: Marks::default(), db };
+        connection.line.dial(client).await?;
+        // A server that wants a password says so only when it is asked for something.
+        connection.check().await?;
+        Ok(connection)
+    }
+
+    pub(super) async fn check(&mut self) -> RedisResult<()> {
+        if self.marks.in_multi {
+            return Err((ErrorKind::Client, "a PING would be queued in the open MULTI").into());
+        }
+        match cmd("PING").exec_async(self).await {
+            // A user who may not ping has been answered all the same.
+            Err(error) if error.code() == Some("NOPERM") => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Not by RESET, which some hosts refuse, and which logs out and changes the protocol.
+    pub(super) async fn reset(&mut self, client: &Client) -> RedisResult<()> {
+        let marks = mem::take(&mut self.marks);
+        if marks.lasting || !self.undo(marks).await? {
+            self.line.dial(client).await?;
+        }
+        Ok(())
+    }
+
+    /// Says whether the server agreed to all of it.
+    async fn undo(&self, marks: Marks) -> RedisResult<bool> {
+        let mut undoing = pipe();
+        if marks.began {
+            undoing.cmd("DISCARD");
+        }
+        // It would be answered with QUEUED if the MULTI were still open.
+        if marks.began || marks.watched {
+            undoing.cmd("UNWATCH");
+        }
+        if marks.selected {
+            undoing.cmd("SELECT").arg(self.db);
+        }
+        if marks.named {
+            undoing.cmd("CLIENT").arg("SETNAME").arg("");
+        }
+        if undoing.is_empty() {
+            return Ok(true);
+        }
+        let replies = self.line.client()?.req_packed_commands(&undoing, 0, undoing.len()).await?;
+        // DISCARD fails if the owner got as far as EXEC.
+        Ok(replies.iter().skip(marks.began.into()).all(|reply| *reply == Value::Okay))
+    }
+
+    async fn send_one(&mut self, command: &Cmd, tripwire: Option<Tripwire>) -> RedisResult<Value> {
+        self.marks.note(command);
+        let mut client = self.line.client()?;
+        match self.guarded(client.req_packed_command(command), tripwire).await? {
+            // As an error, so that the pool sees that the server has been demoted.
+            Value::ServerError(error) if error.code() == "READONLY" => Err(error.into()),
+            reply => Ok(reply),
+        }
+    }
+
+    async fn send_many(
+        &mut self,
+        pipeline: &Pipeline,
+        (offset, count): (usize, usize),
+        tripwire: Option<Tripwire>,
+    ) -> RedisResult<Vec<Value>> {
+        pipeline.cmd_iter().for_each(|command| self.marks.note(command));
+        let mut client = self.line.client()?;
+        self.guarded(client.req_packed_commands(pipeline, offset, count), tripwire).await
+    }
+
+    async fn guarded<T>(&self, request: impl Future<Output = T>, tripwire: Option<Tripwire>) -> T {
+        match tripwire {
+            Some(tripwire) => tripwire.around(&self.line, request).await,
+            None => request.await,
+        }
+    }
+}
+
+fn tripwire<'a>(mut commands: impl Iterator<Item = &'a Cmd>) -> Option<Tripwire> {
+    commands.any(blocks).then(Tripwire::default)
+}
+
+impl ConnectionLike for RedisConnection {
+    fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
+        Box::pin(self.send_one(command, tripwire(iter::once(command))))
+    }
+
+    fn req_packed_commands<'a>(
+        &'a mut self,
+        pipeline: &'a Pipeline,
+        offset: usize,
+        count: usize,
+    ) -> RedisFuture<'a, Vec<Value>> {
+        Box::pin(self.send_many(pipeline, (offset, count), tripwire(pipeline.cmd_iter())))
+    }
+
+    fn get_db(&self) -> i64 {
+        self.db
+    }
+}
+
+/// Cancelling a blocking command closes the connection. Any other command may have taken effect.
+impl ConnectionLike for Conn<Redis> {
+    fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
+        Box::pin(async move {
+            let mut operation = self.operation(effect(iter::once(command)));
+            // The step outlives a caller that gives up, so the caller keeps a clone.
+            let kept = tripwire(iter::once(command));
+            let (command, tripwire) = (command.clone(), kept.clone());
+            let sent = operation
+                .send(|raw| Box::pin(async move { raw.send_one(&command, tripwire).await }));
+            Ok(sent.await?)
+        })
+    }
+
+    fn req_packed_commands<'a>(
+        &'a mut self,
+        pipeline: &'a Pipeline,
+        offset: usize,
+        count: usize,
+    ) -> RedisFuture<'a, Vec<Value>> {
+        Box::pin(async move {
+            let mut operation = self.operation(effect(pipeline.cmd_iter()));
+            let kept = tripwire(pipeline.cmd_iter());
+            let (pipeline, tripwire) = (pipeline.clone(), kept.clone());
+            let sent = operation.send(move |raw| {
+                Box::pin(async move { raw.send_many(&pipeline, (offset, count), tripwire).await })
+            });
+            Ok(sent.await?)
+        })
+    }
+
+    /// Always 0, since a handle cannot see its connection without a turn. Commands still go to the
+    /// URL's database.
+    fn get_db(&self) -> i64 {
+        0
+    }
+}
+
+impl fmt::Debug for RedisConnection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedisConnection").field("db", &self.db).finish_non_exhaustive()
+    }
+}
