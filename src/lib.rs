@@ -37,6 +37,8 @@
 
 mod builder;
 mod config;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod conn;
 pub mod driver;
 mod drivers;

@@ -1,0 +1,60 @@
+//! One suite that every driver should pass, for authors of drivers.
+//!
+//! Implement [`Probes`] against a real server, and call [`check`] from a test on a tokio runtime
+//! with real time. A [`Transactional`](crate::driver::Transactional) driver also implements
+//! [`TransactionProbes`] and calls [`check_transactions`]. Later versions may add checks.
+
+mod findings;
+mod probes;
+mod sessions;
+mod stage;
+mod transactions;
+
+pub use findings::Findings;
+pub use probes::{Probes, TransactionProbes};
+
+use crate::driver::Transactional;
+
+/// Runs each check in turn, on pools of its own. A check is named for its function.
+macro_rules! run {
+    ($probes:expr, $module:ident: $($check:ident),* $(,)?) => {{
+        let mut findings = Findings::new();
+        $(findings.record(stringify!($check), stage::play($probes, $module::$check).await);)*
+        findings
+    }};
+}
+
+/// Checks ownership, the reset, abandoned statements, killed connections and leaks.
+///
+/// It opens a handful of connections at a time. A check that hangs fails after 30 s. Cancelling
+/// drops its pools.
+pub async fn check<P: Probes>(probes: &P) -> Findings {
+    run!(probes, sessions:
+        a_scope_has_one_connection,
+        scopes_do_not_share,
+        a_connection_is_reused,
+        the_next_owner_gets_a_clean_session,
+        an_abandoned_statement_stops,
+        a_killed_connection_is_replaced,
+        a_lost_session_is_not_silent,
+        a_leaked_handle_is_revoked,
+        a_leaked_guard_is_reclaimed,
+    )
+}
+
+/// Checks commits, rollbacks, savepoints, and failed and cancelled transactions.
+///
+/// The store must start empty. Otherwise it is like [`check`], also when cancelled.
+pub async fn check_transactions<P>(probes: &P) -> Findings
+where
+    P: TransactionProbes<Driver: Transactional>,
+{
+    run!(probes, transactions:
+        ok_commits,
+        err_rolls_back,
+        a_savepoint_rolls_back_alone,
+        a_swallowed_error_commits_nothing,
+        a_dropped_statement_commits_nothing,
+        a_cancelled_transaction_does_not_reach_the_next_owner,
+    )
+}
