@@ -1,0 +1,12 @@
+//! The conformance suite on every driver, and what is special to sqlx, Diesel and Redis.
+
+mod conformance;
+mod diesel_queries;
+mod diesel_transactions;
+mod redis;
+mod redis_probes;
+mod sql_probes;
+mod sqlite_probes;
+mod sqlx_queries;
+mod sqlx_transactions;
+mod support;
