@@ -94,6 +94,14 @@ pub use transaction::{Retry, TransactionBuilder};
 #[doc = include_str!("../docs/transactions.md")]
 struct Manual;
 
+#[cfg(all(doctest, feature = "conformance"))]
+#[doc = include_str!("../docs/writing-a-driver.md")]
+struct WritingADriver;
+
+#[cfg(all(doctest, feature = "diesel", feature = "redis", feature = "sqlx"))]
+#[doc = include_str!("../docs/sqlx-diesel-redis.md")]
+struct SqlxDieselRedis;
+
 /// What the macros expand to. Not part of the API.
 #[cfg(feature = "macros")]
 #[doc(hidden)]
