@@ -23,6 +23,7 @@ on_both!(
     joined_transactions_do_not_interleave,
     a_sibling_waits_outside,
     a_raw_commit_is_refused,
+    none_begins_inside_a_raw_one,
     a_commit_under_a_lock_is_noticed,
     read_only_holds_and_ends,
     a_nested_one_may_not_ask_for_more,
@@ -194,6 +195,18 @@ async fn a_raw_commit_is_refused<D: Backend>(pool: &Pool<D>) {
         pool.transaction(|| async { D::batch(pool, "INSERT INTO items VALUES (1); COMMIT").await });
     assert_eq!(kind(result.await), ErrorKind::Misuse);
     assert_eq!(items(pool).await, []);
+}
+
+async fn none_begins_inside_a_raw_one<D: Backend>(pool: &Pool<D>) {
+    scope(async {
+        D::batch(pool, "BEGIN; INSERT INTO items VALUES (1)").await.unwrap();
+        let error = pool.transaction(|| add(pool, 2)).await.unwrap_err();
+        assert!(error.to_string().contains("a raw one is open"), "{error}");
+        D::batch(pool, "COMMIT").await.unwrap();
+        pool.transaction(|| add(pool, 3)).await.unwrap();
+    })
+    .await;
+    assert_eq!(items(pool).await, [1, 3]);
 }
 
 async fn a_commit_under_a_lock_is_noticed<D: Backend>(pool: &Pool<D>) {

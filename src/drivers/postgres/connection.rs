@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinHandle};
-use tokio_postgres::{AsyncMessage, Client, Notification, Statement};
+use tokio_postgres::{AsyncMessage, Client, Notification, SimpleQueryMessage, Statement};
 
 type Listener = Option<mpsc::UnboundedSender<Notification>>;
 
@@ -96,6 +96,9 @@ impl PostgresConnection {
     }
 
     pub(super) async fn step(&mut self, step: Step) -> Result<(), PostgresError> {
+        if matches!(step, Step::Begin { .. }) && self.is_in_raw_transaction().await? {
+            return Err(Cause::RawTransactionOpen.into());
+        }
         self.in_transaction = true;
         if matches!(step, Step::Rollback | Step::RollbackTo { .. }) {
             self.cache.rolled_back();
@@ -104,6 +107,17 @@ impl PostgresConnection {
         // A COMMIT that fails ends the transaction too.
         self.in_transaction = !matches!(step, Step::Commit | Step::Rollback);
         result.map_err(|error| self.explain(error))
+    }
+
+    /// A second BEGIN only warns, and its COMMIT would end both.
+    async fn is_in_raw_transaction(&mut self) -> Result<bool, tokio_postgres::Error> {
+        if self.seen.raw_transaction {
+            // The two are equal only in a transaction's first statement.
+            let answer = self.simple_query("SELECT WHERE now() <> statement_timestamp()").await?;
+            self.seen.raw_transaction =
+                answer.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_)));
+        }
+        Ok(self.seen.raw_transaction)
     }
 
     /// Prepares a statement and puts it in the cache.

@@ -20,6 +20,7 @@ pub(super) enum Cause {
     StaleStatement(tokio_postgres::Error),
     /// It happened after the session asked to be read-only.
     WhileReadOnly(tokio_postgres::Error),
+    RawTransactionOpen,
     Dial(DialError),
     Credentials(BoxError),
     Parameter {
@@ -57,7 +58,9 @@ impl PostgresError {
             Cause::WhileReadOnly(error) => (error, false),
             Cause::StaleStatement(_) => return Fault::Conflict,
             Cause::Dial(error) if error.is_permanent() => return Fault::Rejected,
-            Cause::Dial(_) | Cause::Credentials(_) => return Fault::Other,
+            Cause::Dial(_) | Cause::Credentials(_) | Cause::RawTransactionOpen => {
+                return Fault::Other;
+            }
             Cause::Parameter { .. } | Cause::ParameterCount { .. } | Cause::RowCount { .. } => {
                 return Fault::Harmless;
             }
@@ -95,6 +98,7 @@ impl fmt::Display for PostgresError {
                     None => error.fmt(f),
                 }
             }
+            Cause::RawTransactionOpen => f.write_str("a transaction cannot begin while a raw one is open on the connection. End that one first"),
             Cause::Dial(error) => error.fmt(f),
             Cause::Credentials(error) => write!(f, "the credentials hook failed: {error}"),
             Cause::Parameter { number, source } => {
@@ -118,7 +122,9 @@ impl Error for PostgresError {
             }
             Cause::Dial(error) => Some(error),
             Cause::Credentials(source) | Cause::Parameter { source, .. } => Some(&**source),
-            Cause::ParameterCount { .. } | Cause::RowCount { .. } => None,
+            Cause::ParameterCount { .. } | Cause::RowCount { .. } | Cause::RawTransactionOpen => {
+                None
+            }
         }
     }
 }
