@@ -67,3 +67,21 @@ impl fmt::Debug for Target {
             .finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Target;
+    use crate::drivers::mysql::url::parse;
+
+    #[test]
+    fn tls_is_refused_unless_it_was_built_in() {
+        let target = Target::new(parse("mysql://db.test?require_ssl=true").unwrap());
+        assert_eq!(target.is_ok(), cfg!(feature = "rustls"));
+    }
+
+    #[test]
+    fn an_ipv6_address_loses_its_brackets() {
+        let target = Target::new(parse("mysql://[::1]:3307").unwrap()).unwrap();
+        assert_eq!((target.opts.ip_or_hostname(), target.opts.tcp_port()), ("::1", 3307));
+    }
+}
