@@ -117,6 +117,7 @@ impl TransactionManager<Handle> for PoolTransactions {
         &mut handle.status
     }
 
+    #[expect(clippy::manual_async_fn, reason = "an async fn cannot state the trait's `'conn`")]
     fn transaction<'a, 'conn, F, R, E>(
         handle: &'conn mut Handle,
         body: F,
