@@ -47,6 +47,8 @@ impl<D: Transactional> Pool<D> {
     /// before COMMIT was sent: see [`Retry`]. Put effects outside the database in
     /// [`after_commit`](Self::after_commit).
     ///
+    /// Where `E` cannot be inferred, as before a `?`, end the body with `Ok::<_, MyError>(value)`.
+    ///
     /// Cancelling rolls back, unless COMMIT has been sent. Then it undoes nothing and runs no hook.
     /// A savepoint whose RELEASE has been sent stays part of the transaction, and so do its hooks.
     #[track_caller]

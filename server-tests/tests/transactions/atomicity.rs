@@ -1,7 +1,7 @@
 //! `Ok` means committed, and nothing slips out.
 
 use crate::sql::run;
-use crate::{Backend, add, give_up, items, kind, on_both};
+use crate::{Backend, NONE, add, give_up, items, kind, on_both};
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 use scopepool::driver::Effect;
@@ -66,7 +66,7 @@ async fn a_swallowed_error_fails_the_transaction<D: Backend>(pool: &Pool<D>) {
         Ok::<_, Error>(())
     });
     assert_eq!(kind(result.await), ErrorKind::RolledBack);
-    assert_eq!(items(pool).await, []);
+    assert_eq!(items(pool).await, NONE);
 }
 
 async fn a_dropped_write_fails_the_transaction<D: Backend>(pool: &Pool<D>) {
@@ -79,7 +79,7 @@ async fn a_dropped_write_fails_the_transaction<D: Backend>(pool: &Pool<D>) {
         Ok::<_, Error>(())
     });
     assert_eq!(kind(result.await), ErrorKind::RolledBack);
-    assert_eq!(items(pool).await, []);
+    assert_eq!(items(pool).await, NONE);
 }
 
 async fn dropping_after_any_number_of_polls_leaves_no_transaction_open<D: Backend>(pool: &Pool<D>) {
@@ -126,7 +126,7 @@ async fn a_handle_of_another_checkout_is_refused<D: Backend>(pool: &Pool<D>) {
         error.kind() == ErrorKind::Misuse && error.to_string().contains("Ask the pool"),
         "{error}"
     );
-    assert_eq!(items(pool).await, []);
+    assert_eq!(items(pool).await, NONE);
 }
 
 async fn a_handle_taken_earlier_joins<D: Backend>(pool: &Pool<D>) {
@@ -194,7 +194,7 @@ async fn a_raw_commit_is_refused<D: Backend>(pool: &Pool<D>) {
     let result =
         pool.transaction(|| async { D::batch(pool, "INSERT INTO items VALUES (1); COMMIT").await });
     assert_eq!(kind(result.await), ErrorKind::Misuse);
-    assert_eq!(items(pool).await, []);
+    assert_eq!(items(pool).await, NONE);
 }
 
 async fn none_begins_inside_a_raw_one<D: Backend>(pool: &Pool<D>) {
@@ -215,7 +215,7 @@ async fn a_commit_under_a_lock_is_noticed<D: Backend>(pool: &Pool<D>) {
         add(pool, 1).await
     });
     assert_eq!(kind(result.await), ErrorKind::RolledBack);
-    assert_eq!(items(pool).await, [], "it ran in autocommit");
+    assert_eq!(items(pool).await, NONE, "it ran in autocommit");
 }
 
 async fn read_only_holds_and_ends<D: Backend>(pool: &Pool<D>) {

@@ -95,6 +95,8 @@ async fn add<D: Backend>(pool: &Pool<D>, id: i64) -> Result<(), Error> {
     sql::run(pool, format!("INSERT INTO items VALUES ({id})")).await
 }
 
+const NONE: [i64; 0] = [];
+
 async fn items<D: Backend>(pool: &Pool<D>) -> Vec<i64> {
     let mut ids = vec![];
     loop {

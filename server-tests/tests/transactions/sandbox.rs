@@ -1,7 +1,7 @@
 //! The sandbox for users' tests.
 
 use crate::hooks::Log;
-use crate::{Backend, Postgres, add, give_up, items, kind, on_both, with_pool};
+use crate::{Backend, NONE, Postgres, add, give_up, items, kind, on_both, with_pool};
 use scopepool::{Error, ErrorKind, Isolation, Pool, isolated, lend};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -31,7 +31,7 @@ async fn code_behaves_as_in_production<D: Backend>(pool: &Pool<D>) {
     });
     assert_eq!(test.await.unwrap().unwrap(), [1, 2]);
     assert_eq!(log.lines().await, ["first committed", "second rolled back"]);
-    assert_eq!(items(pool).await, []);
+    assert_eq!(items(pool).await, NONE);
 }
 
 async fn isolated_scopes_and_borrowers_stay_inside<D: Backend>(pool: &Pool<D>) {
@@ -45,7 +45,7 @@ async fn isolated_scopes_and_borrowers_stay_inside<D: Backend>(pool: &Pool<D>) {
         Ok::<_, Error>(items(pool).await)
     });
     assert_eq!(test.await.unwrap().unwrap(), [1, 2, 3]);
-    assert_eq!(items(pool).await, []);
+    assert_eq!(items(pool).await, NONE);
 }
 
 #[tokio::test]

@@ -6,6 +6,10 @@ use rusqlite::types::Value;
 ///
 /// rusqlite's own `ToSql` binds straight to a statement, which lives on another thread. For a type
 /// that has only that, implement this trait, or bind it inside `call`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a SQLite parameter",
+    note = "SQLite stores `i64`, `f64`, text and bytes: convert it to one of those, or implement `scopepool::sqlite::Param`"
+)]
 pub trait Param: Sync {
     /// The value to bind.
     fn to_value(&self) -> Value;
