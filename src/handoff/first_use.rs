@@ -8,7 +8,8 @@ use crate::machine::Parts;
 use crate::machine::lending::{Condition, Grant};
 use crate::machine::line::WaiterId;
 use std::future::poll_fn;
-use std::task::Poll;
+use std::pin::Pin;
+use std::task::{Poll, Waker, ready};
 
 /// What an owner has of one pool.
 pub(crate) enum Claim<L> {
@@ -75,63 +76,69 @@ pub(crate) fn try_now<H: Host, B: Borrower<H>>(host: &H, borrower: &B) -> Result
 }
 
 /// Waits for the owner's loan. Also returns how many branches joined the wait before this one.
-pub(crate) async fn wait<H: Host, B: Borrower<H>>(
+// Not an `async fn`, whose state would be several times larger and is moved by every checkout.
+pub(crate) fn wait<H: Host, B: Borrower<H>>(
     host: &H,
     borrower: &B,
     mut dead: Dead<H>,
-) -> Result<(B::Loan, usize), Refusal<Failure<H>>> {
-    let (mut rank, mut last_wait) = (0, None);
-    loop {
-        let seen = match borrower.claim() {
-            Ok(Claim::Vacant) => None,
-            Ok(Claim::Asking(id)) => Some(id),
-            Ok(Claim::Held(loan)) => {
-                discard(host, dead);
-                return Ok((loan, rank));
-            }
-            Err(failure) => {
-                discard(host, dead);
-                return Err(Refusal::Failed(failure));
-            }
-        };
-        let shared = seen.and_then(|id| Ticket::join(host, id));
-        let entry = match shared {
-            Some(ticket) => {
-                discard(host, dead.take());
-                Entry::Queued(ticket)
-            }
-            None => {
-                poll_fn(|cx| {
-                    Poll::Ready(queue::enter(
-                        host,
-                        borrower.who(),
-                        dead.take().map(|dead| *dead),
-                        cx.waker(),
-                    ))
-                })
-                .await?
-            }
-        };
-        let grant = match entry {
-            Entry::Served(grant) => Some(grant),
-            Entry::Queued(ticket)
-                if ticket.member == 0 && !borrower.record_wait(seen, ticket.id) =>
-            {
-                None
-            }
-            Entry::Queued(ticket) => {
-                (rank, last_wait) = (ticket.member, Some(ticket.id));
-                ticket.await.map_err(Refusal::Failed)?
-            }
-        };
-        match grant {
-            Some(grant) if !borrower.is_dead(&grant) => {
-                if let Some(loan) = accept(host, borrower, grant, last_wait) {
-                    return Ok((loan, rank));
+) -> impl Future<Output = Result<(B::Loan, usize), Refusal<Failure<H>>>> {
+    let (mut rank, mut queued) = (0, None::<Ticket<'_, H>>);
+    poll_fn(move |cx| {
+        loop {
+            let (grant, finished) = if let Some(ticket) = &mut queued {
+                let (id, answer) = (ticket.id, ready!(Pin::new(ticket).poll(cx)));
+                queued = None;
+                (answer.map_err(Refusal::Failed)?, Some(id))
+            } else {
+                let seen = match borrower.claim() {
+                    Ok(Claim::Vacant) => None,
+                    Ok(Claim::Asking(id)) => Some(id),
+                    Ok(Claim::Held(loan)) => {
+                        discard(host, dead.take());
+                        return Poll::Ready(Ok((loan, rank)));
+                    }
+                    Err(failure) => {
+                        discard(host, dead.take());
+                        return Poll::Ready(Err(Refusal::Failed(failure)));
+                    }
+                };
+                match join_or_enter(host, borrower, seen, dead.take(), cx.waker())? {
+                    Entry::Served(grant) => (Some(grant), None),
+                    Entry::Queued(ticket) => {
+                        if ticket.member > 0 || borrower.record_wait(seen, ticket.id) {
+                            (rank, queued) = (ticket.member, Some(ticket));
+                        }
+                        continue;
+                    }
                 }
+            };
+            match grant {
+                Some(grant) if !borrower.is_dead(&grant) => {
+                    if let Some(loan) = accept(host, borrower, grant, finished) {
+                        return Poll::Ready(Ok((loan, rank)));
+                    }
+                }
+                grant => dead = grant.map(Box::new),
             }
-            grant => dead = grant.map(Box::new),
         }
+    })
+}
+
+/// Shares the wait that was `seen` if it is still going on, and otherwise asks afresh.
+#[inline]
+fn join_or_enter<'a, H: Host, B: Borrower<H>>(
+    host: &'a H,
+    borrower: &B,
+    seen: Option<WaiterId>,
+    dead: Dead<H>,
+    waker: &Waker,
+) -> Result<Entry<'a, H>, Refusal<Failure<H>>> {
+    match seen.and_then(|id| Ticket::join(host, id)) {
+        Some(ticket) => {
+            discard(host, dead);
+            Ok(Entry::Queued(ticket))
+        }
+        None => queue::enter(host, borrower.who(), dead.map(|dead| *dead), waker),
     }
 }
 

@@ -3,6 +3,7 @@
 use crate::machine::slots::Stamp;
 use crate::machine::turns::{Answer, Ended, Level, Seat, TurnParts, Turns};
 use crate::sync::Mutex;
+use std::ops::DerefMut;
 use std::task::{Context, Poll, Waker};
 
 pub(crate) struct Gate<P: TurnParts> {
@@ -31,9 +32,7 @@ impl<P: TurnParts> Gate<P> {
         let mut turns = self.turns.lock();
         let result = event(&mut turns);
         if !turns.woken.is_empty() {
-            let woken = std::mem::take(&mut turns.woken);
-            drop(turns);
-            woken.into_iter().for_each(Waker::wake);
+            wake(turns);
         }
         result
     }
@@ -78,6 +77,13 @@ impl<P: TurnParts> Gate<P> {
             }
         })
     }
+}
+
+#[cold]
+fn wake<P: TurnParts>(mut turns: impl DerefMut<Target = Turns<P>>) {
+    let woken = std::mem::take(&mut turns.woken);
+    drop(turns);
+    woken.into_iter().for_each(Waker::wake);
 }
 
 /// A seat at a gate. Dropping it leaves, and passes on any offer.

@@ -106,6 +106,14 @@ impl<D: Driver> Lease<D> {
     #[inline]
     pub(crate) fn put_back(self: &Arc<Self>, token: Token<D>) {
         match self.gate.apply(|turns| turns.put_back(token, Hold::JANITOR)) {
+            Returned::Kept => {}
+            returned => self.pass_on(returned),
+        }
+    }
+
+    #[cold]
+    fn pass_on(self: &Arc<Self>, returned: Returned<LeaseParts<D>>) {
+        match returned {
             Returned::Kept | Returned::Surrender(None) => {}
             Returned::Unwind(token, depth) => janitor::dispatch(
                 turn::Turn::new(self.clone(), token, None, Hold::JANITOR),

@@ -3,7 +3,7 @@
 use super::backoff::Backoff;
 use super::line::{Line, Place, Wait, WaiterId};
 use super::slots::{Slots, Stamp, State};
-use super::time::Time;
+use super::time::{Span, Time};
 use super::{Effect, Effects, Job, Parts};
 use std::task::Waker;
 use std::time::Duration;
@@ -55,6 +55,8 @@ pub(crate) enum Condition {
 
 pub(crate) struct Machine<P: Parts> {
     pub(crate) limits: Limits,
+    /// `limits.ping_after`, converted once.
+    ping_after: Span,
     pub(crate) slots: Slots<P>,
     pub(crate) line: Line<P>,
     /// Keys of the idle slots. The last is lent first, so that spare ones age out.
@@ -73,6 +75,7 @@ pub(crate) struct Machine<P: Parts> {
 impl<P: Parts> Machine<P> {
     pub(crate) fn new(limits: Limits) -> Self {
         Self {
+            ping_after: limits.ping_after.map_or(Span::ENDLESS, Span::from),
             limits,
             slots: Slots::new(),
             line: Line::new(),
@@ -223,10 +226,7 @@ impl<P: Parts> Machine<P> {
         match slot.state() {
             State::WrittenOff { .. } => return self.start_close(key, item, effects),
             // A keepalive is not a use, and must not hold off the idle timeout.
-            State::Checking => {
-                let alarm = self.idle_alarm(self.slots.get(key));
-                self.set_alarm(alarm, effects);
-            }
+            State::Checking => self.watch_idle(key, effects),
             _ => {
                 slot.since = now;
                 self.stir(effects);
@@ -234,14 +234,24 @@ impl<P: Parts> Machine<P> {
         }
         match condition {
             Condition::Clean => self.place(key, item, effects),
-            Condition::Dirty if !self.is_unwanted(key) => {
-                self.slots.set(key, State::Resetting);
-                effects.push(Effect::Start(self.slots.restamp(key), Job::Reset(item)));
-            }
-            Condition::Dirty | Condition::Broken => {
-                self.start_close(key, item, effects);
-                self.settle(effects);
-            }
+            _ => self.mend(key, item, condition, effects),
+        }
+    }
+
+    #[cold]
+    fn watch_idle(&mut self, key: u32, effects: &mut Effects<P>) {
+        let alarm = self.idle_alarm(self.slots.get(key));
+        self.set_alarm(alarm, effects);
+    }
+
+    #[inline(never)]
+    fn mend(&mut self, key: u32, item: P::Item, condition: Condition, effects: &mut Effects<P>) {
+        if condition == Condition::Dirty && !self.is_unwanted(key) {
+            self.slots.set(key, State::Resetting);
+            effects.push(Effect::Start(self.slots.restamp(key), Job::Reset(item)));
+        } else {
+            self.start_close(key, item, effects);
+            self.settle(effects);
         }
     }
 
@@ -281,15 +291,17 @@ impl<P: Parts> Machine<P> {
     /// Finds a clean connection its next home. A waiter gets it before anyone can see it idle.
     #[inline]
     fn place(&mut self, key: u32, item: P::Item, effects: &mut Effects<P>) {
-        if self.is_unwanted(key) {
+        let is_surplus = self.has_surplus();
+        let slot = self.slots.at(key);
+        let end_of_life = slot.end_of_life();
+        if is_surplus || end_of_life <= self.now {
             self.start_close(key, item, effects);
-        } else if self.slots.at(key).suspect {
+        } else if slot.suspect {
             self.start_check(key, item, effects);
         } else if let Some(waiter) = self.line.first() {
             self.grant(key, item, waiter, effects);
         } else {
-            let slot = self.slots.at(key);
-            slot.fresh_until = slot.end_of_life().min(slot.verified.after(self.limits.ping_after));
+            slot.fresh_until = end_of_life.min(slot.verified + self.ping_after);
             self.slots.set(key, State::Idle(item));
             self.idle.push(key);
         }
@@ -297,8 +309,7 @@ impl<P: Parts> Machine<P> {
 
     #[inline]
     fn grant(&mut self, key: u32, item: P::Item, waiter: u32, effects: &mut Effects<P>) {
-        self.slots.set(key, State::Granted { item, waiter });
-        self.slots.at(key).since = self.now;
+        self.slots.set_at(key, State::Granted { item, waiter }, self.now);
         self.stir(effects);
         self.line.set(waiter, Wait::Granted(key));
         self.line.at(waiter).wake(effects);
@@ -306,9 +317,8 @@ impl<P: Parts> Machine<P> {
 
     #[inline]
     fn lend(&mut self, key: u32, who: P::Who, place: Place) -> Option<Grant<P>> {
-        let item = self.slots.set(key, State::Lent { who, cut_at: Time::NEVER })?;
-        self.slots.at(key).since = self.now;
-        Some(Grant { item, stamp: self.slots.restamp(key), place })
+        let (item, stamp) = self.slots.lend(key, who, self.now)?;
+        Some(Grant { item, stamp, place })
     }
 
     /// Undoes a grant that will not be claimed.
@@ -385,21 +395,27 @@ impl<P: Parts> Machine<P> {
 
     #[inline]
     fn is_stale(&self, key: u32) -> bool {
-        self.slots.get(key).verified.after(self.limits.ping_after) <= self.now
+        self.slots.get(key).verified + self.ping_after <= self.now
     }
 
     #[inline]
     pub(super) fn is_unwanted(&self, key: u32) -> bool {
-        self.is_retired(key)
-            || self.slots.total() - self.slots.counts().closing > self.limits.max_size
+        self.is_retired(key) || self.has_surplus()
     }
 
+    #[inline]
+    fn has_surplus(&self) -> bool {
+        self.slots.total() - self.slots.counts().closing > self.limits.max_size
+    }
+
+    #[cold]
     pub(super) fn start_check(&mut self, key: u32, item: P::Item, effects: &mut Effects<P>) {
         self.slots.set(key, State::Checking);
         self.slots.at(key).suspect = false;
         effects.push(Effect::Start(self.slots.restamp(key), Job::Check(item)));
     }
 
+    #[cold]
     pub(super) fn start_close(&mut self, key: u32, item: P::Item, effects: &mut Effects<P>) {
         self.slots.set(key, State::Closing);
         effects.push(Effect::Start(self.slots.restamp(key), Job::Close(item)));
@@ -415,6 +431,7 @@ impl<P: Parts> Machine<P> {
     #[inline]
     pub(super) fn set_alarm(&mut self, at: Time, effects: &mut Effects<P>) {
         if at < self.alarm {
+            std::hint::cold_path();
             self.alarm = at;
             effects.push(Effect::Rouse);
         }

@@ -1,9 +1,8 @@
 //! One slot per connection. This is the only place where capacity is counted.
 
 use super::Parts;
-use super::time::Time;
+use super::time::{Span, Time};
 use slab::Slab;
-use std::time::Duration;
 
 /// Names one loan of one slot. An event under an older stamp changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -72,7 +71,7 @@ pub(crate) struct Slot<P: Parts> {
     /// While idle, it can be lent with no further look until then.
     pub(crate) fresh_until: Time,
     /// How long the server lets the connection lie idle.
-    pub(crate) idle_limit: Duration,
+    pub(crate) idle_limit: Span,
     /// A sibling failed, so this one is checked before it is lent again.
     pub(crate) suspect: bool,
     pub(crate) can_cut: bool,
@@ -82,6 +81,17 @@ pub(crate) struct Slot<P: Parts> {
 impl<P: Parts> Slot<P> {
     pub(crate) fn state(&self) -> &State<P> {
         &self.state
+    }
+
+    #[inline]
+    fn set(&mut self, state: State<P>, counts: &mut Counts) -> Option<P::Item> {
+        *counts.of(&state) += 1;
+        let old = std::mem::replace(&mut self.state, state);
+        *counts.of(&old) -= 1;
+        match old {
+            State::Idle(item) | State::Granted { item, .. } => Some(item),
+            _ => None,
+        }
     }
 
     /// When the connection must no longer be lent.
@@ -120,7 +130,7 @@ impl<P: Parts> Slots<P> {
             verified: now,
             retire_at: Time::NEVER,
             fresh_until: now,
-            idle_limit: Duration::MAX,
+            idle_limit: Span::ENDLESS,
             suspect: false,
             can_cut: false,
             tether: None,
@@ -153,13 +163,25 @@ impl<P: Parts> Slots<P> {
     /// Changes a slot's state, and returns the connection if the old state held it.
     #[inline]
     pub(crate) fn set(&mut self, key: u32, state: State<P>) -> Option<P::Item> {
-        *self.counts.of(&state) += 1;
-        let old = std::mem::replace(&mut self.at(key).state, state);
-        *self.counts.of(&old) -= 1;
-        match old {
-            State::Idle(item) | State::Granted { item, .. } => Some(item),
-            _ => None,
-        }
+        self.slots[key as usize].set(state, &mut self.counts)
+    }
+
+    /// Like `set`, for a state whose age counts from `now`.
+    #[inline]
+    pub(crate) fn set_at(&mut self, key: u32, state: State<P>, now: Time) -> Option<P::Item> {
+        let slot = &mut self.slots[key as usize];
+        slot.since = now;
+        slot.set(state, &mut self.counts)
+    }
+
+    /// Hands out a slot's connection under a new stamp.
+    #[inline]
+    pub(crate) fn lend(&mut self, key: u32, who: P::Who, now: Time) -> Option<(P::Item, Stamp)> {
+        let slot = &mut self.slots[key as usize];
+        let item = slot.set(State::Lent { who, cut_at: Time::NEVER }, &mut self.counts)?;
+        self.next_serial += 1;
+        (slot.since, slot.serial) = (now, self.next_serial);
+        Some((item, Stamp { key, serial: self.next_serial }))
     }
 
     /// Frees a slot whose connection is elsewhere.

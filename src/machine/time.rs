@@ -21,12 +21,27 @@ impl Time {
     }
 }
 
-impl Add<Duration> for Time {
+/// A duration in the clock's own unit, for the sums that every checkout makes.
+#[derive(Clone, Copy)]
+pub(crate) struct Span(u64);
+
+impl Span {
+    pub(crate) const ENDLESS: Self = Self(u64::MAX);
+}
+
+impl From<Duration> for Span {
+    #[inline]
+    fn from(duration: Duration) -> Self {
+        let whole = duration.as_secs().saturating_mul(1_000_000_000);
+        Self(whole.saturating_add(duration.subsec_nanos().into()))
+    }
+}
+
+impl<S: Into<Span>> Add<S> for Time {
     type Output = Self;
 
     #[inline]
-    fn add(self, duration: Duration) -> Self {
-        let whole = duration.as_secs().saturating_mul(1_000_000_000);
-        Self(self.0.saturating_add(whole.saturating_add(duration.subsec_nanos().into())))
+    fn add(self, span: S) -> Self {
+        Self(self.0.saturating_add(span.into().0))
     }
 }

@@ -289,11 +289,16 @@ impl<P: TurnParts> Turns<P> {
         self.levels.clear();
         self.must_unwind = false;
         if !self.waiters.is_empty() {
-            self.offer = None;
-            let waiters = std::mem::take(&mut self.waiters);
-            self.woken.extend(waiters.into_values().filter_map(|waiter| waiter.waker));
+            self.turn_all_away();
         }
         self.token.take().map_or(Ended::Held(self.holder, self.stamp), Ended::Token)
+    }
+
+    #[cold]
+    fn turn_all_away(&mut self) {
+        self.offer = None;
+        let waiters = std::mem::take(&mut self.waiters);
+        self.woken.extend(waiters.into_values().filter_map(|waiter| waiter.waker));
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use super::lending::{Condition, Machine, TICK};
 use super::line::Wait;
 use super::slots::{Slot, Stamp, State};
-use super::time::Time;
+use super::time::{Span, Time};
 use super::{Effect, Effects, Job, Parts};
 use std::time::Duration;
 
@@ -34,8 +34,9 @@ impl<P: Parts> Machine<P> {
         if let Some(slot) = self.slots.find(stamp) {
             slot.retire_at = slot.retire_at.min(retire_at);
             // Short of the server's own limit, so as not to race it.
-            slot.idle_limit =
-                opened.idle_limit.map_or(Duration::MAX, |limit| (limit - limit / 4).max(TICK));
+            slot.idle_limit = opened
+                .idle_limit
+                .map_or(Span::ENDLESS, |limit| (limit - limit / 4).max(TICK).into());
             slot.can_cut = opened.can_cut;
         }
         self.give_back(stamp, item, Condition::Clean, effects);

@@ -2,6 +2,7 @@
 
 use super::context;
 use std::cell::Cell;
+use std::task::{Context, Poll, Waker};
 use tokio::task::{coop, yield_now};
 
 /// A call here is so much cheaper than I/O that several make one unit of tokio's budget.
@@ -44,18 +45,28 @@ impl Deferred {
 pub(crate) fn is_due() -> bool {
     let left = FREE_CALLS.get();
     FREE_CALLS.set(left.saturating_sub(1));
-    left == 0
+    left == 0 && !spend()
 }
 
 /// Spends a unit of the task's budget. If there is none, every call is due until there is.
+fn spend() -> bool {
+    // The waker is used only when there is no budget.
+    let mut cx = Context::from_waker(Waker::noop());
+    if coop::has_budget_remaining()
+        && let Poll::Ready(unit) = coop::poll_proceed(&mut cx)
+    {
+        unit.made_progress();
+        FREE_CALLS.set(CALLS_PER_UNIT - 1);
+        return true;
+    }
+    false
+}
+
+/// Yields, because the task's budget is spent.
 ///
 /// Neither `join!` nor tokio resumes branches in the order in which they yielded, so each lets the
 /// earlier ones go first.
 pub(crate) async fn cooperate() {
-    if coop::has_budget_remaining() {
-        FREE_CALLS.set(CALLS_PER_UNIT - 1);
-        return coop::consume_budget().await;
-    }
     let rank = with_deferred(Deferred::arrive).unwrap_or_default();
     let mut seen = None;
     loop {

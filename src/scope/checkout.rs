@@ -1,7 +1,7 @@
 //! Finding the current scope's connection, and checking one out if it has none.
 
 use super::context;
-use super::holdings::{Entry, bit};
+use super::holdings::{Entry, Holdings, bit};
 use crate::driver::Driver;
 use crate::error::{Error, ErrorKind};
 use crate::handoff::first_use::{self, Borrower, Claim};
@@ -15,6 +15,7 @@ use crate::runtime::meter::Stopwatch;
 use crate::runtime::shared::{PoolParts, Shared};
 use crate::runtime::who::Who;
 use std::sync::Arc;
+use tokio::task;
 
 pub(crate) enum Found<D: Driver> {
     Loan(Arc<Loan<D>>),
@@ -61,17 +62,16 @@ pub(crate) async fn first_use<D: Driver>(
             let (loan, rank) = first_use::wait(shared, &scope, dead)
                 .await
                 .map_err(|refusal| shared.refusal(refusal))?;
+            let (task, mut seen) = scope.pass(rank, None);
             // The scope may have moved to another task while it waited.
-            let task = context::with(|context| context.holdings(|holdings| holdings.task));
-            if let Some(task) = task.filter(|task| *task != who.task) {
+            if task != scope.who.task {
                 loan.moved_to(task);
             }
             // The branches were woken together, and `join!` polls them in rotation. Each lets the
             // earlier ones go first, for as long as those are seen to move.
-            let mut seen = None;
-            while let Some(served) = scope.pass(rank, seen) {
-                seen = Some(served);
-                Box::pin(tokio::task::yield_now()).await;
+            while seen.is_some() {
+                Box::pin(task::yield_now()).await;
+                seen = scope.pass(rank, seen).1;
             }
             loan
         }
@@ -135,10 +135,13 @@ fn held<D: Driver>(entry: &Entry) -> Option<Arc<Loan<D>>> {
 
 /// `None` if there is no scope, or its owner has ended.
 #[inline]
+fn with_holdings<R>(f: impl FnOnce(&mut Holdings) -> R) -> Option<R> {
+    context::with(|context| context.holdings(|holdings| (!holdings.is_ended).then(|| f(holdings))))?
+}
+
+#[inline]
 fn with_entry<R>(pool: u64, f: impl FnOnce(&mut Entry) -> R) -> Option<R> {
-    context::with(|context| {
-        context.holdings(|holdings| (!holdings.is_ended).then(|| f(holdings.entry(pool))))
-    })?
+    with_holdings(|holdings| f(holdings.entry(pool)))
 }
 
 struct CurrentScope<'a, D: Driver> {
@@ -147,13 +150,18 @@ struct CurrentScope<'a, D: Driver> {
 }
 
 impl<D: Driver> CurrentScope<'_, D> {
-    /// Counts this branch as gone on, or returns the count for it to wait on.
-    fn pass(&self, rank: usize, seen: Option<u32>) -> Option<u32> {
-        with_entry(self.shared.id, |entry| {
+    /// Counts this branch as gone on, or returns the count for it to wait on. Either way, it first
+    /// returns the task that the scope is in.
+    #[inline]
+    fn pass(&self, rank: usize, seen: Option<u32>) -> (Option<task::Id>, Option<u32>) {
+        let passed = with_holdings(|holdings| {
+            let task = holdings.task;
+            let entry = holdings.entry(self.shared.id);
             let must_wait = (entry.served as usize) < rank && seen != Some(entry.served);
             entry.served += u32::from(!must_wait);
-            must_wait.then_some(entry.served)
-        })?
+            (task, must_wait.then_some(entry.served))
+        });
+        passed.unwrap_or((self.who.task, None))
     }
 }
 

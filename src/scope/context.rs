@@ -1,6 +1,6 @@
 //! The current scope: moved into a thread-local for each poll, and out again afterwards.
 
-use super::holdings::Holdings;
+use super::holdings::{Holdings, Parting};
 use crate::lease::frame::Frame;
 use crate::sync::Mutex;
 use std::cell::RefCell;
@@ -59,14 +59,17 @@ pub(super) struct Context {
 
 impl Context {
     #[inline]
-    pub(super) fn new(task: Option<task::Id>, is_isolated: bool) -> Self {
-        // An isolated scope leaves its caller's transactions, but never a sandbox.
+    pub(super) fn new(task: Option<task::Id>, frames: Frames) -> Self {
+        Self { task, store: Store::Own(Holdings::new(task)), frames, barred: 0 }
+    }
+
+    /// An isolated scope leaves its caller's transactions, but never a sandbox.
+    #[cold]
+    pub(super) fn isolated(task: Option<task::Id>) -> Self {
         let sandboxes = |outer: &mut Self| {
             Frames::collect(outer.frames.iter().filter(|frame| frame.is_sandboxed()))
         };
-        let frames =
-            if is_isolated { with(sandboxes).unwrap_or_default() } else { Frames::default() };
-        Self { task, store: Store::Own(Holdings::new(task)), frames, barred: 0 }
+        Self::new(task, with(sandboxes).unwrap_or_default())
     }
 
     pub(super) fn guest(holdings: Arc<Mutex<Holdings>>, frames: Frames) -> Self {
@@ -76,14 +79,14 @@ impl Context {
     /// `f` must not drop a loan, which could run foreign code.
     #[inline]
     pub(super) fn holdings<R>(&mut self, f: impl FnOnce(&mut Holdings) -> R) -> R {
-        let mut guard;
-        f(match &mut self.store {
-            Store::Own(holdings) => holdings,
-            Store::Shared(holdings) => {
-                guard = holdings.lock();
-                &mut guard
-            }
-        })
+        #[cold]
+        fn locked<R>(holdings: &Mutex<Holdings>, f: impl FnOnce(&mut Holdings) -> R) -> R {
+            f(&mut holdings.lock())
+        }
+        match &mut self.store {
+            Store::Own(holdings) => f(holdings),
+            Store::Shared(holdings) => locked(holdings, f),
+        }
     }
 
     pub(super) fn share(&mut self) -> Arc<Mutex<Holdings>> {
@@ -113,7 +116,6 @@ impl Context {
         loans.iter().for_each(|loan| loan.moved_to(task));
     }
 
-    #[inline]
     pub(super) fn end(&mut self) {
         while let Some((loan, last_handle)) = self.holdings(Holdings::drain) {
             loan.end(last_handle);
@@ -160,9 +162,57 @@ pub(super) fn install(context: &mut Option<Context>) -> Installed<'_> {
     Installed(context)
 }
 
+/// Makes a new scope current, if the thread has none. It is built in place, since one that ends
+/// in its first poll need never move.
 #[inline]
+pub(super) fn begin(task: Option<task::Id>) -> bool {
+    with_current(|current| {
+        let mut current = current.borrow_mut();
+        let is_free = current.is_none();
+        if is_free {
+            *current = Some(Context::new(task, Frames::default()));
+        }
+        is_free
+    })
+}
+
+#[inline(never)]
 fn exchange(other: &mut Option<Context>) {
     with_current(|current| mem::swap(&mut *current.borrow_mut(), other));
+}
+
+impl<'a> Installed<'a> {
+    /// For a scope that [`begin`] has made current.
+    #[inline]
+    pub(super) fn begun(place: &'a mut Option<Context>) -> Self {
+        Self(place)
+    }
+
+    /// Leaves for the last time. The common scope is ended where it lies, and any other goes back
+    /// to its place for the caller to end.
+    #[inline]
+    pub(super) fn finish(self) {
+        if self.0.is_none()
+            && let Some(parting) = with_current(|current| dissolve(&mut current.borrow_mut()))
+        {
+            mem::forget(self);
+            if let Some((loan, last_handle)) = parting {
+                loan.end(last_handle);
+            }
+        }
+    }
+}
+
+/// Removes a scope that owns nothing but, at most, one loan.
+#[inline]
+fn dissolve(current: &mut Option<Context>) -> Option<Option<Parting>> {
+    let Some(Context { store: Store::Own(holdings), frames: Frames(None), .. }) = current else {
+        return None;
+    };
+    let parting = holdings.take_all()?;
+    // Nothing is left to leak, and the call to its destructor is saved.
+    mem::forget(current.take());
+    Some(parting)
 }
 
 impl Drop for Installed<'_> {

@@ -51,22 +51,15 @@ impl<T> Scoped<T> {
         is_over: impl FnOnce(&R) -> bool,
     ) -> Poll<Option<R>> {
         let mut this = self.project();
-        let output = ready!(this.scope.enter(|| {
-            let output = this
-                .inner
-                .as_mut()
-                .as_pin_mut()
-                .map(poll)
-                .map_or(Poll::Ready(None), |poll| poll.map(Some));
-            if matches!(&output, Poll::Ready(Some(output)) if is_over(output)) {
-                this.inner.set(None);
-            }
-            output
-        }));
-        if this.inner.is_none() {
+        let Some(inner) = this.inner.as_mut().as_pin_mut() else { return Poll::Ready(None) };
+        let visit = this.scope.visit();
+        let output = ready!(poll(inner));
+        if is_over(&output) {
+            this.inner.set(None);
+            visit.finish();
             this.scope.end();
         }
-        Poll::Ready(output)
+        Poll::Ready(Some(output))
     }
 }
 
@@ -108,9 +101,13 @@ impl<S: Stream> FusedStream for Scoped<S> {
 impl<T> PinnedDrop for Scoped<T> {
     #[inline]
     fn drop(self: Pin<&mut Self>) {
-        let mut this = self.project();
+        #[cold]
+        fn cancel<T>(scope: &mut Scope, mut inner: Pin<&mut Option<T>>) {
+            scope.enter(|| inner.set(None));
+        }
+        let this = self.project();
         if this.inner.is_some() {
-            this.scope.enter(|| this.inner.set(None));
+            cancel(this.scope, this.inner);
         }
     }
 }

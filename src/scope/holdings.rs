@@ -5,7 +5,7 @@ use crate::handoff::first_use::Claim;
 use crate::lease::AnyLoan;
 use crate::report::Site;
 use crate::runtime::who::Origin;
-use smallvec::SmallVec;
+use std::mem;
 use std::sync::Arc;
 use tokio::task;
 
@@ -19,9 +19,32 @@ pub(super) struct Entry {
     pub(super) served: u32,
 }
 
+/// A loan that its scope has let go of, and where the latest `Conn` was taken.
+pub(super) type Parting = (Arc<dyn AnyLoan>, Option<Site>);
+
+/// Marks an entry that stands for no pool yet.
+const NO_POOL: u64 = u64::MAX;
+
+impl Entry {
+    #[inline]
+    fn new(pool: u64) -> Self {
+        Self { pool, claim: Claim::Vacant, last_handle: None, last_use: 0, served: 0 }
+    }
+
+    #[inline]
+    fn take(&mut self) -> Option<Parting> {
+        match mem::replace(&mut self.claim, Claim::Vacant) {
+            Claim::Held(loan) => Some((loan, self.last_handle)),
+            Claim::Vacant | Claim::Asking(_) => None,
+        }
+    }
+}
+
 pub(super) struct Holdings {
-    /// Never reordered, so that an index can stand for a pool.
-    entries: SmallVec<[Entry; 1]>,
+    /// Most scopes use one pool. Entries are never reordered, so an index can stand for a pool.
+    first: Entry,
+    #[expect(clippy::box_collection, reason = "a scope is moved twice in each poll")]
+    others: Option<Box<Vec<Entry>>>,
     pub(super) uses: u64,
     pub(super) origin: Origin,
     /// The task of the owner, not of a guest.
@@ -34,7 +57,8 @@ impl Holdings {
     #[inline]
     pub(super) fn new(task: Option<task::Id>) -> Self {
         Self {
-            entries: SmallVec::new_const(),
+            first: Entry::new(NO_POOL),
+            others: None,
             uses: 0,
             origin: Origin::new_scope(),
             task,
@@ -44,23 +68,32 @@ impl Holdings {
     }
 
     #[inline]
+    fn entries(&self) -> impl Iterator<Item = &Entry> {
+        let others = self.others.as_deref().map_or(&[][..], Vec::as_slice);
+        std::iter::once(&self.first).chain(others)
+    }
+
     pub(super) fn index_of(&self, pool: u64) -> Option<usize> {
-        self.entries.iter().position(|entry| entry.pool == pool)
+        self.entries().position(|entry| entry.pool == pool)
     }
 
     #[inline]
     pub(super) fn entry(&mut self, pool: u64) -> &mut Entry {
-        let index = self.index_of(pool).unwrap_or_else(|| {
-            self.entries.push(Entry {
-                pool,
-                claim: Claim::Vacant,
-                last_handle: None,
-                last_use: 0,
-                served: 0,
-            });
-            self.entries.len() - 1
+        if self.first.pool != pool && self.first.pool != NO_POOL {
+            return self.other_entry(pool);
+        }
+        self.first.pool = pool;
+        &mut self.first
+    }
+
+    #[cold]
+    fn other_entry(&mut self, pool: u64) -> &mut Entry {
+        let others = self.others.get_or_insert_default();
+        let index = others.iter().position(|entry| entry.pool == pool).unwrap_or_else(|| {
+            others.push(Entry::new(pool));
+            others.len() - 1
         });
-        &mut self.entries[index]
+        &mut others[index]
     }
 
     /// The entry, marked as used by whichever nested scope is being polled.
@@ -76,7 +109,7 @@ impl Holdings {
     /// Updates a nested scope's set of connections that others have used, a bit for each entry.
     #[inline]
     pub(super) fn bar_used_since(&self, uses: u64, barred: &mut u64) {
-        for (index, entry) in self.entries.iter().enumerate() {
+        for (index, entry) in self.entries().enumerate() {
             if matches!(entry.claim, Claim::Vacant) {
                 *barred &= !bit(index);
             } else if entry.last_use > uses {
@@ -86,7 +119,7 @@ impl Holdings {
     }
 
     pub(super) fn loans(&self) -> Vec<Arc<dyn AnyLoan>> {
-        let held = self.entries.iter().filter_map(|entry| match &entry.claim {
+        let held = self.entries().filter_map(|entry| match &entry.claim {
             Claim::Held(loan) => Some(loan.clone()),
             _ => None,
         });
@@ -94,15 +127,16 @@ impl Holdings {
     }
 
     /// Ends the scope. Each call takes out one more loan, for the caller to end.
-    #[inline]
-    pub(super) fn drain(&mut self) -> Option<(Arc<dyn AnyLoan>, Option<Site>)> {
+    pub(super) fn drain(&mut self) -> Option<Parting> {
         self.is_ended = true;
-        loop {
-            let entry = self.entries.pop()?;
-            if let Claim::Held(loan) = entry.claim {
-                return Some((loan, entry.last_handle));
-            }
-        }
+        let others = self.others.iter_mut().flat_map(|others| others.iter_mut().rev());
+        others.chain([&mut self.first]).find_map(Entry::take)
+    }
+
+    /// Takes out any loan, if that leaves nothing to drop.
+    #[inline]
+    pub(super) fn take_all(&mut self) -> Option<Option<Parting>> {
+        self.others.is_none().then(|| self.first.take())
     }
 }
 

@@ -5,6 +5,7 @@ use super::holdings::Holdings;
 use super::{Role, Scope, Scoped};
 use crate::sync::Mutex;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 /// Lends the current scope, and the transactions that the caller is inside.
@@ -43,7 +44,11 @@ impl Lent {
     /// A stand-in for the lent scope. Dropping it ends nothing.
     pub fn scope(&self) -> Scope {
         let context = self.0.clone().map(|(holdings, frames)| Context::guest(holdings, frames));
-        Scope { context, nesting: Nesting::default(), role: Role::Guest }
+        Scope {
+            context: ManuallyDrop::new(context),
+            nesting: Nesting::default(),
+            role: Role::Guest,
+        }
     }
 }
 

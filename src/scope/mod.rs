@@ -12,8 +12,10 @@ pub use future::{Scoped, isolated, scope};
 pub use lend::{Lent, lend};
 pub use spawn::{spawn, watch};
 
-use context::{Context, Nesting};
+use context::{Context, Frames, Installed, Joined, Nesting};
 use std::fmt;
+use std::mem::ManuallyDrop;
+use tokio::task;
 
 /// An owner of connections, for code that [`scope`] does not fit: a hand-written future, an
 /// actor's state, or a blocking thread.
@@ -23,7 +25,8 @@ use std::fmt;
 #[derive(Default)]
 pub struct Scope {
     /// `None` until it is first entered, and for as long as it only joins another scope.
-    context: Option<Context>,
+    /// `end` empties it, so that the usual drop is one comparison.
+    context: ManuallyDrop<Option<Context>>,
     nesting: Nesting,
     role: Role,
 }
@@ -37,34 +40,64 @@ enum Role {
     Guest,
 }
 
+/// Keeps a scope current until it is dropped.
+enum Visit<'a> {
+    Installed(Installed<'a>),
+    Joined { _outer: Option<Joined<'a>> },
+}
+
+impl Visit<'_> {
+    #[inline]
+    fn finish(self) {
+        if let Self::Installed(installed) = self {
+            installed.finish();
+        }
+    }
+}
+
 impl Scope {
     /// A scope that joins the one it is entered in, and owns connections if there is none.
+    #[inline]
     pub fn new() -> Self {
         Self::default()
     }
 
     /// A scope that has connections of its own wherever it is entered.
     pub fn isolated() -> Self {
-        Self { context: None, nesting: Nesting::default(), role: Role::Isolated }
+        Self { context: ManuallyDrop::new(None), nesting: Nesting::default(), role: Role::Isolated }
     }
 
     /// Runs `f` with this as the current scope.
     #[inline]
     pub fn enter<R>(&mut self, f: impl FnOnce() -> R) -> R {
-        let task = tokio::task::try_id();
-        if self.context.is_none()
-            && self.role != Role::Isolated
-            && let Some(_joined) = self.nesting.join(task)
-        {
-            return f();
-        }
-        match &mut self.context {
-            Some(context) => context.move_to(task, self.role != Role::Guest),
-            None if self.role == Role::Guest => return f(),
-            None => self.context = Some(Context::new(task, self.role == Role::Isolated)),
-        }
-        let _installed = context::install(&mut self.context);
+        let _visit = self.visit();
         f()
+    }
+
+    #[inline]
+    fn visit(&mut self) -> Visit<'_> {
+        let task = task::try_id();
+        match &mut *self.context {
+            Some(context) => context.move_to(task, self.role != Role::Guest),
+            None if self.role == Role::Joining && context::begin(task) => {
+                return Visit::Installed(Installed::begun(&mut self.context));
+            }
+            None => return self.visit_within(task),
+        }
+        Visit::Installed(context::install(&mut self.context))
+    }
+
+    /// Enters a scope that has no state yet, where there may be another around it.
+    fn visit_within(&mut self, task: Option<task::Id>) -> Visit<'_> {
+        *self.context = Some(match self.role {
+            Role::Isolated => Context::isolated(task),
+            role => match self.nesting.join(task) {
+                // The thread's scope is another task's.
+                None if role == Role::Joining => Context::new(task, Frames::default()),
+                outer => return Visit::Joined { _outer: outer },
+            },
+        });
+        Visit::Installed(context::install(&mut self.context))
     }
 
     /// Runs a future or a stream in this scope, which ends when that does.
@@ -79,10 +112,16 @@ impl Scope {
 
     #[inline]
     fn end(&mut self) {
-        if self.role != Role::Guest
-            && let Some(context) = &mut self.context
-        {
-            context.end();
+        #[inline(never)]
+        fn end_context(context: &mut Option<Context>, role: Role) {
+            if let Some(mut context) = context.take()
+                && role != Role::Guest
+            {
+                context.end();
+            }
+        }
+        if self.context.is_some() {
+            end_context(&mut self.context, self.role);
         }
     }
 }
