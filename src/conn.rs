@@ -46,35 +46,40 @@ pub(crate) enum Taker {
 
 impl<D: Driver> Conn<D> {
     #[inline]
-    pub(crate) async fn check_out(
+    #[expect(clippy::manual_async_fn, reason = "an `async fn` keeps its arguments twice")]
+    pub(crate) fn check_out(
         shared: &Arc<Shared<D>>,
         site: Site,
         taker: Taker,
-    ) -> Result<Self, Error> {
-        if budget::is_due() {
-            budget::cooperate().await;
-        }
-        let loan = match checkout::find(shared.id, site, taker == Taker::User) {
-            Found::Loan(loan) => loan,
-            Found::Nothing(who) => checkout::first_use(shared, who).await?,
-            Found::Frame(frame) => {
-                let loan = Loan::downcast(frame.loan()?).ok_or_else(|| frame.ended())?;
-                return Ok(Self { loan, frame: Some(frame) });
+    ) -> impl Future<Output = Result<Self, Error>> + Send {
+        async move {
+            if budget::is_due() {
+                budget::cooperate().await;
             }
-            Found::NoScope if shared.config.require_scope && taker == Taker::User => {
-                return Err(no_scope(shared, site));
-            }
-            Found::NoScope => {
-                let who = Who::unscoped(site);
-                let loan = open_loan(shared, alone(shared, who).await?);
-                // This future may have moved to another task while it waited.
-                if task::try_id() != who.task {
-                    loan.moved_to(task::try_id());
+            let loan = match checkout::find(shared, site, taker == Taker::User) {
+                Found::Loan(loan) => loan,
+                Found::Frame(frame) => return Self::inside(frame),
+                Found::Nothing(ref mut unserved) => checkout::wait(shared, unserved).await?,
+                Found::NoScope if shared.config.require_scope && taker == Taker::User => {
+                    return Err(no_scope(shared, site));
                 }
-                loan
-            }
-        };
-        Ok(Self { loan, frame: None })
+                Found::NoScope => {
+                    let who = Who::unscoped(site);
+                    let loan = open_loan(shared, alone(shared, who).await?);
+                    // This future may have moved to another task while it waited.
+                    if task::try_id() != who.task {
+                        loan.moved_to(task::try_id());
+                    }
+                    loan
+                }
+            };
+            Ok(Self { loan, frame: None })
+        }
+    }
+
+    fn inside(frame: Arc<Frame>) -> Result<Self, Error> {
+        let loan = Loan::downcast(frame.loan()?).ok_or_else(|| frame.ended())?;
+        Ok(Self { loan, frame: Some(frame) })
     }
 
     /// Waits for a turn, and gives exclusive access to the driver's connection.
@@ -92,16 +97,21 @@ impl<D: Driver> Conn<D> {
             if budget::is_due() {
                 budget::cooperate().await;
             }
-            let lease = &self.loan.lease;
-            let is_simple = self.frame.is_none() && !context::has_frames();
-            let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0 };
-            let mut link = match is_simple.then(|| lease.try_take(hold)).flatten() {
+            let mut link = match self.try_lock(site) {
                 Some(link) => link,
                 None => self.wait_for_lock(site).await?,
             };
             link.session.record(Effect::Unknown);
-            Ok(Guard { lease, link: Some(link) })
+            Ok(Guard { lease: &self.loan.lease, link: Some(link) })
         }
+    }
+
+    #[inline]
+    fn try_lock(&self, site: Site) -> Option<Box<Link<D>>> {
+        if self.frame.is_some() || context::has_frames() {
+            return None;
+        }
+        self.loan.lease.try_take(Hold { site, task: None, purpose: Purpose::Lock, depth: 0 })
     }
 
     #[cold]

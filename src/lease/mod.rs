@@ -262,14 +262,22 @@ impl<D: Driver> AnyLoan for Loan<D> {
     fn end(self: Arc<Self>, last_handle: Option<Site>) {
         // With no other handle left, nobody can make one.
         let has_handles = Arc::strong_count(&self) > 1;
-        match self.lease.gate.apply(|turns| turns.end(Ending::ScopeEnded)) {
-            Ended::Token(Some(mut link)) if !has_handles => {
-                // The lease's count and not the pool's, which all threads would fight over.
-                let lease = self.lease.clone();
-                link.spare_loan = Some(self);
-                lease.shared.recycle(link);
+        // Only the link leaves the lock, since copying a whole `Ended` out stalls the processor.
+        let end_tidily = |turns: &mut Turns<LeaseParts<D>>| {
+            turns.resting()?;
+            match turns.end(Ending::ScopeEnded) {
+                Ended::Token(link) => link,
+                Ended::Held(..) | Ended::Already => None,
             }
-            ended => self.end_untidily(ended, has_handles, last_handle),
+        };
+        if !has_handles && let Some(mut link) = self.lease.gate.apply(end_tidily) {
+            // The lease's count and not the pool's, which all threads would fight over.
+            let lease = self.lease.clone();
+            link.spare_loan = Some(self);
+            lease.shared.recycle(link);
+        } else {
+            let ended = self.lease.gate.apply(|turns| turns.end(Ending::ScopeEnded));
+            self.end_untidily(ended, has_handles, last_handle);
         }
     }
 

@@ -302,14 +302,14 @@ impl<P: Parts> Machine<P> {
             self.grant(key, item, waiter, effects);
         } else {
             slot.fresh_until = end_of_life.min(slot.verified + self.ping_after);
-            self.slots.set(key, State::Idle(item));
+            self.slots.shelve(key, item);
             self.idle.push(key);
         }
     }
 
     #[inline]
     fn grant(&mut self, key: u32, item: P::Item, waiter: u32, effects: &mut Effects<P>) {
-        self.slots.set_at(key, State::Granted { item, waiter }, self.now);
+        self.slots.grant(key, item, waiter, self.now);
         self.stir(effects);
         self.line.set(waiter, Wait::Granted(key));
         self.line.at(waiter).wake(effects);

@@ -166,12 +166,18 @@ impl<P: Parts> Slots<P> {
         self.slots[key as usize].set(state, &mut self.counts)
     }
 
-    /// Like `set`, for a state whose age counts from `now`.
+    // These three build the state where it will lie. Passing it to `set` costs a slow copy.
+
     #[inline]
-    pub(crate) fn set_at(&mut self, key: u32, state: State<P>, now: Time) -> Option<P::Item> {
+    pub(crate) fn shelve(&mut self, key: u32, item: P::Item) {
+        self.slots[key as usize].set(State::Idle(item), &mut self.counts);
+    }
+
+    #[inline]
+    pub(crate) fn grant(&mut self, key: u32, item: P::Item, waiter: u32, now: Time) {
         let slot = &mut self.slots[key as usize];
         slot.since = now;
-        slot.set(state, &mut self.counts)
+        slot.set(State::Granted { item, waiter }, &mut self.counts);
     }
 
     /// Hands out a slot's connection under a new stamp.

@@ -4,7 +4,7 @@ use super::context;
 use super::holdings::{Entry, Holdings, bit};
 use crate::driver::Driver;
 use crate::error::{Error, ErrorKind};
-use crate::handoff::first_use::{self, Borrower, Claim};
+use crate::handoff::first_use::{self, Borrower, Claim, Dead};
 use crate::lease::checkout::{link_of, open_loan};
 use crate::lease::frame::{Frame, Kind};
 use crate::lease::{AnyLoan, Loan};
@@ -13,70 +13,88 @@ use crate::machine::line::WaiterId;
 use crate::report::{Line, Site};
 use crate::runtime::meter::Stopwatch;
 use crate::runtime::shared::{PoolParts, Shared};
-use crate::runtime::who::Who;
+use crate::runtime::who::{Origin, Who};
 use std::sync::Arc;
 use tokio::task;
 
 pub(crate) enum Found<D: Driver> {
     Loan(Arc<Loan<D>>),
     Frame(Arc<Frame>),
-    /// The scope has no connection of this pool yet.
-    Nothing(Who),
+    /// The scope has no connection of this pool, and must [`wait`] for one.
+    Nothing(Unserved<D>),
     NoScope,
 }
 
+/// A checkout that no idle connection could serve.
+pub(crate) struct Unserved<D: Driver> {
+    who: Who,
+    dead: Dead<Arc<Shared<D>>>,
+    started: Stopwatch,
+}
+
+/// The scope's connection, which it checks out if that needs no waiting.
+///
 /// `is_handle` says that the user will get a `Conn`, which could leak.
 #[inline]
-pub(crate) fn find<D: Driver>(pool: u64, site: Site, is_handle: bool) -> Found<D> {
+pub(crate) fn find<D: Driver>(shared: &Arc<Shared<D>>, site: Site, is_handle: bool) -> Found<D> {
+    if let Some(frame) = context::frame(shared.id) {
+        return Found::Frame(frame);
+    }
     let found = context::with(|context| {
-        if let Some(frame) = context.frames.of(pool) {
-            return Found::Frame(frame.clone());
-        }
         context.holdings(|holdings| {
-            let who = Who { site, task: holdings.task, origin: holdings.origin };
-            let entry = holdings.touch(pool);
+            let entry = holdings.touch(shared.id);
             if is_handle {
                 entry.last_handle = Some(site);
             }
-            match &entry.claim {
-                Claim::Held(loan) => {
-                    Loan::downcast(loan.clone()).map_or(Found::Nothing(who), Found::Loan)
-                }
-                Claim::Vacant | Claim::Asking(_) => Found::Nothing(who),
-            }
+            (held(entry), holdings.task, holdings.origin)
         })
     });
-    found.unwrap_or(Found::NoScope)
+    match found {
+        Some((Some(loan), ..)) => Found::Loan(loan),
+        Some((None, task, origin)) => take_idle(shared, site, task, origin),
+        None => Found::NoScope,
+    }
+}
+
+/// Takes the parts of a `Who`, which travel in registers.
+fn take_idle<D: Driver>(
+    shared: &Arc<Shared<D>>,
+    site: Site,
+    task: Option<task::Id>,
+    origin: Origin,
+) -> Found<D> {
+    let (who, started) = (Who { site, task, origin }, Stopwatch::start());
+    match first_use::try_now(shared, &CurrentScope { shared, who: &who }) {
+        Ok(loan) => {
+            shared.events.meter.waited(&started);
+            Found::Loan(loan)
+        }
+        Err(dead) => Found::Nothing(Unserved { who, dead, started }),
+    }
 }
 
 /// Checks out for the current scope, sharing the wait with any of its branches that also ask.
 #[inline]
-pub(crate) async fn first_use<D: Driver>(
+pub(crate) async fn wait<D: Driver>(
     shared: &Arc<Shared<D>>,
-    who: Who,
+    unserved: &mut Unserved<D>,
 ) -> Result<Arc<Loan<D>>, Error> {
-    let (scope, started) = (CurrentScope { shared, who }, Stopwatch::start());
-    let loan = match first_use::try_now(shared, &scope) {
-        Ok(loan) => loan,
-        Err(dead) => {
-            let (loan, rank) = first_use::wait(shared, &scope, dead)
-                .await
-                .map_err(|refusal| shared.refusal(refusal))?;
-            let (task, mut seen) = scope.pass(rank, None);
-            // The scope may have moved to another task while it waited.
-            if task != scope.who.task {
-                loan.moved_to(task);
-            }
-            // The branches were woken together, and `join!` polls them in rotation. Each lets the
-            // earlier ones go first, for as long as those are seen to move.
-            while seen.is_some() {
-                Box::pin(task::yield_now()).await;
-                seen = scope.pass(rank, seen).1;
-            }
-            loan
-        }
-    };
-    shared.events.meter.waited(&started);
+    let scope = CurrentScope { shared, who: &unserved.who };
+    let (loan, rank) = first_use::wait(shared, &scope, unserved.dead.take())
+        .await
+        .map_err(|refusal| shared.refusal(refusal))?;
+    let (task, mut seen) = scope.pass(rank, None);
+    // The scope may have moved to another task while it waited.
+    if task != scope.who.task {
+        loan.moved_to(task);
+    }
+    // The branches were woken together, and `join!` polls them in rotation. Each lets the earlier
+    // ones go first, for as long as those are seen to move.
+    while seen.is_some() {
+        Box::pin(task::yield_now()).await;
+        seen = scope.pass(rank, seen).1;
+    }
+    shared.events.meter.waited(&unserved.started);
     Ok(loan)
 }
 
@@ -126,6 +144,7 @@ pub(crate) fn forget<D: Driver>(loan: &Arc<Loan<D>>) {
     });
 }
 
+#[inline]
 fn held<D: Driver>(entry: &Entry) -> Option<Arc<Loan<D>>> {
     match &entry.claim {
         Claim::Held(loan) => Loan::downcast(loan.clone()),
@@ -146,19 +165,19 @@ fn with_entry<R>(pool: u64, f: impl FnOnce(&mut Entry) -> R) -> Option<R> {
 
 struct CurrentScope<'a, D: Driver> {
     shared: &'a Arc<Shared<D>>,
-    who: Who,
+    who: &'a Who,
 }
 
 impl<D: Driver> CurrentScope<'_, D> {
     /// Counts this branch as gone on, or returns the count for it to wait on. Either way, it first
     /// returns the task that the scope is in.
     #[inline]
-    fn pass(&self, rank: usize, seen: Option<u32>) -> (Option<task::Id>, Option<u32>) {
+    fn pass(&self, rank: usize, seen: Option<usize>) -> (Option<task::Id>, Option<usize>) {
         let passed = with_holdings(|holdings| {
             let task = holdings.task;
             let entry = holdings.entry(self.shared.id);
-            let must_wait = (entry.served as usize) < rank && seen != Some(entry.served);
-            entry.served += u32::from(!must_wait);
+            let must_wait = entry.served < rank && seen != Some(entry.served);
+            entry.served += usize::from(!must_wait);
             (task, must_wait.then_some(entry.served))
         });
         passed.unwrap_or((self.who.task, None))
@@ -170,7 +189,7 @@ impl<D: Driver> Borrower<Arc<Shared<D>>> for CurrentScope<'_, D> {
 
     #[inline]
     fn who(&self) -> Who {
-        self.who
+        *self.who
     }
 
     fn claim(&self) -> Result<Claim<Self::Loan>, Error> {

@@ -79,14 +79,15 @@ impl Context {
     /// `f` must not drop a loan, which could run foreign code.
     #[inline]
     pub(super) fn holdings<R>(&mut self, f: impl FnOnce(&mut Holdings) -> R) -> R {
-        #[cold]
-        fn locked<R>(holdings: &Mutex<Holdings>, f: impl FnOnce(&mut Holdings) -> R) -> R {
-            f(&mut holdings.lock())
-        }
-        match &mut self.store {
-            Store::Own(holdings) => f(holdings),
-            Store::Shared(holdings) => locked(holdings, f),
-        }
+        let mut guard;
+        f(match &mut self.store {
+            Store::Own(holdings) => holdings,
+            Store::Shared(holdings) => {
+                std::hint::cold_path();
+                guard = holdings.lock();
+                &mut guard
+            }
+        })
     }
 
     pub(super) fn share(&mut self) -> Arc<Mutex<Holdings>> {
@@ -235,6 +236,8 @@ pub(super) struct Joined<'a> {
 }
 
 impl Nesting {
+    pub(super) const NEW: Self = Self { barred: 0, uses_seen: 0 };
+
     #[inline]
     pub(super) fn join(&mut self, task: Option<task::Id>) -> Option<Joined<'_>> {
         let outer_barred = with_current(|current| {

@@ -16,7 +16,7 @@ use std::task::{Context, Poll, ready};
 /// [`lend`](crate::lend).
 #[inline]
 pub fn scope<T>(inner: T) -> Scoped<T> {
-    Scope::new().run(inner)
+    const { Scope::new_const() }.run(inner)
 }
 
 /// Like [`scope`], but with connections of its own even inside another scope or a transaction.

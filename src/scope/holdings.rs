@@ -16,7 +16,7 @@ pub(super) struct Entry {
     /// The value of `Holdings::uses` when this pool was last asked for.
     last_use: u64,
     /// How many of the branches that shared the latest wait have gone on.
-    pub(super) served: u32,
+    pub(super) served: usize,
 }
 
 /// A loan that its scope has let go of, and where the latest `Conn` was taken.

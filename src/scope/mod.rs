@@ -62,6 +62,11 @@ impl Scope {
         Self::default()
     }
 
+    /// As a constant, it is written straight into its future.
+    const fn new_const() -> Self {
+        Self { context: ManuallyDrop::new(None), nesting: Nesting::NEW, role: Role::Joining }
+    }
+
     /// A scope that has connections of its own wherever it is entered.
     pub fn isolated() -> Self {
         Self { context: ManuallyDrop::new(None), nesting: Nesting::default(), role: Role::Isolated }
@@ -101,6 +106,7 @@ impl Scope {
     }
 
     /// Runs a future or a stream in this scope, which ends when that does.
+    #[inline]
     pub fn run<T>(self, inner: T) -> Scoped<T> {
         Scoped::new(self, inner)
     }
