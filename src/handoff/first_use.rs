@@ -138,7 +138,7 @@ fn join_or_enter<'a, H: Host, B: Borrower<H>>(
             discard(host, dead);
             Ok(Entry::Queued(ticket))
         }
-        None => queue::enter(host, borrower.who(), dead.map(|dead| *dead), waker),
+        None => queue::enter(host, borrower.who(), dead, waker),
     }
 }
 

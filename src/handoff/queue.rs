@@ -44,6 +44,7 @@ pub(crate) trait Host: Sized {
     }
 
     /// Like `apply`, for an event that needs the exact time.
+    #[inline(always)]
     fn apply_now<R>(
         &self,
         event: impl FnOnce(&mut Machine<Self::Parts>, &mut Effects<Self::Parts>) -> R,
@@ -118,17 +119,20 @@ pub(crate) fn try_take<H: Host>(host: &H, who: Who<H>) -> Option<Grant<H::Parts>
 }
 
 /// Takes a connection or joins the line. A caller that was lent a `dead` one keeps its place.
+#[inline(always)]
 pub(crate) fn enter<'a, H: Host>(
     host: &'a H,
     who: Who<H>,
-    dead: Option<Grant<H::Parts>>,
+    dead: Option<Box<Grant<H::Parts>>>,
     waker: &Waker,
 ) -> Result<Entry<'a, H>, Refusal<Failure<H>>> {
     let waker = waker.clone();
     let place: Option<Place> = dead.as_ref().map(|grant| grant.place);
+    // Unboxed first, so that nothing is freed under the lock.
+    let dead = dead.map(|dead| (dead.stamp, dead.item));
     let asked = host.apply_now(|machine, effects| {
-        if let Some(dead) = dead {
-            machine.give_back(dead.stamp, dead.item, Condition::Broken, effects);
+        if let Some((stamp, item)) = dead {
+            machine.give_back(stamp, item, Condition::Broken, effects);
         }
         machine.ask(who, place, waker, effects)
     });
@@ -169,6 +173,7 @@ impl<'a, H: Host> Ticket<'a, H> {
         Some(Self { host, id, member, stage: Stage::Waiting })
     }
 
+    #[inline(always)]
     fn poll_with(&self, mut waker: Option<Waker>) -> Polled<H::Parts> {
         self.host.apply(|machine, effects| machine.poll(self.id, self.member, &mut waker, effects))
     }
@@ -178,21 +183,23 @@ impl<H: Host> Future for Ticket<'_, H> {
     /// `None` means that another member took the connection.
     type Output = Result<Option<Grant<H::Parts>>, Failure<H>>;
 
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         if self.stage == Stage::JustQueued {
             self.stage = Stage::Waiting;
             return Poll::Pending;
         }
         // Most polls follow a grant, and need not pay for a clone of the waker.
-        let polled = match self.poll_with(None) {
-            Polled::Pending => self.poll_with(Some(cx.waker().clone())),
-            answer => answer,
-        };
-        let output = match polled {
-            Polled::Pending => return Poll::Pending,
-            Polled::Served(grant) => Ok(Some(grant)),
-            Polled::Gone => Ok(None),
-            Polled::Failed(failure) => Err(failure),
+        let mut waker = None;
+        let output = loop {
+            let is_last = waker.is_some();
+            match self.poll_with(waker) {
+                Polled::Pending if is_last => return Poll::Pending,
+                Polled::Pending => waker = Some(cx.waker().clone()),
+                Polled::Served(grant) => break Ok(Some(grant)),
+                Polled::Gone => break Ok(None),
+                Polled::Failed(failure) => break Err(failure),
+            }
         };
         self.stage = Stage::Done;
         Poll::Ready(output)

@@ -117,6 +117,7 @@ impl<P: Parts> Machine<P> {
     }
 
     /// Serves the caller or queues it: at the back, or at the `place` that it held before.
+    #[inline(always)]
     pub(crate) fn ask(
         &mut self,
         who: P::Who,
@@ -149,6 +150,7 @@ impl<P: Parts> Machine<P> {
     }
 
     /// Any answer but `Pending` ends the membership. `Pending` keeps the waker, if there is one.
+    #[inline(always)]
     pub(crate) fn poll(
         &mut self,
         id: WaiterId,
@@ -180,7 +182,7 @@ impl<P: Parts> Machine<P> {
             &Wait::Granted(slot) => {
                 let (who, place) = (waiter.who, waiter.place());
                 waiter.set_waker(member, None, effects);
-                self.line.remove(key, effects);
+                self.line.remove_granted(key, effects);
                 self.stir(effects);
                 self.lend(slot, who, place).map_or(Polled::Gone, Polled::Served)
             }
@@ -329,6 +331,7 @@ impl<P: Parts> Machine<P> {
         }
     }
 
+    #[cold]
     fn revive(&mut self, key: u32, effects: &mut Effects<P>) {
         if let Some(closed) = &self.closed {
             return self.line.set(key, Wait::Failed(closed.clone()));

@@ -20,9 +20,16 @@ pub(crate) struct Place {
 /// Names one waiter. The slab reuses keys, so the rank tells a stale name from a live one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct WaiterId {
-    key: u32,
-    round: u16,
+    /// The round above the key. As two words, an id travels in registers.
+    spot: u64,
     order: u64,
+}
+
+impl WaiterId {
+    #[inline]
+    fn new(key: u32, round: u16, order: u64) -> Self {
+        Self { spot: u64::from(round) << 32 | u64::from(key), order }
+    }
 }
 
 pub(crate) enum Wait<F> {
@@ -134,13 +141,14 @@ impl<P: Parts> Line<P> {
             other_wakers: None,
         }) as u32;
         self.link(key);
-        WaiterId { key, round, order }
+        WaiterId::new(key, round, order)
     }
 
     #[inline]
     pub(crate) fn find(&self, id: WaiterId) -> Option<u32> {
-        let waiter = self.waiters.get(id.key as usize)?;
-        (waiter.order == id.order && waiter.round == id.round).then_some(id.key)
+        let key = id.spot as u32;
+        let waiter = self.waiters.get(key as usize)?;
+        (WaiterId::new(key, waiter.round, waiter.order) == id).then_some(key)
     }
 
     #[inline]
@@ -187,6 +195,13 @@ impl<P: Parts> Line<P> {
         let mut waiter = self.waiters.remove(key as usize);
         waiter.wake(effects);
         waiter.state
+    }
+
+    /// Like `remove`, for a waiter that is off the list and whose state has nothing to drop.
+    #[inline]
+    pub(crate) fn remove_granted(&mut self, key: u32, effects: &mut Effects<P>) {
+        self.at(key).wake(effects);
+        self.waiters.try_remove(key as usize);
     }
 
     pub(crate) fn shrink(&mut self) {

@@ -11,6 +11,8 @@ pub(crate) struct Stamp {
     serial: u64,
 }
 
+// A tag of a whole word keeps the fields aligned, and so cheap to move.
+#[repr(u64)]
 pub(crate) enum State<P: Parts> {
     Connecting,
     Idle(P::Item),

@@ -79,5 +79,5 @@ pub(crate) async fn cooperate() {
 }
 
 fn with_deferred<R>(f: impl FnOnce(&mut Deferred) -> R) -> Option<R> {
-    context::with(|context| context.holdings(|holdings| f(&mut holdings.deferred)))
+    context::with_holdings(|holdings| f(&mut holdings.deferred))
 }

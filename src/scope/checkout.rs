@@ -40,14 +40,12 @@ pub(crate) fn find<D: Driver>(shared: &Arc<Shared<D>>, site: Site, is_handle: bo
     if let Some(frame) = context::frame(shared.id) {
         return Found::Frame(frame);
     }
-    let found = context::with(|context| {
-        context.holdings(|holdings| {
-            let entry = holdings.touch(shared.id);
-            if is_handle {
-                entry.last_handle = Some(site);
-            }
-            (held(entry), holdings.task, holdings.origin)
-        })
+    let found = context::with_holdings(|holdings| {
+        let entry = holdings.touch(shared.id);
+        if is_handle {
+            entry.last_handle = Some(site);
+        }
+        (held(entry), holdings.task, holdings.origin)
     });
     match found {
         Some((Some(loan), ..)) => Found::Loan(loan),
@@ -155,7 +153,7 @@ fn held<D: Driver>(entry: &Entry) -> Option<Arc<Loan<D>>> {
 /// `None` if there is no scope, or its owner has ended.
 #[inline]
 fn with_holdings<R>(f: impl FnOnce(&mut Holdings) -> R) -> Option<R> {
-    context::with(|context| context.holdings(|holdings| (!holdings.is_ended).then(|| f(holdings))))?
+    context::with_holdings(|holdings| (!holdings.is_ended).then(|| f(holdings)))?
 }
 
 #[inline]
@@ -192,10 +190,12 @@ impl<D: Driver> Borrower<Arc<Shared<D>>> for CurrentScope<'_, D> {
         *self.who
     }
 
+    #[inline]
     fn claim(&self) -> Result<Claim<Self::Loan>, Error> {
         let claim = with_entry(self.shared.id, |entry| match entry.claim {
+            Claim::Vacant => Claim::Vacant,
             Claim::Asking(id) => Claim::Asking(id),
-            _ => held(entry).map_or(Claim::Vacant, Claim::Held),
+            Claim::Held(_) => held(entry).map_or(Claim::Vacant, Claim::Held),
         });
         let site = Line(self.who.site);
         claim.ok_or_else(|| {

@@ -77,7 +77,7 @@ impl Context {
     }
 
     /// `f` must not drop a loan, which could run foreign code.
-    #[inline]
+    #[inline(always)]
     pub(super) fn holdings<R>(&mut self, f: impl FnOnce(&mut Holdings) -> R) -> R {
         let mut guard;
         f(match &mut self.store {
@@ -130,6 +130,19 @@ pub(super) fn with<R>(f: impl FnOnce(&mut Context) -> R) -> Option<R> {
     with_current(|current| {
         current.borrow_mut().as_mut().filter(|context| context.task == task::try_id()).map(f)
     })
+}
+
+/// Like [`with`], for the scope's holdings. Inlined, so that the result need not pass through memory.
+#[inline(always)]
+pub(super) fn with_holdings<R>(f: impl FnOnce(&mut Holdings) -> R) -> Option<R> {
+    let task = task::try_id();
+    with_current(
+        #[inline(always)]
+        |current| {
+            let mut current = current.borrow_mut();
+            Some(current.as_mut().filter(|context| context.task == task)?.holdings(f))
+        },
+    )
 }
 
 /// The innermost transaction of a pool that the caller is inside.
