@@ -28,7 +28,7 @@ pub(crate) trait Host: Sized {
         event: impl FnOnce(&mut Machine<Self::Parts>, &mut Effects<Self::Parts>) -> R,
     ) -> R {
         let mut effects = Effects::new();
-        let mut machine = self.queue().machine.lock();
+        let mut machine = self.queue().machine.0.lock();
         if machine.is_dozing() {
             machine.advance(self.now());
         }
@@ -79,20 +79,24 @@ fn perform<H: Host>(host: &H, effects: &mut Effects<H::Parts>) {
     }
 }
 
+/// On cache lines of its own, so that writing it does not slow those who read its neighbours.
+#[repr(align(128))]
+struct Apart<T>(T);
+
 pub(crate) struct Queue<P: Parts> {
-    machine: Mutex<Machine<P>>,
+    machine: Apart<Mutex<Machine<P>>>,
     /// Whether the last caller had to wait. Only a hint, to spare the next one a futile attempt.
     crowded: AtomicBool,
 }
 
 impl<P: Parts> Queue<P> {
     pub(crate) fn new(limits: Limits) -> Self {
-        Self { machine: Mutex::new(Machine::new(limits)), crowded: AtomicBool::new(false) }
+        Self { machine: Apart(Mutex::new(Machine::new(limits))), crowded: AtomicBool::new(false) }
     }
 
     /// Looks without reading the clock, for a caller whose runtime may keep another time.
     pub(crate) fn peek<R>(&self, look: impl FnOnce(&Machine<P>) -> R) -> R {
-        look(&self.machine.lock())
+        look(&self.machine.0.lock())
     }
 }
 
