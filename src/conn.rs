@@ -16,7 +16,9 @@ use crate::runtime::who::Who;
 use crate::scope::budget;
 use crate::scope::checkout::{self, Found};
 use crate::scope::context;
+use crate::scope::eager::eager;
 use std::fmt;
+use std::ops::ControlFlow::{Break, Continue};
 use std::ops::{Deref, DerefMut};
 use std::panic::Location;
 use std::sync::Arc;
@@ -46,35 +48,51 @@ pub(crate) enum Taker {
 
 impl<D: Driver> Conn<D> {
     #[inline]
-    #[expect(clippy::manual_async_fn, reason = "an `async fn` keeps its arguments twice")]
     pub(crate) fn check_out(
         shared: &Arc<Shared<D>>,
         site: Site,
         taker: Taker,
     ) -> impl Future<Output = Result<Self, Error>> + Send {
-        async move {
-            if budget::is_due() {
-                budget::cooperate().await;
+        eager(move || {
+            match (!budget::is_due()).then(|| checkout::find(shared, site, taker == Taker::User)) {
+                Some(Found::Loan(loan)) => Break(Ok(Self { loan, frame: None })),
+                found => Continue(Self::wait_for_loan(shared, site, taker, found)),
             }
-            let loan = match checkout::find(shared, site, taker == Taker::User) {
-                Found::Loan(loan) => loan,
-                Found::Frame(frame) => return Self::inside(frame),
-                Found::Nothing(ref mut unserved) => checkout::wait(shared, unserved).await?,
-                Found::NoScope if shared.config.require_scope && taker == Taker::User => {
-                    return Err(no_scope(shared, site));
+        })
+    }
+
+    /// `found` is `None` if the caller must yield before it looks.
+    async fn wait_for_loan(
+        shared: &Arc<Shared<D>>,
+        site: Site,
+        taker: Taker,
+        found: Option<Found<D>>,
+    ) -> Result<Self, Error> {
+        let mut found = match found {
+            Some(found) => found,
+            None => {
+                budget::cooperate().await;
+                checkout::find(shared, site, taker == Taker::User)
+            }
+        };
+        let loan = match found {
+            Found::Loan(loan) => loan,
+            Found::Frame(frame) => return Self::inside(frame),
+            Found::Nothing(ref mut unserved) => checkout::wait(shared, unserved).await?,
+            Found::NoScope if shared.config.require_scope && taker == Taker::User => {
+                return Err(no_scope(shared, site));
+            }
+            Found::NoScope => {
+                let who = Who::unscoped(site);
+                let loan = open_loan(shared, alone(shared, who).await?);
+                // This future may have moved to another task while it waited.
+                if task::try_id() != who.task {
+                    loan.moved_to(task::try_id());
                 }
-                Found::NoScope => {
-                    let who = Who::unscoped(site);
-                    let loan = open_loan(shared, alone(shared, who).await?);
-                    // This future may have moved to another task while it waited.
-                    if task::try_id() != who.task {
-                        loan.moved_to(task::try_id());
-                    }
-                    loan
-                }
-            };
-            Ok(Self { loan, frame: None })
-        }
+                loan
+            }
+        };
+        Ok(Self { loan, frame: None })
     }
 
     fn inside(frame: Arc<Frame>) -> Result<Self, Error> {
@@ -93,17 +111,27 @@ impl<D: Driver> Conn<D> {
     #[inline]
     pub fn lock(&self) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
         let site = Location::caller();
-        async move {
-            if budget::is_due() {
-                budget::cooperate().await;
+        eager(move || {
+            let is_due = budget::is_due();
+            if !is_due && let Some(link) = self.try_lock(site) {
+                return Break(Ok(self.guard(link)));
             }
-            let mut link = match self.try_lock(site) {
-                Some(link) => link,
-                None => self.wait_for_lock(site).await?,
-            };
-            link.session.record(Effect::Unknown);
-            Ok(Guard { lease: &self.loan.lease, link: Some(link) })
-        }
+            Continue(async move {
+                if is_due {
+                    budget::cooperate().await;
+                    if let Some(link) = self.try_lock(site) {
+                        return Ok(self.guard(link));
+                    }
+                }
+                Ok(self.guard(self.wait_for_lock(site).await?))
+            })
+        })
+    }
+
+    #[inline]
+    fn guard(&self, mut link: Box<Link<D>>) -> Guard<'_, D> {
+        link.session.record(Effect::Unknown);
+        Guard { lease: &self.loan.lease, link: Some(link) }
     }
 
     #[inline]

@@ -35,18 +35,22 @@ pub(crate) struct Unserved<D: Driver> {
 /// The scope's connection, which it checks out if that needs no waiting.
 ///
 /// `is_handle` says that the user will get a `Conn`, which could leak.
-#[inline]
 pub(crate) fn find<D: Driver>(shared: &Arc<Shared<D>>, site: Site, is_handle: bool) -> Found<D> {
-    if let Some(frame) = context::frame(shared.id) {
+    if context::has_frames()
+        && let Some(frame) = context::frame(shared.id)
+    {
         return Found::Frame(frame);
     }
-    let found = context::with_holdings(|holdings| {
-        let entry = holdings.touch(shared.id);
-        if is_handle {
-            entry.last_handle = Some(site);
-        }
-        (held(entry), holdings.task, holdings.origin)
-    });
+    let found = context::with_holdings(
+        #[inline(always)]
+        |holdings| {
+            let entry = holdings.touch(shared.id);
+            if is_handle {
+                entry.last_handle = Some(site);
+            }
+            (held(entry), holdings.task, holdings.origin)
+        },
+    );
     match found {
         Some((Some(loan), ..)) => Found::Loan(loan),
         Some((None, task, origin)) => take_idle(shared, site, task, origin),
@@ -55,6 +59,7 @@ pub(crate) fn find<D: Driver>(shared: &Arc<Shared<D>>, site: Site, is_handle: bo
 }
 
 /// Takes the parts of a `Who`, which travel in registers.
+#[inline(never)]
 fn take_idle<D: Driver>(
     shared: &Arc<Shared<D>>,
     site: Site,

@@ -146,7 +146,7 @@ pub(super) fn with_holdings<R>(f: impl FnOnce(&mut Holdings) -> R) -> Option<R> 
 }
 
 /// The innermost transaction of a pool that the caller is inside.
-#[inline]
+#[inline(never)]
 pub(crate) fn frame(pool: u64) -> Option<Arc<Frame>> {
     with_current(|current| {
         let current = current.borrow();

@@ -3,6 +3,7 @@
 pub(crate) mod budget;
 pub(crate) mod checkout;
 pub(crate) mod context;
+pub(crate) mod eager;
 mod future;
 mod holdings;
 mod lend;
