@@ -1,7 +1,7 @@
 //! One suite that every driver should pass, for authors of drivers.
 //!
 //! Implement [`Probes`] against a real server, and call [`check`] from a test on a tokio runtime
-//! with real time. A [`Transactional`](crate::driver::Transactional) driver also implements
+//! with real time. A [`Transactional`] driver also implements
 //! [`TransactionProbes`] and calls [`check_transactions`]. Later versions may add checks.
 
 mod findings;
