@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 use tokio::runtime::{Builder, Runtime};
+use tokio::task::coop::unconstrained;
 use tokio::task::yield_now;
 
 #[derive(Clone, Copy)]
@@ -35,13 +36,13 @@ macro_rules! every_pool {
 
 pub fn run(report: &mut Report) {
     let runtime = two_workers();
-    let alone = Load { tasks: 1, size: 16, cycles_each: 500_000, yields: false };
+    let alone = Load { tasks: 1, size: 16, cycles_each: 300_000, yields: false };
     for (title, load) in [
         ("Cycle, 1 task", alone),
-        ("Cycle, 2 tasks on 16 connections", Load { tasks: 2, cycles_each: 200_000, ..alone }),
+        ("Cycle, 2 tasks on 16 connections", Load { tasks: 2, cycles_each: 100_000, ..alone }),
         (
             "Cycle with a yield, 64 tasks on 8 connections",
-            Load { tasks: 64, size: 8, cycles_each: 4000, yields: true },
+            Load { tasks: 64, size: 8, cycles_each: 2000, yields: true },
         ),
         (
             "Cycle with a yield, 10,000 tasks on 8 connections",
@@ -155,15 +156,14 @@ fn overtaken<S: Subject>() -> u64 {
 fn allocations<S: Subject>() -> u64 {
     let runtime = one_thread();
     let pool = runtime.block_on(async { S::with_size(8) });
-    let cycles = || {
-        runtime.block_on(async {
-            for _ in 0..1000 {
-                pool.cycle(|| ready(())).await;
-            }
-        });
+    let cycles = || async {
+        for _ in 0..1000 {
+            pool.cycle(|| ready(())).await;
+        }
     };
-    cycles();
-    allocation_counter::measure(cycles).count_total
+    runtime.block_on(cycles());
+    // Unconstrained, because tokio itself allocates when a task first runs out of budget.
+    allocation_counter::measure(|| runtime.block_on(unconstrained(cycles()))).count_total
 }
 
 fn one_thread() -> Runtime {

@@ -17,7 +17,7 @@ use tokio::runtime::{Builder, Runtime};
 const PARTS: [&str; 5] = ["cycles", "waiters", "postgres", "delayed", "recovery"];
 
 fn main() -> ExitCode {
-    let (mut report, mut chart, mut parts) = (Report::new(5), None, Vec::new());
+    let (mut report, mut chart, mut parts) = (Report::new(11), None, Vec::new());
     let mut arguments = std::env::args().skip(1);
     while let Some(argument) = arguments.next() {
         match argument.as_str() {

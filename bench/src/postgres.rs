@@ -16,7 +16,7 @@ use tokio::runtime::Runtime;
 const SIZE: usize = 8;
 const ROWS: i32 = 10_000;
 const READ: &str = "SELECT cents FROM accounts WHERE id = $1";
-const ROUND: Duration = Duration::from_millis(600);
+const ROUND: Duration = Duration::from_millis(300);
 const PAUSE: Duration = Duration::from_millis(2);
 
 type Ours = scopepool::Pool<Postgres>;
@@ -207,7 +207,7 @@ where
 {
     let task = move |pool: P| async move {
         let mut latencies = Vec::new();
-        for _ in 0..200 {
+        for _ in 0..80 {
             tokio::time::sleep(PAUSE).await;
             let start = Instant::now();
             request(pool.clone()).await;
