@@ -31,6 +31,13 @@
 //! | Run transactions | [`Pool::transaction`], [`Pool::sandbox`] |
 //! | See inside | [`Pool::snapshot`], [`Builder::on_report`] |
 //! | Pool something else | [`Driver`] |
+//!
+//! # Features
+//!
+//! Only `macros` is on by default. The modules `postgres`, `sqlite`, `mysql`, `sqlx`, `diesel`,
+//! `redis`, `tower`, `actix`, `ractor`, `kameo` and `conformance` each need the feature of that name.
+//! `rustls` adds TLS, `metrics` publishes a pool's figures, and `serde` loads a [`Config`] and
+//! serializes a [`Snapshot`].
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 #![cfg_attr(docsrs, feature(doc_cfg))]

@@ -14,6 +14,8 @@ pub mod postgres;
 mod postgres_rules;
 #[cfg(feature = "redis")]
 pub mod redis;
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+mod rows;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite", feature = "sqlx"))]
 mod sql;
 #[cfg(feature = "sqlite")]

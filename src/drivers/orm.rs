@@ -5,8 +5,8 @@ use super::postgres_rules;
 use super::sql::Reading;
 use crate::driver::Fault;
 use crate::{Error, ErrorKind};
+use parking_lot::Mutex;
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
 
 /// What the pool needs to know of a library's error, and the error until its caller takes it.
 pub(super) struct Failure<E> {
@@ -50,7 +50,7 @@ impl<E> Failure<E> {
         if !matches!(reported.kind(), Statement | Conflict | ReadOnly | Disconnected) {
             return None;
         }
-        self.original.lock().unwrap_or_else(PoisonError::into_inner).take().map(|error| *error)
+        self.original.lock().take().map(|error| *error)
     }
 }
 

@@ -41,10 +41,11 @@ pub use ::actix;
 use super::in_scope::InScope;
 use crate::Scope;
 use actix::{Actor, ActorFuture};
+use parking_lot::Mutex;
 use pin_project::pin_project;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 /// Runs an [`ActorFuture`] in a scope, as [`scope`](crate::scope) does a plain future.
@@ -84,7 +85,7 @@ impl ActorScope {
     ///
     /// Cancelling one rolls back a transaction that it began, and does not end the scope.
     pub fn run<A: Actor, F: ActorFuture<A>>(&self, future: F) -> ScopedActorFuture<F> {
-        let lent = self.0.lock().unwrap_or_else(PoisonError::into_inner).lend();
+        let lent = self.0.lock().lend();
         let future = InScope::new(Some(lent.scope()), future);
         ScopedActorFuture { future, owner: Some(self.0.clone()) }
     }

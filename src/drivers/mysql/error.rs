@@ -2,6 +2,7 @@
 
 use crate::BoxError;
 use crate::driver::Fault;
+use crate::drivers::rows::RowCount;
 use mysql_async::{DriverError, IoError, ServerError};
 use std::error::Error;
 use std::{fmt, io};
@@ -31,7 +32,7 @@ pub(super) enum Cause {
     Connect(mysql_async::Error),
     Commit(mysql_async::Error),
     Credentials(BoxError),
-    RowCount { expected: &'static str, found: u64 },
+    RowCount(RowCount),
     NotAnInteger,
     OutOfStep,
     CannotReset(&'static str),
@@ -74,7 +75,7 @@ impl MySqlError {
             Cause::Client(Server(error)) => server_fault(error, is_writer),
             Cause::Client(Io(_)) | Cause::OutOfStep => Fault::Disconnected,
             // mysql_async closes the connection after any that is not, and the pool sees that.
-            Cause::Client(_) | Cause::RowCount { .. } | Cause::NotAnInteger => Fault::Harmless,
+            Cause::Client(_) | Cause::RowCount(_) | Cause::NotAnInteger => Fault::Harmless,
             Cause::Connect(error) if is_permanent(error) => Fault::Rejected,
             // Only these two prove that the server rolled back.
             Cause::Commit(Server(error)) if CONFLICTS.contains(&error.code) => Fault::Conflict,
@@ -159,9 +160,7 @@ impl fmt::Display for MySqlError {
         match &self.0 {
             Cause::Client(error) | Cause::Connect(error) | Cause::Commit(error) => error.fmt(f),
             Cause::Credentials(error) => write!(f, "the credentials hook failed: {error}"),
-            Cause::RowCount { expected, found } => {
-                write!(f, "expected {expected}, and the query returned {found} rows")
-            }
+            Cause::RowCount(count) => count.fmt(f),
             Cause::NotAnInteger => f.write_str("the query did not return an integer"),
             Cause::OutOfStep => f.write_str("an earlier request on it was never answered"),
             Cause::CannotReset(why) => write!(f, "the session cannot be reset: {why}"),

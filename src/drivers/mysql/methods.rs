@@ -1,8 +1,10 @@
 //! The statement methods, the same on a pool and on a handle.
 
-use super::statement::{self, Answer, Keep};
-use super::{MySql, MySqlError};
+use super::MySql;
+use super::error::Cause;
+use super::statement::{self, Answer};
 use crate::driver::Operation;
+use crate::drivers::rows::{Keep, RowCount};
 use crate::drivers::sql::{Dialect, inspect};
 use crate::{Conn, Error, Pool};
 use mysql_async::{Params, Row};
@@ -20,19 +22,19 @@ macro_rules! statement_methods {
             /// Runs a statement and returns its rows. Of several results, it returns the first.
             #[track_caller]
             pub fn query<P: Into<Params>>(&self, sql: &str, params: P) -> impl Future<Output = Result<Vec<Row>, Error>> + Send + use<P> {
-                self.request(sql).fetch(params.into(), Keep::All, |answer| Ok(answer.rows))
+                self.request(sql).fetch(params.into(), Keep::All, |answer| Ok(answer.rows.kept))
             }
 
             /// Runs a statement that returns exactly one row.
             #[track_caller]
             pub fn query_one<P: Into<Params>>(&self, sql: &str, params: P) -> impl Future<Output = Result<Row, Error>> + Send + use<P> {
-                self.request(sql).fetch(params.into(), Keep::First, Answer::exactly_one)
+                self.request(sql).fetch(params.into(), Keep::First, |answer| answer.rows.exactly_one())
             }
 
             /// Runs a statement that returns at most one row.
             #[track_caller]
             pub fn query_opt<P: Into<Params>>(&self, sql: &str, params: P) -> impl Future<Output = Result<Option<Row>, Error>> + Send + use<P> {
-                self.request(sql).fetch(params.into(), Keep::First, Answer::at_most_one)
+                self.request(sql).fetch(params.into(), Keep::First, |answer| answer.rows.at_most_one())
             }
 
             /// Runs a statement and returns how many rows it changed.
@@ -89,14 +91,14 @@ impl Request {
         self,
         params: Params,
         keep: Keep,
-        pick: fn(Answer) -> Result<T, MySqlError>,
+        pick: fn(Answer) -> Result<T, RowCount>,
     ) -> Result<T, Error> {
         let Self { mut operation, sql, changes_names } = self;
         let step = operation.send(move |connection| {
             Box::pin(async move {
                 let answer = statement::fetch(connection, &sql, params, keep).await;
                 connection.name_changes += u64::from(changes_names);
-                pick(answer?)
+                Ok(pick(answer?).map_err(Cause::RowCount)?)
             })
         });
         step.await

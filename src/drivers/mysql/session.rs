@@ -2,6 +2,7 @@
 
 use super::error::{Cause, MySqlError};
 use crate::driver::Usage;
+use crate::drivers::rows::{Keep, Rows};
 use mysql_async::consts::StatusFlags;
 use mysql_async::prelude::{FromValue, Queryable};
 use mysql_async::{Conn, Opts, Row};
@@ -118,8 +119,9 @@ fn quote(name: &str) -> String {
 
 /// Runs a query for one row. The limit overrides a session's `sql_select_limit`.
 pub(super) async fn select(raw: &mut Conn, sql: &str) -> Result<Row, MySqlError> {
-    let row = raw.query_first(format!("{sql} LIMIT 1")).await?;
-    row.ok_or(Cause::RowCount { expected: "one row", found: 0 }.into())
+    let mut rows = Rows::new(Keep::First);
+    raw.query_first(format!("{sql} LIMIT 1")).await?.into_iter().for_each(|row| rows.push(row));
+    Ok(rows.exactly_one().map_err(Cause::RowCount)?)
 }
 
 /// `None` if it is missing, NULL or of another type, where mysql_async's own `get` would panic.

@@ -1,39 +1,17 @@
 //! Running one statement through mysql_async's cache.
 
 use super::connection::MySqlConnection;
-use super::error::{Cause, MySqlError};
+use super::error::MySqlError;
+use crate::drivers::rows::{Keep, Rows};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, DriverError, Params, Row, Statement, Value};
 use mysql_common::named_params::ParsedNamedParams;
 
-/// Which rows the caller keeps. The rest are read and dropped, so that a late error is seen.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Keep {
-    All,
-    First,
-    None,
-}
-
 /// Of a statement with several results, the rows are those of the first.
 pub(super) struct Answer {
-    pub(super) rows: Vec<Row>,
-    found: u64,
+    pub(super) rows: Rows<Row>,
     pub(super) affected: u64,
     pub(super) last_insert_id: Option<u64>,
-}
-
-impl Answer {
-    pub(super) fn exactly_one(mut self) -> Result<Row, MySqlError> {
-        let row = self.rows.pop().filter(|_| self.found == 1);
-        row.ok_or(Cause::RowCount { expected: "one row", found: self.found }.into())
-    }
-
-    pub(super) fn at_most_one(mut self) -> Result<Option<Row>, MySqlError> {
-        match self.found {
-            0 | 1 => Ok(self.rows.pop()),
-            found => Err(Cause::RowCount { expected: "at most one row", found }.into()),
-        }
-    }
 }
 
 pub(super) async fn fetch(
@@ -80,14 +58,8 @@ async fn execute(
         return Err(DriverError::StmtParamsMismatch { required, supplied }.into());
     }
     let mut result = raw.exec_iter(statement, values).await?;
-    let (mut rows, mut found) = (Vec::new(), 0);
-    let take = |row| {
-        if keep == Keep::All || (keep == Keep::First && found == 0) {
-            rows.push(row);
-        }
-        found += 1;
-    };
-    result.for_each(take).await?;
+    let mut rows = Rows::new(keep);
+    result.for_each(|row| rows.push(row)).await?;
     result.drop_result().await?;
-    Ok(Answer { rows, found, affected: raw.affected_rows(), last_insert_id: raw.last_insert_id() })
+    Ok(Answer { rows, affected: raw.affected_rows(), last_insert_id: raw.last_insert_id() })
 }

@@ -4,6 +4,7 @@ use super::dial::DialError;
 use crate::BoxError;
 use crate::driver::Fault;
 use crate::drivers::postgres_rules;
+use crate::drivers::rows::RowCount;
 use std::error::Error;
 use std::fmt;
 use tokio_postgres::error::{Severity, SqlState};
@@ -31,10 +32,7 @@ pub(super) enum Cause {
         expected: usize,
         given: usize,
     },
-    RowCount {
-        expected: &'static str,
-        found: u64,
-    },
+    RowCount(RowCount),
 }
 
 impl PostgresError {
@@ -61,7 +59,7 @@ impl PostgresError {
             Cause::Dial(_) | Cause::Credentials(_) | Cause::RawTransactionOpen => {
                 return Fault::Other;
             }
-            Cause::Parameter { .. } | Cause::ParameterCount { .. } | Cause::RowCount { .. } => {
+            Cause::Parameter { .. } | Cause::ParameterCount { .. } | Cause::RowCount(_) => {
                 return Fault::Harmless;
             }
         };
@@ -107,9 +105,7 @@ impl fmt::Display for PostgresError {
             Cause::ParameterCount { expected, given } => {
                 write!(f, "the statement takes {expected} parameters, and {given} were given")
             }
-            Cause::RowCount { expected, found } => {
-                write!(f, "expected {expected}, and the query returned {found} rows")
-            }
+            Cause::RowCount(count) => count.fmt(f),
         }
     }
 }
@@ -122,9 +118,7 @@ impl Error for PostgresError {
             }
             Cause::Dial(error) => Some(error),
             Cause::Credentials(source) | Cause::Parameter { source, .. } => Some(&**source),
-            Cause::ParameterCount { .. } | Cause::RowCount { .. } | Cause::RawTransactionOpen => {
-                None
-            }
+            Cause::ParameterCount { .. } | Cause::RowCount(_) | Cause::RawTransactionOpen => None,
         }
     }
 }

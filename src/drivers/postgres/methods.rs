@@ -1,10 +1,10 @@
 //! The statement methods, the same on a pool and on a handle.
 
-use super::error::{Cause, PostgresError};
-use super::statement::{Keep, Request};
+use super::statement::Request;
 use super::{CopyIn, CopyOut, Postgres, RowStream};
+use crate::drivers::rows::Keep;
 use crate::drivers::sql::{Dialect, inspect};
-use crate::{Conn, Error, ErrorKind, Pool};
+use crate::{Conn, Error, Pool};
 use tokio_postgres::Row;
 use tokio_postgres::types::ToSql;
 
@@ -18,29 +18,25 @@ macro_rules! statement_methods {
             /// Runs a statement and returns its rows.
             #[track_caller]
             pub fn query<'a>(&self, sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)]) -> impl Future<Output = Result<Vec<Row>, Error>> + Send + use<'a> {
-                let request = self.request(sql);
-                async move { Ok(request.fetch(params, Keep::All).await?.rows) }
+                self.request(sql).fetch(params, Keep::All, |answer| Ok(answer.rows.kept))
             }
 
             /// Runs a statement that returns exactly one row.
             #[track_caller]
             pub fn query_one<'a>(&self, sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)]) -> impl Future<Output = Result<Row, Error>> + Send + use<'a> {
-                let request = self.request(sql);
-                async move { request.fetch(params, Keep::ExactlyOne).await?.rows.pop().ok_or_else(no_row) }
+                self.request(sql).fetch(params, Keep::First, |answer| answer.rows.exactly_one())
             }
 
             /// Runs a statement that returns at most one row.
             #[track_caller]
             pub fn query_opt<'a>(&self, sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)]) -> impl Future<Output = Result<Option<Row>, Error>> + Send + use<'a> {
-                let request = self.request(sql);
-                async move { Ok(request.fetch(params, Keep::AtMostOne).await?.rows.pop()) }
+                self.request(sql).fetch(params, Keep::First, |answer| answer.rows.at_most_one())
             }
 
             /// Runs a statement and returns how many rows it affected.
             #[track_caller]
             pub fn execute<'a>(&self, sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)]) -> impl Future<Output = Result<u64, Error>> + Send + use<'a> {
-                let request = self.request(sql);
-                async move { Ok(request.fetch(params, Keep::None).await?.affected) }
+                self.request(sql).fetch(params, Keep::None, |answer| Ok(answer.affected))
             }
 
             /// Runs statements that are separated by semicolons and have no parameters.
@@ -85,11 +81,4 @@ statement_methods! {
 statement_methods! {
     /// Statements on this connection.
     Conn<Postgres>
-}
-
-fn no_row() -> Error {
-    Error::new(
-        ErrorKind::Statement,
-        PostgresError::from(Cause::RowCount { expected: "one row", found: 0 }).to_string(),
-    )
 }

@@ -8,23 +8,15 @@ use super::params::{Encoded, Params, encode};
 use crate::Error;
 use crate::driver::Operation;
 use crate::drivers::postgres_rules;
+use crate::drivers::rows::{Keep, RowCount, Rows};
 use crate::drivers::sql::Reading;
 use futures::TryStreamExt;
 use std::pin::pin;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Row, RowStream};
 
-/// Which rows the caller keeps. The rest are read and dropped, so that a late error is seen.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Keep {
-    All,
-    ExactlyOne,
-    AtMostOne,
-    None,
-}
-
 pub(super) struct Answer {
-    pub(super) rows: Vec<Row>,
+    pub(super) rows: Rows<Row>,
     pub(super) affected: u64,
 }
 
@@ -44,14 +36,24 @@ pub(super) struct Request<'a> {
 }
 
 impl Request<'_> {
-    pub(super) async fn fetch(mut self, params: Params<'_>, keep: Keep) -> Result<Answer, Error> {
+    pub(super) async fn fetch<T: Send + 'static>(
+        mut self,
+        params: Params<'_>,
+        keep: Keep,
+        shape: fn(Answer) -> Result<T, RowCount>,
+    ) -> Result<T, Error> {
         let reading = self.reading;
         let mut stale: Option<Error> = None;
         loop {
             let result = match self.bind(params).await {
                 Ok(bound) => {
                     self.operation
-                        .send(move |connection| Box::pin(connection.fetch(bound, reading, keep)))
+                        .send(move |connection| {
+                            Box::pin(async move {
+                                Ok(shape(connection.fetch(bound, reading, keep).await?)
+                                    .map_err(Cause::RowCount)?)
+                            })
+                        })
                         .await
                 }
                 Err(error) => Err(error),
@@ -130,16 +132,7 @@ impl PostgresConnection {
     ) -> Result<Answer, PostgresError> {
         self.note(reading);
         let result = self.send(async |client| collect(bound.open(client).await?, keep).await).await;
-        let (answer, found) = result.map_err(|error| self.explain_for(&bound, error))?;
-        match keep {
-            Keep::ExactlyOne if found != 1 => {
-                Err(Cause::RowCount { expected: "one row", found }.into())
-            }
-            Keep::AtMostOne if found > 1 => {
-                Err(Cause::RowCount { expected: "at most one row", found }.into())
-            }
-            _ => Ok(answer),
-        }
+        result.map_err(|error| self.explain_for(&bound, error))
     }
 
     pub(super) fn explain_for(
@@ -166,15 +159,11 @@ impl PostgresConnection {
     }
 }
 
-/// Also returns how many rows there were.
-async fn collect(stream: RowStream, keep: Keep) -> Result<(Answer, u64), tokio_postgres::Error> {
+async fn collect(stream: RowStream, keep: Keep) -> Result<Answer, tokio_postgres::Error> {
     let mut stream = pin!(stream);
-    let (mut rows, mut found) = (Vec::new(), 0);
+    let mut rows = Rows::new(keep);
     while let Some(row) = stream.try_next().await? {
-        if keep == Keep::All || (keep != Keep::None && found == 0) {
-            rows.push(row);
-        }
-        found += 1;
+        rows.push(row);
     }
-    Ok((Answer { rows, affected: stream.rows_affected().unwrap_or(0) }, found))
+    Ok(Answer { rows, affected: stream.rows_affected().unwrap_or(0) })
 }

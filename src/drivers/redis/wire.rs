@@ -4,11 +4,12 @@
 //! and cannot reach another client.
 
 use crate::driver::{BoxFuture, Remote};
+use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, ConnectionAddr, RedisResult};
 use std::io;
 use std::net::Shutdown;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use tokio::net::TcpStream;
 use tokio::task::AbortHandle;
 
@@ -62,22 +63,22 @@ impl Line {
     pub(super) async fn dial(&self, client: &Client) -> RedisResult<()> {
         self.hang_up();
         let wire = Wire::dial(client).await?;
-        *lock(&self.0) = Some(wire);
+        *self.0.lock() = Some(wire);
         Ok(())
     }
 
     pub(super) fn client(&self) -> RedisResult<MultiplexedConnection> {
-        let client = lock(&self.0).as_ref().map(|wire| wire.client.clone());
+        let client = self.0.lock().as_ref().map(|wire| wire.client.clone());
         client.ok_or_else(|| io::Error::from(io::ErrorKind::NotConnected).into())
     }
 
     pub(super) fn hang_up(&self) {
-        *lock(&self.0) = None;
+        *self.0.lock() = None;
     }
 
     pub(super) fn is_closed(&self) -> bool {
         let has_ended = |socket: &Socket| socket.io.is_finished();
-        lock(&self.0).as_ref().is_none_or(|wire| wire.socket.as_ref().is_some_and(has_ended))
+        self.0.lock().as_ref().is_none_or(|wire| wire.socket.as_ref().is_some_and(has_ended))
     }
 }
 
@@ -95,9 +96,9 @@ pub(super) struct Tripwire(Arc<Mutex<Option<Arc<Line>>>>);
 
 impl Tripwire {
     pub(super) async fn around<T>(self, line: &Arc<Line>, request: impl Future<Output = T>) -> T {
-        *lock(&self.0) = Some(line.clone());
+        *self.0.lock() = Some(line.clone());
         let reply = request.await;
-        *lock(&self.0) = None;
+        *self.0.lock() = None;
         reply
     }
 }
@@ -105,13 +106,9 @@ impl Tripwire {
 impl Drop for Tripwire {
     fn drop(&mut self) {
         // Under the lock, so that the request cannot end and the line go to another meanwhile.
-        let mut armed = lock(&self.0);
+        let mut armed = self.0.lock();
         if let Some(line) = armed.take() {
             line.hang_up();
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

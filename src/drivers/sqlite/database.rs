@@ -1,8 +1,9 @@
 //! Where a database is, and how a connection to it is opened. Everything here blocks.
 
+use parking_lot::Mutex;
 use rusqlite::Connection;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 const CACHED_STATEMENTS: usize = 256;
@@ -39,7 +40,7 @@ impl Database {
     /// Opens a connection in place of `old`, which must have no transaction open.
     pub(super) fn replace(&self, old: Option<Connection>) -> rusqlite::Result<Connection> {
         if let Some(anchor) = &self.anchor
-            && let empty @ None = &mut *anchor.lock().unwrap_or_else(PoisonError::into_inner)
+            && let empty @ None = &mut *anchor.lock()
         {
             *empty = Some(Connection::open(&self.path)?);
         }
