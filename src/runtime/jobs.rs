@@ -77,8 +77,12 @@ pub(super) fn start<D: Driver>(
 }
 
 /// `None` if the work panicked or ran out of time.
-pub(crate) async fn bounded<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-    timeout(limit, AssertUnwindSafe(work).catch_unwind()).await.ok()?.ok()
+// Not an `async fn`, which would hold `work` twice.
+pub(crate) fn bounded<T>(
+    limit: Duration,
+    work: impl Future<Output = T>,
+) -> impl Future<Output = Option<T>> {
+    timeout(limit, AssertUnwindSafe(work).catch_unwind()).map(|result| result.ok()?.ok())
 }
 
 impl<D: Driver> Duty<D> {

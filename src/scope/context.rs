@@ -276,8 +276,8 @@ impl Drop for Joined<'_> {
     }
 }
 
-/// Polls `body` as part of a transaction. It must be called, and polled, inside a scope.
-pub(crate) async fn inside<F: Future>(frame: &Arc<Frame>, body: F) -> F::Output {
+/// Calls and polls `body` as part of a transaction. It must itself be polled inside a scope.
+pub(crate) async fn inside<F: Future>(frame: &Arc<Frame>, body: impl FnOnce() -> F) -> F::Output {
     struct Swapped<'a>(&'a mut Frames);
     impl Swapped<'_> {
         fn swap(&mut self) {
@@ -296,7 +296,7 @@ pub(crate) async fn inside<F: Future>(frame: &Arc<Frame>, body: F) -> F::Output 
         )
     };
     let mut frames = with(add).unwrap_or_default();
-    let mut body = pin!(body);
+    let mut body = pin!(async { body().await });
     poll_fn(|cx| {
         let mut swapped = Swapped(&mut frames);
         swapped.swap();

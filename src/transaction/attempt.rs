@@ -122,7 +122,7 @@ impl<D: Transactional> Attempt<'_, D> {
         let (site, ledger) = (self.options.site, ledger.filter(|_| !self.options.read_only));
         let begin = || async {
             if let Some(ledger) = ledger {
-                ledger.prepare(self.pool, site).await?;
+                boxed(|| ledger.prepare(self.pool, site)).await?;
             }
             OpenFrame::begin(self.pool.shared(), self.options, false).await
         };
@@ -132,7 +132,7 @@ impl<D: Transactional> Attempt<'_, D> {
         };
         let _on_interrupt = OnInterrupt { open: &open, sandbox };
 
-        let ready = match context::inside(&open.frame, async { body().await }).await {
+        let ready = match context::inside(&open.frame, body).await {
             Ok(value) => boxed(|| self.seal(&open, ledger))
                 .await
                 .map(|sealed| (value, sealed))
@@ -169,9 +169,10 @@ impl<D: Transactional> Attempt<'_, D> {
         ledger: Option<&Ledger<D>>,
     ) -> Result<(Turn<D>, Option<Token>), Error> {
         let token = match ledger {
-            Some(ledger) if open.frame.failure().is_none() => Some(
-                context::inside(&open.frame, ledger.record(self.pool, self.options.site)).await?,
-            ),
+            Some(ledger) if open.frame.failure().is_none() => {
+                let record = || ledger.record(self.pool, self.options.site);
+                Some(boxed(|| context::inside(&open.frame, record)).await?)
+            }
             _ => None,
         };
         Ok((open.last_turn().await?, token))

@@ -92,7 +92,7 @@ impl<D: Transactional> Pool<D> {
         let options = self.transaction_with().options;
         scope(async move {
             let open = OpenFrame::begin(self.shared(), options, true).await?;
-            let output = context::inside(&open.frame, test).await;
+            let output = context::inside(&open.frame, || test).await;
             open.roll_back().await;
             Ok(output)
         })

@@ -72,7 +72,7 @@ impl PostgresConnection {
             _ if usage.is_plain() => self.batch_execute(RESET).await,
             early => {
                 drop(early);
-                self.reset_thoroughly().await
+                Box::pin(self.reset_thoroughly()).await
             }
         }
     }
