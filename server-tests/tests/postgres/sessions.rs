@@ -25,9 +25,15 @@ async fn nothing_that_an_owner_did_reaches_the_next() {
         "DECLARE held CURSOR WITH HOLD FOR SELECT 1",
         "PREPARE \"odd \"\" name\" AS SELECT 1",
         "BEGIN ISOLATION LEVEL SERIALIZABLE",
-        "SELECT hidden()",
+        // These read as plain, and so get the short reset that travels with the statement.
+        "SELECT hidden('SET search_path = elsewhere')",
+        "SELECT hidden('SET ROLE pg_monitor')",
+        "SELECT hidden('CREATE TEMP TABLE scratch (id int)')",
+        "SELECT hidden('SELECT pg_advisory_lock(1)')",
+        "SELECT hidden('LISTEN news')",
+        "SELECT hidden('DECLARE held CURSOR WITH HOLD FOR SELECT 1')",
     ];
-    database.psql("CREATE FUNCTION hidden() RETURNS text LANGUAGE sql AS $$ SELECT set_config('search_path', 'hidden', false) $$");
+    database.psql("CREATE FUNCTION hidden(sql text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXECUTE sql; END $$");
     for change in changes {
         scope(async {
             pool.batch_execute(change).await.unwrap();
