@@ -3,6 +3,7 @@
 use crate::{ADVISORY_LOCKS, SLEEPERS, backend, builder, fresh, text, until};
 use futures::{StreamExt, stream};
 use scopepool::{ErrorKind, lend, scope};
+use std::time::Duration;
 
 #[tokio::test]
 async fn a_reclaimed_connections_locks_are_freed() {
@@ -51,6 +52,23 @@ async fn buffered_queries_and_another_in_the_loop_all_finish() {
         })
         .await;
     }
+}
+
+#[tokio::test]
+async fn a_statement_that_nobody_polls_is_finished_for_its_sibling() {
+    let (pool, _database) = fresh();
+    scope(async {
+        let pid = backend(&pool).await;
+        // It is left while it is being prepared, and then, once cached, while it runs.
+        for _ in 0..2 {
+            let mut left = Box::pin(pool.query("SELECT generate_series(1, 30000)", &[]));
+            assert!(futures::poll!(&mut left).is_pending());
+            let sibling = tokio::time::timeout(Duration::from_secs(60), backend(&pool));
+            assert_eq!(sibling.await.expect("the sibling got no turn"), pid);
+            assert_eq!(left.await.unwrap().len(), 30_000);
+        }
+    })
+    .await;
 }
 
 #[tokio::test]
