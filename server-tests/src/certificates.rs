@@ -9,14 +9,14 @@ pub(crate) struct Certificates {
     pub(crate) server_key: String,
 }
 
-pub(crate) fn for_localhost() -> Result<Certificates, rcgen::Error> {
+pub(crate) fn for_names(names: &[&str]) -> Result<Certificates, rcgen::Error> {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     (authority.distinguished_name).push(DnType::CommonName, "scopepool test authority");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
 
-    let mut server = CertificateParams::new(["localhost".to_owned()])?;
-    (server.distinguished_name).push(DnType::CommonName, "localhost");
+    let mut server = CertificateParams::new(Vec::from_iter(names.iter().map(ToString::to_string)))?;
+    (server.distinguished_name).push(DnType::CommonName, "scopepool test server");
     let server_key = KeyPair::generate()?;
     Ok(Certificates {
         authority: authority.pem(),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::mariadb::MariaDbServer;
+use crate::mysql::{Flavor, MySqlServer};
 use crate::port::{Port, loopback};
 
 const PROVIDERS: [&str; 3] = [
@@ -21,7 +21,7 @@ pub struct GaleraCluster {
 }
 
 struct Node {
-    server: MariaDbServer,
+    server: MySqlServer,
     group_port: Port,
     incremental_transfer_port: Port,
     snapshot_transfer_port: Port,
@@ -29,9 +29,9 @@ struct Node {
 
 impl GaleraCluster {
     pub fn start() -> Self {
-        let mut first = MariaDbServer::start();
-        first.stop();
-        let servers = [first, MariaDbServer::without_data(), MariaDbServer::without_data()];
+        let mut servers = [Flavor::MariaDb; 3].map(MySqlServer::without_data);
+        servers[0].install_and_start();
+        servers[0].stop();
         let nodes = servers.map(|server| Node {
             server,
             group_port: Port::reserve(),
@@ -58,7 +58,7 @@ impl GaleraCluster {
         }
     }
 
-    pub fn node(&self, node: usize) -> &MariaDbServer {
+    pub fn node(&self, node: usize) -> &MySqlServer {
         &self.nodes[node].server
     }
 

@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use crate::mariadb::HEALTH_CHECK_USER;
+use crate::mysql::HEALTH_CHECK_USER;
 use crate::port::{Port, loopback};
 use crate::process::{Process, Signal};
 use crate::server_dir::ServerDir;

@@ -6,7 +6,7 @@
 mod certificates;
 pub mod galera;
 pub mod haproxy;
-pub mod mariadb;
+pub mod mysql;
 pub mod pgbouncer;
 pub mod port;
 pub mod postgres;

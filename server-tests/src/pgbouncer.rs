@@ -1,4 +1,4 @@
-//! PgBouncer in transaction mode.
+//! PgBouncer, in transaction or session mode.
 
 use std::net::TcpStream;
 
@@ -17,12 +17,19 @@ impl PgBouncer {
     /// Lends at most `backends` connections of `server`, in rotation, so that a client which
     /// counts on keeping its session is soon found out.
     pub fn start(server: &PostgresServer, backends: usize) -> Self {
+        Self::start_with(server, &format!("pool_mode = transaction\ndefault_pool_size = {backends}"))
+    }
+
+    /// `settings` are lines of pgbouncer.ini. Without a `pool_mode`, it pools sessions. It knows
+    /// the databases `postgres` and `shop`.
+    pub fn start_with(server: &PostgresServer, settings: &str) -> Self {
         let (dir, port) = (ServerDir::new("pgbouncer"), Port::reserve());
         let (listen_port, server_port) = (port.number(), server.port());
         dir.write("users", &format!("\"{USER}\" \"{PASSWORD}\"\n"));
         let settings = format!(
             "[databases]\n\
-             * = host=127.0.0.1 port={server_port}\n\
+             postgres = host=127.0.0.1 port={server_port}\n\
+             shop = host=127.0.0.1 port={server_port}\n\
              [pgbouncer]\n\
              listen_addr = 127.0.0.1\n\
              listen_port = {listen_port}\n\
@@ -30,10 +37,9 @@ impl PgBouncer {
              auth_type = scram-sha-256\n\
              auth_file = users\n\
              admin_users = {USER}\n\
-             pool_mode = transaction\n\
-             default_pool_size = {backends}\n\
              server_round_robin = 1\n\
-             max_client_conn = 200\n"
+             max_client_conn = 200\n\
+             {settings}\n"
         );
         let mut pgbouncer = dir.command("pgbouncer", "pgbouncer");
         pgbouncer.arg(dir.write("pgbouncer.ini", &settings));

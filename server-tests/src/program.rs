@@ -4,6 +4,9 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
+/// Names a directory, or several as `PATH` does, whose programs are used in place of the system's.
+pub const PROGRAMS_VARIABLE: &str = "SCOPEPOOL_TEST_PROGRAMS";
+
 /// A command for `program`, which the Debian package `package` provides.
 ///
 /// It inherits only `PATH`, so that variables such as `PGHOST` cannot point it at another server.
@@ -19,6 +22,14 @@ pub fn command(program: &str, package: &str) -> Command {
     command
 }
 
+/// The directories that [`PROGRAMS_VARIABLE`] names.
+pub(crate) fn named_dirs() -> Vec<PathBuf> {
+    let dirs: Vec<_> = env::var_os(PROGRAMS_VARIABLE).iter().flat_map(env::split_paths).collect();
+    // Otherwise a typing error would test the system's servers a second time.
+    assert!(dirs.iter().all(|dir| dir.is_dir()), "{PROGRAMS_VARIABLE} names a missing directory");
+    dirs
+}
+
 /// Debian keeps servers off an ordinary user's `PATH`. The newest PostgreSQL comes first.
 fn search_dirs() -> Vec<PathBuf> {
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten();
@@ -27,6 +38,7 @@ fn search_dirs() -> Vec<PathBuf> {
         .filter(|bin| bin.join("postgres").exists())
         .collect();
     dirs.sort_by(|a, b| b.cmp(a));
+    dirs.splice(..0, named_dirs());
     dirs.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
     dirs.extend(["/usr/sbin", "/usr/local/sbin"].map(PathBuf::from));
     dirs

@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use server_tests::mariadb::MariaDbServer;
+use server_tests::mysql::MySqlServer;
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::port::loopback;
 use server_tests::postgres::{self, PASSWORD, PostgresServer, Shutdown, Tls, psql, try_psql};
@@ -106,7 +106,7 @@ fn redis_answers_under_each_kind_of_login() {
 
 #[test]
 fn mariadb_keeps_its_data_over_a_restart() {
-    let mut server = MariaDbServer::start();
+    let mut server = MySqlServer::start();
     server.sql("create table t (n int); insert into t values (7)");
     server.restart();
     assert!(server.log().contains("Shutdown complete"));

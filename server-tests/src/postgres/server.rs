@@ -71,6 +71,18 @@ impl PostgresServer {
         standby
     }
 
+    /// Runs `ALTER SYSTEM SET`, and waits until new sessions show the value.
+    pub fn set(&self, name: &str, value: &str) {
+        self.psql(&format!("alter system set {name} = '{value}'"));
+        self.psql("select pg_reload_conf()");
+        assert!(eventually(|| self.psql(&format!("show {name}")) == value), "{}", self.log());
+    }
+
+    /// Replaces a file of the data directory, such as `server.crt`. A restart makes it count.
+    pub fn write(&self, name: &str, contents: &str) {
+        self.dir.write(&format!("data/{name}"), contents);
+    }
+
     /// Turns a standby into a primary.
     pub fn promote(&self) {
         assert_eq!(self.psql("select pg_promote()"), "t", "{}", self.log());
@@ -171,7 +183,7 @@ fn new_cluster(tls: Option<Tls>) -> ServerDir {
     );
     dir.write("data/pg_hba.conf", &access);
     if ssl {
-        let certificates = certificates::for_localhost().expect("the certificates are well formed");
+        let certificates = certificates::for_names(&["localhost"]).expect("the certificates are well formed");
         dir.write(AUTHORITY_FILE, &certificates.authority);
         dir.write("data/server.crt", &certificates.server);
         dir.write("data/server.key", &certificates.server_key);

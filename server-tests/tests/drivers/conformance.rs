@@ -5,7 +5,7 @@ use scopepool::mysql::MySql;
 use scopepool::postgres::Postgres;
 use scopepool::redis::Redis;
 use scopepool::sqlx::Sqlx;
-use server_tests::mariadb::MariaDbServer;
+use server_tests::mysql::MySqlServer;
 use server_tests::redis::RedisServer;
 
 use crate::redis_probes::{Forgetful, RedisProbes};
@@ -45,7 +45,7 @@ async fn diesel_conforms() {
 
 #[tokio::test]
 async fn mysql_conforms() {
-    let server = MariaDbServer::start();
+    let server = MySqlServer::start();
     server.sql("create table items (id bigint primary key)");
     assert_conforms(MySql::from_url(&server.url()).unwrap()).await;
 }

@@ -7,7 +7,7 @@ use scopepool::mysql::mysql_async::prelude::Queryable;
 use scopepool::mysql::mysql_async::{Conn, Opts};
 use scopepool::{ErrorKind, scope};
 use server_tests::haproxy::HaProxy;
-use server_tests::mariadb::MariaDbServer;
+use server_tests::mysql::MySqlServer;
 use server_tests::proxy::Proxy;
 use std::time::Duration;
 
@@ -101,7 +101,7 @@ async fn a_forgotten_guard_loses_its_locks() {
 
 #[tokio::test]
 async fn a_kill_finds_its_own_node_and_spares_a_stranger_with_the_same_id() {
-    let (mut home, other) = (MariaDbServer::start(), MariaDbServer::start());
+    let (mut home, other) = (MySqlServer::start(), MySqlServer::start());
     let proxy = Proxy::start(home.port());
 
     // Every side connection goes to another node.
@@ -139,18 +139,18 @@ async fn a_kill_finds_its_own_node_and_spares_a_stranger_with_the_same_id() {
     assert_eq!(text(&pool, session).await, before);
 }
 
-async fn connect(server: &MariaDbServer) -> Conn {
+async fn connect(server: &MySqlServer) -> Conn {
     Conn::new(Opts::from_url(&format!("{}?prefer_socket=false", server.url())).unwrap())
         .await
         .unwrap()
 }
 
 /// So that the next id is one that a server which has just started has yet to reach.
-async fn use_up_ids(server: &MariaDbServer) {
+async fn use_up_ids(server: &MySqlServer) {
     while connect(server).await.id() < 60 {}
 }
 
-async fn session_with_id(server: &MariaDbServer, id: &str) -> Conn {
+async fn session_with_id(server: &MySqlServer, id: &str) -> Conn {
     let id: u32 = id.parse().unwrap();
     loop {
         let session = connect(server).await;

@@ -4,7 +4,7 @@ use crate::{
 };
 use scopepool::mysql::{Credentials, MySql};
 use scopepool::{ErrorKind, scope};
-use server_tests::mariadb::{MariaDbServer, PASSWORD};
+use server_tests::mysql::{MySqlServer, PASSWORD};
 use server_tests::proxy::Proxy;
 use std::sync::{Arc, Mutex};
 
@@ -69,7 +69,7 @@ async fn a_rotated_password_serves_new_connections_and_spares_old_ones() {
 
 #[tokio::test]
 async fn a_servers_own_defaults_are_lived_with() {
-    let server = MariaDbServer::start_with(&[
+    let server = MySqlServer::start_with(&[
         "--wait-timeout=4",
         "--autocommit=0",
         "--completion-type=CHAIN",
@@ -92,7 +92,7 @@ async fn a_servers_own_defaults_are_lived_with() {
 
 #[tokio::test]
 async fn tls_is_verified_as_the_url_asks() {
-    let server = MariaDbServer::start_with_tls();
+    let server = MySqlServer::start_with_tls();
     let (by_address, authority) = (server.url(), server.authority_file());
     let (by_name, authority) = (by_address.replace("127.0.0.1", "localhost"), authority.display());
     let version = "SELECT variable_value FROM information_schema.session_status \

@@ -1,13 +1,13 @@
 //! A database for one test, on a server that the tests which overlap it share.
 
-use server_tests::mariadb::{MariaDbServer, PASSWORD, USER};
+use server_tests::mysql::{MySqlServer, PASSWORD, USER};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 /// Weak, because a static is never dropped and the server would outlive the tests.
-static SERVER: Mutex<Weak<MariaDbServer>> = Mutex::new(Weak::new());
+static SERVER: Mutex<Weak<MySqlServer>> = Mutex::new(Weak::new());
 
 pub struct Database {
-    pub server: Arc<MariaDbServer>,
+    pub server: Arc<MySqlServer>,
     /// Also free for the test's users, roles and locks.
     pub name: String,
 }
@@ -16,7 +16,7 @@ impl Database {
     /// It has one empty table, `items`.
     pub fn new() -> Self {
         let mut shared = SERVER.lock().unwrap_or_else(PoisonError::into_inner);
-        let server = shared.upgrade().unwrap_or_else(|| Arc::new(MariaDbServer::start()));
+        let server = shared.upgrade().unwrap_or_else(|| Arc::new(MySqlServer::start()));
         *shared = Arc::downgrade(&server);
         drop(shared);
         let name = format!("test_{:x}", fastrand::u64(..));

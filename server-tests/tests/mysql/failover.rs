@@ -1,6 +1,6 @@
 use crate::{Database, add, builder, session_id, text};
 use scopepool::{Error, ErrorKind, scope};
-use server_tests::mariadb::{MariaDbServer, PASSWORD, USER};
+use server_tests::mysql::{MySqlServer, PASSWORD, USER};
 use server_tests::proxy::{Fault, Moment, Proxy};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -63,7 +63,7 @@ async fn a_session_lost_with_state_in_it_is_not_replaced() {
 
 #[tokio::test]
 async fn a_demoted_server_retires_a_writers_connections_and_not_a_readers() {
-    let server = MariaDbServer::start();
+    let server = MySqlServer::start();
     server.sql(&format!(
         "CREATE TABLE items (id INT); CREATE USER app@'127.0.0.1' IDENTIFIED BY '{PASSWORD}'; \
          GRANT SELECT, INSERT ON items TO app@'127.0.0.1'"

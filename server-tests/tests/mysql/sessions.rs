@@ -3,7 +3,7 @@ use scopepool::mysql::MySql;
 use scopepool::mysql::mysql_async::prelude::Queryable;
 use scopepool::mysql::mysql_async::{Opts, OptsBuilder};
 use scopepool::{Error, scope};
-use server_tests::mariadb::DATABASE;
+use server_tests::mysql::DATABASE;
 use tokio::sync::oneshot;
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! A single MariaDB node.
+//! A single MySQL or MariaDB node.
 
 use std::net::TcpStream;
 use std::path::PathBuf;
@@ -17,24 +17,59 @@ pub const DATABASE: &str = "scopepool";
 /// Has no password and no privilege.
 pub(crate) const HEALTH_CHECK_USER: &str = "haproxy";
 
-const PACKAGE: &str = "mariadb-server";
 const AUTHORITY_FILE: &str = "authority.pem";
 
-pub struct MariaDbServer {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flavor {
+    MariaDb,
+    MySql,
+}
+
+impl Flavor {
+    /// MySQL if [`program::PROGRAMS_VARIABLE`] leads to one, and otherwise MariaDB.
+    pub fn under_test() -> Self {
+        let is_mysql = |dir: &PathBuf| dir.join("mysqld").exists() && !dir.join("mariadbd").exists();
+        if program::named_dirs().iter().any(is_mysql) { Self::MySql } else { Self::MariaDb }
+    }
+
+    pub fn pick<T>(self, for_mariadb: T, for_mysql: T) -> T {
+        match self {
+            Self::MariaDb => for_mariadb,
+            Self::MySql => for_mysql,
+        }
+    }
+
+    /// An expression that is 1 while the session has a transaction open, and otherwise 0.
+    pub fn in_transaction(self) -> &'static str {
+        self.pick(
+            "@@in_transaction",
+            "(SELECT count(*) FROM performance_schema.events_transactions_current \
+             WHERE thread_id = PS_CURRENT_THREAD_ID() AND state = 'ACTIVE' AND autocommit = 'NO')",
+        )
+    }
+
+    fn package(self) -> &'static str {
+        self.pick("mariadb-server", "mysql-server")
+    }
+}
+
+pub struct MySqlServer {
     process: Option<Process>,
+    flavor: Flavor,
     port: Port,
     options: Vec<String>,
     dir: ServerDir,
 }
 
-impl MariaDbServer {
+impl MySqlServer {
+    /// A server of the flavor that is [under test](Flavor::under_test).
     pub fn start() -> Self {
         Self::start_with(&[])
     }
 
-    /// Passes `options` to `mariadbd`.
+    /// Passes `options` to the server.
     pub fn start_with(options: &[&str]) -> Self {
-        let mut server = Self::without_data();
+        let mut server = Self::without_data(Flavor::under_test());
         server.options.extend(options.iter().map(ToString::to_string));
         server.install_and_start();
         server
@@ -42,8 +77,13 @@ impl MariaDbServer {
 
     /// Takes TLS as well as plain text. Its certificate is for `localhost` alone.
     pub fn start_with_tls() -> Self {
-        let mut server = Self::without_data();
-        let certificates = certificates::for_localhost().expect("the certificates are well formed");
+        Self::start_with_certificate_for(&["localhost"])
+    }
+
+    /// With no names, the certificate is like the one that MySQL makes for itself.
+    pub fn start_with_certificate_for(names: &[&str]) -> Self {
+        let mut server = Self::without_data(Flavor::under_test());
+        let certificates = certificates::for_names(names).expect("the certificates are well formed");
         server.dir.write(AUTHORITY_FILE, &certificates.authority);
         for (option, pem) in
             [("ssl-cert", certificates.server), ("ssl-key", certificates.server_key)]
@@ -56,13 +96,13 @@ impl MariaDbServer {
     }
 
     /// A stopped server whose data is yet to be installed, or copied from a peer.
-    pub(crate) fn without_data() -> Self {
-        let dir = ServerDir::new("mariadb");
+    pub(crate) fn without_data(flavor: Flavor) -> Self {
+        let dir = ServerDir::new("mysql");
         run(dir.command("mkdir", "coreutils").arg("data"));
-        Self { process: None, port: Port::reserve(), options: Vec::new(), dir }
+        Self { process: None, flavor, port: Port::reserve(), options: Vec::new(), dir }
     }
 
-    fn install_and_start(&mut self) {
+    pub(crate) fn install_and_start(&mut self) {
         let setup = format!(
             "create database {DATABASE};\n\
              create user {USER}@'127.0.0.1' identified by '{PASSWORD}';\n\
@@ -70,7 +110,9 @@ impl MariaDbServer {
              create user {HEALTH_CHECK_USER}@'127.0.0.1';\n"
         );
         let init_file = format!("--init-file={}", self.dir.write("setup.sql", &setup).display());
-        run(server_command(&self.dir, "mariadb-install-db").arg("--skip-test-db"));
+        let (installer, option) = (self.flavor)
+            .pick(("mariadb-install-db", "--skip-test-db"), ("mysqld", "--initialize-insecure"));
+        run(self.command(installer).arg(option));
         self.launch(&[init_file], "select 1");
     }
 
@@ -88,19 +130,19 @@ impl MariaDbServer {
     /// Starts it with more options for this run, and waits until the query `is_ready` selects 1.
     pub(crate) fn launch(&mut self, options: &[String], is_ready: &str) {
         assert!(self.process.is_none(), "the server is already running");
-        let mut mariadbd = server_command(&self.dir, "mariadbd");
-        mariadbd.args([
+        let mut server = self.command(self.flavor.pick("mariadbd", "mysqld"));
+        server.args([
             "--bind-address=127.0.0.1".to_owned(),
             format!("--port={}", self.port()),
             format!("--socket={}", self.dir.join("socket").display()),
         ]);
-        mariadbd.args(&self.options).args(options);
+        server.args(&self.options).args(options);
         // A connect is far cheaper to repeat than a run of the client.
         let is_ready = || {
             TcpStream::connect(loopback(self.port())).is_ok()
                 && try_run(&mut self.client(is_ready)).is_ok_and(|answer| answer == "1")
         };
-        let process = Process::start(&mut mariadbd, &self.dir, Signal::SIGKILL, is_ready);
+        let process = Process::start(&mut server, &self.dir, Signal::SIGKILL, is_ready);
         self.process = Some(process);
     }
 
@@ -127,6 +169,10 @@ impl MariaDbServer {
         self.dir.join(AUTHORITY_FILE)
     }
 
+    pub fn data_file(&self, name: &str) -> PathBuf {
+        self.dir.join("data").join(name)
+    }
+
     pub fn log(&self) -> String {
         self.dir.log()
     }
@@ -138,25 +184,35 @@ impl MariaDbServer {
     }
 
     fn client(&self, sql: &str) -> Command {
-        let mut client = program::command("mariadb", PACKAGE);
+        let mut client =
+            program::command(self.flavor.pick("mariadb", "mysql"), self.flavor.package());
         client
-            .args(["--no-defaults", "--skip-ssl", "--batch", "--skip-column-names"])
+            .args(["--no-defaults", "--batch", "--skip-column-names"])
+            .args(self.flavor.pick(["--skip-ssl"], ["--default-character-set=utf8mb4"]))
             .args(["--host=127.0.0.1", &format!("--port={}", self.port())])
             .args([format!("--user={USER}"), format!("--password={PASSWORD}")])
             .args(["--database", DATABASE, "--execute", sql]);
         client
     }
-}
 
-fn server_command(dir: &ServerDir, program: &str) -> Command {
-    let path = dir.path().display();
-    let mut command = dir.command(program, PACKAGE);
-    command
-        .arg("--no-defaults")
-        .arg(format!("--datadir={path}/data"))
-        // Servers that share a temporary directory delete each other's files as they start.
-        .arg(format!("--tmpdir={path}"))
-        .args(["--skip-name-resolve", "--innodb-flush-log-at-trx-commit=2"])
-        .args(["--innodb-buffer-pool-size=16M", "--innodb-log-file-size=8M"]);
-    command
+    fn command(&self, program: &str) -> Command {
+        let path = self.dir.path().display();
+        let mut command = self.dir.command(program, self.flavor.package());
+        command
+            .arg("--no-defaults")
+            .arg(format!("--datadir={path}/data"))
+            // Servers that share a temporary directory delete each other's files as they start.
+            .arg(format!("--tmpdir={path}"))
+            .args(["--skip-name-resolve", "--innodb-flush-log-at-trx-commit=2"])
+            .arg("--innodb-buffer-pool-size=16M");
+        match self.flavor {
+            Flavor::MariaDb => command.arg("--innodb-log-file-size=8M"),
+            Flavor::MySql => command
+                .args(["--innodb-redo-log-capacity=8M", "--innodb-flush-method=nosync"])
+                .args(["--mysqlx=OFF", "--skip-log-bin", "--innodb-doublewrite=OFF"])
+                // The usual builds' defaults, which conda-forge's lacks.
+                .args(["--character-set-server=utf8mb4", "--collation-server=utf8mb4_0900_ai_ci"]),
+        };
+        command
+    }
 }
