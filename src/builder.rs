@@ -105,8 +105,9 @@ impl<D: Driver> Builder<D> {
 
     /// Sets a session up: after connecting, and again after each reset, which wipes what it did.
     ///
-    /// Write it as `|connection| Box::pin(async move { .. })`. If it fails on a new connection,
-    /// the callers that wait get its error.
+    /// Write it as `|connection| Box::pin(async move { .. })`. A connection on which it fails
+    /// is closed. If the pool has no other, the callers that wait get the error at once. Otherwise
+    /// they wait for another, and the error is logged and named in their timeout.
     pub fn on_connect<F>(mut self, hook: F) -> Self
     where
         F: for<'c> Fn(&'c mut D::Connection) -> BoxFuture<'c, Result<(), D::Error>>

@@ -45,7 +45,8 @@ pub enum ErrorKind {
     SessionLost,
     /// The transaction had already failed, and nothing of it is committed.
     RolledBack,
-    /// COMMIT was sent and no answer came. The transaction may or may not have committed.
+    /// The work may or may not have committed, as when COMMIT was sent and no answer came, or a
+    /// statement past `statement_timeout` was not seen to stop.
     OutcomeUnknown,
 }
 
@@ -60,12 +61,15 @@ struct Inner {
     message: String,
     code: Option<String>,
     source: Option<BoxError>,
+    /// Running again would end the same way, whatever the kind suggests.
+    will_recur: bool,
 }
 
 impl Error {
     /// Makes an error, for drivers and for tests of code that handles one.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Inner { kind, message: message.into(), code: None, source: None }))
+        let message = message.into();
+        Self(Arc::new(Inner { kind, message, code: None, source: None, will_recur: false }))
     }
 
     /// What went wrong.
@@ -94,6 +98,7 @@ impl Error {
         context: &str,
         code: Option<String>,
         source: BoxError,
+        will_recur: bool,
     ) -> Self {
         let mut message = context.to_owned();
         // Many drivers keep the server's words in the source alone.
@@ -103,13 +108,26 @@ impl Error {
                 message += &cause;
             }
         }
-        Self(Arc::new(Inner { kind, message, code, source: Some(source) }))
+        Self(Arc::new(Inner { kind, message, code, source: Some(source), will_recur }))
     }
 
     /// An error that follows from this one.
     pub(crate) fn leads_to(&self, kind: ErrorKind, context: impl fmt::Display) -> Self {
+        self.restated(kind, format!("{context}: {self}"))
+    }
+
+    /// Like [`leads_to`](Self::leads_to), where this one's words no longer hold.
+    pub(crate) fn restated(&self, kind: ErrorKind, message: String) -> Self {
         let (code, source) = (self.0.code.clone(), Some(self.clone().into()));
-        Self(Arc::new(Inner { kind, message: format!("{context}: {self}"), code, source }))
+        Self(Arc::new(Inner { kind, message, code, source, will_recur: self.will_recur() }))
+    }
+
+    pub(crate) fn will_recur(&self) -> bool {
+        self.0.will_recur
+    }
+
+    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 

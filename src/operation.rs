@@ -6,11 +6,10 @@ use crate::error::{Error, ErrorKind};
 use crate::lease::Purpose;
 use crate::lease::flight::fly;
 use crate::lease::frame::{Frame, Kind};
-use crate::lease::supervise::Outcome;
 use crate::lease::turn::Turn;
 use crate::report::{Line, Site};
 use crate::runtime::shared::Shared;
-use crate::scope::context;
+use crate::scope::{checkout, context};
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
@@ -30,6 +29,7 @@ pub struct Operation<D: Driver> {
     frame: Option<Arc<Frame>>,
     effect: Effect,
     site: Site,
+    writes: bool,
     /// The checkout exists for this operation alone.
     is_last: bool,
     /// The last step succeeded and kept the turn, so the connection needs no new look.
@@ -58,10 +58,17 @@ impl<D: Driver> Operation<D> {
             frame: None,
             effect,
             site,
+            writes: false,
             is_last: false,
             is_prepared: false,
             is_in_step: false,
         }
+    }
+
+    /// Says that the statement writes, so that [`Driver::wait_to_write`] comes before its checkout.
+    pub fn writing(mut self) -> Self {
+        self.writes = true;
+        self
     }
 
     /// A look at the connection without I/O, as to find a cached statement.
@@ -87,11 +94,13 @@ impl<D: Driver> Operation<D> {
     {
         let turn = self.begin_step().await?;
         let work = |mut turn: Turn<D>| async move {
-            let outcome = match turn.start() {
-                Ok((connection, supervisor)) => Ok(supervisor.run(step(connection), true).await),
+            let result = match turn.start() {
+                Ok((connection, supervisor)) => {
+                    let end = supervisor.run(step(connection), true).await;
+                    turn.conclude(turn.statement(), end).await
+                }
                 Err(error) => Err(error),
             };
-            let result = outcome.and_then(|outcome| turn.conclude(outcome));
             (turn, result)
         };
         let (turn, result) = fly(turn, work).await;
@@ -125,7 +134,7 @@ impl<D: Driver> Operation<D> {
 
     /// Ends a stream, and shows the pool how it ended.
     pub fn finish<T>(mut self, result: Result<T, D::Error>) -> Result<T, Error> {
-        self.turn()?.conclude(Outcome::Finished(result))
+        self.turn()?.conclude_now(result)
     }
 
     /// Whether the steps so far ran inside one of the pool's transactions, where a failed
@@ -162,6 +171,9 @@ impl<D: Driver> Operation<D> {
                 // Known before the first await, in case the step is dropped there.
                 self.frame = context::frame(shared.id);
                 self.is_last = !context::is_scoped();
+                if self.writes {
+                    Box::pin(checkout::wait_to_write(shared)).await?;
+                }
                 let conn = Conn::check_out(shared, self.site, Taker::Library).await?;
                 self.source = Source::Conn(conn.clone());
                 conn

@@ -3,20 +3,17 @@
 use crate::builder::Builder;
 use crate::conn::{Conn, Taker};
 use crate::driver::{Driver, Effect};
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::handoff::queue::Host;
-use crate::lease::checkout::alone;
 use crate::operation::Operation;
 use crate::runtime::blocking;
 use crate::runtime::shared::Shared;
-use crate::runtime::who::Who;
+use crate::runtime::warm_up::warm_up;
 use crate::scope::checkout;
 use crate::status::{Snapshot, Status};
 use crate::sync::Ordering;
-use futures::future::{Either, select};
 use std::fmt;
 use std::panic::Location;
-use std::pin::pin;
 use std::sync::Arc;
 
 /// A pool of connections. Clones are cheap and share it.
@@ -89,7 +86,7 @@ impl<D: Driver> Pool<D> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Misuse`] inside a transaction, or while the connection is in use.
+    /// [`Misuse`](crate::ErrorKind::Misuse) inside a transaction, or while the connection is in use.
     #[track_caller]
     pub fn release(&self) -> Result<bool, Error> {
         checkout::release(self.shared(), Location::caller())
@@ -97,49 +94,18 @@ impl<D: Driver> Pool<D> {
 
     /// Opens the first connections, `min_idle` of them or at least one, and reports a bad URL or
     /// password. It waits for at most `checkout_timeout` for the first, and as long for the rest.
+    /// If that is zero, `connect_timeout` takes its place.
     ///
     /// Cancelling it does not stop the connects.
-    #[track_caller]
     pub fn ready(&self) -> impl Future<Output = Result<(), Error>> + Send {
-        let (shared, site) = (self.shared(), Location::caller());
-        async move {
-            let status = self.status();
-            if status.closed || status.idle + status.in_use + status.resetting == 0 {
-                shared.recycle(alone(shared, Who::unscoped(site)).await?);
-            }
-            let filled = shared.until(|machine| {
-                let counts = machine.slots.counts();
-                machine.closed.is_some()
-                    || machine.slots.total() - counts.connecting - counts.closing
-                        >= machine.limits.min_idle
-            });
-            match select(pin!(filled), pin!(shared.executor.sleep(shared.config.checkout_timeout)))
-                .await
-            {
-                Either::Left(_) => {
-                    shared.apply(|machine, _| machine.closed.clone()).map_or(Ok(()), Err)
-                }
-                Either::Right(_) => {
-                    let context = format!(
-                        "pool {:?} could not open min_idle connections in time ({})",
-                        shared.config.name,
-                        self.status()
-                    );
-                    let cause = shared.connect_error.lock().clone();
-                    Err(cause.map_or_else(
-                        || Error::new(ErrorKind::Unreachable, &context),
-                        |cause| cause.leads_to(cause.kind(), &context),
-                    ))
-                }
-            }
-        }
+        warm_up(self.shared())
     }
 
     /// Changes `max_size`. Idle connections above it close now, and others when they come back.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`] for zero, or for less than `min_idle`.
+    /// [`Config`](crate::ErrorKind::Config) for zero, or for less than `min_idle`.
     pub fn resize(&self, max_size: usize) -> Result<(), Error> {
         self.shared().config.validate_size(max_size)?;
         self.shared().apply(|machine, effects| machine.resize(max_size, effects));

@@ -1,5 +1,6 @@
 //! What a driver implements, and what it builds its statement methods on.
 
+pub(crate) mod optional;
 mod transactional;
 
 pub use crate::operation::Operation;
@@ -7,10 +8,8 @@ pub use futures::future::BoxFuture;
 pub use transactional::{Isolation, SqlDriver, Step, Transactional};
 
 use crate::error::BoxError;
-use std::marker::PhantomData;
-use std::pin::Pin;
+use optional::Nothing;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 /// Opens and looks after one kind of connection.
@@ -37,7 +36,15 @@ pub trait Driver: Send + Sync + 'static {
         connection: &mut Self::Connection,
     ) -> impl Future<Output = Result<(), Self::Error>> + Send {
         let _ = connection;
-        Nothing(PhantomData)
+        Nothing::new()
+    }
+
+    /// Whether [`ping`](Self::ping) asks the server anything. By default, whether it is implemented.
+    ///
+    /// A driver that wraps another should forward this with `ping`, which spares the pool pings
+    /// that do nothing.
+    fn has_ping(&self) -> bool {
+        !optional::is_left_out(Self::ping)
     }
 
     /// Makes the session like a newly opened one. The pool runs its `on_connect` hook afterwards.
@@ -47,7 +54,7 @@ pub trait Driver: Send + Sync + 'static {
         usage: Usage,
     ) -> impl Future<Output = Result<(), Self::Error>> + Send {
         let _ = (connection, usage);
-        Nothing(PhantomData)
+        Nothing::new()
     }
 
     /// Whether a connection that was used this way needs [`reset`](Self::reset) at all.
@@ -62,6 +69,24 @@ pub trait Driver: Send + Sync + 'static {
         let _ = (connection, usage);
     }
 
+    /// Called as an owner gives the connection back, so it must do no I/O.
+    ///
+    /// `Some` has the pool retire the connection within that time, as when only closing it would
+    /// free a large buffer.
+    fn on_return(&self, connection: &mut Self::Connection) -> Option<Duration> {
+        let _ = connection;
+        None
+    }
+
+    /// Waits until a writer may ask for a connection, for a server that takes one at a time.
+    ///
+    /// The pool calls it before it checks out for a transaction that is not read-only, or for an
+    /// operation that [writes](Operation::writing). It runs in the caller's task, under no deadline,
+    /// and may be dropped.
+    fn wait_to_write(&self) -> impl Future<Output = Result<(), Self::Error>> + Send {
+        async { Ok(()) }
+    }
+
     /// Closes a connection in good order.
     fn close(&self, connection: Self::Connection) -> impl Future<Output = ()> + Send {
         async move { drop(connection) }
@@ -71,6 +96,22 @@ pub trait Driver: Send + Sync + 'static {
     fn is_closed(&self, connection: &Self::Connection) -> bool {
         let _ = connection;
         false
+    }
+
+    /// What the server said as it closed the connection. The pool reports that in place of a bare
+    /// "connection closed".
+    fn close_reason(&self, connection: &Self::Connection) -> Option<Self::Error> {
+        let _ = connection;
+        None
+    }
+
+    /// A reason not to believe the call that has just succeeded. It must do no I/O.
+    ///
+    /// `was_cancelled` says that the pool sent a cancel meanwhile, which some servers answer with a
+    /// success that is only partial. The error takes the place of the call's result.
+    fn doubt(&self, connection: &mut Self::Connection, was_cancelled: bool) -> Option<Self::Error> {
+        let _ = (connection, was_cancelled);
+        None
     }
 
     /// A way to reach a new connection while a borrower has it.
@@ -126,10 +167,17 @@ pub enum Fault {
     Disconnected,
     /// A server that took writes no longer does.
     ReadOnly,
-    /// The server itself cannot say whether it committed.
+    /// The work may have been committed, in whole or in part.
     OutcomeUnknown,
     /// From `connect`: trying again will not help, as with a wrong password.
     Rejected,
+    /// The connection was closed over a limit of time or size, which the caller would break again.
+    OverLimit,
+    /// Like [`OverLimit`](Self::OverLimit), for a transaction that lay idle, so the call did not run.
+    IdleTooLong,
+    /// A write was refused, and none of the driver's connections has been writable. The pool opens
+    /// one more, and classifies the error again.
+    Standby,
 }
 
 /// What an operation may do to the session, from least to most.
@@ -160,29 +208,4 @@ impl Usage {
     pub fn is_plain(self) -> bool {
         !self.changed
     }
-}
-
-/// The future of a method that a driver left out. Its odd alignment lets the pool recognise it
-/// through `impl Future`, and skip the job at compile time.
-#[repr(align(64))]
-struct Nothing<E>(PhantomData<fn() -> E>);
-
-impl<E> Future for Nothing<E> {
-    type Output = Result<(), E>;
-
-    fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Self::Output> {
-        Poll::Ready(Ok(()))
-    }
-}
-
-fn does_nothing<'a, D: Driver, F>(_method: impl FnOnce(&'a D, &'a mut D::Connection) -> F) -> bool {
-    size_of::<F>() == 0 && align_of::<F>() == align_of::<Nothing<()>>()
-}
-
-pub(crate) fn has_ping<D: Driver>() -> bool {
-    !does_nothing(D::ping)
-}
-
-pub(crate) fn has_reset<D: Driver>() -> bool {
-    !does_nothing(|driver: &D, connection| driver.reset(connection, Usage::default()))
 }

@@ -62,7 +62,8 @@ pub enum Step {
         /// Names the savepoint.
         depth: usize,
     },
-    /// Fails unless a transaction is open and could still commit.
+    /// Fails unless the transaction is open and could still commit. If it may have been committed
+    /// behind the pool's back, the error is a [`Fault::OutcomeUnknown`](super::Fault::OutcomeUnknown).
     Verify,
 }
 

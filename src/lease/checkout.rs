@@ -95,7 +95,7 @@ impl<D: Driver> Borrower<Arc<Shared<D>>> for Alone<'_, D> {
     }
 
     fn is_dead(&self, grant: &Grant<PoolParts<D>>) -> bool {
-        self.shared.is_closed(&grant.item)
+        self.shared.is_dead_grant(&grant.item)
     }
 
     fn accept(&self, grant: Grant<PoolParts<D>>) -> Option<(Self::Loan, Option<WaiterId>)> {

@@ -102,7 +102,19 @@ impl Frame {
     }
 
     fn poison_with(&self, cause: &Error) {
-        self.poison.lock().get_or_insert_with(|| cause.clone());
+        let mut poison = self.poison.lock();
+        // "Rolled back" would be untrue of a transaction that may have been committed.
+        let earlier = poison.take_if(|_| cause.kind() == ErrorKind::OutcomeUnknown);
+        poison.get_or_insert_with(|| cause.clone());
+        drop((poison, earlier));
+    }
+}
+
+/// The error of a call in a frame that `cause` has failed.
+pub(crate) fn failed(cause: &Error, context: &str) -> Error {
+    match cause.kind() {
+        ErrorKind::OutcomeUnknown => cause.clone(),
+        _ => cause.leads_to(ErrorKind::RolledBack, context),
     }
 }
 

@@ -1,8 +1,10 @@
 //! Finishing what a cancelled caller left on a connection, before anyone else gets a turn.
 
 use super::frame;
+use super::outcome::Sent;
+use super::supervise::End;
 use super::turn::{Duty, Turn};
-use crate::driver::{self, Driver};
+use crate::driver::{Driver, Step, optional};
 use crate::error::Error;
 
 /// Waits out a dropped call, if there was one, and rolls back until `depth` levels are open.
@@ -29,15 +31,31 @@ pub(super) fn dispatch<D: Driver>(mut turn: Turn<D>, depth: Option<usize>) {
 impl<D: Driver> Turn<D> {
     /// A ping queues behind the dropped call, so stopping the one stops the other.
     async fn settle(&mut self) -> Result<(), Error> {
-        if !driver::has_ping::<D>() {
+        if !self.lease.shared.has_ping {
             return Err(frame::dropped(self.hold.site));
         }
         let shared = self.lease.shared.clone();
         let (connection, supervisor) = self.start()?;
-        let outcome = supervisor.run(shared.driver.ping(connection), true).await;
-        match outcome {
-            super::supervise::Outcome::Finished(Ok(())) => Ok(()),
+        match supervisor.run(optional::ping(&shared.driver, connection), true).await {
+            End::Finished(Ok(true)) => Ok(()),
             _ => Err(frame::dropped(self.hold.site)),
+        }
+    }
+
+    /// Before a rollback, finds out whether code that the pool could not see has committed.
+    pub(crate) async fn check_uncommitted(&mut self) -> Result<(), Error> {
+        if !self.token.as_mut().is_some_and(|link| std::mem::take(&mut link.session.unverified)) {
+            return Ok(());
+        }
+        let end = self.send_step(Step::Verify).await?;
+        match self.sift(Sent::Uncommitted, end) {
+            Ok(()) => Ok(()),
+            // A transaction that has merely failed is about to be rolled back anyway.
+            Err(trouble) if trouble.is_refusal() => {
+                self.link()?.session.unsettled = false;
+                Ok(())
+            }
+            Err(trouble) => Err(self.fail(trouble)),
         }
     }
 

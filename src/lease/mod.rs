@@ -1,12 +1,14 @@
 //! A connection while it is lent: taking turns on it, and mending what a turn leaves behind.
 
 pub(crate) mod checkout;
+mod conclude;
 pub(crate) mod flight;
 pub(crate) mod frame;
 mod janitor;
+mod outcome;
 mod patience;
 mod prepare;
-pub(crate) mod supervise;
+mod supervise;
 pub(crate) mod turn;
 
 use crate::driver::Driver;
@@ -169,7 +171,7 @@ impl<D: Driver> Lease<D> {
 
 fn rest_of<D: Driver>(turns: &Turns<LeaseParts<D>>) -> Option<Rest> {
     let link = turns.resting()?.as_ref()?;
-    Some(Rest { progress: turns.progress(), is_plain: !link.session.is_stateful() })
+    Some(Rest { progress: turns.progress(), is_plain: link.session.usage.is_plain() })
 }
 
 impl<D: Driver> Revocable for Lease<D> {

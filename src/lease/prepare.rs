@@ -33,12 +33,14 @@ impl<D: Driver> Turn<D> {
     /// Fails if nothing may be sent. Otherwise says whether there is I/O to do first.
     fn check(&mut self) -> Result<bool, Error> {
         let shared = &self.lease.shared;
-        if self.token.as_ref().is_some_and(|link| shared.is_closed(link)) {
-            let error = self.disconnected(Error::new(
-                ErrorKind::Disconnected,
-                "the connection was lost before the statement was sent",
-            ));
-            return Err(error);
+        if let Some(link) = self.token.as_ref().filter(|link| shared.is_closed(link)) {
+            let (kind, words) =
+                (ErrorKind::Disconnected, "the connection was lost before the statement was sent");
+            let error = match shared.close_reason(link) {
+                Some((reason, _)) => shared.driver_error(kind, words, reason),
+                None => Error::new(kind, words),
+            };
+            return Err(self.disconnected(error));
         }
         let Some(frame) = &self.frame else { return Ok(self.token.is_none()) };
         let depth = usize::from(frame.depth);
@@ -46,7 +48,10 @@ impl<D: Driver> Turn<D> {
             frame.fail_all(&self.lease.loss_cause());
             return refuse_if_failed(frame).map(|()| false);
         };
-        link.refresh_depth(&shared.driver);
+        // Only the driver can tell a rollback from a commit that the pool did not see.
+        if !link.session.unverified {
+            link.refresh_depth(&shared.driver);
+        }
         if link.session.depth < depth {
             frame.fail_all(&Error::new(
                 ErrorKind::RolledBack,
@@ -61,7 +66,8 @@ impl<D: Driver> Turn<D> {
         let session = &mut self.link()?.session;
         let unverified = std::mem::take(&mut session.unverified);
         if frame.kind != Kind::Sandbox {
-            return self.step(Step::Verify).await.or_else(|_| refuse_if_failed(frame));
+            drop(self.step(Step::Verify).await);
+            return self.check().map(drop);
         }
         // In a sandbox each lone statement gets a savepoint, which the next turn ends.
         let (depth, failed) = (usize::from(frame.depth), std::mem::take(&mut session.failed));
@@ -112,6 +118,6 @@ impl<D: Driver> Turn<D> {
 
 fn refuse_if_failed(frame: &Frame) -> Result<(), Error> {
     frame.failure().map_or(Ok(()), |cause| {
-        Err(cause.leads_to(ErrorKind::RolledBack, "not sent, because the transaction has failed"))
+        Err(frame::failed(&cause, "not sent, because the transaction has failed"))
     })
 }

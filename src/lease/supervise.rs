@@ -1,11 +1,10 @@
-//! Running one driver call: its deadline, its abandonment, and what its result means.
+//! Running one driver call: its deadline and its abandonment.
 
 use super::flight::{self, Flight};
-use super::frame;
+use super::outcome::Sent;
 use super::turn::Turn;
-use crate::driver::{Driver, Fault, Remote, Step};
-use crate::error::{Error, ErrorKind};
-use crate::handoff::queue::Host;
+use crate::driver::{Driver, Remote, Step};
+use crate::error::Error;
 use crate::runtime::shared::Shared;
 use crate::runtime::stop::{BRIEF, stop};
 use crate::sync::{AtomicBool, Ordering};
@@ -15,12 +14,12 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
-use tokio::time::timeout;
 
-pub(crate) enum Outcome<T, E> {
+/// How a call ended.
+pub(crate) enum End<T, E> {
     Finished(Result<T, E>),
-    /// It ran past `statement_timeout`, and the server answered the cancel with this.
-    TimedOut(E),
+    /// It ran past `statement_timeout`, and ended with this once it was cancelled.
+    TimedOut(Result<T, E>),
     /// It ran past `statement_timeout`, and the server answered nothing, not even the cancel.
     Silent,
     /// It could not be stopped, and may still be running.
@@ -45,7 +44,7 @@ impl<D: Driver> Supervisor<'_, D> {
         self,
         work: impl Future<Output = Result<T, D::Error>>,
         may_be_cancelled: bool,
-    ) -> Outcome<T, D::Error> {
+    ) -> End<T, D::Error> {
         let mut work = pin!(work);
         let limit = self.shared.config.statement_timeout;
         let mut timer =
@@ -64,16 +63,14 @@ impl<D: Driver> Supervisor<'_, D> {
         let result = race.await;
         *self.must_finish |= result.is_err();
         match result {
-            Ok(result) => Outcome::Finished(result),
+            Ok(result) => End::Finished(result),
             Err(true) => Box::pin(self.stop_late(work)).await,
             Err(false) => {
-                let stopped = stop(
-                    work,
-                    self.remote.filter(|_| may_be_cancelled).map(|remote| || remote.cancel()),
-                    BRIEF,
-                );
-                let result = Box::pin(timeout(self.shared.config.cleanup_timeout, stopped)).await;
-                result.ok().flatten().map_or(Outcome::Stuck { timed_out: false }, Outcome::Finished)
+                let Shared { executor, config, .. } = self.shared;
+                let cancel = self.remote.filter(|_| may_be_cancelled).map(|it| || it.cancel());
+                let stopped = stop(executor, work, cancel, BRIEF);
+                let result = Box::pin(executor.timeout(config.cleanup_timeout, stopped)).await;
+                result.flatten().map_or(End::Stuck { timed_out: false }, End::Finished)
             }
         }
     }
@@ -82,23 +79,22 @@ impl<D: Driver> Supervisor<'_, D> {
     async fn stop_late<T, F: Future<Output = Result<T, D::Error>>>(
         &self,
         work: Pin<&mut F>,
-    ) -> Outcome<T, D::Error> {
-        let Some(remote) = self.remote else { return Outcome::Stuck { timed_out: true } };
+    ) -> End<T, D::Error> {
+        let Some(remote) = self.remote else { return End::Stuck { timed_out: true } };
         let answered = AtomicBool::new(false);
         let cancel = || remote.cancel().inspect(|_| answered.store(true, Ordering::Relaxed));
-        match timeout(self.shared.config.ping_timeout, stop(work, Some(cancel), Duration::ZERO))
-            .await
-        {
-            Ok(Some(Ok(value))) => Outcome::Finished(Ok(value)),
-            Ok(Some(Err(error))) => Outcome::TimedOut(error),
-            Err(_) if !answered.load(Ordering::Relaxed) => Outcome::Silent,
-            Ok(None) | Err(_) => Outcome::Stuck { timed_out: true },
+        let Shared { executor, config, .. } = self.shared;
+        let stopped = stop(executor, work, Some(cancel), Duration::ZERO);
+        match executor.timeout(config.ping_timeout, stopped).await {
+            Some(Some(result)) => End::TimedOut(result),
+            None if !answered.load(Ordering::Relaxed) => End::Silent,
+            Some(None) | None => End::Stuck { timed_out: true },
         }
     }
 }
 
 impl<D: Driver> Turn<D> {
-    /// Marks a call as begun. Its [`Outcome`] must go to [`conclude`](Self::conclude).
+    /// Marks a call as begun. Its [`End`] must go to [`conclude`](Self::conclude).
     pub(crate) fn start(&mut self) -> Result<(&mut D::Connection, Supervisor<'_, D>), Error> {
         let link = self.token.as_mut().ok_or_else(|| self.lease.loss_cause())?;
         link.session.unsettled = true;
@@ -118,102 +114,25 @@ impl<D: Driver> Turn<D> {
     ) -> Result<T, Error> {
         let watched = flight::watch(self);
         let (connection, supervisor) = self.start()?;
-        let outcome = watched.run(supervisor.run(work(connection), true)).await;
-        self.conclude(outcome)
+        let end = watched.run(supervisor.run(work(connection), true)).await;
+        self.conclude(self.statement(), end).await
     }
 
     /// Runs a transaction step. It is never cancelled for want of a caller.
     pub(crate) async fn step(&mut self, step: Step) -> Result<(), Error> {
+        let end = self.send_step(step).await?;
+        let sent = if step == Step::Commit { Sent::Commit } else { Sent::Uncommitted };
+        self.conclude(sent, end).await
+    }
+
+    pub(super) async fn send_step(&mut self, step: Step) -> Result<End<(), D::Error>, Error> {
         let Some(run) = self.link()?.control.as_ref().map(|control| control.step) else {
-            return Ok(());
+            return Ok(End::Finished(Ok(())));
         };
         // After a panic in it, nobody knows which levels the server has open.
         self.must_finish = true;
         let (connection, supervisor) = self.start()?;
         let work = run(&supervisor.shared.driver, connection, step);
-        let outcome = supervisor.run(work, false).await;
-        self.conclude(outcome)
-    }
-
-    /// Acts on a call's outcome, before anyone else can have the turn.
-    pub(crate) fn conclude<T>(&mut self, outcome: Outcome<T, D::Error>) -> Result<T, Error> {
-        self.must_finish = false;
-        let shared = &self.lease.shared;
-        let too_slow = || {
-            format!(
-                "the statement ran past statement_timeout ({:?})",
-                shared.config.statement_timeout.unwrap_or_default()
-            )
-        };
-        let (driver_error, context) = match outcome {
-            Outcome::Finished(Ok(value)) => {
-                self.link()?.session.unsettled = false;
-                return Ok(value);
-            }
-            Outcome::Finished(Err(error)) => (error, None),
-            Outcome::TimedOut(error) => (error, Some(too_slow())),
-            Outcome::Silent => {
-                let error = Error::new(
-                    ErrorKind::Disconnected,
-                    format!(
-                        "the connection was lost: {}, and the server answered nothing",
-                        too_slow()
-                    ),
-                );
-                return Err(self.disconnected(error));
-            }
-            Outcome::Stuck { timed_out: true } => {
-                let error = Error::new(
-                    ErrorKind::StatementTimeout,
-                    format!("{}, and its connection was closed", too_slow()),
-                );
-                return Err(self.lose(error));
-            }
-            Outcome::Stuck { timed_out: false } => {
-                return Err(self.lose(frame::dropped(self.hold.site)));
-            }
-        };
-        Err(self.failed(driver_error, context))
-    }
-
-    fn failed(&mut self, cause: D::Error, timeout: Option<String>) -> Error {
-        let shared = self.lease.shared.clone();
-        let Some(link) = &mut self.token else { return self.lease.loss_cause() };
-        link.session.unsettled = false;
-        let asked_for_read_only =
-            link.session.is_stateful() || self.frame.as_ref().is_some_and(|frame| frame.read_only);
-        let fault = match shared.classify(&cause) {
-            Fault::OutcomeUnknown => Fault::OutcomeUnknown,
-            _ if shared.is_closed(link) => Fault::Disconnected,
-            Fault::ReadOnly if asked_for_read_only => Fault::Other,
-            fault => fault,
-        };
-        link.session.failed |= fault != Fault::Harmless;
-        let (kind, context) = match (&timeout, fault) {
-            (Some(context), _) => (ErrorKind::StatementTimeout, context.as_str()),
-            (None, Fault::Disconnected) => (ErrorKind::Disconnected, "the connection was lost"),
-            (None, Fault::OutcomeUnknown) => (ErrorKind::OutcomeUnknown, "outcome unknown"),
-            (None, Fault::ReadOnly) => (ErrorKind::ReadOnly, "the server no longer takes writes"),
-            (None, Fault::Conflict) => (ErrorKind::Conflict, ""),
-            (None, _) => (ErrorKind::Statement, ""),
-        };
-        let error = shared.driver_error(kind, context, cause);
-        match (fault, &self.frame) {
-            (Fault::Disconnected | Fault::OutcomeUnknown, _) => return self.disconnected(error),
-            (Fault::ReadOnly, _) => {
-                shared.apply(|machine, effects| machine.retire_all(effects));
-                return self.lose(error);
-            }
-            (Fault::Conflict, Some(frame)) => frame.fail_transaction(&error),
-            (Fault::Harmless, _) | (_, None) => {}
-            (_, Some(frame)) => frame.fail(&error),
-        }
-        error
-    }
-
-    /// Loses the connection, and has its siblings checked.
-    pub(super) fn disconnected(&mut self, error: Error) -> Error {
-        self.lease.shared.apply(|machine, effects| machine.suspect_all(effects));
-        self.lose(error)
+        Ok(supervisor.run(work, false).await)
     }
 }

@@ -15,11 +15,18 @@ pub(crate) struct Backoff {
     window: usize,
     failing_since: Option<Time>,
     retry_at: Time,
+    deaths: Option<Deaths>,
+}
+
+/// A run of connections that died before their first answer. A mere login does not end it.
+struct Deaths {
+    since: Time,
+    retry_at: Time,
 }
 
 impl Backoff {
     pub(crate) fn new() -> Self {
-        Self { window: usize::MAX, failing_since: None, retry_at: Time(0) }
+        Self { window: usize::MAX, failing_since: None, retry_at: Time(0), deaths: None }
     }
 
     pub(crate) fn window(&self) -> usize {
@@ -27,7 +34,7 @@ impl Backoff {
     }
 
     pub(crate) fn retry_at(&self) -> Time {
-        self.retry_at
+        self.retry_at.max(self.deaths.as_ref().map_or(Time(0), |deaths| deaths.retry_at))
     }
 
     /// Allows one probe at a time until a connect succeeds.
@@ -43,9 +50,32 @@ impl Backoff {
 
     /// `jitter` is drawn from `0.0..1.0`.
     pub(crate) fn failed(&mut self, now: Time, jitter: f64) {
-        let outage = now.since(*self.failing_since.get_or_insert(now));
-        let longest = if outage < LONG_OUTAGE { LONGEST_EARLY_PAUSE } else { LONGEST_PAUSE };
         self.window = 1;
-        self.retry_at = now + outage.clamp(SHORTEST_PAUSE, longest).mul_f64(1.0 - jitter / 4.0);
+        self.retry_at = now + pause(now.since(*self.failing_since.get_or_insert(now)), jitter);
     }
+
+    /// Says whether it was one of a run. A single death is replaced at once.
+    pub(crate) fn died_young(&mut self, now: Time, jitter: f64) -> bool {
+        match self.deaths.as_mut().filter(|deaths| now < deaths.retry_at + LONGEST_PAUSE) {
+            Some(deaths) => {
+                self.window = 1;
+                deaths.retry_at = now + pause(now.since(deaths.since), jitter);
+                true
+            }
+            None => {
+                self.deaths = Some(Deaths { since: now, retry_at: now });
+                false
+            }
+        }
+    }
+
+    /// A new connection has answered.
+    pub(crate) fn survived(&mut self) {
+        self.deaths = None;
+    }
+}
+
+fn pause(outage: Duration, jitter: f64) -> Duration {
+    let longest = if outage < LONG_OUTAGE { LONGEST_EARLY_PAUSE } else { LONGEST_PAUSE };
+    outage.clamp(SHORTEST_PAUSE, longest).mul_f64(1.0 - jitter / 4.0)
 }

@@ -61,13 +61,15 @@ pub(crate) struct Machine<P: Parts> {
     pub(crate) line: Line<P>,
     /// Keys of the idle slots. The last is lent first, so that spare ones age out.
     pub(super) idle: Vec<u32>,
-    pub(super) backoff: Backoff,
+    pub(crate) backoff: Backoff,
     /// At most one tick behind the real time, unless the machine is dozing.
     pub(crate) now: Time,
     /// When the keeper will tick next.
     pub(super) alarm: Time,
     /// Something was asked for or given back since the last tick.
     pub(super) stirred: bool,
+    /// How many callers wait for the pool to have a connection, without asking for it.
+    pub(crate) warming_up: usize,
     pub(crate) paused: bool,
     pub(crate) closed: Option<P::Failure>,
 }
@@ -84,6 +86,7 @@ impl<P: Parts> Machine<P> {
             now: Time(0),
             alarm: Time::NEVER,
             stirred: false,
+            warming_up: 0,
             paused: false,
             closed: None,
         }
@@ -375,7 +378,13 @@ impl<P: Parts> Machine<P> {
         let coming = counts.idle + counts.checking + counts.connecting;
         // Waiters do not count on a reset, which may be stuck behind the last owner's statement.
         let spare = self.limits.min_idle.saturating_sub(counts.resetting);
-        coming < self.line.len().saturating_add(spare) && counts.connecting < self.backoff.window()
+        let first = usize::from(self.warming_up > 0 && self.open_connections() == 0);
+        coming < self.line.len().saturating_add(spare).max(first) && counts.connecting < self.backoff.window()
+    }
+
+    pub(crate) fn open_connections(&self) -> usize {
+        let counts = self.slots.counts();
+        self.slots.total() - counts.connecting - counts.closing
     }
 
     /// The cap is on waiters beyond those for whom a connection is on its way.

@@ -54,9 +54,7 @@ impl<P: Parts> Machine<P> {
         effects: &mut Effects<P>,
     ) {
         self.backoff.failed(self.now, jitter);
-        let counts = self.slots.counts();
-        let open = self.slots.total() - counts.connecting - counts.closing;
-        if let Some(rejection) = rejection.filter(|_| open == 0) {
+        if let Some(rejection) = rejection.filter(|_| self.open_connections() == 0) {
             self.fail_waiters(rejection, effects);
         }
         self.free(stamp, effects);
@@ -92,6 +90,13 @@ impl<P: Parts> Machine<P> {
         self.limits.max_size = max_size;
         self.close_unwanted(effects);
         self.settle(effects);
+    }
+
+    /// Shortens the life of a connection that is about to come back.
+    pub(crate) fn retire_within(&mut self, stamp: Stamp, life_left: Duration) {
+        if let Some(slot) = self.slots.find(stamp) {
+            slot.retire_at = slot.retire_at.min(self.now + life_left);
+        }
     }
 
     /// Idle connections close now, and the rest as they come back.

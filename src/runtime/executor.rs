@@ -1,6 +1,9 @@
 //! Where a pool's background work runs.
 
+use super::shielded;
 use crate::sync::Mutex;
+use futures::future::{Either, select};
+use std::pin::pin;
 use std::time::Duration;
 use tokio::runtime::{Builder, Handle, RuntimeFlavor};
 use tokio::sync::oneshot;
@@ -39,11 +42,12 @@ impl Executor {
     /// `None` only if the system refuses a thread.
     pub(crate) fn handle(&self) -> Option<Handle> {
         let home = self.home.lock().clone();
-        match home {
+        let named = match home {
             Home::Runtime(handle) => Some(handle),
-            Home::Caller => Handle::try_current().ok().or_else(|| self.own_thread()),
-            Home::OwnThread => self.own_thread(),
-        }
+            Home::Caller => Handle::try_current().ok(),
+            Home::OwnThread => None,
+        };
+        named.filter(|handle| self.timer_on(handle, Duration::ZERO).is_some()).or_else(|| self.own_thread())
     }
 
     /// A runtime that is shutting down drops `work` unpolled, so its clean-up must be in `Drop`.
@@ -53,14 +57,37 @@ impl Executor {
         }
     }
 
-    /// A timer that also works for a caller outside any runtime.
+    /// A timer that also works for a caller whose runtime has none, or who is outside any.
     pub(crate) fn sleep(&self, duration: Duration) -> Sleep {
-        let borrowed = Handle::try_current().is_err().then(|| self.handle()).flatten();
-        let _context = borrowed.as_ref().map(Handle::enter);
-        tokio::time::sleep(duration)
+        let has_own_thread = matches!(*self.home.lock(), Home::OwnThread);
+        let callers = Handle::try_current().ok().filter(|_| !has_own_thread);
+        callers.and_then(|handle| self.timer_on(&handle, duration)).unwrap_or_else(|| {
+            let handle = self.handle();
+            let _context = handle.as_ref().map(Handle::enter);
+            tokio::time::sleep(duration)
+        })
     }
 
-    /// The runtime that hosted the keeper has ended, or turned out to have no timers.
+    /// `None` if `work` takes longer than `limit`.
+    pub(crate) async fn timeout<F: Future>(&self, limit: Duration, work: F) -> Option<F::Output> {
+        match select(pin!(work), pin!(self.sleep(limit))).await {
+            Either::Left((output, _)) => Some(output),
+            Either::Right(_) => None,
+        }
+    }
+
+    /// tokio shows that a runtime has no timers only by panicking. The pool then leaves it for good.
+    fn timer_on(&self, runtime: &Handle, duration: Duration) -> Option<Sleep> {
+        let _context = runtime.enter();
+        let timer = shielded(|| tokio::time::sleep(duration));
+        if timer.is_none() {
+            self.move_on(true);
+            shielded(|| tracing::warn!(target: "scopepool", "a runtime has no timers, so the pool moves to a thread of its own. Call enable_time() on the runtime, or own_thread() on the pool's builder"));
+        }
+        timer
+    }
+
+    /// The runtime that hosted the keeper has ended, or `is_unfit` to.
     pub(crate) fn move_on(&self, is_unfit: bool) {
         let mut home = self.home.lock();
         if is_unfit || matches!(*home, Home::Runtime(_)) {

@@ -95,8 +95,11 @@ impl<D: Driver> Duty<D> {
         let failure = |words: String| Err(Error::new(ErrorKind::Unreachable, words));
         let result = match select(pin!(attempt), pin!(closed)).await {
             Either::Left((Ok(Ok(result)), _)) => result,
-            Either::Left((Ok(Err(_)), _)) => {
-                failure("the driver or the on_connect hook panicked".to_owned())
+            Either::Left((Ok(Err(panic)), _)) => {
+                // tokio's own says so if the runtime has no I/O.
+                let words = panic.downcast_ref::<String>().map(String::as_str);
+                let words = words.or(panic.downcast_ref().copied()).unwrap_or("no message");
+                failure(format!("the driver or the on_connect hook panicked: {words}"))
             }
             Either::Left((Err(_), _)) => {
                 failure(format!("no answer within connect_timeout ({limit:?})"))
@@ -130,6 +133,7 @@ impl<D: Driver> Duty<D> {
         let answer = bounded(shared.config.ping_timeout, ping).await;
         link.session.unsettled = answer.is_none();
         if answer != Some(true) {
+            shared.found_dead(&link);
             shared.apply(|machine, effects| machine.suspect_all(effects));
         }
         let shared = shared.clone();
@@ -142,6 +146,7 @@ impl<D: Driver> Duty<D> {
         let remote = link.remote.clone().filter(|_| link.session.opaque);
         let work = async {
             stop(
+                &shared.executor,
                 pin!(clean(shared, &mut link)),
                 remote.as_deref().map(|remote| || remote.cancel()),
                 STUCK_AFTER,
@@ -180,7 +185,10 @@ impl<D: Driver> Duty<D> {
         }
     }
 
-    fn finish(mut self, link: Box<Link<D>>, is_good: bool) {
+    fn finish(mut self, mut link: Box<Link<D>>, is_good: bool) {
+        if is_good {
+            self.shared.has_answered(&mut link);
+        }
         self.owes = Owes::Nothing;
         self.shared.give_back(
             self.stamp,
@@ -190,7 +198,7 @@ impl<D: Driver> Duty<D> {
     }
 }
 
-async fn open<D: Driver>(shared: &Shared<D>) -> Result<(Box<Link<D>>, Opened), Error> {
+async fn open<D: Driver>(shared: &Arc<Shared<D>>) -> Result<(Box<Link<D>>, Opened), Error> {
     let driver = &shared.driver;
     let rejected = format!("pool {:?} cannot connect", shared.config.name);
     let mut connection = driver.connect().await.map_err(|error| match shared.classify(&error) {
@@ -200,7 +208,7 @@ async fn open<D: Driver>(shared: &Shared<D>) -> Result<(Box<Link<D>>, Opened), E
     if let Some(hook) = &shared.hooks.on_connect
         && let Err(error) = hook(&mut connection).await
     {
-        let is_passing = matches!(shared.classify(&error), Fault::Disconnected | Fault::Conflict)
+        let is_passing = matches!(shared.classify(&error), Fault::Disconnected | Fault::Conflict | Fault::ReadOnly)
             || driver.is_closed(&connection);
         let kind = if is_passing { ErrorKind::Unreachable } else { ErrorKind::Rejected };
         driver.close(connection).await;
@@ -222,7 +230,11 @@ async fn open<D: Driver>(shared: &Shared<D>) -> Result<(Box<Link<D>>, Opened), E
         control: None,
         spare_loan: None,
         lent: Stopwatch::start(),
+        untried_since: Some(shared.now()),
     };
+    if shared.is_closed(&link) {
+        return Err(shared.hung_up(&link));
+    }
     Ok((Box::new(link), opened))
 }
 

@@ -3,6 +3,7 @@
 use super::meter::Stopwatch;
 use crate::driver::{BoxFuture, Driver, Effect, Remote, Step, Transactional, Usage};
 use crate::machine::slots::Stamp;
+use crate::machine::time::Time;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -16,6 +17,8 @@ pub(crate) struct Link<D: Driver> {
     /// The last owner's loan, kept so that the next checkout allocates nothing.
     pub(crate) spare_loan: Option<Arc<dyn Any + Send + Sync>>,
     pub(crate) lent: Stopwatch,
+    /// When it was opened, until the server has answered a call on it.
+    pub(crate) untried_since: Option<Time>,
 }
 
 /// Starts afresh with each owner.
@@ -50,7 +53,7 @@ impl Session {
         self.unverified |= effect == Effect::Unknown && in_transaction;
     }
 
-    /// Whether it holds state that its owner would miss on another connection: the opposite of plain.
+    /// Whether it holds state that its owner would miss on another connection.
     pub(crate) fn is_stateful(&self) -> bool {
         self.stateful || (self.stateful_in_transaction && self.depth == 0)
     }

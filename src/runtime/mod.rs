@@ -13,7 +13,10 @@ pub(crate) mod meter;
 pub(crate) mod reaper;
 pub(crate) mod registry;
 pub(crate) mod shared;
+mod short_lived;
+pub(crate) mod standby;
 pub(crate) mod stop;
+pub(crate) mod warm_up;
 pub(crate) mod who;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

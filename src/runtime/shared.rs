@@ -8,7 +8,7 @@ use super::reaper::Tether;
 use super::who::Who;
 use super::{jobs, keeper, registry, shielded};
 use crate::config::{Config, Reset};
-use crate::driver::{self, BoxFuture, Driver, Fault};
+use crate::driver::{BoxFuture, Driver, Fault, optional};
 use crate::error::{Error, ErrorKind};
 use crate::handoff::queue::{Host, Queue, Refusal};
 use crate::machine::lending::{Condition, Limits};
@@ -19,6 +19,7 @@ use crate::report::Report;
 use crate::sync::{AtomicBool, Mutex, Ordering};
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::Notify;
 
 pub(crate) type ConnectionHook<D> = Box<
@@ -47,6 +48,7 @@ impl<D: Driver> Parts for PoolParts<D> {
 pub(crate) struct Shared<D: Driver> {
     pub(crate) id: u64,
     pub(crate) driver: D,
+    pub(crate) has_ping: bool,
     pub(crate) config: Config,
     pub(crate) hooks: Hooks<D>,
     queue: Queue<PoolParts<D>>,
@@ -57,6 +59,8 @@ pub(crate) struct Shared<D: Driver> {
     pub(crate) connect_error: Mutex<Option<Error>>,
     /// When the exactly-once ledger is next pruned. `None` until its table is known to exist.
     pub(crate) ledger_due: Mutex<Option<Time>>,
+    /// Until when the looks at a standby so far have used up their allowance.
+    pub(super) standby_checks: Mutex<Time>,
     /// Notified on each [`Host::changed`].
     pub(crate) changes: Notify,
     pub(super) keeper_alarm: Notify,
@@ -73,7 +77,7 @@ impl<D: Driver> Shared<D> {
         on_report: Option<ReportHook>,
         home: Home,
     ) -> Arc<Self> {
-        let has_ping = driver::has_ping::<D>();
+        let has_ping = driver.has_ping();
         let limits = Limits {
             max_size: config.max_size,
             min_idle: config.min_idle,
@@ -87,7 +91,9 @@ impl<D: Driver> Shared<D> {
         let shared = Arc::new(Self {
             id: registry::new_id(),
             driver,
+            has_ping,
             hooks,
+            standby_checks: Mutex::new(Time(0)),
             ledger_due: Mutex::new(None),
             queue: Queue::new(limits),
             clock: Clock::new(home.keeps_real_time()),
@@ -115,7 +121,18 @@ impl<D: Driver> Shared<D> {
 
     pub(crate) fn driver_error(&self, kind: ErrorKind, context: &str, error: D::Error) -> Error {
         let code = shielded(|| self.driver.sqlstate(&error)).flatten();
-        Error::from_driver(kind, context, code, Box::new(error))
+        let will_recur = matches!(self.classify(&error), Fault::OverLimit | Fault::IdleTooLong);
+        Error::from_driver(kind, context, code, Box::new(error), will_recur)
+    }
+
+    /// The server's last words on a connection that is gone, and which kind of loss they tell of.
+    pub(crate) fn close_reason(&self, link: &Link<D>) -> Option<(D::Error, Fault)> {
+        let reason = shielded(|| self.driver.close_reason(&link.connection))??;
+        let fault = match self.classify(&reason) {
+            fault @ (Fault::OutcomeUnknown | Fault::OverLimit | Fault::IdleTooLong) => fault,
+            _ => Fault::Disconnected,
+        };
+        Some((reason, fault))
     }
 
     pub(crate) fn refusal(&self, refusal: Refusal<Error>) -> Error {
@@ -140,7 +157,7 @@ impl<D: Driver> Shared<D> {
             Reset::Never => false,
         };
         let driver_would = || {
-            driver::has_reset::<D>()
+            optional::has_reset::<D>()
                 && shielded(|| self.driver.needs_reset(session.usage)) != Some(false)
         };
         wanted && (self.hooks.reset.is_some() || driver_would())
@@ -160,6 +177,10 @@ impl<D: Driver> Shared<D> {
     #[inline]
     pub(crate) fn recycle(self: &Arc<Self>, mut link: Box<Link<D>>) {
         self.events.meter.used(&link.lent);
+        let life_left = shielded(|| self.driver.on_return(&mut link.connection));
+        if let Some(life_left) = life_left.unwrap_or(Some(Duration::ZERO)) {
+            self.apply(|machine, _| machine.retire_within(link.stamp, life_left));
+        }
         let condition = if link.session.unsettled {
             Condition::Broken
         } else if link.session.depth > 0 || self.resets(&link.session) {

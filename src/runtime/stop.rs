@@ -1,10 +1,10 @@
 //! Stopping a statement so that the cancel cannot hit the next one.
 
+use super::executor::Executor;
 use crate::error::BoxError;
 use futures::future::{Either, select};
 use std::pin::{Pin, pin};
 use std::time::Duration;
-use tokio::time::timeout;
 
 /// A statement that ends this soon is cheaper to wait for than to cancel.
 pub(crate) const BRIEF: Duration = Duration::from_millis(5);
@@ -15,6 +15,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// `None` means that a cancel failed and may still arrive, so the connection must not be used
 /// again. The caller sets the deadline.
 pub(crate) async fn stop<F, C>(
+    executor: &Executor,
     mut work: Pin<&mut F>,
     cancel: Option<impl Fn() -> C>,
     patience: Duration,
@@ -27,7 +28,7 @@ where
     let mut pause = patience;
     // A cancel that overtakes its statement does nothing, so it is repeated.
     loop {
-        if let Ok(output) = timeout(pause, work.as_mut()).await {
+        if let Some(output) = executor.timeout(pause, work.as_mut()).await {
             return Some(output);
         }
         match select(work.as_mut(), pin!(cancel())).await {

@@ -2,7 +2,7 @@
 
 use super::context;
 use super::holdings::{Entry, Holdings, bit};
-use crate::driver::Driver;
+use crate::driver::{Driver, Fault};
 use crate::error::{Error, ErrorKind};
 use crate::handoff::first_use::{self, Borrower, Claim, Dead};
 use crate::lease::checkout::{link_of, open_loan};
@@ -14,6 +14,8 @@ use crate::report::{Line, Site};
 use crate::runtime::meter::Stopwatch;
 use crate::runtime::shared::{PoolParts, Shared};
 use crate::runtime::who::{Origin, Who};
+use futures::future::{Either, select};
+use std::pin::pin;
 use std::sync::Arc;
 use tokio::task;
 
@@ -99,6 +101,26 @@ pub(crate) async fn wait<D: Driver>(
     }
     shared.events.meter.waited(&unserved.started);
     Ok(loan)
+}
+
+/// Holds a writer back for as long as the driver says, unless it has its connection already.
+pub(crate) async fn wait_to_write<D: Driver>(shared: &Arc<Shared<D>>) -> Result<(), Error> {
+    let is_held = |holdings: &mut Holdings| {
+        holdings.index_of(shared.id).is_some()
+            && matches!(holdings.entry(shared.id).claim, Claim::Held(_))
+    };
+    if context::frame(shared.id).is_some() || with_holdings(is_held) == Some(true) {
+        return Ok(());
+    }
+    let closed = shared.until(|machine| machine.closed.is_some());
+    let Either::Left((Err(error), _)) = select(pin!(shared.driver.wait_to_write()), pin!(closed)).await
+    else {
+        // If the pool has closed, the checkout says so.
+        return Ok(());
+    };
+    let is_conflict = shared.classify(&error) == Fault::Conflict;
+    let kind = if is_conflict { ErrorKind::Conflict } else { ErrorKind::Statement };
+    Err(shared.driver_error(kind, "", error))
 }
 
 /// Gives back the current scope's connection, if it has one that no caller of its has used.
@@ -222,7 +244,7 @@ impl<D: Driver> Borrower<Arc<Shared<D>>> for CurrentScope<'_, D> {
 
     #[inline]
     fn is_dead(&self, grant: &Grant<PoolParts<D>>) -> bool {
-        self.shared.is_closed(&grant.item)
+        self.shared.is_dead_grant(&grant.item)
     }
 
     #[inline]

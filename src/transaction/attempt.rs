@@ -44,7 +44,9 @@ impl<D: Transactional, E> Failure<D, E> {
 
 enum End<T, E> {
     Committed(T),
-    Unknown(T, Error, Option<Token>),
+    /// COMMIT was sent, so the ledger may know more.
+    InDoubt(T, Error, Option<Token>),
+    Unknown(Error),
     /// The second part is what the pool saw.
     Failed(E, Option<Error>),
 }
@@ -80,14 +82,14 @@ impl<D: Transactional> Attempt<'_, D> {
 
         let due = |hooks| if is_outermost { Due::new(shared, hooks, &sandbox) } else { None };
         let end = match (end, ledger) {
-            (End::Unknown(value, error, token), Some(ledger)) => {
+            (End::InDoubt(value, error, token), Some(ledger)) => {
                 match boxed(|| ledger.has_committed(self.pool, token, self.options.site)).await {
                     Some(true) => End::Committed(value),
-                    Some(false) => failed(Error::new(
+                    Some(false) => failed(error.restated(
                         ErrorKind::Disconnected,
-                        "the connection was lost, and the ledger shows that the transaction did not commit",
+                        "the connection was lost, and the ledger shows that the transaction did not commit".to_owned(),
                     )),
-                    None => End::Unknown(value, error, None),
+                    None => End::Unknown(error),
                 }
             }
             (end, _) => end,
@@ -97,7 +99,7 @@ impl<D: Transactional> Attempt<'_, D> {
                 OptionFuture::from(due(hooks.after_commit).map(Due::run)).await;
                 Ok(value)
             }
-            End::Unknown(_, error, _) => {
+            End::InDoubt(_, error, _) | End::Unknown(error) => {
                 Err(Failure { error: error.into(), cause: None, after_rollback: None })
             }
             End::Failed(error, cause) => Err(Failure {
@@ -148,7 +150,7 @@ impl<D: Transactional> Attempt<'_, D> {
                     Err(error)
                         if error.kind() == ErrorKind::OutcomeUnknown && open.frame.depth == 1 =>
                     {
-                        End::Unknown(value, error, token)
+                        End::InDoubt(value, error, token)
                     }
                     Err(error) => failed(error),
                 };
@@ -156,8 +158,11 @@ impl<D: Transactional> Attempt<'_, D> {
             }
             Err(error) => {
                 let cause = open.frame.failure();
-                boxed(|| open.roll_back()).await;
-                (End::Failed(error, cause), open.close())
+                let end = match boxed(|| open.roll_back()).await {
+                    Ok(()) => End::Failed(error, cause),
+                    Err(unknown) => End::Unknown(unknown),
+                };
+                (end, open.close())
             }
         }
     }

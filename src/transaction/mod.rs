@@ -86,15 +86,15 @@ impl<D: Transactional> Pool<D> {
     /// no other, and transactions retry and run their hooks. Isolated scopes stay inside. A spawned
     /// task is outside unless it is given [`lend`](crate::lend).
     ///
-    /// It fails only if the sandbox cannot be opened. Cancelling rolls back too.
+    /// It fails if the sandbox cannot be opened, or if the test has committed it behind the pool's
+    /// back. Cancelling rolls back too.
     #[track_caller]
     pub fn sandbox<F: Future>(&self, test: F) -> impl Future<Output = Result<F::Output, Error>> {
         let options = self.transaction_with().options;
         scope(async move {
             let open = OpenFrame::begin(self.shared(), options, true).await?;
             let output = context::inside(&open.frame, || test).await;
-            open.roll_back().await;
-            Ok(output)
+            open.roll_back().await.map(|()| output)
         })
     }
 }

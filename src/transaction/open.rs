@@ -8,12 +8,13 @@ use crate::error::{Error, ErrorKind};
 use crate::handoff::gate::Shut;
 use crate::lease::Purpose;
 use crate::lease::flight::fly;
-use crate::lease::frame::{Frame, Hooks, Kind, Open};
+use crate::lease::frame::{self, Frame, Hooks, Kind, Open};
 use crate::lease::turn::Turn;
 use crate::machine::turns::Level;
 use crate::report::Line;
 use crate::runtime::link::Control;
 use crate::runtime::shared::Shared;
+use crate::scope::checkout;
 use crate::sync::Mutex;
 use std::sync::Arc;
 
@@ -33,6 +34,9 @@ impl<D: Transactional> OpenFrame<D> {
         is_sandbox: bool,
     ) -> Result<Self, Error> {
         let site = options.site;
+        if !options.read_only {
+            checkout::wait_to_write(shared).await?;
+        }
         let conn = Conn::check_out(shared, site, Taker::Library).await?;
         let parent = conn.frame(site)?;
         let (kind, options) = nest(parent.as_deref(), options, is_sandbox)?;
@@ -93,9 +97,7 @@ impl<D: Transactional> OpenFrame<D> {
             .await;
         match self.frame.failure() {
             Some(cause) if cause.kind() == ErrorKind::Conflict => Err(cause),
-            Some(cause) => {
-                Err(cause.leads_to(ErrorKind::RolledBack, "the transaction was rolled back"))
-            }
+            Some(cause) => Err(frame::failed(&cause, "the transaction was rolled back")),
             None => turn,
         }
     }
@@ -125,13 +127,7 @@ impl<D: Transactional> OpenFrame<D> {
         let work = |mut turn: Turn<D>| async move {
             let result =
                 turn.step(if depth == 1 { Step::Commit } else { Step::Release { depth } }).await;
-            let result = match (result, turn.link()) {
-                (Ok(()), link) => link.map(|link| link.session.depth = depth - 1),
-                (Err(error), link) if depth == 1 => {
-                    Err(after_commit_was_sent(error, link.is_err()))
-                }
-                (Err(error), _) => Err(error),
-            };
+            let result = result.and_then(|()| turn.link()).map(|link| link.session.depth = depth - 1);
             if let Some((hooks, outer)) = bequest.filter(|_| result.is_ok()) {
                 pass_on(hooks, &outer);
             }
@@ -142,14 +138,23 @@ impl<D: Transactional> OpenFrame<D> {
     }
 
     /// Returns once it is rolled back, unless something inside it still has the turn.
-    pub(super) async fn roll_back(&self) {
+    ///
+    /// Fails if some of its work may have been committed behind the pool's back.
+    pub(super) async fn roll_back(&self) -> Result<(), Error> {
+        let failure = self.frame.failure();
+        // The server itself has rolled back the loser of a conflict.
+        let is_conflict = failure.as_ref().is_some_and(|cause| cause.kind() == ErrorKind::Conflict);
+        let mut checked = Ok(());
         if let Some((turn, depth)) = self.conn.loan.lease.abandon(&self.frame) {
             let work = |mut turn: Turn<D>| async move {
+                let checked = if is_conflict { Ok(()) } else { turn.check_uncommitted().await };
                 turn.unwind(depth).await;
-                (turn, Ok(()))
+                (turn, Ok(checked))
             };
-            drop(fly(turn, work).await);
+            checked = fly(turn, work).await.1.unwrap_or(Ok(()));
         }
+        let mut causes = failure.into_iter().chain(checked.err());
+        causes.find(|cause| cause.kind() == ErrorKind::OutcomeUnknown).map_or(Ok(()), Err)
     }
 
     /// Revokes the frame's handles, and returns its hooks.
@@ -165,18 +170,6 @@ impl<D: Transactional> Drop for OpenFrame<D> {
             turn.unwind_later(depth);
         }
         self.close();
-    }
-}
-
-/// Only a clear refusal from the server shows that a COMMIT did not happen.
-fn after_commit_was_sent(error: Error, is_lost: bool) -> Error {
-    match error.kind() {
-        ErrorKind::ReadOnly | ErrorKind::OutcomeUnknown => error,
-        kind if is_lost || kind == ErrorKind::StatementTimeout => error.leads_to(
-            ErrorKind::OutcomeUnknown,
-            "outcome unknown: COMMIT was sent, and may or may not have taken effect",
-        ),
-        _ => error,
     }
 }
 

@@ -50,6 +50,7 @@ impl Retry {
 
     pub(super) fn allows(&self, attempt: u32, cause: &Error) -> bool {
         attempt < self.attempts
+            && !cause.will_recur()
             && matches!(
                 cause.kind(),
                 ErrorKind::Conflict | ErrorKind::Disconnected | ErrorKind::ReadOnly

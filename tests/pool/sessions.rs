@@ -87,7 +87,7 @@ async fn statement_timeout_cancels_the_statement_and_keeps_the_session() {
 #[tokio::test(start_paused = true)]
 async fn statement_timeout_gives_up_a_connection_whose_statement_cannot_be_stopped() {
     for (has_no_remote, kind) in
-        [(true, ErrorKind::StatementTimeout), (false, ErrorKind::Disconnected)]
+        [(true, ErrorKind::OutcomeUnknown), (false, ErrorKind::Disconnected)]
     {
         let db = builder(1).statement_timeout(secs(1)).build().unwrap();
         db.driver().script().has_no_remote = has_no_remote;

@@ -18,17 +18,23 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+mod prune;
+
 /// A stored format. Another layout needs another name.
 const TABLE: &str = "scopepool_ledger_v1";
 const COLUMNS: &str =
     "token CHAR(32) NOT NULL PRIMARY KEY, committed BIGINT NOT NULL, written_at BIGINT NOT NULL";
-/// Far longer than `RESOLVE_WITHIN`, so that no token is pruned while someone may ask for it.
-const KEEP_FOR: Duration = Duration::from_secs(60 * 60);
 const PRUNE_EVERY: Duration = Duration::from_secs(10 * 60);
 const RESOLVE_WITHIN: Duration = Duration::from_secs(60);
 
 /// Hex digits only, so it is safe inside SQL text.
 pub(super) struct Token(uuid::fmt::Simple);
+
+impl Token {
+    fn new() -> Self {
+        Self(uuid::Uuid::new_v4().simple())
+    }
+}
 
 type Answer<'c, D> = BoxFuture<'c, Result<Option<i64>, <D as Driver>::Error>>;
 type Runner<D> = for<'c> fn(&'c mut <D as Driver>::Connection, String) -> Answer<'c, D>;
@@ -66,12 +72,7 @@ impl<D: Driver> Ledger<D> {
         if due.is_none_or(|due| due <= now) {
             *due = Some(now + PRUNE_EVERY);
             drop(due);
-            let sql = format!(
-                "DELETE FROM {TABLE} WHERE written_at < {} - {}",
-                self.unix_time,
-                KEEP_FOR.as_secs()
-            );
-            let prune = send(shared, site, self.execute, sql);
+            let prune = Self { ..*self }.prune(shared.clone(), site);
             // If it fails, the next one makes up for it.
             shared.executor.spawn(async move { drop(prune.await) });
         }
@@ -109,7 +110,7 @@ impl<D: Driver> Ledger<D> {
 
     /// Writes a new token in the ambient transaction.
     pub(super) async fn record(&self, pool: &Pool<D>, site: Site) -> Result<Token, Error> {
-        let token = Token(uuid::Uuid::new_v4().simple());
+        let token = Token::new();
         let written = send(pool.shared(), site, self.execute, self.insert(&token, true)).await;
         if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::Statement) {
             // The table may have been dropped.
@@ -154,7 +155,12 @@ impl<D: Driver> Ledger<D> {
             return Ok(Some(false));
         }
         let sql = format!("SELECT committed FROM {TABLE} WHERE token = '{}'", token.0);
-        Ok(send(shared, site, self.query, sql).await?.map(|committed| committed != 0))
+        let committed = send(shared, site, self.query, sql).await?.map(|committed| committed != 0);
+        if committed == Some(true) {
+            // The row shows only that this node has it. A standby that confirms a later write has it too.
+            send(shared, site, self.execute, self.insert(&Token::new(), false)).await?;
+        }
+        Ok(committed)
     }
 
     fn insert(&self, token: &Token, committed: bool) -> String {

@@ -1,5 +1,8 @@
 //! A pool's settings.
 
+#[cfg(feature = "serde")]
+mod or_never;
+
 use crate::error::{Error, ErrorKind};
 use std::time::Duration;
 
@@ -17,13 +20,16 @@ const MOST_IDLE: usize = u16::MAX as usize;
 pub enum Reset {
     /// After every owner that used the connection.
     #[default]
+    #[cfg_attr(feature = "serde", serde(alias = "Always", alias = "ALWAYS"))]
     Always,
     /// Unless the owner ran only ordinary reads and writes, in its transactions too.
     ///
     /// The driver judges by the statements' text. It cannot see a function or a trigger that
     /// changes the session, and whatever one of those leaves behind reaches the next owner.
+    #[cfg_attr(feature = "serde", serde(alias = "UnlessPlain", alias = "UNLESS_PLAIN", alias = "unless-plain"))]
     UnlessPlain,
     /// Never. The pool still rolls back its own transactions and stops abandoned statements.
+    #[cfg_attr(feature = "serde", serde(alias = "Never", alias = "NEVER"))]
     Never,
 }
 
@@ -31,7 +37,7 @@ pub enum Reset {
 /// name, which says what it does.
 ///
 /// With the `serde` feature it loads from any format. Durations are written as `"5s"` or
-/// `"30min"`, and an optional one is switched off by `"never"`. An unknown key is an error.
+/// `"30min"`, and any optional setting is switched off by `"never"`. An unknown key is an error.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(
     feature = "serde",
@@ -47,6 +53,7 @@ pub struct Config {
     /// Default: 0.
     pub min_idle: usize,
     /// Default: no cap.
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "or_never::count"))]
     pub max_waiters: Option<usize>,
     /// Default: 5 s.
     #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
@@ -164,37 +171,5 @@ impl Config {
             return Ok(());
         };
         Err(Error::new(ErrorKind::Config, complaint))
-    }
-}
-
-/// TOML and the environment have no null, so "off" needs a word.
-#[cfg(feature = "serde")]
-mod or_never {
-    use serde::{Deserialize, Deserializer, Serializer, de};
-    use std::time::Duration;
-
-    pub(super) fn serialize<S: Serializer>(
-        value: &Option<Duration>,
-        serializer: S,
-    ) -> Result<S::Ok, S::Error> {
-        match value {
-            Some(duration) => humantime_serde::serialize(duration, serializer),
-            None => serializer.serialize_str("never"),
-        }
-    }
-
-    pub(super) fn deserialize<'de, D: Deserializer<'de>>(
-        deserializer: D,
-    ) -> Result<Option<Duration>, D::Error> {
-        match Option::<String>::deserialize(deserializer)?.as_deref().map(str::trim) {
-            None | Some("never") => Ok(None),
-            Some(text) => {
-                humantime_serde::re::humantime::parse_duration(text).map(Some).map_err(|cause| {
-                    de::Error::custom(format!(
-                        "{text:?} is neither a duration such as \"5s\" nor \"never\": {cause}"
-                    ))
-                })
-            }
-        }
     }
 }
