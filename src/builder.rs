@@ -62,7 +62,8 @@ impl<D: Driver> Builder<D> {
         lock_timeout: = Duration;
         /// How long a statement may run before the pool cancels it. If the server then answers nothing
         /// within `ping_timeout`, the connection counts as lost. It does not cover work under
-        /// [`lock`](crate::Conn::lock), or a stream once that is open.
+        /// [`lock`](crate::Conn::lock), or the time for which a stream is open. It starts again for the
+        /// end of a COPY.
         statement_timeout: into Option<Duration>;
         /// How long the server has to show that it is alive, when it is pinged or sent a cancel.
         ping_timeout: = Duration;

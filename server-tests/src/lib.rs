@@ -7,6 +7,7 @@ mod certificates;
 pub mod galera;
 pub mod haproxy;
 pub mod mysql;
+pub mod openssl;
 pub mod pgbouncer;
 pub mod port;
 pub mod postgres;

@@ -28,7 +28,8 @@ pub enum Flavor {
 impl Flavor {
     /// MySQL if [`program::PROGRAMS_VARIABLE`] leads to one, and otherwise MariaDB.
     pub fn under_test() -> Self {
-        let is_mysql = |dir: &PathBuf| dir.join("mysqld").exists() && !dir.join("mariadbd").exists();
+        let is_mysql =
+            |dir: &PathBuf| dir.join("mysqld").exists() && !dir.join("mariadbd").exists();
         if program::named_dirs().iter().any(is_mysql) { Self::MySql } else { Self::MariaDb }
     }
 
@@ -83,7 +84,8 @@ impl MySqlServer {
     /// With no names, the certificate is like the one that MySQL makes for itself.
     pub fn start_with_certificate_for(names: &[&str]) -> Self {
         let mut server = Self::without_data(Flavor::under_test());
-        let certificates = certificates::for_names(names).expect("the certificates are well formed");
+        let certificates =
+            certificates::for_names(names).expect("the certificates are well formed");
         server.dir.write(AUTHORITY_FILE, &certificates.authority);
         for (option, pem) in
             [("ssl-cert", certificates.server), ("ssl-key", certificates.server_key)]

@@ -17,7 +17,10 @@ impl PgBouncer {
     /// Lends at most `backends` connections of `server`, in rotation, so that a client which
     /// counts on keeping its session is soon found out.
     pub fn start(server: &PostgresServer, backends: usize) -> Self {
-        Self::start_with(server, &format!("pool_mode = transaction\ndefault_pool_size = {backends}"))
+        Self::start_with(
+            server,
+            &format!("pool_mode = transaction\ndefault_pool_size = {backends}"),
+        )
     }
 
     /// `settings` are lines of pgbouncer.ini. Without a `pool_mode`, it pools sessions. It knows

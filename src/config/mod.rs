@@ -26,7 +26,10 @@ pub enum Reset {
     ///
     /// The driver judges by the statements' text. It cannot see a function or a trigger that
     /// changes the session, and whatever one of those leaves behind reaches the next owner.
-    #[cfg_attr(feature = "serde", serde(alias = "UnlessPlain", alias = "UNLESS_PLAIN", alias = "unless-plain"))]
+    #[cfg_attr(
+        feature = "serde",
+        serde(alias = "UnlessPlain", alias = "UNLESS_PLAIN", alias = "unless-plain")
+    )]
     UnlessPlain,
     /// Never. The pool still rolls back its own transactions and stops abandoned statements.
     #[cfg_attr(feature = "serde", serde(alias = "Never", alias = "NEVER"))]

@@ -24,7 +24,7 @@ macro_rules! run {
     }};
 }
 
-/// Checks ownership, the reset, abandoned statements, killed connections and leaks.
+/// Checks ownership, the reset, abandoned and timed-out statements, killed connections and leaks.
 ///
 /// It opens a handful of connections at a time. A check that hangs fails after 30 s. Cancelling
 /// drops its pools.
@@ -35,6 +35,7 @@ pub async fn check<P: Probes>(probes: &P) -> Findings {
         a_connection_is_reused,
         the_next_owner_gets_a_clean_session,
         an_abandoned_statement_stops,
+        a_timed_out_statement_fails_and_stops,
         a_killed_connection_is_replaced,
         a_lost_session_is_not_silent,
         a_leaked_handle_is_revoked,
@@ -50,7 +51,10 @@ where
     P: TransactionProbes<Driver: Transactional>,
 {
     run!(probes, transactions:
+        a_lone_write_commits,
+        a_refused_write_keeps_its_session,
         ok_commits,
+        a_killed_transaction_tells_the_truth,
         err_rolls_back,
         a_savepoint_rolls_back_alone,
         a_swallowed_error_commits_nothing,

@@ -1,9 +1,13 @@
 //! The checks that every driver must pass.
 
 use super::Probes;
-use super::stage::{Stage, Stop, ensure};
-use crate::{ErrorKind, isolated, scope};
+use super::stage::{DEADLINE, Stage, Stop, ensure};
+use crate::{Error, ErrorKind, Pool, isolated, scope};
 use futures::future::try_join;
+use std::time::Duration;
+
+/// Long enough for an ordinary statement on a busy machine.
+const STATEMENT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) async fn a_scope_has_one_connection<P: Probes>(
     stage: &Stage<'_, P>,
@@ -54,6 +58,23 @@ pub(super) async fn an_abandoned_statement_stops<P: Probes>(
     for _ in 0..20 {
         stage.session().await?;
     }
+    stage.until_running_is(false, &session).await
+}
+
+pub(super) async fn a_timed_out_statement_fails_and_stops<P: Probes>(
+    stage: &Stage<'_, P>,
+) -> Result<(), Stop> {
+    let (probes, observer) = (stage.probes, stage.outside.conn().await?);
+    let hasty = Pool::builder(probes.driver()).statement_timeout(STATEMENT_TIMEOUT);
+    let hasty = hasty.checkout_timeout(DEADLINE).build()?;
+    let conn = hasty.conn().await?;
+    let session = probes.session(&conn).await?;
+    let error = probes.run_slowly(&conn).await.err().ok_or("it reported success")?;
+    let says_stopped =
+        error.downcast_ref::<Error>().is_some_and(|it| it.kind() == ErrorKind::StatementTimeout);
+    let is_running = probes.is_running(&observer, &session).await?;
+    ensure(!(says_stopped && is_running), "it was reported as stopped, and runs on")?;
+    drop((conn, observer));
     stage.until_running_is(false, &session).await
 }
 

@@ -3,6 +3,7 @@
 use super::TransactionProbes;
 use super::stage::{Stage, Stop, ensure};
 use crate::driver::Transactional;
+use crate::{BoxError, Error, ErrorKind, scope};
 use futures::channel::oneshot;
 use futures::future::{Either, pending, select};
 use std::pin::pin;
@@ -31,6 +32,56 @@ impl<P: TransactionProbes<Driver: Transactional>> Stage<'_, P> {
             ensure(is_there == is_kept, otherwise)?;
         }
         Ok(())
+    }
+}
+
+pub(super) async fn a_lone_write_commits<P>(stage: &Stage<'_, P>) -> Result<(), Stop>
+where
+    P: TransactionProbes<Driver: Transactional>,
+{
+    // On a new session, and on one that has been reset.
+    for key in [10, 11] {
+        stage.insert(key).await?;
+        stage.expect(key, true).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn a_refused_write_keeps_its_session<P>(stage: &Stage<'_, P>) -> Result<(), Stop>
+where
+    P: TransactionProbes<Driver: Transactional>,
+{
+    scope(async {
+        let session = stage.session().await?;
+        stage.insert(12).await?;
+        ensure(stage.insert(12).await.is_err(), "insert took a key twice")?;
+        ensure(stage.session().await? == session, "an ordinary error cost the connection")
+    })
+    .await
+}
+
+pub(super) async fn a_killed_transaction_tells_the_truth<P>(
+    stage: &Stage<'_, P>,
+) -> Result<(), Stop>
+where
+    P: TransactionProbes<Driver: Transactional>,
+{
+    let mut has_reached_commit = false;
+    let body = async {
+        let (probes, conn) = (stage.probes, stage.pool.conn().await?);
+        let session = probes.session(&conn).await?;
+        probes.insert(&conn, 13).await?;
+        probes.kill(&stage.outside.conn().await?, &session).await?;
+        has_reached_commit = true;
+        Ok::<_, BoxError>(())
+    };
+    match stage.pool.transaction_with().run_once(body).await {
+        Ok(()) => stage.expect(13, true).await,
+        Err(error) if !has_reached_commit => Err(error.into()),
+        Err(error) => match error.downcast_ref().map(Error::kind) {
+            Some(ErrorKind::OutcomeUnknown) => Ok(()),
+            _ => stage.expect(13, false).await,
+        },
     }
 }
 

@@ -105,12 +105,17 @@ pub trait Driver: Send + Sync + 'static {
         None
     }
 
-    /// A reason not to believe the call that has just succeeded. It must do no I/O.
+    /// Looks at a call that has just ended, with `error` if it failed. It must do no I/O.
     ///
-    /// `was_cancelled` says that the pool sent a cancel meanwhile, which some servers answer with a
-    /// success that is only partial. The error takes the place of the call's result.
-    fn doubt(&self, connection: &mut Self::Connection, was_cancelled: bool) -> Option<Self::Error> {
-        let _ = (connection, was_cancelled);
+    /// An error that it returns takes the place of the call's result. `was_cancelled` says that the
+    /// pool sent a cancel meanwhile, which some servers answer with a success that is only partial.
+    fn review(
+        &self,
+        connection: &mut Self::Connection,
+        error: Option<&Self::Error>,
+        was_cancelled: bool,
+    ) -> Option<Self::Error> {
+        let _ = (connection, error, was_cancelled);
         None
     }
 

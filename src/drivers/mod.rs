@@ -1,5 +1,7 @@
 //! The drivers that ship with the crate. They use nothing of it but its public API.
 
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "redis", feature = "sqlx"))]
+mod buffers;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod credentials;
 #[cfg(feature = "diesel")]
@@ -16,6 +18,8 @@ mod postgres_rules;
 pub mod redis;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod rows;
+#[cfg(any(feature = "mysql", feature = "sqlx"))]
+mod side_connection;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite", feature = "sqlx"))]
 mod sql;
 #[cfg(feature = "sqlite")]

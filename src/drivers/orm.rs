@@ -1,47 +1,68 @@
 //! What the sqlx and Diesel drivers share: each must show an error to the pool, and still hand the
 //! library's own, which cannot be cloned, to its caller.
 
-use super::postgres_rules;
-use super::sql::Reading;
+use super::postgres_rules::{Cached, ServerError};
 use crate::driver::Fault;
 use crate::{Error, ErrorKind};
 use parking_lot::Mutex;
+use std::collections::HashSet;
 use std::fmt;
+use std::hash::BuildHasher;
 
 /// What the pool needs to know of a library's error, and the error until its caller takes it.
 pub(super) struct Failure<E> {
     message: String,
-    pub(super) sqlstate: Option<String>,
+    pub(super) server: Option<Box<ServerError>>,
     pub(super) verdict: Verdict,
     original: Mutex<Option<Box<E>>>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Verdict {
     Known(Fault),
-    /// The SQLSTATE decides.
+    Stale,
+    /// The server's error decides.
     Server {
-        is_fatal: bool,
         asked_read_only: bool,
     },
 }
 
 impl<E: fmt::Display> Failure<E> {
-    pub(super) fn new(original: E, sqlstate: Option<String>, verdict: Verdict) -> Self {
-        let message = original.to_string();
-        Self { message, sqlstate, verdict, original: Mutex::new(Some(Box::new(original))) }
+    /// `otherwise` is the fault of an error that is not the server's.
+    pub(super) fn new(original: E, server: Option<ServerError>, otherwise: Fault) -> Self {
+        let verdict = match server {
+            Some(_) => Verdict::Server { asked_read_only: false },
+            None => Verdict::Known(otherwise),
+        };
+        let (message, server) = (original.to_string(), server.map(Box::new));
+        Self { message, server, verdict, original: Mutex::new(Some(Box::new(original))) }
     }
 }
 
 impl<E> Failure<E> {
+    /// A failure of which the library knows nothing.
+    #[cfg(feature = "sqlx")]
+    pub(super) fn in_doubt(why: &str) -> Self {
+        let verdict = Verdict::Known(Fault::OutcomeUnknown);
+        Self { message: why.to_owned(), server: None, verdict, original: Mutex::new(None) }
+    }
+
     pub(super) fn fault(&self, is_writer: bool) -> Fault {
-        match self.verdict {
-            Verdict::Known(fault) => fault,
-            Verdict::Server { is_fatal, asked_read_only } => {
-                let sqlstate = self.sqlstate.as_deref().unwrap_or_default();
-                postgres_rules::fault(sqlstate, is_fatal, is_writer && !asked_read_only)
-            }
+        match (self.verdict, &self.server) {
+            (Verdict::Known(fault), _) => fault,
+            (Verdict::Stale, _) => Fault::Conflict,
+            (Verdict::Server { asked_read_only }, server) => server
+                .as_ref()
+                .map_or(Fault::Other, |error| error.fault(is_writer, asked_read_only)),
         }
+    }
+
+    pub(super) fn sqlstate(&self) -> Option<&str> {
+        self.server.as_ref().map(|error| error.sqlstate.as_str())
+    }
+
+    pub(super) fn is_explained_by(&self, cached: Cached) -> bool {
+        self.server.as_ref().is_some_and(|error| cached.explains(error))
     }
 
     /// The library's error, unless `reported` says more than it does or it has been taken.
@@ -66,25 +87,27 @@ impl<E> fmt::Debug for Failure<E> {
     }
 }
 
-/// What the owner's statements have asked for.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Seen {
-    read_only: bool,
-    /// Cached statements may mean something else to the next owner.
-    pub(super) changed_names: bool,
-}
+/// The statements whose failure has been put down to a stale cache, until they succeed.
+///
+/// Neither library says whether it used its cache. So that a real mistake is not retried for ever,
+/// each statement gets the benefit of the doubt once.
+#[derive(Default)]
+pub(super) struct Excused(HashSet<u64>);
 
-impl Seen {
-    pub(super) fn note(&mut self, reading: Reading) {
-        self.read_only |= reading.asks_read_only;
-        self.changed_names |= reading.changes_names;
+impl Excused {
+    const MOST: usize = 1024;
+
+    /// Says whether this is the first time.
+    pub(super) fn add(&mut self, sql: &str) -> bool {
+        if self.0.len() == Self::MOST {
+            self.0.clear();
+        }
+        self.0.insert(self.0.hasher().hash_one(sql))
     }
 
-    /// A refused write says nothing about the server if the session asked to be read-only.
-    pub(super) fn explain<E>(self, mut failure: Failure<E>) -> Failure<E> {
-        if let Verdict::Server { asked_read_only, .. } = &mut failure.verdict {
-            *asked_read_only = self.read_only;
+    pub(super) fn remove(&mut self, sql: &str) {
+        if !self.0.is_empty() {
+            self.0.remove(&self.0.hasher().hash_one(sql));
         }
-        failure
     }
 }

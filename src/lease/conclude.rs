@@ -1,9 +1,9 @@
 //! Acting on how a call ended, before anyone else can have the turn.
 
-use super::frame;
 use super::outcome::{Known, Outcome, Sent, decide};
 use super::supervise::End;
 use super::turn::Turn;
+use super::{Purpose, frame};
 use crate::driver::{Driver, Fault, optional};
 use crate::error::{Error, ErrorKind};
 use crate::handoff::queue::Host;
@@ -20,8 +20,10 @@ enum Cause<E> {
     Driver(E, Fault),
     /// The server answered nothing, not even the cancel.
     Silent,
-    /// The call could not be stopped.
+    /// The call was not seen to end.
     Stuck,
+    /// The same, after its caller had gone.
+    Dropped,
 }
 
 impl<D: Driver> Turn<D> {
@@ -54,28 +56,29 @@ impl<D: Driver> Turn<D> {
         end: End<T, D::Error>,
     ) -> Result<T, Trouble<D::Error>> {
         let trouble = |cause, timed_out| Err(Trouble { sent, cause, timed_out });
+        // The server may open a stream after a cancel, and only then send the error.
+        let opened_late = self.timed_out && self.hold.purpose == Purpose::Stream;
         let (result, timed_out, link) = match (end, &mut self.token) {
-            (End::Finished(result), Some(link)) => (result, false, link),
+            (End::Finished(result), Some(link)) => (result, opened_late, link),
             (End::TimedOut(result), Some(link)) => (result, true, link),
             (End::Silent, _) => return trouble(Cause::Silent, true),
-            (End::Stuck { timed_out }, _) => return trouble(Cause::Stuck, timed_out),
+            (End::Stuck { timed_out: true }, _) => return trouble(Cause::Stuck, true),
+            (End::Stuck { timed_out: false }, _) => return trouble(Cause::Dropped, false),
             (_, None) => return trouble(Cause::Stuck, false),
         };
         let shared = &self.lease.shared;
-        let Some(doubt) = shielded(|| shared.driver.doubt(&mut link.connection, timed_out)) else {
-            return trouble(Cause::Stuck, timed_out);
-        };
-        let error = match (result, doubt) {
-            (Ok(value), None) => {
+        let review =
+            || shared.driver.review(&mut link.connection, result.as_ref().err(), timed_out);
+        let error = match (shielded(review), result) {
+            (Some(None), Ok(value)) => {
                 debug_assert_eq!(decide(sent, Known::Success), Outcome::Done);
                 (link.session.unsettled, self.must_finish) = (false, false);
+                self.timed_out = timed_out;
                 shared.has_answered(link);
                 return Ok(value);
             }
-            (Ok(_), Some(doubt)) => doubt,
-            // The server saw a success, and the complaint is the client's.
-            (Err(error), Some(doubt)) if shared.classify(&error) == Fault::Harmless => doubt,
-            (Err(error), _) => error,
+            (Some(Some(error)), _) | (Some(None), Err(error)) => error,
+            (None, _) => return trouble(Cause::Stuck, timed_out),
         };
         let fault = shared.classify(&error);
         trouble(Cause::Driver(error, fault), timed_out && fault != Fault::Harmless)
@@ -131,10 +134,8 @@ impl<D: Driver> Turn<D> {
                 let words = format!("{too_slow}, and its connection was closed");
                 (Error::new(ErrorKind::StatementTimeout, words), Known::Nothing)
             }
-            (Cause::Stuck, None) if sent == Sent::Commit => {
-                (Error::new(ErrorKind::Disconnected, LOST), Known::Nothing)
-            }
-            (Cause::Stuck, None) => (frame::dropped(self.hold.site), Known::Nothing),
+            (Cause::Stuck, None) => (Error::new(ErrorKind::Disconnected, LOST), Known::Nothing),
+            (Cause::Dropped, _) => (frame::dropped(self.hold.site), Known::Nothing),
         };
         let error = match decide(sent, known) {
             Outcome::Unknown => unknown(sent, error),
@@ -165,7 +166,11 @@ impl<D: Driver> Turn<D> {
         let (error, fault) = match fault {
             Fault::OutcomeUnknown | Fault::OverLimit | Fault::IdleTooLong => (error, fault),
             _ if fault == Fault::Disconnected || shared.is_closed(link) => {
-                shared.close_reason(link).unwrap_or((error, Fault::Disconnected))
+                let is_servers = shielded(|| shared.driver.sqlstate(&error)).flatten().is_some();
+                match shared.close_reason(link) {
+                    Some((reason, fault)) => (if is_servers { error } else { reason }, fault),
+                    None => (error, Fault::Disconnected),
+                }
             }
             Fault::ReadOnly if asked_for_read_only => (error, Fault::Other),
             _ => {
@@ -218,7 +223,9 @@ fn describe(fault: Fault) -> (ErrorKind, &'static str) {
 fn unknown(sent: Sent, error: Error) -> Error {
     let what = match (sent, error.kind()) {
         // `Disconnected` is how a lone statement says so, and `idempotent` retries on it.
-        (_, ErrorKind::OutcomeUnknown) | (Sent::Statement, ErrorKind::Disconnected) => return error,
+        (_, ErrorKind::OutcomeUnknown) | (Sent::Statement, ErrorKind::Disconnected) => {
+            return error;
+        }
         (Sent::Commit, _) => "COMMIT",
         (Sent::Statement | Sent::Uncommitted, _) => "the statement",
     };

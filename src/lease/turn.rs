@@ -23,6 +23,8 @@ pub(crate) struct Turn<D: Driver> {
     pub(super) duty: Duty,
     /// If the current call does not finish, no ping can show that the connection is fit for use.
     pub(super) must_finish: bool,
+    /// The last call succeeded, though it had been cancelled for running past `statement_timeout`.
+    pub(super) timed_out: bool,
 }
 
 #[derive(PartialEq)]
@@ -94,7 +96,8 @@ impl<D: Driver> Turn<D> {
         frame: Option<Arc<Frame>>,
         hold: Hold,
     ) -> Self {
-        Self { lease, token, frame, hold, flight: None, duty: Duty::Ordinary, must_finish: false }
+        let (flight, duty) = (None, Duty::Ordinary);
+        Self { lease, token, frame, hold, flight, duty, must_finish: false, timed_out: false }
     }
 
     pub(crate) fn link(&mut self) -> Result<&mut Link<D>, Error> {

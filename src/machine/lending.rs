@@ -379,7 +379,8 @@ impl<P: Parts> Machine<P> {
         // Waiters do not count on a reset, which may be stuck behind the last owner's statement.
         let spare = self.limits.min_idle.saturating_sub(counts.resetting);
         let first = usize::from(self.warming_up > 0 && self.open_connections() == 0);
-        coming < self.line.len().saturating_add(spare).max(first) && counts.connecting < self.backoff.window()
+        coming < self.line.len().saturating_add(spare).max(first)
+            && counts.connecting < self.backoff.window()
     }
 
     pub(crate) fn open_connections(&self) -> usize {

@@ -47,7 +47,9 @@ impl Executor {
             Home::Caller => Handle::try_current().ok(),
             Home::OwnThread => None,
         };
-        named.filter(|handle| self.timer_on(handle, Duration::ZERO).is_some()).or_else(|| self.own_thread())
+        named
+            .filter(|handle| self.timer_on(handle, Duration::ZERO).is_some())
+            .or_else(|| self.own_thread())
     }
 
     /// A runtime that is shutting down drops `work` unpolled, so its clean-up must be in `Drop`.
@@ -82,7 +84,9 @@ impl Executor {
         let timer = shielded(|| tokio::time::sleep(duration));
         if timer.is_none() {
             self.move_on(true);
-            shielded(|| tracing::warn!(target: "scopepool", "a runtime has no timers, so the pool moves to a thread of its own. Call enable_time() on the runtime, or own_thread() on the pool's builder"));
+            shielded(
+                || tracing::warn!(target: "scopepool", "a runtime has no timers, so the pool moves to a thread of its own. Call enable_time() on the runtime, or own_thread() on the pool's builder"),
+            );
         }
         timer
     }

@@ -208,8 +208,10 @@ async fn open<D: Driver>(shared: &Arc<Shared<D>>) -> Result<(Box<Link<D>>, Opene
     if let Some(hook) = &shared.hooks.on_connect
         && let Err(error) = hook(&mut connection).await
     {
-        let is_passing = matches!(shared.classify(&error), Fault::Disconnected | Fault::Conflict | Fault::ReadOnly)
-            || driver.is_closed(&connection);
+        let is_passing = matches!(
+            shared.classify(&error),
+            Fault::Disconnected | Fault::Conflict | Fault::ReadOnly
+        ) || driver.is_closed(&connection);
         let kind = if is_passing { ErrorKind::Unreachable } else { ErrorKind::Rejected };
         driver.close(connection).await;
         return Err(shared.driver_error(kind, "the on_connect hook failed", error));

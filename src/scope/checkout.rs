@@ -113,7 +113,8 @@ pub(crate) async fn wait_to_write<D: Driver>(shared: &Arc<Shared<D>>) -> Result<
         return Ok(());
     }
     let closed = shared.until(|machine| machine.closed.is_some());
-    let Either::Left((Err(error), _)) = select(pin!(shared.driver.wait_to_write()), pin!(closed)).await
+    let Either::Left((Err(error), _)) =
+        select(pin!(shared.driver.wait_to_write()), pin!(closed)).await
     else {
         // If the pool has closed, the checkout says so.
         return Ok(());

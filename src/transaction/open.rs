@@ -127,7 +127,8 @@ impl<D: Transactional> OpenFrame<D> {
         let work = |mut turn: Turn<D>| async move {
             let result =
                 turn.step(if depth == 1 { Step::Commit } else { Step::Release { depth } }).await;
-            let result = result.and_then(|()| turn.link()).map(|link| link.session.depth = depth - 1);
+            let result =
+                result.and_then(|()| turn.link()).map(|link| link.session.depth = depth - 1);
             if let Some((hooks, outer)) = bequest.filter(|_| result.is_ok()) {
                 pass_on(hooks, &outer);
             }

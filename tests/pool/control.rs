@@ -146,3 +146,14 @@ async fn status_counts_each_state() {
     );
     drop(held);
 }
+
+#[tokio::test(start_paused = true)]
+async fn ready_opens_no_spare_connection_and_needs_no_time_for_a_checkout() {
+    for limit in [Duration::ZERO, secs(5)] {
+        let db = builder(9).min_idle(3).checkout_timeout(limit).build().unwrap();
+        db.driver().script().connect_takes = millis(10);
+        db.ready().await.unwrap();
+        sleep(secs(1)).await;
+        assert_eq!(db.driver().count(Call::Connect), 3);
+    }
+}

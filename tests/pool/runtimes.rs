@@ -181,3 +181,12 @@ fn dropping_the_last_pool_ends_its_thread() {
     drop(db);
     assert_eq!(exited.recv_timeout(PATIENT), Err(mpsc::RecvTimeoutError::Disconnected));
 }
+
+#[test]
+fn a_runtime_without_timers_still_has_its_statements_timed_out() {
+    let db = builder(1).checkout_timeout(PATIENT).statement_timeout(millis(10)).build().unwrap();
+    let runtime = runtime::Builder::new_current_thread().build().unwrap();
+    db.driver().script().has_no_remote = true;
+    let endless = db.run(async |_| std::future::pending::<Result<(), Failure>>().await);
+    assert_fails(runtime.block_on(endless), ErrorKind::OutcomeUnknown);
+}

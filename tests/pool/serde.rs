@@ -92,3 +92,16 @@ async fn a_snapshot_serializes() {
     );
     assert_eq!(json["waiters"], json!([{ "site": waits, "count": 1, "age": "2s" }]));
 }
+
+#[test]
+fn never_switches_any_optional_setting_off_however_it_is_written() {
+    let mut expected = Config::default();
+    (expected.max_lifetime, expected.reset) = (None, Reset::Never);
+    for never in ["never", "Never", "NEVER"] {
+        let toml = format!("max_waiters = '{never}'\nmax_lifetime = ' {never}'\nreset = '{never}'");
+        assert_eq!(toml::from_str::<Config>(&toml).unwrap(), expected);
+        let names = ["POOL_MAX_WAITERS", "POOL_MAX_LIFETIME", "POOL_RESET"];
+        assert_eq!(from_environment(&names.map(|name| (name, never))).unwrap(), expected);
+    }
+    assert_says(&toml::from_str::<Config>("max_waiters = 'few'").unwrap_err(), &["few", "never"]);
+}

@@ -157,3 +157,21 @@ async fn a_failing_on_connect_hook_fails_the_caller_at_once() {
     assert_says(&assert_fails(db.conn().await, ErrorKind::Rejected), &["on_connect", "Syntax"]);
     assert_eq!((started.elapsed(), db.driver().open_connections()), (Duration::ZERO, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn connections_that_die_before_their_first_answer_are_opened_at_a_falling_rate() {
+    for kill in [Fake::kill_silently, Fake::hang_up] {
+        let db = builder(4).checkout_timeout(secs(2)).build().unwrap();
+        let victim = async {
+            for _ in 0..1000 {
+                if let Ok(conn) = db.conn().await {
+                    kill(db.driver());
+                    conn.query().await.unwrap_err();
+                }
+            }
+        };
+        assert!(timeout(secs(2), victim).await.is_err(), "nothing slowed it down");
+        assert!(db.driver().count(Call::Connect) <= 20, "{}", db.driver().count(Call::Connect));
+        db.query().await.unwrap();
+    }
+}

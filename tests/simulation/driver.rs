@@ -71,9 +71,32 @@ impl Driver for Faulty {
         self.network.state().wires[connection.id].is_known_dead
     }
 
+    fn review(
+        &self,
+        connection: &mut Connection,
+        error: Option<&DbError>,
+        was_cancelled: bool,
+    ) -> Option<DbError> {
+        maybe_panic("review");
+        let server = &self.network.state().server;
+        let may_have_committed = server.rules.has_standby && !server.in_transaction(connection.id);
+        (was_cancelled && error.is_none() && may_have_committed).then_some(DbError::Unconfirmed)
+    }
+
+    fn close_reason(&self, _: &Connection) -> Option<DbError> {
+        maybe_panic("close_reason");
+        chance::one_in(2).then_some(DbError::Lost)
+    }
+
+    fn on_return(&self, _: &mut Connection) -> Option<Duration> {
+        maybe_panic("on_return");
+        chance::is_faulty().then(|| chance::millis(&[0, 200]))
+    }
+
     fn remote(&self, connection: &Connection) -> Option<Arc<dyn Remote>> {
         maybe_panic("remote");
-        let remote = SideChannel { network: self.network.clone(), id: connection.id };
+        let is_deaf = self.network.state().refuses_cancels;
+        let remote = SideChannel { network: self.network.clone(), id: connection.id, is_deaf };
         self.abilities.has_remote.then(|| Arc::new(remote) as _)
     }
 
@@ -85,7 +108,8 @@ impl Driver for Faulty {
     fn classify(&self, error: &DbError) -> Fault {
         maybe_panic("classify");
         match error {
-            DbError::Failed | DbError::Cancelled => Fault::Other,
+            DbError::Failed | DbError::Cancelled | DbError::GaveUp => Fault::Other,
+            DbError::Unconfirmed => Fault::OutcomeUnknown,
             DbError::NoRows => Fault::Harmless,
             DbError::Conflict => Fault::Conflict,
             DbError::ReadOnly => Fault::ReadOnly,
@@ -140,12 +164,16 @@ fn parse_ledger_sql(sql: &str) -> Request {
 struct SideChannel {
     network: Network,
     id: SessionId,
+    is_deaf: bool,
 }
 
 impl Remote for SideChannel {
     fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
         maybe_panic("cancel");
         Box::pin(async {
+            if self.is_deaf || chance::is_faulty() {
+                return Err("the cancel could not be delivered".into());
+            }
             let arrival = self.network.send_cancel(self.id);
             maybe_panic("a cancel that is on its way");
             maybe_hang("cancel").await;

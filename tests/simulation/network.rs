@@ -19,6 +19,9 @@ pub enum Fate {
     LostOnTheWay,
     /// The client sees the loss at once, and the server still runs the request after this long.
     ReplyLost(Duration),
+    /// The client gets an error at once and the close only later, while the server runs a COMMIT.
+    /// For any other request it is like `ReplyLost`.
+    GivenUp(Duration),
     Panics,
     PanicsAfter(Duration),
 }
@@ -38,6 +41,8 @@ impl Fate {
             Self::LostOnTheWay,
             Self::ReplyLost(Duration::ZERO),
             Self::ReplyLost(Duration::from_millis(200)),
+            Self::GivenUp(Duration::from_millis(20)),
+            Self::GivenUp(Duration::from_millis(700)),
             Self::Panics,
             Self::PanicsAfter(chance::latency()),
         ])
@@ -77,6 +82,8 @@ pub struct State {
     pub server: Server,
     pub wires: Vec<Wire>,
     pub is_down: bool,
+    /// As for a login that may open no more connections.
+    pub refuses_cancels: bool,
     pub script: Option<Script>,
     pub cancel_latency: Option<Duration>,
 }
@@ -140,7 +147,17 @@ impl Network {
 
     async fn serve(self, id: SessionId, mut inbox: mpsc::UnboundedReceiver<Packet>) {
         while let Some((request, fate, reply_to)) = inbox.recv().await {
-            let reply_to = (!matches!(fate, Fate::ReplyLost(_))).then_some(reply_to);
+            let reply_to = match (fate, &request) {
+                (Fate::GivenUp(_), Request::Step(Step::Commit)) => {
+                    _ = reply_to.send(Err(DbError::GaveUp));
+                    None
+                }
+                (Fate::GivenUp(_) | Fate::ReplyLost(_), _) => {
+                    drop(reply_to);
+                    None
+                }
+                _ => Some(reply_to),
+            };
             let reply = self.run(id, &request, fate).await;
             trace!("session {id}: {request:?} is {fate:?}, and gives {reply:?}");
             match reply_to.filter(|_| reply != Err(DbError::Lost)) {
@@ -154,7 +171,10 @@ impl Network {
     async fn run(&self, id: SessionId, request: &Request, fate: Fate) -> Reply {
         let mut delay = match fate {
             Fate::LostOnTheWay => return Err(DbError::Lost),
-            Fate::Answered(delay) | Fate::ReplyLost(delay) | Fate::PanicsAfter(delay) => delay,
+            Fate::Answered(delay)
+            | Fate::ReplyLost(delay)
+            | Fate::GivenUp(delay)
+            | Fate::PanicsAfter(delay) => delay,
             Fate::Refused(_) | Fate::Panics => Duration::ZERO,
         };
         let interrupt = {
@@ -185,6 +205,12 @@ impl Network {
                 server.check_session(id, *statement);
             }
             return match fate {
+                _ if wire.is_cancelled
+                    && server.waits_for_standby(id, request)
+                    && fastrand::bool() =>
+                {
+                    server.execute_unconfirmed(id, request)
+                }
                 _ if wire.is_cancelled => Err(server.fail(id, request, DbError::Cancelled)),
                 Fate::Refused(error) => Err(server.fail(id, request, error)),
                 _ => server.execute(id, request),

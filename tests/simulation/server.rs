@@ -18,6 +18,10 @@ pub enum DbError {
     ReadOnly,
     Lost,
     WrongPassword,
+    /// A proxy has given up, and sounds like a server that refuses.
+    GaveUp,
+    /// The driver doubts a success that followed a cancel.
+    Unconfirmed,
 }
 
 impl fmt::Display for DbError {
@@ -100,12 +104,16 @@ pub struct Rules {
     pub errors_abort: bool,
     pub expects_reset: bool,
     pub expects_set_up: bool,
+    /// A cancel may end a commit's wait for it, and the commit then reports success.
+    pub has_standby: bool,
 }
 
 #[derive(Default)]
 pub struct Server {
     pub rules: Rules,
     pub rows: BTreeSet<Row>,
+    /// Committed rows that the standby has not confirmed. It confirms them with any later commit.
+    pub unconfirmed: BTreeSet<Row>,
     pub owners: Vec<Owner>,
     /// From then on, a scope may have lost its connection without knowing.
     pub has_reaper_struck: bool,
@@ -180,6 +188,25 @@ impl Server {
 
     pub fn execute(&mut self, id: SessionId, request: &Request) -> Reply {
         self.apply(id, request).map_err(|error| self.fail(id, request, error))
+    }
+
+    /// Whether the request would commit something, and so wait for the standby.
+    pub fn waits_for_standby(&self, id: SessionId, request: &Request) -> bool {
+        let commits = match request {
+            Request::Step(step) => *step == Step::Commit,
+            Request::Statement(_) | Request::InsertToken { .. } => !self.in_transaction(id),
+            _ => false,
+        };
+        commits && self.rules.has_standby
+    }
+
+    /// Commits, and does not wait.
+    pub fn execute_unconfirmed(&mut self, id: SessionId, request: &Request) -> Reply {
+        let (before, mut unconfirmed) = (self.rows.clone(), self.unconfirmed.clone());
+        let reply = self.execute(id, request);
+        unconfirmed.extend(self.rows.difference(&before));
+        self.unconfirmed = unconfirmed;
+        reply
     }
 
     /// Does what the error does to the transaction, and returns it.
@@ -266,6 +293,7 @@ impl Server {
     }
 
     fn commit(&mut self, change: Change) {
+        self.unconfirmed.clear();
         match change {
             Change::Row(row) => ensure!(self.rows.insert(row), "row {row} is committed twice"),
             Change::Token(token, committed) => {

@@ -44,6 +44,7 @@ pub fn random_pool(config: &Config) -> Pool<Faulty> {
         errors_abort: fastrand::bool(),
         expects_reset: config.reset != Reset::Never,
         expects_set_up: one_in(3),
+        has_standby: one_in(3),
     };
     let abilities = Abilities {
         has_remote: !one_in(4),
@@ -55,6 +56,7 @@ pub fn random_pool(config: &Config) -> Pool<Faulty> {
     trace!("{config:?}, {rules:?}, {abilities:?}, {fault_rate} faults in 1000");
 
     let network = Network::new(Server::new(rules));
+    network.state().refuses_cancels = one_in(8);
     let driver = Faulty { network: network.clone(), abilities };
     let mut builder = Pool::builder(driver).config(config.clone()).on_report(move |report| {
         trace!("report: {report}");

@@ -48,16 +48,17 @@ impl Planned {
     }
 
     fn note<T>(&self, result: &Result<T, Error>) {
-        use ErrorKind::{Disconnected, OutcomeUnknown, StatementTimeout};
+        use ErrorKind::{Disconnected, OutcomeUnknown};
         trace!("row {}: {:?}", self.row, result.as_ref().map(drop));
         let told = match result.as_ref().map_err(Error::kind) {
             Ok(_) if self.verb == Verb::RawBegin => Told::NotDone,
             Ok(_) => Told::Done,
-            Err(Disconnected | OutcomeUnknown | StatementTimeout) if self.block.is_none() => {
-                Told::Unknown
-            }
+            Err(Disconnected | OutcomeUnknown) if self.block.is_none() => Told::Unknown,
             Err(_) => Told::NotDone,
         };
+        let is_unconfirmed =
+            self.actor.world.network.state().server.unconfirmed.contains(&self.row);
+        ensure!(told != Told::Done || !is_unconfirmed, "row {} is not on the standby", self.row);
         self.actor.world.books().journal.writes[self.row].told = told;
     }
 }

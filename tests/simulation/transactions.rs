@@ -26,7 +26,12 @@ pub async fn transaction(actor: Actor) -> Outcome {
         ensure!(result.is_err(), "a transaction succeeded without running its body");
         return result;
     };
+    let unconfirmed = actor.world.network.state().server.unconfirmed.clone();
     let journal = &mut actor.world.books().journal;
+    let is_in_block =
+        |row: &usize| journal.outward(journal.writes[*row].block).any(|it| it == block);
+    let is_confirmed = actor.block.is_some() || !unconfirmed.iter().any(is_in_block);
+    ensure!(result.is_err() || is_confirmed, "block {block} is not on the standby");
     let is_outermost = actor.block.is_none_or(|parent| journal.blocks[parent].is_sandbox);
     let block = &mut journal.blocks[block];
     match &result {

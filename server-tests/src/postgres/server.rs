@@ -183,7 +183,8 @@ fn new_cluster(tls: Option<Tls>) -> ServerDir {
     );
     dir.write("data/pg_hba.conf", &access);
     if ssl {
-        let certificates = certificates::for_names(&["localhost"]).expect("the certificates are well formed");
+        let certificates =
+            certificates::for_names(&["localhost"]).expect("the certificates are well formed");
         dir.write(AUTHORITY_FILE, &certificates.authority);
         dir.write("data/server.crt", &certificates.server);
         dir.write("data/server.key", &certificates.server_key);

@@ -135,7 +135,10 @@ fn relay(mut source: &TcpStream, network: &Network, mut pass: impl FnMut(&[u8]))
             let mut buffer = [0; READ_SIZE];
             loop {
                 let length = source.read(&mut buffer).unwrap_or(0);
-                let due = Instant::now() + network.state().delay;
+                let state = network.state();
+                let due = Instant::now()
+                    + if length == 0 { state.delay + state.close_delay } else { state.delay };
+                drop(state);
                 if sender.send((due, buffer[..length].to_vec())).is_err() || length == 0 {
                     break;
                 }

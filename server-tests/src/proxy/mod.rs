@@ -80,6 +80,11 @@ impl Proxy {
         self.network.state().delay = one_way;
     }
 
+    /// Holds each close back by this much more than the bytes before it.
+    pub fn delay_closes(&self, delay: Duration) {
+        self.network.state().close_delay = delay;
+    }
+
     /// Brings `fault` on the next connection whose client sends `needle`, once.
     pub fn trap(&self, needle: impl AsRef<[u8]>, moment: Moment, fault: Fault) -> Arc<Trap> {
         let trap = Arc::new(Trap::new(needle.as_ref(), moment, fault));

@@ -12,6 +12,7 @@ pub(super) struct Network(Mutex<State>);
 pub(super) struct State {
     pub(super) upstream_port: u16,
     pub(super) delay: Duration,
+    pub(super) close_delay: Duration,
     pub(super) silent: bool,
     pub(super) traps: Vec<Arc<Trap>>,
     pub(super) accepted: usize,

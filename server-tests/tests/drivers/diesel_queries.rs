@@ -151,7 +151,7 @@ async fn a_stale_or_deallocated_statement_does_not_outlast_its_owner() {
     let names = items::table.select(items::name);
     names.load::<String>(&mut handle).await.unwrap();
     db.psql("alter table items alter name type varchar(9)");
-    assert!(names.load::<String>(&mut handle).await.is_err());
+    assert!(names.load::<String>(&mut handle).await.is_ok());
     names.load::<String>(&mut handle).await.unwrap();
     handle.batch_execute("deallocate all").await.unwrap();
     names.load::<String>(&mut handle).await.unwrap();

@@ -4,6 +4,7 @@ mod conformance;
 mod diesel_queries;
 mod diesel_transactions;
 mod redis;
+mod redis_edges;
 mod redis_probes;
 mod sql_probes;
 mod sqlite_probes;

@@ -9,6 +9,7 @@ use scopepool::mysql::MySql;
 use scopepool::postgres::Postgres;
 use scopepool::sqlx::Sqlx;
 use scopepool::{BoxError, Conn, Driver};
+use server_tests::mysql::Flavor;
 use sqlx::AssertSqlSafe;
 
 /// Runs text through the driver's statement methods.
@@ -96,7 +97,7 @@ impl Speaks for MySql {
     const DIALECT: Dialect = Dialect {
         session: "connection_id()",
         leave_state: &["set @mine = 1", "select get_lock('mine', 0)", "begin"],
-        count_state: "(@mine is not null) + (is_used_lock('mine') is not null) + @@in_transaction",
+        count_state: "(@mine is not null) + (is_used_lock('mine') is not null) + {in_transaction}",
         sleep: "select sleep(70)",
         count_sleeping: "(select count(*) from information_schema.processlist where id = ? and state = 'User sleep')",
         kill: "kill ?",
@@ -134,7 +135,9 @@ impl<D: Speaks> Probes for SqlProbes<D> {
     }
 
     async fn has_state(&self, conn: &Conn<D>) -> Result<bool, BoxError> {
-        Ok(D::number(conn, D::DIALECT.count_state).await? > 0)
+        let in_transaction = Flavor::under_test().in_transaction();
+        let count = D::DIALECT.count_state.replace("{in_transaction}", in_transaction);
+        Ok(D::number(conn, &count).await? > 0)
     }
 
     async fn run_slowly(&self, conn: &Conn<D>) -> Result<(), BoxError> {

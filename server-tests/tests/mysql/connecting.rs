@@ -1,10 +1,11 @@
 use crate::{
-    Database, LONG_QUERY, abandon, builder, builder_for, fresh, session_id, text, until,
-    until_stopped,
+    Database, LONG_QUERY, abandon, builder, builder_for, fresh, in_transaction, pick, session_id,
+    status, text, until, until_stopped,
 };
 use scopepool::mysql::{Credentials, MySql};
 use scopepool::{ErrorKind, scope};
 use server_tests::mysql::{MySqlServer, PASSWORD};
+use server_tests::postgres::Tls;
 use server_tests::proxy::Proxy;
 use std::sync::{Arc, Mutex};
 
@@ -69,16 +70,13 @@ async fn a_rotated_password_serves_new_connections_and_spares_old_ones() {
 
 #[tokio::test]
 async fn a_servers_own_defaults_are_lived_with() {
-    let server = MySqlServer::start_with(&[
-        "--wait-timeout=4",
-        "--autocommit=0",
-        "--completion-type=CHAIN",
-    ]);
+    let server =
+        MySqlServer::start_with(&["--wait-timeout=4", "--autocommit=0", "--completion-type=CHAIN"]);
     // With no ping, nothing else would notice a connection that the server has closed.
     let pool = builder(&server.url()).ping_after(None).build().unwrap();
     scope(async {
         pool.transaction(|| pool.batch_execute("DO 0")).await.unwrap();
-        assert_eq!(text(&pool, "@@autocommit AND NOT @@in_transaction").await, "1");
+        assert_eq!(text(&pool, &format!("@@autocommit AND NOT {}", in_transaction())).await, "1");
     })
     .await;
     assert_eq!(text(&pool, "@@autocommit + 0").await, "1");
@@ -95,8 +93,7 @@ async fn tls_is_verified_as_the_url_asks() {
     let server = MySqlServer::start_with_tls();
     let (by_address, authority) = (server.url(), server.authority_file());
     let (by_name, authority) = (by_address.replace("127.0.0.1", "localhost"), authority.display());
-    let version = "SELECT variable_value FROM information_schema.session_status \
-                   WHERE variable_name = 'ssl_version'";
+    let version = &status("ssl_version");
     for url in [
         format!("{by_name}?ssl-mode=VERIFY_IDENTITY&ssl-ca={authority}"),
         format!("{by_address}?ssl-mode=REQUIRED"),
@@ -112,9 +109,35 @@ async fn tls_is_verified_as_the_url_asks() {
 
 #[tokio::test]
 async fn tls_never_falls_back_to_plain_text() {
-    let database = Database::new();
+    let database = MySqlServer::start_with(&[pick("--skip-ssl", "--tls-version=")]);
     assert_rejected(&format!("{}?ssl-mode=required", database.url()), "asked for SSL").await;
     let on_socket =
         MySql::from_url(&format!("{}?require_ssl=true&prefer_socket=true", database.url()));
     assert_eq!(on_socket.unwrap_err().kind(), ErrorKind::Config);
+}
+
+#[tokio::test]
+async fn verify_ca_checks_the_authority_and_not_the_name() {
+    let server = MySqlServer::start_with_certificate_for(&[]);
+    let (url, authority) = (server.url(), server.authority_file());
+    let pool = builder(&format!("{url}?ssl-mode=verify_ca&ssl-ca={}", authority.display()));
+    let pool = pool.build().unwrap();
+    abandon(&url, pool.query(LONG_QUERY, ())).await;
+    until_stopped(&url).await;
+    assert!(text(&pool, &status("ssl_version")).await.starts_with("TLS"));
+
+    let stranger = server_tests::postgres::PostgresServer::start_with_tls(Tls::Offered);
+    let wrong = format!("{url}?ssl-mode=verify_ca&ssl-ca={}", stranger.ca_path().display());
+    assert_rejected(&wrong, "invalid peer certificate").await;
+    assert_rejected(&format!("{url}?ssl-ca=/absent/ca.pem"), "/absent/ca.pem").await;
+}
+
+#[tokio::test]
+async fn the_certificate_that_mysql_makes_for_itself_passes_verify_ca() {
+    let database = Database::new();
+    let authority = database.server.data_file("ca.pem");
+    let url = format!("{}?ssl-mode=verify_ca&ssl-ca={}", database.url(), authority.display());
+    let ready = builder(&url).build().unwrap().ready().await.map_err(|error| error.kind());
+    // MariaDB 10.11 makes none.
+    assert_eq!(ready, pick(Err(ErrorKind::Rejected), Ok(())));
 }

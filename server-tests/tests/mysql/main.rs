@@ -1,11 +1,14 @@
-//! The MySQL driver, on real MariaDB servers.
+//! The MySQL driver, on real MariaDB or MySQL servers.
 
 mod abandoned;
 mod connecting;
 mod database;
+mod errors;
 mod failover;
 #[path = "../common/galera.rs"]
 mod galera;
+mod outcomes;
+mod resets;
 mod rolling_restart;
 mod sessions;
 #[path = "../common/sql.rs"]
@@ -18,6 +21,7 @@ mod transfers;
 use database::Database;
 use scopepool::mysql::MySql;
 use scopepool::{Builder, Pool};
+use server_tests::mysql::Flavor;
 use std::time::Duration;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -47,6 +51,20 @@ async fn text(pool: &Pool<MySql>, expression: &str) -> String {
 
 async fn session_id(pool: &Pool<MySql>) -> String {
     text(pool, "CONNECTION_ID()").await
+}
+
+fn pick<T>(for_mariadb: T, for_mysql: T) -> T {
+    Flavor::under_test().pick(for_mariadb, for_mysql)
+}
+
+fn in_transaction() -> &'static str {
+    Flavor::under_test().in_transaction()
+}
+
+/// A query for one of the session's status variables.
+fn status(name: &str) -> String {
+    let schema = pick("information_schema", "performance_schema");
+    format!("SELECT variable_value FROM {schema}.session_status WHERE variable_name = '{name}'")
 }
 
 async fn add(pool: &Pool<MySql>, id: i32) -> Result<(), scopepool::Error> {

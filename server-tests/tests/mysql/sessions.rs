@@ -1,4 +1,7 @@
-use crate::{Database, add, builder, builder_for, fresh, items, session_id, text, until};
+use crate::{
+    Database, add, builder, builder_for, fresh, in_transaction, items, pick, session_id, text,
+    until,
+};
 use scopepool::mysql::MySql;
 use scopepool::mysql::mysql_async::prelude::Queryable;
 use scopepool::mysql::mysql_async::{Opts, OptsBuilder};
@@ -10,13 +13,17 @@ use tokio::sync::oneshot;
 async fn the_next_owner_sees_nothing_of_the_last() {
     let (pool, database) = fresh();
     let name = &database.name;
-    database.server.sql(&format!("CREATE ROLE {name}"));
-    let state = "CONCAT_WS('/', CONNECTION_ID(), DATABASE(), CURRENT_ROLE(), @mine, @@autocommit, \
-                 @@max_statement_time, @@character_set_client, @@collation_connection, @@tx_isolation)";
+    database.server.sql(&format!("CREATE ROLE {name}; GRANT {name} TO CURRENT_USER"));
+    let limit = pick("max_statement_time", "max_execution_time");
+    let isolation = pick("tx_isolation", "transaction_isolation");
+    let state = &format!(
+        "CONCAT_WS('/', CONNECTION_ID(), DATABASE(), CURRENT_ROLE(), @mine, @@autocommit, \
+                 @@{limit}, @@character_set_client, @@collation_connection, @@{isolation})"
+    );
     let before = text(&pool, state).await;
     let meddle = format!(
         "CREATE TEMPORARY TABLE scratch (n INT); DO GET_LOCK('{name}', 0); PREPARE mine FROM 'DO 0'; \
-         SET @mine = 1, max_statement_time = 99, autocommit = 0; SET NAMES latin1; SET ROLE {name}; \
+         SET @mine = 1, {limit} = 99, autocommit = 0; SET NAMES latin1; SET ROLE {name}; \
          SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE; LOCK TABLES items WRITE; USE {DATABASE}"
     );
     pool.batch_execute(&meddle).await.unwrap();
@@ -46,14 +53,18 @@ async fn a_plain_owner_leaves_the_character_set_and_no_insert_id() {
 async fn a_default_role_comes_back() {
     let database = Database::new();
     let (name, url) = (&database.name, database.add_user("secret"));
+    let to = pick("FOR", "TO");
     database.server.sql(&format!(
         "CREATE ROLE `{name}``s`; GRANT `{name}``s` TO {name}@'127.0.0.1'; \
-         SET DEFAULT ROLE `{name}``s` FOR {name}@'127.0.0.1'"
+         SET DEFAULT ROLE `{name}``s` {to} {name}@'127.0.0.1'"
     ));
     let pool = builder(&url).build().unwrap();
     let id = session_id(&pool).await;
     pool.batch_execute("SET ROLE NONE").await.unwrap();
-    assert_eq!(text(&pool, "CURRENT_ROLE()").await, format!("{name}`s"));
+    assert_eq!(
+        text(&pool, "CURRENT_ROLE()").await,
+        pick(format!("{name}`s"), format!("`{name}``s`@`%`"))
+    );
     assert_eq!(session_id(&pool).await, id);
 }
 
@@ -98,6 +109,6 @@ async fn an_aborted_owners_raw_transaction_is_rolled_back() {
     }));
     has_inserted.await.unwrap();
     owner.abort();
-    assert_eq!(text(&pool, "@@in_transaction").await, "0");
+    assert_eq!(text(&pool, in_transaction()).await, "0");
     assert_eq!(items(&pool).await, "");
 }

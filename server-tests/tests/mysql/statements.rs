@@ -1,4 +1,4 @@
-use crate::{add, builder, fresh, items, session_id, text};
+use crate::{add, builder, fresh, items, session_id};
 use futures::{StreamExt, stream};
 use scopepool::mysql::mysql_async::{ServerError, params};
 use scopepool::{Error, ErrorKind, scope};
@@ -66,11 +66,10 @@ async fn a_cached_statement_follows_a_change_of_database() {
 async fn without_a_cache_each_statement_is_closed() {
     let (_, database) = fresh();
     let pool = builder(&format!("{}?stmt_cache_size=0", database.url())).build().unwrap();
-    let closed = "SELECT variable_value FROM information_schema.session_status \
-                  WHERE variable_name = 'com_stmt_close'";
     scope(async {
         for count in ["0", "1", "2"] {
-            assert_eq!(text(&pool, closed).await, count);
+            let closed = pool.query_one("SHOW SESSION STATUS LIKE 'com_stmt_close'", ()).await;
+            assert_eq!(closed.unwrap().get::<String, _>(1).unwrap(), count);
         }
     })
     .await;
@@ -81,7 +80,9 @@ async fn buffered_queries_leave_room_for_another_in_the_loop() {
     let (pool, _database) = fresh();
     let work = scope(async move {
         let first = session_id(&pool).await;
-        let large = |_| pool.query("SELECT seq, REPEAT('x', 500) FROM seq_1_to_2000", ());
+        let rows = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 100) \
+                    SELECT a.i, REPEAT('x', 500) FROM n a, n b WHERE b.i <= 20";
+        let large = |_| pool.query(rows, ());
         let mut results = stream::iter(0..3).map(large).buffered(2);
         while let Some(rows) = results.next().await {
             assert_eq!(rows?.len(), 2000);

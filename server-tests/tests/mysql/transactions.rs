@@ -1,4 +1,4 @@
-use crate::{LONG_QUERY, abandon, add, builder, fresh, items, session_id, text};
+use crate::{LONG_QUERY, abandon, add, builder, fresh, in_transaction, items, session_id, text};
 use futures::future::join_all;
 use scopepool::mysql::mysql_async::prelude::Queryable;
 use scopepool::{Error, ErrorKind, Isolation, scope};
@@ -60,7 +60,7 @@ async fn a_transaction_dropped_after_any_number_of_polls_leaves_none_open() {
         })
         .await;
         drop(work);
-        assert_eq!(text(&pool, "@@in_transaction").await, "0", "after {polls} polls");
+        assert_eq!(text(&pool, in_transaction()).await, "0", "after {polls} polls");
         let stored = items(&pool).await;
         assert!(stored == "1,2" || (stored.is_empty() && outcome.is_none()), "{polls}: {stored}");
         if let Some(outcome) = outcome {
@@ -125,7 +125,8 @@ async fn a_lock_wait_timeout_undoes_the_earlier_statements_before_the_retry() {
             rival.batch_execute("ROLLBACK").await?;
         }
         add(&pool, -1).await?;
-        pool.query("SELECT n FROM items WHERE id = 1 FOR UPDATE NOWAIT", ()).await
+        pool.batch_execute("SET innodb_lock_wait_timeout = 1").await?;
+        pool.query("SELECT n FROM items WHERE id = 1 FOR UPDATE", ()).await
     });
     work.await.unwrap();
     assert_eq!((runs.into_inner(), items(&pool).await.as_str()), (3, "-1,1"));

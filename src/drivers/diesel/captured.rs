@@ -10,13 +10,15 @@ use diesel::query_builder::{AstPass, Query, QueryBuilder, QueryFragment, QueryId
 use diesel::sql_types::Untyped;
 
 type Binds = RawBytesBindCollector<Pg>;
+/// A name, and a schema if it has one.
+pub(super) type TypeName = (String, Option<String>);
 
 pub(super) struct Captured {
     pub(super) sql: String,
     pub(super) may_cache: bool,
     binds: Binds,
-    /// The names and schemas of the user-defined types, in the order of their stand-ins.
-    types: Vec<(String, Option<String>)>,
+    /// The user-defined types, in the order of their stand-ins.
+    pub(super) types: Vec<TypeName>,
     holes: Vec<Hole>,
 }
 
@@ -38,14 +40,13 @@ enum Place {
 
 /// Numbers types as they come: 0 and 1 for the first and its array, and so on, each XOR `mask`.
 struct StandIns {
-    types: Vec<(String, Option<String>)>,
+    types: Vec<TypeName>,
     mask: u32,
 }
 
 impl PgMetadataLookup for StandIns {
     fn lookup_type(&mut self, name: &str, schema: Option<&str>) -> PgTypeMetadata {
-        let is_same =
-            |known: &(String, Option<String>)| known.0 == name && known.1.as_deref() == schema;
+        let is_same = |known: &TypeName| known.0 == name && known.1.as_deref() == schema;
         let index = self.types.iter().position(is_same).unwrap_or_else(|| {
             self.types.push((name.to_owned(), schema.map(str::to_owned)));
             self.types.len() - 1
@@ -114,27 +115,31 @@ fn oids(metadata: &PgTypeMetadata) -> QueryResult<[u32; 2]> {
     ])
 }
 
-impl QueryFragment<Pg> for Captured {
+/// A query that is ready to run.
+pub(super) struct Resolved<'a> {
+    pub(super) query: &'a Captured,
+    /// For each of its types, the type's own OID and then its array's.
+    pub(super) oids: Vec<u32>,
+}
+
+impl QueryFragment<Pg> for Resolved<'_> {
     fn walk_ast<'b>(&'b self, mut pass: AstPass<'_, 'b, Pg>) -> QueryResult<()> {
-        if !self.may_cache {
+        if !self.query.may_cache {
             pass.unsafe_to_cache_prepared();
         }
-        pass.push_sql(&self.sql);
+        pass.push_sql(&self.query.sql);
         Ok(())
     }
 
     fn collect_binds<'b>(
         &'b self,
         out: &mut Binds,
-        lookup: &mut (dyn PgMetadataLookup + 'static),
+        _: &mut (dyn PgMetadataLookup + 'static),
         _: &'b Pg,
     ) -> QueryResult<()> {
-        let mut real = Vec::new();
-        for (name, schema) in &self.types {
-            real.extend(oids(&lookup.lookup_type(name, schema.as_deref()))?);
-        }
-        let (mut metadata, mut values) = (self.binds.metadata.clone(), self.binds.binds.clone());
-        for &Hole { bind, place, stand_in } in &self.holes {
+        let (Captured { binds, holes, .. }, real) = (self.query, &self.oids);
+        let (mut metadata, mut values) = (binds.metadata.clone(), binds.binds.clone());
+        for &Hole { bind, place, stand_in } in holes {
             let (oid, [own, array]) = (real[stand_in as usize], oids(&metadata[bind])?);
             match (place, &mut values[bind]) {
                 (Place::Type, _) => metadata[bind] = PgTypeMetadata::new(oid, array),
@@ -152,12 +157,12 @@ impl QueryFragment<Pg> for Captured {
 }
 
 /// Without an id, Diesel caches a statement by its text and the types of its parameters.
-impl QueryId for Captured {
+impl QueryId for Resolved<'_> {
     type QueryId = ();
 
     const HAS_STATIC_QUERY_ID: bool = false;
 }
 
-impl Query for Captured {
+impl Query for Resolved<'_> {
     type SqlType = Untyped;
 }

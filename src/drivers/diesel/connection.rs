@@ -1,94 +1,147 @@
-//! One connection: the task that does its I/O, its transactions and its reset.
+//! One connection: its caches, its transactions and its reset.
 
-use super::captured::Captured;
-use super::error::DieselError;
-use crate::driver::{Remote, Step, Usage};
-use crate::drivers::orm::Seen;
-use crate::drivers::postgres::connection::{AbortOnDrop, Outside};
-use crate::drivers::postgres::dial::{Canceller, Dialled};
-use crate::drivers::postgres_rules::{
-    END_ANY_TRANSACTION, FEATURE_NOT_SUPPORTED, FIND_PREPARED, RESET,
-};
+use super::captured::{Captured, Resolved, TypeName};
+use super::error::{Cause, DieselError, failure, from_postgres};
+use crate::driver::{Step, Usage};
+use crate::drivers::orm::{Excused, Verdict};
+use crate::drivers::postgres::Canceller;
+use crate::drivers::postgres::io::Io;
+use crate::drivers::postgres_rules::{Cached, END_ANY_TRANSACTION, FIND_PREPARED, Seen};
 use diesel::connection::{CacheSize, TransactionDepthChange, ValidTransactionManagerStatus};
 use diesel::deserialize::{FromSql, FromSqlRow};
 use diesel::pg::Pg;
 use diesel::result::Error;
-use diesel::sql_types::{SingleValue, Text};
-use diesel::{ConnectionError, QueryResult};
+use diesel::sql_types::{Oid, SingleValue, Text};
+use diesel::{ConnectionError, QueryResult, sql_query};
 use diesel_async::{
     AnsiTransactionManager, AsyncConnection, AsyncConnectionCore, AsyncPgConnection,
     SimpleAsyncConnection, TransactionManager,
 };
 use futures::TryStreamExt;
 use futures::future::join;
+use std::collections::HashMap;
+use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
-use std::{fmt, mem};
-use tokio::task::JoinHandle;
+use std::time::Duration;
+use tokio_postgres::Client;
 
 /// Diesel sets this after connecting, so the reset wipes it.
 const SET_UP: &str = "SET TIME ZONE 'UTC'";
+const TYPE_OIDS: &str =
+    "SELECT pg_catalog.unnest(ARRAY[t.oid, t.typarray]) FROM pg_catalog.pg_type t";
 
 pub(super) type Row = <AsyncPgConnection as AsyncConnectionCore>::Row<'static, 'static>;
 
 /// One connection. It dereferences to an [`AsyncPgConnection`].
 pub struct DieselConnection {
-    raw: AsyncPgConnection,
-    io: JoinHandle<()>,
-    canceller: Canceller,
+    pub(super) raw: AsyncPgConnection,
+    pub(super) io: Io,
     pub(super) seen: Seen,
+    pub(super) excused: Excused,
+    /// In place of Diesel's own cache of OIDs, which cannot be emptied.
+    types: HashMap<TypeName, [u32; 2]>,
 }
 
 impl DieselConnection {
-    pub(super) async fn open(dialled: Dialled) -> QueryResult<Self> {
-        let Dialled { client, connection, canceller, .. } = dialled;
-        // The client sees an error as a closed connection.
-        let io = tokio::spawn(async { drop(connection.await) });
-        let abort = AbortOnDrop(Some(io.abort_handle()));
-        let raw = AsyncPgConnection::try_from(client).await.map_err(|error| match error {
+    pub(super) async fn open(client: Client, mut io: Io) -> QueryResult<Self> {
+        let raw = io.setting_up(AsyncPgConnection::try_from(client)).await;
+        let raw = raw.map_err(|error| match error {
             ConnectionError::CouldntSetupConfiguration(error) => error,
             other => Error::QueryBuilderError(other.into()),
         })?;
-        let mut connection = Self { raw, io, canceller, seen: Seen::default() };
-        connection.deallocate_leftovers().await?;
-        abort.defuse();
-        Ok(connection)
+        io.reset_sql = format!("{}; {SET_UP}", io.reset_sql);
+        let (seen, excused, types) = Default::default();
+        Ok(Self { raw, io, seen, excused, types })
     }
 
-    pub(super) fn remote(&self) -> Arc<dyn Remote> {
-        Arc::new(Outside { canceller: self.canceller.clone(), io: self.io.abort_handle() })
+    /// A way to stop this connection's statements from elsewhere, while its owner has it.
+    pub fn canceller(&self) -> Canceller {
+        self.io.canceller()
     }
 
-    pub(super) fn is_closed(&self) -> bool {
-        self.io.is_finished()
+    pub(super) fn on_return(&mut self) -> Option<Duration> {
+        // Only closing empties the caches that code under `lock()` or `run()` has used.
+        let is_spent = self.io.heard.take_met_stale() || self.io.heard.has_lost_statements();
+        let life_left = self.io.on_return();
+        is_spent.then_some(Duration::ZERO).or(life_left)
     }
 
-    pub(super) async fn close(self) {
-        drop(self.raw);
-        // An error means that the task was aborted, which closed the socket as well.
-        drop(self.io.await);
+    pub(super) fn empty_outdated_caches(&mut self) {
+        if self.seen.take_outdated() {
+            self.types.clear();
+            // Changing its size is the only way to empty Diesel's.
+            self.raw.set_prepared_statement_cache_size(CacheSize::Disabled);
+            self.raw.set_prepared_statement_cache_size(CacheSize::Unbounded);
+        }
     }
 
-    pub(super) async fn rows(&mut self, query: Captured) -> QueryResult<Vec<Row>> {
+    pub(super) async fn resolve<'a>(&mut self, query: &'a Captured) -> QueryResult<Resolved<'a>> {
+        let mut oids = Vec::new();
+        for name in &query.types {
+            if !self.types.contains_key(name) {
+                let found = self.look_up(name).await?;
+                self.types.insert(name.clone(), found);
+            }
+            oids.extend(self.types[name]);
+        }
+        Ok(Resolved { query, oids })
+    }
+
+    async fn look_up(&mut self, (name, schema): &TypeName) -> QueryResult<[u32; 2]> {
+        let query = match schema {
+            Some(schema) => {
+                let sql = format!(
+                    "{TYPE_OIDS} JOIN pg_catalog.pg_namespace n ON n.oid = typnamespace WHERE typname = $1 AND nspname = $2"
+                );
+                Captured::of(&sql_query(sql).bind::<Text, _>(name).bind::<Text, _>(schema))?
+            }
+            None => {
+                let sql = format!("{TYPE_OIDS} WHERE t.oid = pg_catalog.quote_ident($1)::regtype");
+                Captured::of(&sql_query(sql).bind::<Text, _>(name))?
+            }
+        };
+        let oids = self.first_column::<Oid, u32>(&query).await?;
+        let missing = |_| format!("there is no type {name:?} in the schema {schema:?}").into();
+        oids.try_into().map_err(missing).map_err(Error::SerializationError)
+    }
+
+    pub(super) async fn rows(&mut self, query: Resolved<'_>) -> QueryResult<Vec<Row>> {
         self.raw.load(query).await?.try_collect().await
     }
 
-    pub(super) async fn first_column<S, T>(&mut self, query: Captured) -> QueryResult<Vec<T>>
+    /// For a query that binds no user-defined type.
+    pub(super) async fn first_column<S, T>(&mut self, query: &Captured) -> QueryResult<Vec<T>>
     where
         S: SingleValue,
         T: FromSql<S, Pg> + FromSqlRow<S, Pg>,
     {
-        let rows = self.rows(query).await?;
+        let rows = self.rows(Resolved { query, oids: Vec::new() }).await?;
         rows.iter().map(|row| T::build_from_row(row).map_err(Error::DeserializationError)).collect()
+    }
+
+    pub(super) async fn step(&mut self, step: Step) -> Result<(), DieselError> {
+        self.seen.note_step(step);
+        self.empty_outdated_caches();
+        if step == Step::Verify {
+            // An empty query is answered even in a failed transaction.
+            self.raw.batch_execute("").await.map_err(|error| self.explain(error, None))?;
+            self.io.verify().map_err(from_postgres)?;
+        }
+        let result = self.send_step(step).await;
+        if matches!(step, Step::Begin { .. }) {
+            self.io.heard.forget_commits();
+        }
+        result.map_err(|error| self.explain(error, None))
     }
 
     /// Diesel is told of the pool's transaction, so that its own `transaction` on this connection
     /// makes a savepoint and cannot commit the pool's.
-    pub(super) async fn step(&mut self, step: Step) -> QueryResult<()> {
+    async fn send_step(&mut self, step: Step) -> QueryResult<()> {
         let open = self.diesel_status().map(|status| status.transaction_depth().map(u32::from));
         match (step, open) {
             (Step::Rollback | Step::RollbackTo { .. }, _) | (Step::Begin { .. }, Ok(None)) => {}
             (Step::Begin { .. }, _) => return Err(Error::AlreadyInTransaction),
+            (Step::Verify, Ok(Some(1))) => return Ok(()),
             (_, Ok(Some(1))) => {}
             // One of Diesel's was cancelled halfway, and half of its work must not be kept.
             _ => return Err(Error::BrokenTransactionManager),
@@ -109,33 +162,40 @@ impl DieselConnection {
             join(first.batch_execute(begin), second.batch_execute(rollback)).await.1?;
         }
         *self.raw.transaction_state() = AnsiTransactionManager::default();
-        self.raw.batch_execute(&format!("{RESET}; {SET_UP}")).await?;
+        self.raw.batch_execute(&self.io.reset_sql).await?;
         if !usage.is_plain() {
-            self.deallocate_leftovers().await?;
+            let find = Captured::text(FIND_PREPARED, true);
+            for deallocate in self.first_column::<Text, String>(&find).await? {
+                self.raw.batch_execute(&deallocate).await?;
+            }
         }
-        if mem::take(&mut self.seen).changed_names {
-            // Changing its size is the only way to empty Diesel's cache.
-            self.raw.set_prepared_statement_cache_size(CacheSize::Disabled);
-            self.raw.set_prepared_statement_cache_size(CacheSize::Unbounded);
-            self.deallocate_leftovers().await?;
-        }
+        self.seen.note_reset();
+        self.empty_outdated_caches();
         Ok(())
     }
 
-    pub(super) fn explain(&mut self, error: Error) -> DieselError {
-        let error = DieselError::new(error, self.seen);
-        // Diesel would keep a stale statement for good, and drops what tells one from its like.
-        self.seen.changed_names |= error.sqlstate() == Some(FEATURE_NOT_SUPPORTED);
-        error
-    }
-
-    /// The first call also prepares the query, as `FIND_PREPARED` asks.
-    async fn deallocate_leftovers(&mut self) -> QueryResult<()> {
-        let find = Captured::text(FIND_PREPARED, true);
-        for deallocate in self.first_column::<Text, String>(find).await? {
-            self.raw.batch_execute(&deallocate).await?;
+    /// `query` is what failed, if it went through the caches.
+    pub(super) fn explain(&mut self, error: Error, query: Option<&Captured>) -> DieselError {
+        let mut failure = failure(error);
+        if let Some(server) = &mut failure.server {
+            let heard = self.io.heard.last_error();
+            if let Some(heard) = heard.filter(|heard| heard.sqlstate == server.sqlstate) {
+                **server = heard;
+            }
+            failure.verdict = Verdict::Server { asked_read_only: self.seen.asked_read_only };
         }
-        Ok(())
+        if let Some(query) = query
+            && failure.is_explained_by(Cached {
+                statement: query.may_cache,
+                types: !query.types.is_empty(),
+            })
+            && self.excused.add(&query.sql)
+        {
+            self.io.heard.take_met_stale();
+            self.seen.note_stale();
+            failure.verdict = Verdict::Stale;
+        }
+        DieselError(Cause::Query(failure))
     }
 
     fn diesel_status(&mut self) -> QueryResult<&mut ValidTransactionManagerStatus> {

@@ -2,8 +2,9 @@
 
 use crate::Error;
 use crate::driver::Fault;
-use crate::drivers::orm::{Failure, Seen, Verdict};
+use crate::drivers::orm::{Failure, Verdict};
 use crate::drivers::postgres::PostgresError;
+use crate::drivers::postgres_rules::ServerError;
 use diesel::result::{DatabaseErrorKind, Error as QueryError};
 use std::fmt;
 
@@ -14,54 +15,64 @@ pub struct DieselError(pub(super) Cause);
 
 #[derive(Debug)]
 pub(super) enum Cause {
-    Dial(PostgresError),
+    /// It did not come through Diesel.
+    Postgres(PostgresError),
     Query(Failure<QueryError>),
 }
 
-impl DieselError {
-    pub(super) fn new(error: QueryError, seen: Seen) -> Self {
-        let sqlstate = match &error {
-            QueryError::DatabaseError(_, details) => {
-                details.sqlstate().map(|code| code.to_string())
-            }
-            _ => None,
-        };
-        let verdict = match &error {
-            // Diesel drops the severity. A fatal error also closes the socket, which the pool sees.
-            _ if sqlstate.is_some() => Verdict::Server { is_fatal: false, asked_read_only: false },
-            // Of tokio-postgres's own errors, Diesel keeps only the words.
-            QueryError::DatabaseError(DatabaseErrorKind::UnableToSendCommand, details)
-                if details.message() == "connection closed" =>
-            {
-                Verdict::Known(Fault::Disconnected)
-            }
-            QueryError::NotFound
-            | QueryError::QueryBuilderError(_)
-            | QueryError::SerializationError(_)
-            | QueryError::DeserializationError(_) => Verdict::Known(Fault::Harmless),
-            _ => Verdict::Known(Fault::Other),
-        };
-        Self(Cause::Query(seen.explain(Failure::new(error, sqlstate, verdict))))
-    }
+pub(super) fn failure(error: QueryError) -> Failure<QueryError> {
+    let server = match &error {
+        QueryError::DatabaseError(_, details) => details.sqlstate().map(|code| ServerError {
+            sqlstate: code.to_string(),
+            message: details.message().to_owned(),
+            // Diesel drops the rest, which the connection has heard.
+            ..ServerError::default()
+        }),
+        _ => None,
+    };
+    let fault = match &error {
+        // Of tokio-postgres's own errors, Diesel keeps only the words.
+        QueryError::DatabaseError(DatabaseErrorKind::UnableToSendCommand, details)
+            if details.message() == "connection closed" =>
+        {
+            Fault::Disconnected
+        }
+        QueryError::NotFound
+        | QueryError::QueryBuilderError(_)
+        | QueryError::SerializationError(_)
+        | QueryError::DeserializationError(_) => Fault::Harmless,
+        _ => Fault::Other,
+    };
+    Failure::new(error, server, fault)
+}
 
+impl DieselError {
     pub(super) fn sqlstate(&self) -> Option<&str> {
         match &self.0 {
-            Cause::Dial(error) => error.code().map(|code| code.code()),
-            Cause::Query(failure) => failure.sqlstate.as_deref(),
+            Cause::Postgres(error) => error.sqlstate(),
+            Cause::Query(failure) => failure.sqlstate(),
         }
+    }
+
+    pub(super) fn is_stale_statement(&self) -> bool {
+        matches!(&self.0, Cause::Query(failure) if failure.verdict == Verdict::Stale)
     }
 }
 
 impl From<QueryError> for DieselError {
     fn from(error: QueryError) -> Self {
-        Self::new(error, Seen::default())
+        Self(Cause::Query(failure(error)))
     }
+}
+
+pub(super) fn from_postgres(error: PostgresError) -> DieselError {
+    DieselError(Cause::Postgres(error))
 }
 
 impl fmt::Display for DieselError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Cause::Dial(error) => error.fmt(f),
+            Cause::Postgres(error) => error.fmt(f),
             Cause::Query(failure) => failure.fmt(f),
         }
     }
@@ -70,7 +81,7 @@ impl fmt::Display for DieselError {
 impl std::error::Error for DieselError {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         match &self.0 {
-            Cause::Dial(error) => error.source(),
+            Cause::Postgres(error) => error.source(),
             Cause::Query(_) => None,
         }
     }

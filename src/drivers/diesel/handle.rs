@@ -50,8 +50,12 @@ impl AsyncConnection for Handle {
     type TransactionManager = PoolTransactions;
 
     /// Builds a pool with the default settings, and waits for its first connection.
+    ///
+    /// The pool has a thread of its own, since `AsyncConnectionWrapper` calls this on a runtime
+    /// that has no timers and runs only during its calls.
     async fn establish(url: &str) -> ConnectionResult<Self> {
-        let pool = Diesel::from_url(url).and_then(|driver| Pool::builder(driver).build());
+        let pool =
+            Diesel::from_url(url).and_then(|driver| Pool::builder(driver).own_thread().build());
         let pool =
             pool.map_err(|error| ConnectionError::InvalidConnectionUrl(error.to_string()))?;
         pool.ready().await.map_err(|error| ConnectionError::BadConnection(error.to_string()))?;

@@ -11,6 +11,7 @@ mod handle;
 mod statement;
 
 pub use super::credentials::Credentials;
+pub use super::postgres::Canceller;
 pub use connection::DieselConnection;
 pub use error::{DieselError, pool_error};
 pub use handle::Handle;
@@ -19,11 +20,13 @@ pub use {::diesel, diesel_async};
 use super::postgres::Postgres;
 use super::postgres_rules;
 use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
-use crate::{BoxError, Driver, Error};
+use crate::{BoxError, Driver, Error, ErrorKind};
 use ::diesel::sql_types::BigInt;
 use diesel_async::SimpleAsyncConnection;
-use error::Cause;
+use error::{Cause, from_postgres};
 use std::sync::Arc;
+use std::time::Duration;
+use tokio_postgres::error::DbError;
 
 /// The Diesel driver for PostgreSQL.
 #[derive(Clone, Debug)]
@@ -36,9 +39,21 @@ impl Diesel {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the cause and without the password.
+    /// [`ErrorKind::Config`], with the cause and without the password.
     pub fn from_url(url: &str) -> Result<Self, Error> {
-        Postgres::from_url(url).map(|postgres| Self { postgres })
+        let postgres = Postgres::from_url(url)?;
+        if postgres.transaction_pooling {
+            let words = "`pgbouncer=true` cannot be kept: Diesel names its statements, and so needs a session. \
+                         Connect to the server, or to PgBouncer in session mode";
+            return Err(Error::new(ErrorKind::Config, words));
+        }
+        Ok(Self { postgres })
+    }
+
+    /// Calls `hook` for each notice and warning, as [`Postgres::on_notice`] does.
+    #[must_use]
+    pub fn on_notice(self, hook: impl Fn(&DbError) + Send + Sync + 'static) -> Self {
+        Self { postgres: self.postgres.on_notice(hook) }
     }
 
     /// Asks `fetch` for the login of each new connection. Its error counts as a passing failure.
@@ -57,9 +72,8 @@ impl Driver for Diesel {
     type Error = DieselError;
 
     async fn connect(&self) -> Result<DieselConnection, DieselError> {
-        let dialled =
-            self.postgres.dial().await.map_err(|error| DieselError(Cause::Dial(error)))?;
-        Ok(DieselConnection::open(dialled).await?)
+        let (client, io) = self.postgres.dial().await.map_err(from_postgres)?;
+        Ok(DieselConnection::open(client, io).await?)
     }
 
     async fn ping(&self, connection: &mut DieselConnection) -> Result<(), DieselError> {
@@ -75,21 +89,40 @@ impl Driver for Diesel {
         Ok(connection.reset(usage).await?)
     }
 
+    fn on_return(&self, connection: &mut DieselConnection) -> Option<Duration> {
+        connection.on_return()
+    }
+
     async fn close(&self, connection: DieselConnection) {
-        connection.close().await;
+        drop(connection.raw);
+        connection.io.close().await;
     }
 
     fn is_closed(&self, connection: &DieselConnection) -> bool {
-        connection.is_closed()
+        connection.io.is_finished() || connection.io.heard.is_ended()
+    }
+
+    fn close_reason(&self, connection: &DieselConnection) -> Option<DieselError> {
+        connection.io.close_reason().map(from_postgres)
+    }
+
+    fn review(
+        &self,
+        connection: &mut DieselConnection,
+        error: Option<&DieselError>,
+        was_cancelled: bool,
+    ) -> Option<DieselError> {
+        let doubt = connection.io.doubt(&mut connection.seen, was_cancelled).map(from_postgres);
+        doubt.filter(|_| error.is_none_or(|error| self.classify(error) == Fault::Harmless))
     }
 
     fn remote(&self, connection: &DieselConnection) -> Option<Arc<dyn Remote>> {
-        Some(connection.remote())
+        Some(connection.io.remote())
     }
 
     fn classify(&self, error: &DieselError) -> Fault {
         match &error.0 {
-            Cause::Dial(error) => self.postgres.classify(error),
+            Cause::Postgres(error) => self.postgres.classify(error),
             Cause::Query(failure) => failure.fault(self.postgres.is_writer()),
         }
     }
@@ -101,8 +134,7 @@ impl Driver for Diesel {
 
 impl Transactional for Diesel {
     async fn step(&self, connection: &mut DieselConnection, step: Step) -> Result<(), DieselError> {
-        let result = connection.step(step).await;
-        result.map_err(|error| connection.explain(error))
+        connection.step(step).await
     }
 }
 
@@ -118,6 +150,6 @@ impl SqlDriver for Diesel {
         sql: &str,
     ) -> Result<Option<i64>, DieselError> {
         let query = captured::Captured::text(sql, false);
-        Ok(connection.first_column::<BigInt, i64>(query).await?.pop())
+        Ok(connection.first_column::<BigInt, i64>(&query).await?.pop())
     }
 }

@@ -1,11 +1,13 @@
 //! Diesel's query traits, the same on a `Conn` and on a `Handle`.
 
-use super::captured::Captured;
+use super::DieselError;
+use super::captured::{Captured, Resolved};
 use super::connection::{DieselConnection, Row};
 use super::{Diesel, Handle};
 use crate::Conn;
 use crate::driver::{BoxFuture, Effect, Operation};
-use crate::drivers::sql::{Dialect, inspect};
+use crate::drivers::postgres_rules::SecondTry;
+use crate::drivers::sql::{Dialect, Reading, inspect};
 use diesel::associations::Identifiable;
 use diesel::connection::{Instrumentation, InstrumentationEvent, StrQueryHelper};
 use diesel::pg::Pg;
@@ -17,6 +19,7 @@ use diesel_async::{
     AsyncConnectionCore, RunQueryDsl, SimpleAsyncConnection, UpdateAndFetchResults,
 };
 use futures::stream::{self, BoxStream};
+use std::sync::Arc;
 
 /// Something that queries run on.
 pub(super) trait Source: Send {
@@ -37,7 +40,7 @@ impl Source for Conn<Diesel> {
     }
 }
 
-type Step<T> = for<'c> fn(&'c mut DieselConnection, Captured) -> BoxFuture<'c, QueryResult<T>>;
+type Step<T> = for<'c> fn(&'c mut DieselConnection, Resolved<'c>) -> BoxFuture<'c, QueryResult<T>>;
 
 async fn send<T: Send + 'static>(
     source: &mut impl Source,
@@ -45,23 +48,27 @@ async fn send<T: Send + 'static>(
     step: Step<T>,
 ) -> QueryResult<T> {
     let mut query = query?;
-    query.may_cache &= source.may_cache();
     let reading = inspect(&query.sql, Dialect::Postgres);
+    query.may_cache &= source.may_cache() && !reading.must_not_cache;
     let observed = source.observer().map(|observer| {
         observer.on_connection_event(InstrumentationEvent::start_query(&StrQueryHelper::new(
             &query.sql,
         )));
         query.sql.clone()
     });
-    let mut operation = source.start(reading.effect);
-    let sent = operation.send(move |connection| {
-        Box::pin(async move {
-            connection.seen.note(reading);
-            let result = step(connection, query).await;
-            result.map_err(|error| connection.explain(error))
-        })
-    });
-    let result = sent.await.map_err(Into::into);
+    let (mut operation, query) = (source.start(reading.effect), Arc::new(query));
+    let mut second_try = SecondTry::default();
+    let result = loop {
+        let query = query.clone();
+        let sent = operation.send(move |raw| Box::pin(attempt(raw, query, reading, step))).await;
+        let may_repeat = |error: &crate::Error| {
+            !operation.in_transaction()
+                && error.driver_error().is_some_and(DieselError::is_stale_statement)
+        };
+        if let Some(result) = second_try.settle(sent, may_repeat) {
+            break result.map_err(Into::into);
+        }
+    };
     drop(operation);
     if let Some((observer, sql)) = source.observer().zip(observed) {
         let sql = StrQueryHelper::new(&sql);
@@ -71,27 +78,48 @@ async fn send<T: Send + 'static>(
     result
 }
 
+async fn attempt<T>(
+    connection: &mut DieselConnection,
+    query: Arc<Captured>,
+    reading: Reading,
+    step: Step<T>,
+) -> Result<T, DieselError> {
+    connection.empty_outdated_caches();
+    connection.seen.note(reading);
+    let result = match connection.resolve(&query).await {
+        Ok(resolved) => step(connection, resolved).await,
+        Err(error) => Err(error),
+    };
+    if result.is_ok() {
+        connection.excused.remove(&query.sql);
+    }
+    result.map_err(|error| connection.explain(error, Some(&query)))
+}
+
 /// Every row is read first. `get_result` drops its stream after one row, and that must not stop
 /// the statement or hide a late error.
-fn load(
-    connection: &mut DieselConnection,
-    query: Captured,
-) -> BoxFuture<'_, QueryResult<BoxStream<'static, QueryResult<Row>>>> {
+fn load<'c>(
+    connection: &'c mut DieselConnection,
+    query: Resolved<'c>,
+) -> BoxFuture<'c, QueryResult<BoxStream<'static, QueryResult<Row>>>> {
     Box::pin(async {
         let rows = connection.rows(query).await?;
         Ok(Box::pin(stream::iter(rows.into_iter().map(Ok))) as BoxStream<'static, _>)
     })
 }
 
-fn execute(
-    connection: &mut DieselConnection,
-    query: Captured,
-) -> BoxFuture<'_, QueryResult<usize>> {
+fn execute<'c>(
+    connection: &'c mut DieselConnection,
+    query: Resolved<'c>,
+) -> BoxFuture<'c, QueryResult<usize>> {
     connection.execute_returning_count(query)
 }
 
-fn batch(connection: &mut DieselConnection, query: Captured) -> BoxFuture<'_, QueryResult<()>> {
-    Box::pin(async move { connection.batch_execute(&query.sql).await })
+fn batch<'c>(
+    connection: &'c mut DieselConnection,
+    Resolved { query, .. }: Resolved<'c>,
+) -> BoxFuture<'c, QueryResult<()>> {
+    Box::pin(connection.batch_execute(&query.sql))
 }
 
 macro_rules! query_traits {

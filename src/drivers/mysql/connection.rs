@@ -1,10 +1,12 @@
 //! A connection that is never used while it is out of step with its server.
 
+use super::ending::{self, Sent};
 use super::error::{Cause, MySqlError};
 use super::kill::Killer;
 use super::session::{Baseline, SetUp, column, select, status_has};
 use super::target::Target;
-use crate::driver::{Remote, Usage};
+use crate::driver::{Effect, Remote, Usage};
+use crate::drivers::sql::Reading;
 use futures::FutureExt;
 use mysql_async::consts::StatusFlags;
 use mysql_async::prelude::Queryable;
@@ -12,6 +14,8 @@ use mysql_async::{Conn, Statement};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 /// One MySQL or MariaDB connection. It dereferences to a [`mysql_async::Conn`].
 ///
@@ -29,6 +33,14 @@ pub struct MySqlConnection {
     custody: Custody,
     /// How often a name in a cached statement may have changed its meaning since the last reset.
     pub(super) name_changes: u64,
+    /// One of the pool's transactions has begun, and is not known to have been rolled back.
+    pub(super) in_pools_transaction: bool,
+    pub(super) sent: Sent,
+    /// The call under way commits nothing.
+    pub(super) only_reads: bool,
+    /// The size of the largest row or request that the driver's own methods have carried.
+    pub(super) largest_message: usize,
+    last_used: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,16 +55,30 @@ enum Custody {
 
 impl MySqlConnection {
     pub(super) async fn open(target: &Target) -> Result<Self, MySqlError> {
-        let mut raw = Conn::new(target.current_opts().await?).await?;
+        let mut raw = target.connect(target.current_opts().await?).await?;
         // Not last, since mysql_async mistakes the reply to a prepare for the session's status.
         let trip_wire = raw.prep("DO 0").await?;
         let killer = Killer::for_session(&mut raw, target).await?.map(Arc::new);
         let baseline = Baseline::establish(&mut raw, &target.set_up).await?;
-        Ok(Self { raw, baseline, killer, trip_wire, custody: Custody::Driver, name_changes: 0 })
+        Ok(Self {
+            raw,
+            baseline,
+            killer,
+            trip_wire,
+            custody: Custody::Driver,
+            name_changes: 0,
+            in_pools_transaction: false,
+            sent: Sent::default(),
+            only_reads: false,
+            largest_message: 0,
+            last_used: Instant::now(),
+        })
     }
 
     pub(super) fn is_unusable(&self) -> bool {
-        self.custody == Custody::Spoiled || self.raw.is_disconnected()
+        self.custody == Custody::Spoiled
+            || self.raw.is_disconnected()
+            || self.killer.as_ref().is_some_and(|killer| killer.is_cut())
     }
 
     pub(super) fn in_transaction(&self) -> Option<bool> {
@@ -86,15 +112,70 @@ impl MySqlConnection {
         requests: impl AsyncFnOnce(&mut Conn) -> Result<T, E>,
     ) -> Result<T, MySqlError> {
         self.reclaim().await?;
-        let error = match requests(&mut self.raw).await {
+        let idle = self.last_used.elapsed();
+        let result = requests(&mut self.raw).await;
+        self.last_used = Instant::now();
+        let mut error = match result {
             Ok(value) => return Ok(value),
             Err(error) => error.into(),
         };
+        if let Some(limit) = self.baseline.transaction_timeout
+            && self.in_pools_transaction
+            && idle >= limit
+        {
+            error = error.after_idling(limit);
+        }
         if !self.raw.is_disconnected() {
             // Neither an error nor a prepare says whether the transaction is still open. This does.
             drop(self.raw.ping().await);
         }
         Err(error)
+    }
+
+    /// Runs a user's statements, which may end the pool's transaction in ways that no text shows.
+    pub(super) async fn statement<T>(
+        &mut self,
+        reading: Reading,
+        requests: impl AsyncFnOnce(&mut Conn) -> mysql_async::Result<T>,
+    ) -> Result<T, MySqlError> {
+        self.reclaim().await?;
+        self.only_reads = reading.only_reads;
+        self.set_in_batch(reading.is_batch && !reading.only_reads && !self.in_pools_transaction);
+        let result = self.exchange(requests).await;
+        self.set_in_batch(false);
+        self.name_changes += u64::from(reading.changes_names);
+        if self.in_pools_transaction && self.in_transaction() == Some(false) {
+            let may_commit = reading.effect != Effect::Plain || reading.is_conditional;
+            match &result {
+                Err(error) if error.is_deadlock() || !may_commit => {
+                    self.in_pools_transaction = false
+                }
+                _ => self.explain_ending().await?,
+            }
+        }
+        result
+    }
+
+    pub(super) async fn batch(&mut self, sql: &str, reading: Reading) -> Result<(), MySqlError> {
+        self.largest_message = self.largest_message.max(sql.len());
+        self.statement(reading, async |raw| raw.query_drop(sql).await).await
+    }
+
+    fn set_in_batch(&self, is_in_batch: bool) {
+        self.killer
+            .iter()
+            .for_each(|killer| killer.is_in_batch.store(is_in_batch, Ordering::Release));
+    }
+
+    /// Fails unless the pool's transaction, which the server no longer has, was rolled back.
+    pub(super) async fn explain_ending(&mut self) -> Result<(), MySqlError> {
+        if self.in_pools_transaction
+            && !matches!(ending::was_rolled_back(&mut self.raw, self.sent).await, Ok(true))
+        {
+            return Err(Cause::CommittedEarly.into());
+        }
+        self.in_pools_transaction = false;
+        Ok(())
     }
 
     pub(super) async fn run_text(&mut self, sql: &str) -> Result<(), MySqlError> {
@@ -107,7 +188,7 @@ impl MySqlConnection {
         usage: Usage,
     ) -> Result<(), MySqlError> {
         self.reclaim().await?;
-        self.name_changes = 0;
+        (self.name_changes, self.in_pools_transaction, self.sent) = Default::default();
         self.baseline.restore(&mut self.raw, set_up, usage).await
     }
 
@@ -144,7 +225,7 @@ impl DerefMut for MySqlConnection {
         if self.is_unusable() {
             self.hang_up();
         } else {
-            self.custody = Custody::Borrower;
+            (self.custody, self.last_used) = (Custody::Borrower, Instant::now());
         }
         &mut self.raw
     }

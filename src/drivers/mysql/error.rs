@@ -4,21 +4,32 @@ use crate::BoxError;
 use crate::driver::Fault;
 use crate::drivers::rows::RowCount;
 use mysql_async::{DriverError, IoError, ServerError};
+use mysql_common::proto::codec::error::PacketCodecError;
 use std::error::Error;
+use std::time::Duration;
 use std::{fmt, io};
 
 /// A lock wait timeout, a deadlock or a lost Galera certification, a row changed since the
 /// snapshot, and a lost Group Replication certification.
-const CONFLICTS: [u16; 4] = [1205, 1213, 1020, 3101];
+const CONFLICTS: [u16; 4] = [1205, DEADLOCK, 1020, 3101];
+const DEADLOCK: u16 = 1213;
 /// Galera is not ready, the server is shutting down, a rollback failed, and the session was killed.
 const GOING_AWAY: [u16; 4] = [1047, 1053, 1181, 1927];
 const ERROR_DURING_COMMIT: u16 = 1180;
 /// Also stands for options other than `--read-only`.
 const OPTION_PREVENTS_STATEMENT: u16 = 1290;
 const READ_ONLY_MODE: u16 = 1836;
-/// Too many connections, of all users or of this one, no memory or thread for another, and a
-/// statement that was interrupted.
-const OVERLOADED: [u16; 7] = [1040, 1203, 1226, 1037, 1041, 1135, 1317];
+const PACKET_TOO_LARGE: u16 = 1153;
+const IDLE_FOR_TOO_LONG: u16 = 4031;
+/// What a healthy server stops saying without a change to the client.
+const PASSING: [u16; 16] = [
+    // Too many connections, of all users or of this one, and too many prepared statements.
+    1040, 1203, 1226, 1461, // No memory, thread or disk space.
+    1037, 1041, 1135, 1021, 1114, // The statement or the session was stopped.
+    1317, 1969, 3024, 3169,
+    // The server is in offline mode, or it or ProxySQL's backend is not available.
+    3032, 3168, 9001,
+];
 
 /// What the MySQL driver's calls and hooks fail with. `?` makes one of a [`mysql_async::Error`],
 /// which [`Error::driver_error`](crate::Error::driver_error) finds again, as it does the
@@ -38,6 +49,14 @@ pub(super) enum Cause {
     CannotReset(&'static str),
     RawTransactionOpen,
     TransactionEnded,
+    CommittedEarly,
+    /// It reported success after a KILL, and changed nothing.
+    Interrupted,
+    /// It reported success after a KILL, and may have changed something.
+    CutShort,
+    /// The connection was found closed after its transaction had lain idle for the server's limit.
+    IdleTransaction(Duration, mysql_async::Error),
+    Certificate(String),
     NodeNotReached,
 }
 
@@ -48,6 +67,21 @@ impl MySqlError {
 
     pub(super) fn while_committing(self) -> Self {
         if let Cause::Client(error) = self.0 { Self(Cause::Commit(error)) } else { self }
+    }
+
+    /// MariaDB closes such a connection without a word.
+    pub(super) fn after_idling(self, limit: Duration) -> Self {
+        match self.0 {
+            Cause::Client(error @ mysql_async::Error::Io(_)) => {
+                Self(Cause::IdleTransaction(limit, error))
+            }
+            _ => self,
+        }
+    }
+
+    /// Whether the server has rolled the transaction back to end a deadlock.
+    pub(super) fn is_deadlock(&self) -> bool {
+        self.server_error().is_some_and(|error| error.code == DEADLOCK)
     }
 
     pub(super) fn server_error(&self) -> Option<&ServerError> {
@@ -64,7 +98,10 @@ impl MySqlError {
 
     fn client_error(&self) -> Option<&mysql_async::Error> {
         match &self.0 {
-            Cause::Client(error) | Cause::Connect(error) | Cause::Commit(error) => Some(error),
+            Cause::Client(error)
+            | Cause::Connect(error)
+            | Cause::Commit(error)
+            | Cause::IdleTransaction(_, error) => Some(error),
             _ => None,
         }
     }
@@ -73,19 +110,27 @@ impl MySqlError {
         use mysql_async::Error::{Io, Server};
         match &self.0 {
             Cause::Client(Server(error)) => server_fault(error, is_writer),
+            Cause::Client(Io(error)) if is_too_large(error) => Fault::OverLimit,
+            Cause::IdleTransaction(..) => Fault::OverLimit,
+            Cause::Certificate(_) => Fault::Rejected,
             Cause::Client(Io(_)) | Cause::OutOfStep => Fault::Disconnected,
             // mysql_async closes the connection after any that is not, and the pool sees that.
             Cause::Client(_) | Cause::RowCount(_) | Cause::NotAnInteger => Fault::Harmless,
             Cause::Connect(error) if is_permanent(error) => Fault::Rejected,
-            // Only these two prove that the server rolled back.
+            // Only these prove that the server rolled back.
             Cause::Commit(Server(error)) if CONFLICTS.contains(&error.code) => Fault::Conflict,
-            Cause::Commit(Server(error)) if is_read_only(error) => server_fault(error, is_writer),
-            Cause::Commit(_) => Fault::OutcomeUnknown,
+            Cause::Commit(Server(error))
+                if is_read_only(error) || error.code == IDLE_FOR_TOO_LONG =>
+            {
+                server_fault(error, is_writer)
+            }
+            Cause::Commit(_) | Cause::CommittedEarly | Cause::CutShort => Fault::OutcomeUnknown,
             Cause::Connect(_)
             | Cause::Credentials(_)
             | Cause::CannotReset(_)
             | Cause::RawTransactionOpen
             | Cause::TransactionEnded
+            | Cause::Interrupted
             | Cause::NodeNotReached => Fault::Other,
         }
     }
@@ -94,9 +139,12 @@ impl MySqlError {
 fn server_fault(error: &ServerError, is_writer: bool) -> Fault {
     match error.code {
         ERROR_DURING_COMMIT => Fault::OutcomeUnknown,
+        PACKET_TOO_LARGE => Fault::OverLimit,
+        IDLE_FOR_TOO_LONG => Fault::IdleTooLong,
         code if CONFLICTS.contains(&code) => Fault::Conflict,
         code if GOING_AWAY.contains(&code) || error.state.starts_with("08") => Fault::Disconnected,
-        _ if is_writer && is_read_only(error) => Fault::ReadOnly,
+        _ if is_read_only(error) && is_writer => Fault::ReadOnly,
+        _ if is_read_only(error) => Fault::Standby,
         _ => Fault::Other,
     }
 }
@@ -107,7 +155,7 @@ fn is_read_only(error: &ServerError) -> bool {
 }
 
 fn is_refusal(error: &ServerError) -> bool {
-    server_fault(error, true) == Fault::Other && !OVERLOADED.contains(&error.code)
+    server_fault(error, true) == Fault::Other && !PASSING.contains(&error.code)
 }
 
 fn is_permanent(error: &mysql_async::Error) -> bool {
@@ -127,10 +175,18 @@ fn is_permanent(error: &mysql_async::Error) -> bool {
     }
 }
 
+fn io_cause(error: &IoError) -> Option<&io::Error> {
+    error.source()?.downcast_ref()
+}
+
+fn is_too_large(error: &IoError) -> bool {
+    let cause = io_cause(error).and_then(|cause| cause.get_ref()?.downcast_ref());
+    matches!(cause, Some(PacketCodecError::PacketTooLarge))
+}
+
 fn is_tls_failure(error: &IoError) -> bool {
     // Which variants there are depends on mysql_async's features. The other one is TLS's own.
-    let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
-    cause.is_none_or(|cause| cause.get_ref().is_some_and(|inner| is_from_rustls(inner)))
+    io_cause(error).is_none_or(|cause| cause.get_ref().is_some_and(|inner| is_from_rustls(inner)))
 }
 
 #[cfg(feature = "rustls")]
@@ -168,6 +224,15 @@ impl fmt::Display for MySqlError {
                 f.write_str("a raw transaction was left open on the connection, and is rolled back")
             }
             Cause::TransactionEnded => f.write_str("the server has ended the transaction"),
+            Cause::CommittedEarly => f.write_str(
+                "the server has ended the transaction, as it does by committing before DDL. What ran in it until then may be committed",
+            ),
+            Cause::Interrupted => f.write_str("it was interrupted"),
+            Cause::CutShort => f.write_str("the server reported success after it was told to stop, so a part may have been skipped"),
+            Cause::IdleTransaction(limit, error) => {
+                write!(f, "its transaction lay idle for longer than the server's limit of {limit:?}: {error}")
+            }
+            Cause::Certificate(why) => f.write_str(why),
             Cause::NodeNotReached => f.write_str("no new connection reached the session's server"),
         }
     }
@@ -212,7 +277,7 @@ mod tests {
     fn only_the_read_only_option_retires_a_writer() {
         let read_only = server(1290, "running with the --super-read-only option");
         assert_eq!(read_only.fault(true), Fault::ReadOnly);
-        assert_eq!(read_only.fault(false), Fault::Other);
+        assert_eq!(read_only.fault(false), Fault::Standby);
         assert_eq!(server(1290, "the --secure-file-priv option").fault(true), Fault::Other);
     }
 }

@@ -9,6 +9,7 @@ use super::session::{column, select};
 use super::target::Target;
 use crate::BoxError;
 use crate::driver::{BoxFuture, Remote};
+use crate::drivers::side_connection::SideTurn;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,6 +29,9 @@ pub(super) struct Killer {
     server: String,
     id: u32,
     is_cut: AtomicBool,
+    /// Several statements are running outside a transaction. `KILL QUERY` ends only one of them, and
+    /// if that one takes it as success, as `SLEEP` does, the rest run and commit.
+    pub(super) is_in_batch: AtomicBool,
 }
 
 impl Killer {
@@ -41,10 +45,23 @@ impl Killer {
             server,
             id: raw.id(),
             is_cut: AtomicBool::new(false),
+            is_in_batch: AtomicBool::new(false),
         }))
     }
 
-    async fn kill(&self, what: &str) -> Result<(), MySqlError> {
+    pub(super) fn is_cut(&self) -> bool {
+        self.is_cut.load(Ordering::Acquire)
+    }
+
+    async fn kill(&self) -> Result<(), MySqlError> {
+        let mut turn = self.target.side.turn().await;
+        if let Some(mut side) = turn.inherit()
+            && side.opts().user() == self.login.user()
+            && matches!(self.kill_from(&mut side).await, Ok(true))
+        {
+            leave(turn, side).await;
+            return Ok(());
+        }
         // The password may have been rotated, but only the same user may kill without a privilege.
         let current = self.target.current_opts().await.ok();
         let opts = current.filter(|opts| opts.user() == self.login.user());
@@ -54,17 +71,34 @@ impl Killer {
         // Kept open, so that a balancer which picks the least busy node moves on to the next.
         let mut elsewhere = Vec::new();
         for _ in 0..ATTEMPTS {
-            let mut side = Conn::new(opts.clone()).await?;
-            if identify(&mut side).await?.as_ref() != Some(&self.server) {
-                elsewhere.push(side);
-                continue;
+            let mut side = self.target.connect(opts.clone()).await?;
+            if self.kill_from(&mut side).await? {
+                leave(turn, side).await;
+                return Ok(());
             }
-            return match side.query_drop(format!("KILL {what} {}", self.id)).await {
-                Err(mysql_async::Error::Server(error)) if error.code == NO_SUCH_THREAD => Ok(()),
-                result => Ok(result?),
-            };
+            elsewhere.push(side);
         }
         Err(Cause::NodeNotReached.into())
+    }
+
+    /// `false` if `side` has reached another server.
+    async fn kill_from(&self, side: &mut Conn) -> Result<bool, MySqlError> {
+        if identify(side).await?.as_ref() != Some(&self.server) {
+            return Ok(false);
+        }
+        self.is_cut.fetch_or(self.is_in_batch.load(Ordering::Acquire), Ordering::AcqRel);
+        let what = if self.is_cut() { "CONNECTION" } else { "QUERY" };
+        match side.query_drop(format!("KILL {what} {}", self.id)).await {
+            Err(mysql_async::Error::Server(error)) if error.code == NO_SUCH_THREAD => Ok(true),
+            result => Ok(result.map(|()| true)?),
+        }
+    }
+}
+
+/// The turn lasts until the side connection is closed, or left to the next.
+async fn leave(mut turn: SideTurn<Conn>, side: Conn) {
+    if let Some(side) = turn.pass_on(side) {
+        drop(side.disconnect().await);
     }
 }
 
@@ -82,13 +116,13 @@ async fn identify(raw: &mut Conn) -> Result<Option<String>, MySqlError> {
 impl Remote for Killer {
     /// The server marks the session before it answers, and an idle session drops the mark.
     fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
-        Box::pin(async { Ok(self.kill("QUERY").await?) })
+        Box::pin(async { Ok(self.kill().await?) })
     }
 
     fn cut(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {
-            if !self.is_cut.swap(true, Ordering::Relaxed)
-                && let Err(error) = self.kill("CONNECTION").await
+            if !self.is_cut.swap(true, Ordering::AcqRel)
+                && let Err(error) = self.kill().await
             {
                 tracing::debug!(%error, id = self.id, "could not end a MySQL session");
             }

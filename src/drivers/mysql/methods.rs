@@ -5,7 +5,7 @@ use super::error::Cause;
 use super::statement::{self, Answer};
 use crate::driver::Operation;
 use crate::drivers::rows::{Keep, RowCount};
-use crate::drivers::sql::{Dialect, inspect};
+use crate::drivers::sql::{Dialect, Reading, inspect};
 use crate::{Conn, Error, Pool};
 use mysql_async::{Params, Row};
 
@@ -63,7 +63,7 @@ macro_rules! statement_methods {
             #[track_caller]
             fn request(&self, sql: &str) -> Request {
                 let reading = inspect(sql, Dialect::MySql);
-                Request { operation: self.operation(reading.effect), sql: sql.to_owned(), changes_names: reading.changes_names }
+                Request { operation: self.operation(reading.effect), sql: sql.to_owned(), reading }
             }
         }
     };
@@ -83,7 +83,7 @@ statement_methods! {
 struct Request {
     operation: Operation<MySql>,
     sql: String,
-    changes_names: bool,
+    reading: Reading,
 }
 
 impl Request {
@@ -93,11 +93,10 @@ impl Request {
         keep: Keep,
         pick: fn(Answer) -> Result<T, RowCount>,
     ) -> Result<T, Error> {
-        let Self { mut operation, sql, changes_names } = self;
+        let Self { mut operation, sql, reading } = self;
         let step = operation.send(move |connection| {
             Box::pin(async move {
-                let answer = statement::fetch(connection, &sql, params, keep).await;
-                connection.name_changes += u64::from(changes_names);
+                let answer = statement::fetch(connection, (&sql, reading), params, keep).await;
                 Ok(pick(answer?).map_err(Cause::RowCount)?)
             })
         });
@@ -105,11 +104,9 @@ impl Request {
     }
 
     async fn batch(self) -> Result<(), Error> {
-        let Self { mut operation, sql, changes_names } = self;
-        let step = operation.send(move |connection| {
-            connection.name_changes += u64::from(changes_names);
-            Box::pin(async move { connection.run_text(&sql).await })
-        });
+        let Self { mut operation, sql, reading } = self;
+        let step =
+            operation.send(move |raw| Box::pin(async move { raw.batch(&sql, reading).await }));
         step.await
     }
 }

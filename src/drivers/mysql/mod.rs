@@ -16,6 +16,7 @@
 //! ```
 
 mod connection;
+mod ending;
 mod error;
 mod kill;
 mod methods;
@@ -24,13 +25,15 @@ mod statement;
 mod target;
 mod transaction;
 mod url;
+mod variables;
 
 pub use super::credentials::Credentials;
 pub use connection::MySqlConnection;
 pub use error::MySqlError;
 pub use mysql_async;
 
-use super::credentials;
+use super::sql::{Dialect, inspect};
+use super::{buffers, credentials};
 use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
 use crate::{BoxError, Driver, Error, ErrorKind};
 use error::Cause;
@@ -125,6 +128,24 @@ impl Driver for MySql {
         connection.reset_session(&self.target.set_up, usage).await
     }
 
+    fn on_return(&self, connection: &mut MySqlConnection) -> Option<Duration> {
+        buffers::life_left(connection.largest_message)
+    }
+
+    /// `SLEEP`, `BENCHMARK` and `GET_LOCK` answer a KILL with a value, and no error.
+    fn review(
+        &self,
+        connection: &mut MySqlConnection,
+        error: Option<&MySqlError>,
+        was_cancelled: bool,
+    ) -> Option<MySqlError> {
+        let commits_nothing =
+            std::mem::take(&mut connection.only_reads) || connection.in_pools_transaction;
+        let has_succeeded = error.is_none_or(|error| self.classify(error) == Fault::Harmless);
+        let cause = if commits_nothing { Cause::Interrupted } else { Cause::CutShort };
+        (was_cancelled && has_succeeded).then(|| cause.into())
+    }
+
     async fn close(&self, connection: MySqlConnection) {
         connection.quit().await;
     }
@@ -164,7 +185,7 @@ impl SqlDriver for MySql {
     const UNIX_TIME: &'static str = "UNIX_TIMESTAMP()";
 
     async fn run_sql(connection: &mut MySqlConnection, sql: &str) -> Result<(), MySqlError> {
-        connection.run_text(sql).await
+        connection.batch(sql, inspect(sql, Dialect::MySql)).await
     }
 
     async fn query_integer(

@@ -1,11 +1,13 @@
 //! What a new session is like, and how to make a used one like that again.
 
 use super::error::{Cause, MySqlError};
+use super::variables::Variables;
 use crate::driver::Usage;
 use crate::drivers::rows::{Keep, Rows};
 use mysql_async::consts::StatusFlags;
 use mysql_async::prelude::{FromValue, Queryable};
 use mysql_async::{Conn, Opts, Row};
+use std::collections::HashMap;
 use std::time::Duration;
 
 /// The user's `after_connect`, `init` and `setup`.
@@ -42,9 +44,14 @@ impl SetUp {
 pub(super) struct Baseline {
     pub(super) is_writable: bool,
     pub(super) wait_timeout: Option<Duration>,
-    is_mariadb: bool,
-    /// Puts back what the server's own reset leaves as it is.
-    restore: String,
+    /// How long the server lets a transaction lie idle.
+    pub(super) transaction_timeout: Option<Duration>,
+    /// Puts back the settings that the server's own reset loses. It may be empty.
+    settings: String,
+    /// Puts back the role and the database, which the server's own reset leaves as they are.
+    identity: String,
+    /// Whether the login chose a resource group, on a server that has them.
+    has_own_group: Option<bool>,
     /// After the set-up, which may have chosen one.
     database: Option<String>,
 }
@@ -52,21 +59,25 @@ pub(super) struct Baseline {
 impl Baseline {
     /// Runs the set-up on a new connection.
     pub(super) async fn establish(raw: &mut Conn, set_up: &SetUp) -> Result<Self, MySqlError> {
-        // Only MariaDB reads the comment.
-        let login = select(raw, "SELECT @@version /*M!100005 , CURRENT_ROLE() */").await?;
-        let is_mariadb = login.len() > 1;
-        let mut restore = Vec::new();
+        // Only MariaDB reads the first comment, and only MySQL 8 the second.
+        let sql = "SELECT 0 /*M!100005 + 1, CURRENT_ROLE() */ /*!80000 + 2, CURRENT_ROLE() */";
+        let login = select(raw, sql).await?;
+        let (is_mariadb, role) = (column(&login, 0) == Some(1), column::<String>(&login, 1));
+        let has_roles_and_groups = column(&login, 0) == Some(2);
+        let mut identity = Vec::new();
         if is_mariadb {
-            let role = column::<String>(&login, 1);
-            restore.push(format!("SET ROLE {}", role.as_deref().map_or("NONE".to_owned(), quote)));
-        } else {
-            // MySQL's reset goes back to the server's character set, not to the handshake's.
-            restore.push("SET NAMES utf8mb4 COLLATE utf8mb4_general_ci".to_owned());
-            if raw.server_version() >= (8, 0, 0) {
-                restore.push("SET ROLE DEFAULT".to_owned());
-            }
+            identity.push(format!("SET ROLE {}", role.as_deref().map_or("NONE".to_owned(), quote)));
+        } else if let Some(roles) = role {
+            // MySQL lists them quoted. They may be more than the default ones.
+            identity.push(format!("SET ROLE {roles}"));
         }
-        restore.extend(named_database(raw).map(|name| format!("USE {}", quote(name))));
+        identity.extend(named_database(raw).map(|name| format!("USE {}", quote(name))));
+        let has_own_group = match has_roles_and_groups {
+            true => Some(has_set_group(raw).await?),
+            false => None,
+        };
+        let variables = Variables::read(raw).await?;
+        let restore = variables.keep_own(raw, is_mariadb).await?;
 
         set_up.run(raw).await?;
         let sql = "SELECT DATABASE(), @@wait_timeout, @@read_only, @@innodb_read_only";
@@ -78,8 +89,14 @@ impl Baseline {
         Ok(Self {
             is_writable: !is_on(2) && !is_on(3),
             wait_timeout: seconds.map(Duration::from_secs),
-            is_mariadb,
-            restore: restore.join("; "),
+            transaction_timeout: (seconds.into_iter())
+                .chain(variables.seconds("idle_transaction_timeout"))
+                .chain(variables.seconds("idle_write_transaction_timeout"))
+                .min()
+                .map(Duration::from_secs),
+            settings: restore,
+            identity: identity.join("; "),
+            has_own_group,
             database: column(&settings, 0),
         })
     }
@@ -91,12 +108,18 @@ impl Baseline {
         set_up: &SetUp,
         usage: Usage,
     ) -> Result<(), MySqlError> {
+        if let Some(has_own_group) = self.has_own_group.filter(|_| !usage.is_plain()) {
+            leave_group(raw, has_own_group).await?;
+        }
         if !raw.reset().await? {
             return Err(Cause::CannotReset("the server is too old to reset one").into());
         }
         // Reads and writes change neither the role nor the database.
-        if !(self.is_mariadb && usage.is_plain() && set_up.is_empty()) {
-            raw.query_drop(self.restore.as_str()).await?;
+        let is_itself = usage.is_plain() && set_up.is_empty();
+        let parts = [self.settings.as_str(), if is_itself { "" } else { &self.identity }];
+        let restore = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("; ");
+        if !restore.is_empty() {
+            raw.query_drop(restore).await?;
         }
         set_up.run(raw).await?;
         if !usage.is_plain()
@@ -107,6 +130,31 @@ impl Baseline {
         }
         Ok(())
     }
+}
+
+/// Before the reset, which zeroes the count and may take the privilege away.
+async fn leave_group(raw: &mut Conn, has_own_group: bool) -> Result<(), MySqlError> {
+    match (has_set_group(raw).await?, has_own_group) {
+        (false, _) => Ok(()),
+        (true, false) => Ok(raw.query_drop("SET RESOURCE GROUP USR_default").await?),
+        (true, true) => {
+            Err(Cause::CannotReset("the resource group of its login is not known").into())
+        }
+    }
+}
+
+async fn has_set_group(raw: &mut Conn) -> Result<bool, MySqlError> {
+    let counts = show(raw, "SHOW SESSION STATUS LIKE 'Com_set_resource_group'").await?;
+    Ok(counts.values().any(|count| count != "0"))
+}
+
+/// Runs a SHOW of names and values. A server that only speaks the protocol may have none.
+pub(super) async fn show(raw: &mut Conn, sql: &str) -> Result<HashMap<String, String>, MySqlError> {
+    let rows: Vec<Row> = match raw.query(sql).await.map_err(MySqlError::from) {
+        Err(error) if error.is_refusal() => Vec::new(),
+        rows => rows?,
+    };
+    Ok(rows.iter().filter_map(|row| column(row, 0).zip(column(row, 1))).collect())
 }
 
 fn named_database(raw: &Conn) -> Option<&str> {

@@ -3,6 +3,7 @@
 use super::connection::MySqlConnection;
 use super::error::MySqlError;
 use crate::drivers::rows::{Keep, Rows};
+use crate::drivers::sql::Reading;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, DriverError, Params, Row, Statement, Value};
 use mysql_common::named_params::ParsedNamedParams;
@@ -16,7 +17,7 @@ pub(super) struct Answer {
 
 pub(super) async fn fetch(
     connection: &mut MySqlConnection,
-    sql: &str,
+    (sql, reading): (&str, Reading),
     params: Params,
     keep: Keep,
 ) -> Result<Answer, MySqlError> {
@@ -27,15 +28,22 @@ pub(super) async fn fetch(
     if connection.name_changes > 0 {
         text.splice(..0, format!("/* {} */ ", connection.name_changes).bytes());
     }
+    let mut largest = text.len().max(values.iter().map(size).sum());
     let requests = async |raw: &mut Conn| {
         let statement = raw.prep(text).await?;
-        let answer = execute(raw, &statement, values, keep).await;
+        let answer = execute(raw, &statement, values, keep, &mut largest).await;
         if raw.opts().stmt_cache_size() == 0 && !raw.is_disconnected() {
             raw.close(statement).await?;
         }
         answer
     };
-    connection.exchange(requests).await
+    let answer = connection.statement(reading, requests).await;
+    connection.largest_message = connection.largest_message.max(largest);
+    answer
+}
+
+fn size(value: &Value) -> usize {
+    if let Value::Bytes(bytes) = value { bytes.len() } else { 0 }
 }
 
 /// Resolves named parameters here, because mysql_async closes the connection over a wrong name.
@@ -51,6 +59,7 @@ async fn execute(
     statement: &Statement,
     values: Vec<Value>,
     keep: Keep,
+    largest_row: &mut usize,
 ) -> mysql_async::Result<Answer> {
     // It would close the connection over this too.
     let (required, supplied) = (statement.num_params(), values.len());
@@ -59,7 +68,12 @@ async fn execute(
     }
     let mut result = raw.exec_iter(statement, values).await?;
     let mut rows = Rows::new(keep);
-    result.for_each(|row| rows.push(row)).await?;
+    let take = |row: Row| {
+        let values = (0..row.len()).filter_map(|index| row.as_ref(index));
+        *largest_row = values.map(size).sum::<usize>().max(*largest_row);
+        rows.push(row);
+    };
+    result.for_each(take).await?;
     result.drop_result().await?;
     Ok(Answer { rows, affected: raw.affected_rows(), last_insert_id: raw.last_insert_id() })
 }

@@ -3,8 +3,16 @@
 use super::error::{Cause, MySqlError};
 use super::session::SetUp;
 use crate::drivers::credentials::{Credentials, CredentialsHook};
-use mysql_async::{Opts, OptsBuilder};
+use crate::drivers::side_connection::SideConnection;
+use mysql_async::{Conn, Opts, OptsBuilder};
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// mysql_async 0.37 excuses a wrong name only if rustls's error has this word, which newer versions
+/// of rustls leave out. They quote the name that was expected, so asking for this one brings it back.
+/// The chain is checked first, and any other error still stands.
+const ANY_NAME: &str = "NotValidForName";
 
 #[derive(Clone)]
 pub(super) struct Target {
@@ -12,6 +20,9 @@ pub(super) struct Target {
     opts: Opts,
     pub(super) set_up: SetUp,
     pub(super) credentials: Option<CredentialsHook>,
+    pub(super) side: Arc<SideConnection<Conn>>,
+    /// The certificate is for another name, which the settings allow.
+    has_other_name: Arc<AtomicBool>,
 }
 
 impl Target {
@@ -32,7 +43,30 @@ impl Target {
             .after_connect(|_| Box::pin(async { Ok(()) }))
             .init(Vec::<String>::new())
             .setup(Vec::<String>::new());
-        Ok(Self { opts: bare.into(), set_up, credentials: None })
+        let (side, has_other_name) = Default::default();
+        Ok(Self { opts: bare.into(), set_up, credentials: None, side, has_other_name })
+    }
+
+    pub(super) async fn connect(&self, opts: Opts) -> Result<Conn, MySqlError> {
+        let Some(tls) = opts.ssl_opts().cloned() else { return Ok(Conn::new(opts).await?) };
+        // The real name comes first, since a proxy may route by it.
+        if !self.has_other_name.load(Ordering::Relaxed) {
+            let error = match Conn::new(opts.clone()).await {
+                Ok(raw) => return Ok(raw),
+                Err(error) => error,
+            };
+            for file in tls.root_certs() {
+                // mysql_async's error for this looks like a network's.
+                let unreadable = |cause| format!("cannot read `ssl-ca`, {file:?}: {cause}");
+                file.read().await.map_err(unreadable).map_err(Cause::Certificate)?;
+            }
+            if !(tls.skip_domain_validation() && error.to_string().contains("not valid for name")) {
+                return Err(error.into());
+            }
+            self.has_other_name.store(true, Ordering::Relaxed);
+        }
+        let tls = tls.with_danger_tls_hostname_override(Some(ANY_NAME));
+        Ok(Conn::new(OptsBuilder::from_opts(opts).ssl_opts(tls)).await?)
     }
 
     /// The settings for a connection that opens now.

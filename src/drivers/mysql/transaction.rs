@@ -17,10 +17,19 @@ pub(super) async fn step(connection: &mut MySqlConnection, step: Step) -> Result
         (Step::Begin { isolation, read_only }, _) => {
             let level = isolation.map(|level| format!("SET TRANSACTION ISOLATION LEVEL {level}; "));
             let mode = if read_only { " READ ONLY" } else { "" };
-            format!("{}START TRANSACTION{mode}", level.unwrap_or_default())
+            connection.in_pools_transaction = false;
+            connection
+                .run_text(&format!("{}START TRANSACTION{mode}", level.unwrap_or_default()))
+                .await?;
+            connection.sent.begins += 1;
+            connection.in_pools_transaction = true;
+            return Ok(());
         }
         (Step::Commit, _) => {
-            return connection.run_text(COMMIT).await.map_err(MySqlError::while_committing);
+            connection.sent.commits += 1;
+            let result = connection.run_text(COMMIT).await;
+            connection.in_pools_transaction = false;
+            return result.map_err(MySqlError::while_committing);
         }
         (Step::Rollback, _) => return roll_back(connection).await,
         // The server has rolled back more already, which the pool learns from `in_transaction`.
@@ -34,6 +43,7 @@ pub(super) async fn step(connection: &mut MySqlConnection, step: Step) -> Result
 }
 
 async fn roll_back(connection: &mut MySqlConnection) -> Result<(), MySqlError> {
+    connection.in_pools_transaction = false;
     match connection.run_text(ROLLBACK).await {
         // Galera reports a transaction that it has aborted at the next statement, whatever that is.
         Err(_) if !connection.is_unusable() && connection.in_transaction() == Some(false) => Ok(()),
@@ -45,6 +55,6 @@ async fn verify(connection: &mut MySqlConnection) -> Result<(), MySqlError> {
     connection.exchange(async |raw| raw.ping().await).await?;
     match connection.in_transaction() {
         Some(true) => Ok(()),
-        _ => Err(Cause::TransactionEnded.into()),
+        _ => connection.explain_ending().await.and(Err(Cause::TransactionEnded.into())),
     }
 }

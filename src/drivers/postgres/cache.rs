@@ -38,8 +38,13 @@ impl Cache {
         Self { lasting: LruCache::new(capacity.max(1)), temporary: None, keeps_any: capacity > 0 }
     }
 
-    pub(super) fn get(&mut self, sql: &str) -> Option<Prepared> {
-        if self.keeps_any { self.current().get(sql).cloned() } else { self.current().remove(sql) }
+    /// Without `may_keep`, the statement leaves the cache as it is handed out.
+    pub(super) fn get(&mut self, sql: &str, may_keep: bool) -> Option<Prepared> {
+        if self.keeps_any && may_keep {
+            self.current().get(sql).cloned()
+        } else {
+            self.current().remove(sql)
+        }
     }
 
     pub(super) fn insert(&mut self, sql: String, prepared: Prepared) {
@@ -51,16 +56,12 @@ impl Cache {
     }
 
     pub(super) fn clear(&mut self) {
-        self.current().clear();
+        self.lasting.clear();
+        self.temporary.iter_mut().for_each(LruCache::clear);
     }
 
     pub(super) fn names_changed(&mut self) {
         self.temporary = Some(LruCache::new(self.lasting.capacity()));
-    }
-
-    /// A rollback may undo a change of names.
-    pub(super) fn rolled_back(&mut self) {
-        self.temporary.iter_mut().for_each(LruCache::clear);
     }
 
     pub(super) fn session_was_reset(&mut self) {

@@ -1,77 +1,63 @@
-//! A client together with the task that does its I/O.
+//! One connection: its transactions, and preparing statements on it.
 
 use super::cache::{Cache, Prepared};
-use super::dial::{self, Canceller, Dialled};
+use super::canceller::Canceller;
 use super::error::{Cause, PostgresError};
+use super::io::Io;
 use super::reset::EarlyReset;
-use crate::BoxError;
-use crate::driver::{BoxFuture, Remote, Step};
-use crate::drivers::postgres_rules;
+use crate::driver::{Effect, Step};
+use crate::drivers::postgres_rules::{FIND_PREPARED, Seen};
 use crate::drivers::sql::Reading;
 use futures::channel::mpsc;
 use futures::{Stream, StreamExt};
 use std::fmt;
-use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
-use tokio::sync::watch;
-use tokio::task::{AbortHandle, JoinHandle};
-use tokio_postgres::{AsyncMessage, Client, Notification, SimpleQueryMessage, Statement};
-
-type Listener = Option<mpsc::UnboundedSender<Notification>>;
+use tokio_postgres::{Client, Notification, SimpleQueryMessage, Statement};
 
 /// One PostgreSQL connection. It dereferences to a [`tokio_postgres::Client`].
 pub struct PostgresConnection {
     pub(super) client: Client,
-    io: JoinHandle<()>,
-    canceller: Canceller,
-    pub(super) listener: watch::Sender<Listener>,
+    pub(super) io: Io,
     pub(super) cache: Cache,
-    /// `None` behind a transaction pooler.
+    /// `None` behind a transaction pooler. It fails once an owner has run `DEALLOCATE ALL` or
+    /// `DISCARD ALL`, which also drop statements that the client hides, so the connection is closed.
     pub(super) find_prepared: Option<Statement>,
     pub(super) early_reset: EarlyReset,
     /// One of the pool's transactions may be open.
     pub(super) in_transaction: bool,
+    /// One that the owner began by hand may be open.
+    pub(super) in_raw_transaction: bool,
     pub(super) seen: Seen,
-}
-
-/// What the owner's statements have asked for.
-#[derive(Default)]
-pub(super) struct Seen {
-    raw_transaction: bool,
-    read_only: bool,
 }
 
 impl PostgresConnection {
     pub(super) async fn open(
-        dialled: Dialled,
+        client: Client,
+        io: Io,
         cache: usize,
         transaction_pooling: bool,
     ) -> Result<Self, PostgresError> {
-        let Dialled { client, connection, canceller, .. } = dialled;
-        let (listener, listeners) = watch::channel(None);
-        let io = tokio::spawn(drive(connection, listeners));
-        let mut connection = Self {
+        let find_prepared = match transaction_pooling {
+            true => None,
+            false => Some(io.setting_up(client.prepare(FIND_PREPARED)).await?),
+        };
+        Ok(Self {
             client,
             io,
-            canceller,
-            listener,
             cache: Cache::new(cache),
-            find_prepared: None,
+            find_prepared,
             early_reset: EarlyReset::No,
             in_transaction: false,
+            in_raw_transaction: false,
             seen: Seen::default(),
-        };
-        if !transaction_pooling {
-            // Without this, a connect that timed out here would leave the task waiting for ever.
-            let abort = AbortOnDrop(Some(connection.io.abort_handle()));
-            connection.find_prepared =
-                Some(connection.prepare(postgres_rules::FIND_PREPARED).await?);
-            abort.defuse();
-        }
-        Ok(connection)
+        })
+    }
+
+    /// A way to stop this connection's statements from elsewhere, while its owner has it.
+    pub fn canceller(&self) -> Canceller {
+        self.io.canceller()
     }
 
     /// What `LISTEN` receives from now on. Use it on a [detached](crate::Conn::detach) connection.
@@ -80,54 +66,50 @@ impl PostgresConnection {
     /// Notifications queue without limit until they are read.
     pub fn notifications(&mut self) -> Notifications {
         let (sender, receiver) = mpsc::unbounded();
-        self.listener.send_replace(Some(sender));
+        self.io.listener.send_replace(Some(sender));
         Notifications(receiver)
-    }
-
-    pub(super) fn remote(&self) -> Arc<dyn Remote> {
-        Arc::new(Outside { canceller: self.canceller.clone(), io: self.io.abort_handle() })
-    }
-
-    pub(super) async fn close(self) {
-        let Self { client, io, .. } = self;
-        drop(client);
-        // An error means that the task was aborted, which closed the socket as well.
-        drop(io.await);
     }
 
     pub(super) async fn step(&mut self, step: Step) -> Result<(), PostgresError> {
         if matches!(step, Step::Begin { .. }) && self.is_in_raw_transaction().await? {
             return Err(Cause::RawTransactionOpen.into());
         }
-        self.in_transaction = true;
-        if matches!(step, Step::Rollback | Step::RollbackTo { .. }) {
-            self.cache.rolled_back();
+        self.seen.note_step(step);
+        self.set_cache_aside_if_outdated();
+        if step == Step::Verify {
+            self.check_connection().await?;
+            return self.io.verify();
         }
+        self.in_transaction = true;
         let result = self.send(async |client| client.batch_execute(&step.sql()).await).await;
         // A COMMIT that fails ends the transaction too.
         self.in_transaction = !matches!(step, Step::Commit | Step::Rollback);
+        if matches!(step, Step::Begin { .. }) {
+            self.io.heard.forget_commits();
+        }
         result.map_err(|error| self.explain(error))
     }
 
     /// A second BEGIN only warns, and its COMMIT would end both.
     async fn is_in_raw_transaction(&mut self) -> Result<bool, tokio_postgres::Error> {
-        if self.seen.raw_transaction {
+        if self.in_raw_transaction {
             // The two are equal only in a transaction's first statement.
             let answer = self.simple_query("SELECT WHERE now() <> statement_timestamp()").await?;
-            self.seen.raw_transaction =
+            self.in_raw_transaction =
                 answer.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_)));
         }
-        Ok(self.seen.raw_transaction)
+        Ok(self.in_raw_transaction)
     }
 
     /// Prepares a statement and puts it in the cache.
     pub(super) async fn learn(&mut self, sql: String) -> Result<(), PostgresError> {
+        self.seen.note_opening();
         self.early_reset.postpone();
         let prepared = if self.find_prepared.is_some() {
             Prepared::Named(self.prepare(&sql).await?)
         } else {
             // A transaction keeps the prepare and its close on one backend.
-            let needs_own = !self.in_transaction && !self.seen.raw_transaction;
+            let needs_own = !self.in_transaction && !self.in_raw_transaction;
             if needs_own {
                 self.batch_execute("BEGIN").await?;
             }
@@ -143,59 +125,20 @@ impl PostgresConnection {
 
     /// Takes note of a statement that is about to be sent.
     pub(super) fn note(&mut self, reading: Reading) {
-        self.seen.raw_transaction |= reading.effect == crate::driver::Effect::TransactionControl;
-        self.seen.read_only |= reading.asks_read_only;
-        if reading.changes_names {
+        self.in_raw_transaction |= reading.effect == Effect::TransactionControl;
+        self.seen.note(reading);
+        self.set_cache_aside_if_outdated();
+    }
+
+    fn set_cache_aside_if_outdated(&mut self) {
+        if self.seen.take_outdated() {
             self.cache.names_changed();
             self.client.clear_type_cache();
         }
     }
 
     pub(super) fn explain(&self, error: tokio_postgres::Error) -> PostgresError {
-        if self.seen.read_only { Cause::WhileReadOnly(error).into() } else { error.into() }
-    }
-}
-
-async fn drive(mut connection: dial::Connection, listener: watch::Receiver<Listener>) {
-    // The client sees an error as a closed connection.
-    while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
-        if let AsyncMessage::Notification(notification) = message
-            && let Some(listener) = &*listener.borrow()
-        {
-            drop(listener.unbounded_send(notification));
-        }
-    }
-    listener.borrow().iter().for_each(mpsc::UnboundedSender::close_channel);
-}
-
-pub(in crate::drivers) struct AbortOnDrop(pub(in crate::drivers) Option<AbortHandle>);
-
-impl AbortOnDrop {
-    pub(in crate::drivers) fn defuse(mut self) {
-        self.0 = None;
-    }
-}
-
-impl Drop for AbortOnDrop {
-    fn drop(&mut self) {
-        self.0.iter().for_each(AbortHandle::abort);
-    }
-}
-
-pub(in crate::drivers) struct Outside {
-    pub(in crate::drivers) canceller: Canceller,
-    pub(in crate::drivers) io: AbortHandle,
-}
-
-impl Remote for Outside {
-    fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
-        Box::pin(async { Ok(self.canceller.cancel().await?) })
-    }
-
-    fn cut(&self) -> BoxFuture<'_, ()> {
-        self.io.abort();
-        // A busy backend does not notice the closed socket until its statement ends.
-        Box::pin(async { drop(self.canceller.cancel().await) })
+        if self.seen.asked_read_only { Cause::WhileReadOnly(error).into() } else { error.into() }
     }
 }
 

@@ -3,10 +3,11 @@
 use super::dial::DialError;
 use crate::BoxError;
 use crate::driver::Fault;
-use crate::drivers::postgres_rules;
+use crate::drivers::postgres_rules::ServerError;
 use crate::drivers::rows::RowCount;
 use std::error::Error;
 use std::fmt;
+use std::sync::Arc;
 use tokio_postgres::error::{Severity, SqlState};
 
 /// What the PostgreSQL driver's calls and hooks fail with. `?` makes one of a
@@ -21,6 +22,9 @@ pub(super) enum Cause {
     StaleStatement(tokio_postgres::Error),
     /// It happened after the session asked to be read-only.
     WhileReadOnly(tokio_postgres::Error),
+    /// What the server said outside any call, and the client's error for it if there is one.
+    Server(Box<ServerError>, Option<Arc<tokio_postgres::Error>>),
+    InDoubt(&'static str),
     RawTransactionOpen,
     Dial(DialError),
     Credentials(BoxError),
@@ -36,12 +40,13 @@ pub(super) enum Cause {
 }
 
 impl PostgresError {
-    pub(in crate::drivers) fn code(&self) -> Option<&SqlState> {
+    pub(in crate::drivers) fn sqlstate(&self) -> Option<&str> {
         match &self.0 {
             Cause::Client(error) | Cause::StaleStatement(error) | Cause::WhileReadOnly(error) => {
-                error.code()
+                error.code().map(SqlState::code)
             }
-            Cause::Dial(error) => error.code(),
+            Cause::Server(error, _) => Some(&error.sqlstate),
+            Cause::Dial(error) => error.code().map(SqlState::code),
             _ => None,
         }
     }
@@ -51,9 +56,11 @@ impl PostgresError {
     }
 
     pub(super) fn fault(&self, is_writer: bool) -> Fault {
-        let (error, expects_writes) = match &self.0 {
-            Cause::Client(error) => (error, is_writer),
-            Cause::WhileReadOnly(error) => (error, false),
+        let (error, asked_read_only) = match &self.0 {
+            Cause::Client(error) => (error, false),
+            Cause::WhileReadOnly(error) => (error, true),
+            Cause::Server(error, _) => return error.fault(is_writer, false),
+            Cause::InDoubt(_) => return Fault::OutcomeUnknown,
             Cause::StaleStatement(_) => return Fault::Conflict,
             Cause::Dial(error) if error.is_permanent() => return Fault::Rejected,
             Cause::Dial(_) | Cause::Credentials(_) | Cause::RawTransactionOpen => {
@@ -63,16 +70,26 @@ impl PostgresError {
                 return Fault::Harmless;
             }
         };
-        match error.as_db_error() {
-            Some(error) => {
-                let is_fatal =
-                    matches!(error.parsed_severity(), Some(Severity::Fatal | Severity::Panic));
-                postgres_rules::fault(error.code().code(), is_fatal, expects_writes)
-            }
+        match server_error(error) {
+            Some(error) => error.fault(is_writer, asked_read_only),
             None if error.is_closed() => Fault::Disconnected,
             None => Fault::Harmless,
         }
     }
+}
+
+pub(super) fn server_error(error: &tokio_postgres::Error) -> Option<ServerError> {
+    let error = error.as_db_error()?;
+    Some(ServerError {
+        sqlstate: error.code().code().to_owned(),
+        message: error.message().to_owned(),
+        // PgBouncer sends only the severity that a server may translate.
+        is_fatal: error.parsed_severity().map_or(error.severity() == "FATAL", |severity| {
+            matches!(severity, Severity::Fatal | Severity::Panic)
+        }),
+        routine: error.routine().map(str::to_owned),
+        context: error.where_().map(str::to_owned),
+    })
 }
 
 impl From<tokio_postgres::Error> for PostgresError {
@@ -96,6 +113,8 @@ impl fmt::Display for PostgresError {
                     None => error.fmt(f),
                 }
             }
+            Cause::Server(error, _) => error.fmt(f),
+            Cause::InDoubt(why) => f.write_str(why),
             Cause::RawTransactionOpen => f.write_str("a transaction cannot begin while a raw one is open on the connection. End that one first"),
             Cause::Dial(error) => error.fmt(f),
             Cause::Credentials(error) => write!(f, "the credentials hook failed: {error}"),
@@ -116,9 +135,13 @@ impl Error for PostgresError {
             Cause::Client(error) | Cause::StaleStatement(error) | Cause::WhileReadOnly(error) => {
                 Some(error)
             }
+            Cause::Server(_, error) => error.as_deref().map(|error| error as _),
             Cause::Dial(error) => Some(error),
             Cause::Credentials(source) | Cause::Parameter { source, .. } => Some(&**source),
-            Cause::ParameterCount { .. } | Cause::RowCount(_) | Cause::RawTransactionOpen => None,
+            Cause::ParameterCount { .. }
+            | Cause::RowCount(_)
+            | Cause::RawTransactionOpen
+            | Cause::InDoubt(_) => None,
         }
     }
 }

@@ -4,9 +4,11 @@
 //! `batch_execute`, `query_stream`, `copy_in` and `copy_out`.
 
 mod cache;
-pub(super) mod connection;
+mod canceller;
+mod connection;
 pub(super) mod dial;
 mod error;
+pub(super) mod io;
 mod methods;
 mod params;
 mod reset;
@@ -14,6 +16,7 @@ mod statement;
 mod stream;
 
 pub use super::credentials::Credentials;
+pub use canceller::Canceller;
 pub use connection::{Notifications, PostgresConnection};
 pub use error::PostgresError;
 pub use stream::{CopyIn, CopyOut, RowStream};
@@ -23,19 +26,24 @@ use super::credentials::{self, CredentialsHook};
 use super::postgres_rules;
 use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
 use crate::{BoxError, Driver, Error, ErrorKind};
-use dial::{Dialled, Login, Target};
+use dial::{Login, Target};
 use error::Cause;
+use io::{Io, NoticeHook};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use tokio_postgres::Client;
+use tokio_postgres::error::DbError;
 
 /// The PostgreSQL driver.
 #[derive(Clone)]
 pub struct Postgres {
     target: Target,
     credentials: Option<CredentialsHook>,
+    on_notice: Option<NoticeHook>,
     statement_cache: usize,
-    transaction_pooling: bool,
+    pub(super) transaction_pooling: bool,
     /// Whether any connection has been writable. A pool for a replica must not retire itself.
     is_writer: Arc<AtomicBool>,
 }
@@ -43,7 +51,8 @@ pub struct Postgres {
 impl Postgres {
     /// Reads a `postgres://` or `postgresql://` URL, or a `key=value` string, as libpq does.
     ///
-    /// It may name several hosts or a Unix socket. TLS needs the `rustls` feature.
+    /// It may name several hosts or a Unix socket. TLS needs the `rustls` feature. `pgbouncer=true`
+    /// turns [`transaction_pooling`](Self::transaction_pooling) on, and `schema` sets the search path.
     ///
     /// # Errors
     ///
@@ -64,10 +73,11 @@ impl Postgres {
     fn new(target: Result<Target, String>) -> Result<Self, Error> {
         let target = target.map_err(|cause| Error::new(ErrorKind::Config, cause))?;
         Ok(Self {
+            transaction_pooling: target.is_behind_pooler,
             target,
             credentials: None,
+            on_notice: None,
             statement_cache: 256,
-            transaction_pooling: false,
             is_writer: Arc::default(),
         })
     }
@@ -96,10 +106,17 @@ impl Postgres {
     {
         Self { credentials: Some(credentials::hook(fetch)), ..self }
     }
+
+    /// Calls `hook` for each notice and warning, such as those of `RAISE`. They go to `tracing` as
+    /// well. It runs in the connection's own task, and must not block.
+    #[must_use]
+    pub fn on_notice(self, hook: impl Fn(&DbError) + Send + Sync + 'static) -> Self {
+        Self { on_notice: Some(Arc::new(hook)), ..self }
+    }
 }
 
 impl Postgres {
-    pub(super) async fn dial(&self) -> Result<Dialled, PostgresError> {
+    pub(super) async fn dial(&self) -> Result<(Client, Io), PostgresError> {
         let login = match &self.credentials {
             Some(fetch) => Some(fetch().await.map_err(Cause::Credentials)?),
             None => None,
@@ -107,7 +124,7 @@ impl Postgres {
         let login = login.map(|Credentials { user, password }| Login { user, password });
         let dialled = self.target.dial(login).await.map_err(Cause::Dial)?;
         self.is_writer.fetch_or(dialled.writable, Ordering::Relaxed);
-        Ok(dialled)
+        Ok(Io::start(dialled, self.on_notice.clone()))
     }
 
     pub(super) fn is_writer(&self) -> bool {
@@ -126,8 +143,8 @@ impl Driver for Postgres {
     type Error = PostgresError;
 
     async fn connect(&self) -> Result<PostgresConnection, PostgresError> {
-        let dialled = self.dial().await?;
-        PostgresConnection::open(dialled, self.statement_cache, self.transaction_pooling).await
+        let (client, io) = self.dial().await?;
+        PostgresConnection::open(client, io, self.statement_cache, self.transaction_pooling).await
     }
 
     async fn ping(&self, connection: &mut PostgresConnection) -> Result<(), PostgresError> {
@@ -151,16 +168,35 @@ impl Driver for Postgres {
         connection.expect_reset(usage);
     }
 
+    fn on_return(&self, connection: &mut PostgresConnection) -> Option<Duration> {
+        connection.io.on_return()
+    }
+
     async fn close(&self, connection: PostgresConnection) {
-        connection.close().await;
+        drop(connection.client);
+        connection.io.close().await;
     }
 
     fn is_closed(&self, connection: &PostgresConnection) -> bool {
-        connection.is_closed()
+        connection.client.is_closed() || connection.io.heard.is_ended()
+    }
+
+    fn close_reason(&self, connection: &PostgresConnection) -> Option<PostgresError> {
+        connection.io.close_reason()
+    }
+
+    fn review(
+        &self,
+        connection: &mut PostgresConnection,
+        error: Option<&PostgresError>,
+        was_cancelled: bool,
+    ) -> Option<PostgresError> {
+        let doubt = connection.io.doubt(&mut connection.seen, was_cancelled);
+        doubt.filter(|_| error.is_none_or(|error| self.classify(error) == Fault::Harmless))
     }
 
     fn remote(&self, connection: &PostgresConnection) -> Option<Arc<dyn Remote>> {
-        Some(connection.remote())
+        Some(connection.io.remote())
     }
 
     fn classify(&self, error: &PostgresError) -> Fault {
@@ -168,7 +204,7 @@ impl Driver for Postgres {
     }
 
     fn sqlstate(&self, error: &PostgresError) -> Option<String> {
-        error.code().map(|code| code.code().to_owned())
+        error.sqlstate().map(str::to_owned)
     }
 }
 

@@ -1,8 +1,8 @@
 //! Resetting a session, if possible in the same flight as the owner's last statement.
 
-use super::connection::{PostgresConnection, Seen};
+use super::connection::PostgresConnection;
 use crate::driver::Usage;
-use crate::drivers::postgres_rules::{END_ANY_TRANSACTION, RESET};
+use crate::drivers::postgres_rules::END_ANY_TRANSACTION;
 use futures::future::{join, try_join3};
 use futures::{FutureExt, TryStreamExt};
 use std::future::poll_fn;
@@ -51,7 +51,9 @@ impl PostgresConnection {
             {
                 return output;
             }
-            if let Some(Ok(answer)) = self.client.simple_query_raw(RESET).now_or_never() {
+            if let Some(Ok(answer)) =
+                self.client.simple_query_raw(&self.io.reset_sql).now_or_never()
+            {
                 self.early_reset = EarlyReset::Sent(Box::pin(answer));
             }
         }
@@ -59,17 +61,20 @@ impl PostgresConnection {
     }
 
     pub(super) async fn reset(&mut self, usage: Usage) -> Result<(), Error> {
-        self.seen = Seen::default();
-        self.in_transaction = false;
+        self.seen.note_reset();
+        if self.seen.take_outdated() {
+            self.client.clear_type_cache();
+        }
+        (self.in_transaction, self.in_raw_transaction) = (false, false);
         self.cache.session_was_reset();
         if !usage.is_plain() {
-            self.listener.send_replace(None);
+            self.io.listener.send_replace(None);
         }
         match mem::replace(&mut self.early_reset, EarlyReset::No) {
             EarlyReset::Sent(answer) if usage.is_plain() => {
                 answer.try_for_each(async |_| Ok(())).await
             }
-            _ if usage.is_plain() => self.batch_execute(RESET).await,
+            _ if usage.is_plain() => self.batch_execute(&self.io.reset_sql).await,
             early => {
                 drop(early);
                 Box::pin(self.reset_thoroughly()).await
@@ -83,7 +88,11 @@ impl PostgresConnection {
         let Some(find_prepared) = &self.find_prepared else {
             return join(begin, rollback).await.1;
         };
-        let rest = try_join3(rollback, self.batch_execute(RESET), self.query(find_prepared, &[]));
+        let rest = try_join3(
+            rollback,
+            self.batch_execute(&self.io.reset_sql),
+            self.query(find_prepared, &[]),
+        );
         let ((), (), leftovers) = join(begin, rest).await.1?;
         for row in leftovers {
             self.batch_execute(row.try_get(0)?).await?;

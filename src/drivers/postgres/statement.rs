@@ -3,16 +3,15 @@
 use super::Postgres;
 use super::cache::Prepared;
 use super::connection::PostgresConnection;
-use super::error::{Cause, PostgresError};
+use super::error::{Cause, PostgresError, server_error};
 use super::params::{Encoded, Params, encode};
 use crate::Error;
 use crate::driver::Operation;
-use crate::drivers::postgres_rules;
+use crate::drivers::postgres_rules::{Cached, SecondTry};
 use crate::drivers::rows::{Keep, RowCount, Rows};
 use crate::drivers::sql::Reading;
 use futures::TryStreamExt;
 use std::pin::pin;
-use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Row, RowStream};
 
 pub(super) struct Answer {
@@ -43,7 +42,7 @@ impl Request<'_> {
         shape: fn(Answer) -> Result<T, RowCount>,
     ) -> Result<T, Error> {
         let reading = self.reading;
-        let mut stale: Option<Error> = None;
+        let mut second_try = SecondTry::default();
         loop {
             let result = match self.bind(params).await {
                 Ok(bound) => {
@@ -58,15 +57,8 @@ impl Request<'_> {
                 }
                 Err(error) => Err(error),
             };
-            match (result, stale.take()) {
-                (Err(error), None) if self.may_repeat(&error) => stale = Some(error),
-                // The first error has failed a raw transaction, and is the one that explains it.
-                (Err(error), Some(first))
-                    if error.sqlstate() == Some(SqlState::IN_FAILED_SQL_TRANSACTION.code()) =>
-                {
-                    return Err(first);
-                }
-                (result, _) => return result,
+            if let Some(result) = second_try.settle(result, |error| self.may_repeat(error)) {
+                return result;
             }
         }
     }
@@ -85,17 +77,25 @@ impl Request<'_> {
 
     /// Finds or prepares the statement, and encodes the parameters for it.
     pub(super) async fn bind(&mut self, params: Params<'_>) -> Result<Bound, Error> {
-        let mut is_fresh = false;
+        let (mut is_fresh, mut has_fresh_types) = (false, false);
         loop {
-            let cache = &mut self.operation.connection().await?.cache;
-            if let Some(prepared) = cache.get(self.sql) {
+            let connection = self.operation.connection().await?;
+            if self.reading.must_not_cache && !is_fresh {
+                // A call that was dropped after its prepare has left it there.
+                connection.cache.remove(self.sql);
+            }
+            if let Some(prepared) = connection.cache.get(self.sql, !self.reading.must_not_cache) {
                 match encode(params, prepared.types()) {
                     Ok(params) => return Ok(Bound { prepared, params, is_fresh }),
-                    Err(error) if is_fresh => {
+                    Err(error) if is_fresh && has_fresh_types => {
                         return self.operation.send(|_| Box::pin(async { Err(error) })).await;
                     }
-                    // A column's type may have changed since it was prepared.
-                    Err(_) => cache.remove(self.sql),
+                    // A column's type, or an enum's labels, may have changed since it was prepared.
+                    Err(_) => {
+                        connection.cache.remove(self.sql);
+                        connection.clear_type_cache();
+                        has_fresh_types = true;
+                    }
                 }
             }
             let sql = self.sql.to_owned();
@@ -104,7 +104,6 @@ impl Request<'_> {
         }
     }
 
-    /// In a transaction, a stale statement counts as a conflict, and the whole is run again.
     pub(super) fn may_repeat(&self, error: &Error) -> bool {
         !self.operation.in_transaction()
             && error.driver_error().is_some_and(PostgresError::is_stale_statement)
@@ -140,17 +139,8 @@ impl PostgresConnection {
         bound: &Bound,
         error: tokio_postgres::Error,
     ) -> PostgresError {
-        // With a context, the error came from inside a function, and the statement had begun to run.
-        let is_stale = !bound.is_fresh
-            && error.as_db_error().filter(|error| error.where_().is_none()).is_some_and(|error| {
-                match *error.code() {
-                    SqlState::INVALID_SQL_STATEMENT_NAME
-                    | SqlState::DATATYPE_MISMATCH
-                    | SqlState::UNDEFINED_FUNCTION => true,
-                    _ => postgres_rules::is_stale_plan(error.code().code(), error.routine()),
-                }
-            });
-        if !is_stale {
+        let cached = Cached { statement: !bound.is_fresh, types: !bound.is_fresh };
+        if !server_error(&error).is_some_and(|error| cached.explains(&error)) {
             return self.explain(error);
         }
         self.cache.clear();

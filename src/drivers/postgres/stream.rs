@@ -1,63 +1,96 @@
 //! Results and COPY, in pieces. Each keeps its connection until it ends or is dropped.
 
-use super::Postgres;
+use super::error::{Cause, PostgresError};
 use super::params::Params;
 use super::statement::Request;
-use crate::Error;
-use crate::ErrorKind;
-use crate::driver::Operation;
+use super::{Postgres, PostgresConnection};
+use crate::driver::{BoxFuture, Operation};
+use crate::drivers::postgres_rules::SecondTry;
+use crate::{Error, ErrorKind};
 use bytes::Bytes;
-use futures::{Sink, SinkExt, Stream, StreamExt};
-use std::fmt;
+use futures::{FutureExt, Sink, SinkExt, Stream};
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use tokio_postgres::{CopyInSink, CopyOutStream, Row};
+use std::{fmt, mem};
+use tokio_postgres::{Client, CopyInSink, CopyOutStream, Row};
+
+type ClientResult<T> = Result<T, tokio_postgres::Error>;
 
 /// A client's stream or sink, and the operation that keeps others off the connection meanwhile.
-/// The stream is dropped first, since its unread messages would block the clean-up's.
-struct Open<T>(Option<(Pin<Box<T>>, Operation<Postgres>)>);
+enum Open<T> {
+    /// The stream is dropped first, since its unread messages would block the clean-up's.
+    Running {
+        inner: Pin<Box<T>>,
+        operation: Operation<Postgres>,
+        errors_before: usize,
+    },
+    /// A COPY waits for its commit. The lock only keeps the type `Sync`.
+    Ending(parking_lot::Mutex<BoxFuture<'static, Result<u64, Error>>>),
+    Ended,
+}
 
-impl<T> Open<T> {
-    fn new(inner: T, mut operation: Operation<Postgres>) -> Result<Self, Error> {
+fn over() -> Error {
+    Error::new(ErrorKind::Misuse, "the COPY has already ended")
+}
+
+impl<T: Send + 'static> Open<T> {
+    fn new(
+        (inner, errors_before): (T, usize),
+        mut operation: Operation<Postgres>,
+    ) -> Result<Self, Error> {
         operation.keep_streaming()?;
-        Ok(Self(Some((Box::pin(inner), operation))))
+        Ok(Self::Running { inner: Box::pin(inner), operation, errors_before })
     }
 
     /// Polls the inner value. An error, or an answer that `is_last`, ends the operation.
     fn poll_with<R>(
         &mut self,
-        poll: impl FnOnce(Pin<&mut T>) -> Poll<Result<R, tokio_postgres::Error>>,
+        poll: impl FnOnce(Pin<&mut T>) -> Poll<ClientResult<R>>,
         is_last: impl FnOnce(&R) -> bool,
     ) -> Poll<Result<R, Error>> {
-        let over = || Error::new(ErrorKind::Misuse, "the COPY has already ended");
-        let result = match ready!(poll(self.0.as_mut().ok_or_else(over)?.0.as_mut())) {
+        let Self::Running { inner, .. } = self else { return Poll::Ready(Err(over())) };
+        let result = match ready!(poll(inner.as_mut())) {
             Ok(answer) if !is_last(&answer) => return Poll::Ready(Ok(answer)),
             result => result,
         };
-        let (inner, operation) = self.0.take().ok_or_else(over)?;
+        let Self::Running { inner, operation, .. } = mem::replace(self, Self::Ended) else {
+            return Poll::Ready(Err(over()));
+        };
         drop(inner);
         Poll::Ready(operation.finish(result.map_err(Into::into)))
     }
 
-    fn poll_item<I>(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<I, Error>>>
-    where
-        T: Stream<Item = Result<I, tokio_postgres::Error>>,
-    {
-        if self.0.is_none() {
-            return Poll::Ready(None);
+    /// Ends a COPY. The client calls it done before the server has committed it, which may yet fail.
+    fn poll_end(
+        &mut self,
+        cx: &mut Context<'_>,
+        end: fn(Pin<Box<T>>) -> BoxFuture<'static, ClientResult<u64>>,
+    ) -> Poll<Result<u64, Error>> {
+        let mut ending = match mem::replace(self, Self::Ended) {
+            Self::Running { inner, mut operation, errors_before } => Box::pin(async move {
+                let step = operation.send(move |connection| {
+                    Box::pin(async move {
+                        let rows = end(inner).await?;
+                        connection.confirm(errors_before).await.map(|()| rows)
+                    })
+                });
+                step.await
+            }),
+            Self::Ending(ending) => ending.into_inner(),
+            Self::Ended => return Poll::Ready(Err(over())),
+        };
+        let poll = ending.poll_unpin(cx);
+        if poll.is_pending() {
+            *self = Self::Ending(ending.into());
         }
-        self.poll_with(
-            |mut stream| stream.poll_next_unpin(cx).map(Option::transpose),
-            Option::is_none,
-        )
-        .map(Result::transpose)
+        poll
     }
 }
 
 impl<T> fmt::Debug for Open<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.0.is_some() { "open" } else { "ended" })
+        f.write_str(if matches!(self, Self::Ended) { "ended" } else { "open" })
     }
 }
 
@@ -72,7 +105,12 @@ impl Stream for RowStream {
     type Item = Result<Row, Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.0.poll_item(cx)
+        if matches!(self.0, Open::Ended) {
+            return Poll::Ready(None);
+        }
+        let next =
+            |rows: Pin<&mut tokio_postgres::RowStream>| rows.poll_next(cx).map(Option::transpose);
+        self.0.poll_with(next, Option::is_none).map(Result::transpose)
     }
 }
 
@@ -85,7 +123,20 @@ impl Stream for CopyOut {
     type Item = Result<Bytes, Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.0.poll_item(cx)
+        if matches!(self.0, Open::Running { .. }) {
+            let next = |data: Pin<&mut CopyOutStream>| data.poll_next(cx).map(Option::transpose);
+            if let Some(piece) = ready!(self.0.poll_with(next, |_| false)).transpose() {
+                return Poll::Ready(Some(piece));
+            }
+        }
+        if matches!(self.0, Open::Ended) {
+            return Poll::Ready(None);
+        }
+        let end = |data| {
+            drop(data);
+            async { Ok(0) }.boxed()
+        };
+        self.0.poll_end(cx, end).map(|result| result.err().map(Err))
     }
 }
 
@@ -106,7 +157,11 @@ impl CopyIn {
     /// Ends the data, and returns how many rows were copied. If this is cancelled outside a
     /// transaction, the rows may or may not have been stored.
     pub async fn finish(mut self) -> Result<u64, Error> {
-        poll_fn(|cx| self.0.poll_with(|sink| sink.poll_finish(cx), |_| true)).await
+        poll_fn(|cx| self.poll_finish(cx)).await
+    }
+
+    fn poll_finish(&mut self, cx: &mut Context<'_>) -> Poll<Result<u64, Error>> {
+        self.0.poll_end(cx, |mut sink| Box::pin(async move { sink.as_mut().finish().await }))
     }
 }
 
@@ -129,45 +184,74 @@ impl Sink<Bytes> for CopyIn {
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.0.poll_with(|sink| sink.poll_close(cx), |()| true)
+        self.poll_finish(cx).map_ok(drop)
+    }
+}
+
+impl PostgresConnection {
+    /// The client, for a request whose answer is read after its step has ended.
+    fn opening(&mut self) -> &Client {
+        self.cancel_early_reset();
+        self.seen.note_opening();
+        &self.client
+    }
+
+    /// Waits for the end of the request before, and fails if an error came that the client dropped.
+    async fn confirm(&self, errors_before: usize) -> Result<(), PostgresError> {
+        self.check_connection().await?;
+        let heard = &self.io.heard;
+        match heard.last_error().filter(|_| heard.errors() != errors_before) {
+            Some(error) => Err(Cause::Server(Box::new(error), None).into()),
+            None => Ok(()),
+        }
     }
 }
 
 impl Request<'_> {
     pub(super) async fn stream(mut self, params: Params<'_>) -> Result<RowStream, Error> {
         let reading = self.reading;
-        let mut may_be_stale = true;
+        let mut second_try = SecondTry::default();
         let rows = loop {
-            let bound = self.bind(params).await?;
-            let open = self.operation.run(async move |connection| {
-                connection.cancel_early_reset();
-                connection.note(reading);
-                let rows = bound.open(connection).await;
-                rows.map_err(|error| connection.explain_for(&bound, error))
-            });
-            match open.await {
-                Err(error) if std::mem::take(&mut may_be_stale) && self.may_repeat(&error) => {}
-                result => break result?,
+            let opened = match self.bind(params).await {
+                Ok(bound) => {
+                    let open = self.operation.run(async move |connection| {
+                        connection.note(reading);
+                        let rows = bound.open(connection.opening()).await;
+                        rows.map_err(|error| connection.explain_for(&bound, error))
+                    });
+                    open.await
+                }
+                Err(error) => Err(error),
+            };
+            if let Some(opened) = second_try.settle(opened, |error| self.may_repeat(error)) {
+                break opened?;
             }
         };
-        Open::new(rows, self.operation).map(RowStream)
+        Open::new((rows, 0), self.operation).map(RowStream)
     }
 
     pub(super) async fn copy_out(mut self) -> Result<CopyOut, Error> {
         let sql = self.sql.to_owned();
-        let data = self
-            .operation
-            .run(async move |connection| Ok(connection.copy_out(sql.as_str()).await?))
-            .await?;
-        Open::new(data, self.operation).map(CopyOut)
+        let open = self.operation.run(async move |connection| {
+            let statement = connection.opening().prepare(&sql).await?;
+            let errors_before = connection.io.heard.errors();
+            Ok((connection.copy_out(&statement).await?, errors_before))
+        });
+        Open::new(open.await?, self.operation).map(CopyOut)
     }
 
     pub(super) async fn copy_in(mut self) -> Result<CopyIn, Error> {
         let sql = self.sql.to_owned();
-        let sink = self
-            .operation
-            .run(async move |connection| Ok(connection.copy_in(sql.as_str()).await?))
-            .await?;
-        Open::new(sink, self.operation).map(CopyIn)
+        let open = self.operation.run(async move |connection| {
+            let statement = connection.opening().prepare(&sql).await?;
+            let heard = &connection.io.heard;
+            let errors_before = heard.errors();
+            // The request is queued at its first poll, so a drop cannot come between the two.
+            heard.set_copy_next(true);
+            let sink = connection.copy_in(&statement).await;
+            heard.set_copy_next(false);
+            Ok((sink?, errors_before))
+        });
+        Open::new(open.await?, self.operation).map(CopyIn)
     }
 }

@@ -96,7 +96,7 @@ pub(super) fn blocks(command: &Cmd) -> bool {
         || (is_any(name, STREAM_READS) && words.any(|word| is_any(word, &["block"])))
 }
 
-fn words(command: &Cmd) -> impl Iterator<Item = &[u8]> {
+pub(super) fn words(command: &Cmd) -> impl Iterator<Item = &[u8]> {
     command.args_iter().filter_map(|argument| match argument {
         Arg::Simple(word) => Some(word),
         _ => None,

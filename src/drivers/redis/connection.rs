@@ -1,13 +1,13 @@
 //! Sending commands on a connection and through a handle, and undoing what they leave.
 
 use super::Redis;
-use super::commands::{Marks, blocks, effect};
+use super::commands::{Marks, blocks, effect, words};
 use super::wire::{Line, Tripwire};
 use crate::Conn;
 use redis::aio::ConnectionLike;
 use redis::{Client, Cmd, ErrorKind, Pipeline, RedisFuture, RedisResult, Value, cmd, pipe};
 use std::sync::Arc;
-use std::{fmt, iter, mem};
+use std::{fmt, iter, mem, slice};
 
 /// One Redis connection. It is a [`ConnectionLike`].
 ///
@@ -16,16 +16,33 @@ pub struct RedisConnection {
     pub(super) line: Arc<Line>,
     marks: Marks,
     db: i64,
+    /// The size of the largest request or reply so far.
+    pub(super) largest_message: usize,
+    /// A write in a pipeline was refused. That is no error, since the other replies stand.
+    pub(super) is_demoted: bool,
 }
 
 impl RedisConnection {
     pub(super) async fn open(client: &Client) -> RedisResult<Self> {
         let db = client.get_connection_info().redis_settings().db();
-        let mut connection = Self { line: Arc::default(), marks: Marks::default(), db };
+        let mut connection = Self {
+            line: Arc::default(),
+            marks: Marks::default(),
+            db,
+            largest_message: 0,
+            is_demoted: false,
+        };
         connection.line.dial(client).await?;
         // A server that wants a password says so only when it is asked for something.
         connection.check().await?;
         Ok(connection)
+    }
+
+    /// A server that will not say is taken for a primary.
+    pub(super) async fn is_replica(&mut self) -> RedisResult<bool> {
+        let role = self.send_one(&cmd("ROLE"), None).await?;
+        let name = role.as_sequence().and_then(<[Value]>::first);
+        Ok(matches!(name, Some(Value::BulkString(name)) if name == b"slave"))
     }
 
     pub(super) async fn check(&mut self) -> RedisResult<()> {
@@ -75,11 +92,9 @@ impl RedisConnection {
     async fn send_one(&mut self, command: &Cmd, tripwire: Option<Tripwire>) -> RedisResult<Value> {
         self.marks.note(command);
         let mut client = self.line.client()?;
-        match self.guarded(client.req_packed_command(command), tripwire).await? {
-            // As an error, so that the pool sees that the server has been demoted.
-            Value::ServerError(error) if error.code() == "READONLY" => Err(error.into()),
-            reply => Ok(reply),
-        }
+        let reply = self.guarded(client.req_packed_command(command), tripwire).await?;
+        self.carried(iter::once(command), slice::from_ref(&reply));
+        refuse_if_read_only(slice::from_ref(&reply)).map(|()| reply)
     }
 
     async fn send_many(
@@ -90,14 +105,50 @@ impl RedisConnection {
     ) -> RedisResult<Vec<Value>> {
         pipeline.cmd_iter().for_each(|command| self.marks.note(command));
         let mut client = self.line.client()?;
-        self.guarded(client.req_packed_commands(pipeline, offset, count), tripwire).await
+        let replies =
+            self.guarded(client.req_packed_commands(pipeline, offset, count), tripwire).await?;
+        self.carried(pipeline.cmd_iter(), &replies);
+        self.is_demoted |= refuse_if_read_only(&replies).is_err();
+        Ok(replies)
     }
 
-    async fn guarded<T>(&self, request: impl Future<Output = T>, tripwire: Option<Tripwire>) -> T {
-        match tripwire {
+    async fn guarded<T>(
+        &self,
+        request: impl Future<Output = RedisResult<T>>,
+        tripwire: Option<Tripwire>,
+    ) -> RedisResult<T> {
+        let reply = match tripwire {
             Some(tripwire) => tripwire.around(&self.line, request).await,
             None => request.await,
+        };
+        // The bytes themselves made no sense, so no later reply can be trusted.
+        if reply.as_ref().is_err_and(|error| error.kind() == ErrorKind::Parse) {
+            self.line.hang_up();
         }
+        reply
+    }
+
+    fn carried<'a>(&mut self, commands: impl Iterator<Item = &'a Cmd>, replies: &[Value]) {
+        let sent: usize = commands.flat_map(words).map(<[u8]>::len).sum();
+        self.largest_message =
+            replies.iter().map(size).fold(sent.max(self.largest_message), usize::max);
+    }
+}
+
+/// As an error, so that the pool sees that the server has been demoted.
+fn refuse_if_read_only(replies: &[Value]) -> RedisResult<()> {
+    replies.iter().try_for_each(|reply| match reply {
+        Value::ServerError(error) if error.code() == "READONLY" => Err(error.clone().into()),
+        _ => Ok(()),
+    })
+}
+
+fn size(reply: &Value) -> usize {
+    match reply {
+        Value::BulkString(bytes) => bytes.len(),
+        Value::Array(items) | Value::Set(items) => items.iter().map(size).sum(),
+        Value::Map(pairs) => pairs.iter().map(|(key, value)| size(key) + size(value)).sum(),
+        _ => 0,
     }
 }
 

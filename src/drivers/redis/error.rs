@@ -7,16 +7,29 @@ use std::error::Error as StdError;
 use std::io;
 use std::sync::Arc;
 
-pub(super) fn fault(error: &RedisError) -> Fault {
+/// These have no code of their own, or lose it while the crate sets a connection up.
+const REJECTIONS: &[&str] =
+    &["DB index", "NOAUTH", "Authentication required", "WRONGPASS", "NOPERM", "no permissions"];
+
+/// `is_writer` says that one of the driver's connections has reached a primary.
+pub(super) fn fault(error: &RedisError, is_writer: bool) -> Fault {
     match (error.kind(), error.code()) {
-        (Kind::Io | Kind::Parse, _) => Fault::Disconnected,
+        (Kind::Io, _) => Fault::Disconnected,
+        // A reply that is not the type asked for. After one that cannot be read, the driver hangs up.
+        (Kind::Parse | Kind::UnexpectedReturnType, _) => Fault::Harmless,
         (Kind::AuthenticationFailed | Kind::InvalidClientConfig | Kind::RESP3NotSupported, _)
         | (_, Some("NOAUTH" | "WRONGPASS" | "NOPERM")) => Fault::Rejected,
-        (_, Some("READONLY")) => Fault::ReadOnly,
-        // This has no code of its own.
-        _ if error.detail().is_some_and(|words| words.contains("DB index")) => Fault::Rejected,
+        _ if is_read_only(error) && is_writer => Fault::ReadOnly,
+        _ if is_read_only(error) => Fault::Standby,
+        _ if REJECTIONS.iter().any(|words| error.to_string().contains(words)) => Fault::Rejected,
         _ => Fault::Other,
     }
+}
+
+/// An atomic pipeline fails with the errors of the commands that were queued for it.
+fn is_read_only(error: &RedisError) -> bool {
+    let errors = error.clone().into_server_errors();
+    errors.is_some_and(|errors| errors.iter().any(|(_, error)| error.code() == "READONLY"))
 }
 
 /// A failed command becomes the error that the `redis` crate raised. Any other becomes an I/O

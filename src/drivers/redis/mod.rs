@@ -13,16 +13,21 @@ pub use ::redis;
 pub use connection::RedisConnection;
 pub use error::pool_error;
 
+use super::buffers;
 use crate::driver::{Fault, Remote, Usage};
 use crate::{Driver, Error, ErrorKind};
 use ::redis::{Client, RedisError};
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 /// The Redis driver.
 #[derive(Clone)]
 pub struct Redis {
     client: Client,
+    /// Whether any connection has reached a primary. A pool for a replica must not retire itself.
+    is_writer: Arc<AtomicBool>,
 }
 
 impl Redis {
@@ -33,24 +38,35 @@ impl Redis {
     ///
     /// [`ErrorKind::Config`], with the cause and without the password.
     pub fn from_url(url: &str) -> Result<Self, Error> {
-        Client::open(url).map(Self::from_client).map_err(|cause| {
+        let invalid = |cause: &dyn fmt::Display| {
             Error::new(ErrorKind::Config, format!("the Redis URL is not valid: {cause}"))
-        })
+        };
+        // Otherwise a piece of the password would pass for the host or the port.
+        if let Some((scheme, rest)) = url.split_once("://")
+            && !scheme.contains("unix")
+            && rest.split_once(['/', '?', '#']).is_some_and(|(_, tail)| tail.contains('@'))
+        {
+            return Err(invalid(&"percent-encode any @ / ? or # in its user or password"));
+        }
+        Client::open(url).map(Self::from_client).map_err(|cause| invalid(&cause))
     }
 
     /// Takes settings that were built in code, such as certificates.
     pub fn from_client(client: Client) -> Self {
-        Self { client }
+        Self { client, is_writer: Arc::default() }
     }
 }
 
 impl fmt::Debug for Redis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let info = self.client.get_connection_info();
+        let login = info.redis_settings();
+        // To redis-cli, a lone name before the `@` is the password.
+        let user = login.username().filter(|_| login.password().is_some());
         f.debug_struct("Redis")
             .field("address", &format_args!("{}", info.addr()))
-            .field("user", &info.redis_settings().username())
-            .field("db", &info.redis_settings().db())
+            .field("user", &user)
+            .field("db", &login.db())
             .finish_non_exhaustive()
     }
 }
@@ -60,7 +76,9 @@ impl Driver for Redis {
     type Error = RedisError;
 
     async fn connect(&self) -> Result<RedisConnection, RedisError> {
-        RedisConnection::open(&self.client).await
+        let mut connection = RedisConnection::open(&self.client).await?;
+        self.is_writer.fetch_or(!connection.is_replica().await?, Ordering::Relaxed);
+        Ok(connection)
     }
 
     async fn ping(&self, connection: &mut RedisConnection) -> Result<(), RedisError> {
@@ -73,6 +91,13 @@ impl Driver for Redis {
 
     fn needs_reset(&self, usage: Usage) -> bool {
         !usage.is_plain()
+    }
+
+    fn on_return(&self, connection: &mut RedisConnection) -> Option<Duration> {
+        if connection.is_demoted && self.is_writer.load(Ordering::Relaxed) {
+            return Some(Duration::ZERO);
+        }
+        buffers::life_left(connection.largest_message)
     }
 
     async fn close(&self, connection: RedisConnection) {
@@ -88,6 +113,6 @@ impl Driver for Redis {
     }
 
     fn classify(&self, error: &RedisError) -> Fault {
-        error::fault(error)
+        error::fault(error, self.is_writer.load(Ordering::Relaxed))
     }
 }

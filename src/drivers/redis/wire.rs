@@ -6,7 +6,9 @@
 use crate::driver::{BoxFuture, Remote};
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
+use redis::io::tcp::TcpSettings;
 use redis::{AsyncConnectionConfig, Client, ConnectionAddr, RedisResult};
+use socket2::SockRef;
 use std::io;
 use std::net::Shutdown;
 use std::sync::{Arc, Weak};
@@ -44,7 +46,7 @@ impl Wire {
             return Ok(Self { client, socket: None });
         };
         let stream = TcpStream::connect((host.as_str(), *port)).await?.into_std()?;
-        stream.set_nodelay(true)?;
+        tune(&stream, info.tcp_settings())?;
         let duplicate = stream.try_clone()?;
         let stream = TcpStream::from_std(stream)?;
         let (client, io) =
@@ -52,6 +54,15 @@ impl Wire {
         let io = tokio::spawn(io).abort_handle();
         Ok(Self { client, socket: Some(Socket { duplicate, io }) })
     }
+}
+
+/// The crate has no getter for the linger time, and cannot tell `nodelay` turned off from its default.
+fn tune(stream: &std::net::TcpStream, settings: &TcpSettings) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let socket = SockRef::from(stream);
+    #[cfg(any(target_os = "android", target_os = "fuchsia", target_os = "linux"))]
+    socket.set_tcp_user_timeout(settings.user_timeout())?;
+    settings.keepalive().map_or(Ok(()), |keepalive| socket.set_tcp_keepalive(keepalive))
 }
 
 /// A connection's place for its wire, which is empty once it has been hung up.

@@ -65,6 +65,7 @@ pub(super) struct Lexer<'a> {
     rest: &'a [u8],
     syntax: Syntax,
     in_executable_comment: bool,
+    pub(super) met_executable_comment: bool,
     /// A string that continues an `E''` string on a new line has escapes too.
     after_escape_string: bool,
 }
@@ -75,6 +76,7 @@ impl<'a> Lexer<'a> {
             rest: sql.trim_start_matches('\u{feff}').as_bytes(),
             syntax,
             in_executable_comment: false,
+            met_executable_comment: false,
             after_escape_string: false,
         }
     }
@@ -119,7 +121,7 @@ impl<'a> Lexer<'a> {
                 [b'/', b'*', b'!', ..] | [b'/', b'*', b'M', b'!', ..] if mysql => {
                     self.take_through(b"!");
                     self.take_while(|byte| byte.is_ascii_digit());
-                    self.in_executable_comment = true;
+                    (self.in_executable_comment, self.met_executable_comment) = (true, true);
                 }
                 [b'*', b'/', ..] if self.in_executable_comment => {
                     self.take(2);

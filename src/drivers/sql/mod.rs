@@ -38,7 +38,62 @@ pub(crate) struct Reading {
     pub(crate) changes_names: bool,
     /// One of them asks for a read-only transaction or session.
     pub(crate) asks_read_only: bool,
+    /// They are queries that call nothing but well-known functions, so they commit nothing.
+    pub(crate) only_reads: bool,
+    /// There are several.
+    pub(crate) is_batch: bool,
+    /// PostgreSQL: the result's shape, or a literal's value, is fixed when it is prepared and is
+    /// not checked again.
+    pub(crate) must_not_cache: bool,
+    /// MySQL: a part runs only on some servers, so the other findings may be wrong.
+    pub(crate) is_conditional: bool,
+    /// SQLite: one of them needs the database's write lock.
+    pub(crate) writes: bool,
 }
+
+/// Functions that write nothing, and keywords that a parenthesis may follow.
+const HARMLESS_CALLS: &[&str] = &[
+    "select",
+    "do",
+    "from",
+    "join",
+    "on",
+    "using",
+    "where",
+    "and",
+    "or",
+    "not",
+    "in",
+    "exists",
+    "any",
+    "all",
+    "as",
+    "over",
+    "values",
+    "union",
+    "cast",
+    "coalesce",
+    "if",
+    "ifnull",
+    "concat",
+    "count",
+    "sum",
+    "avg",
+    "min",
+    "max",
+    "lower",
+    "upper",
+    "length",
+    "repeat",
+    "md5",
+    "now",
+    "rand",
+    "sleep",
+    "benchmark",
+    "get_lock",
+    "pg_sleep",
+    "generate_series",
+];
 
 impl Reading {
     fn raise(&mut self, effect: Effect) {
@@ -49,6 +104,8 @@ impl Reading {
 /// One dialect's way to read a statement. Each statement gets a fresh value.
 trait Rules: Default {
     const SYNTAX: Syntax;
+    /// The verbs of statements that change nothing by themselves.
+    const QUERIES: &[&str] = &["select"];
 
     /// Looks at the statement after each of its tokens.
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading);
@@ -74,8 +131,17 @@ pub(crate) fn inspect(sql: &str, dialect: Dialect) -> Reading {
 }
 
 fn read<R: Rules>(sql: &str) -> Reading {
-    let mut reading =
-        Reading { effect: Effect::Plain, changes_names: false, asks_read_only: false };
+    let mut reading = Reading {
+        effect: Effect::Plain,
+        changes_names: false,
+        asks_read_only: false,
+        only_reads: true,
+        is_batch: false,
+        must_not_cache: false,
+        is_conditional: false,
+        writes: false,
+    };
+    let mut is_first = true;
     let mut lexer = Lexer::new(sql, R::SYNTAX);
     let (mut rules, mut statement) = (R::default(), Statement::default());
     loop {
@@ -85,14 +151,30 @@ fn read<R: Rules>(sql: &str) -> Reading {
         if !is_separator && token != Token::Nothing {
             statement.push(token);
             rules.observe(&mut statement, &mut reading);
+            reading.only_reads = reading.only_reads && !may_write(&statement);
             continue;
         }
         if statement.head[0] != Token::Nothing {
             rules.conclude(&statement, &mut reading);
+            reading.is_batch = !std::mem::take(&mut is_first);
+            reading.only_reads &= statement.head[0].is_any(R::QUERIES);
         }
         if !is_separator {
+            reading.is_conditional = lexer.met_executable_comment;
+            reading.only_reads &= !reading.is_conditional;
             return reading;
         }
         (rules, statement) = (R::default(), Statement::default());
+    }
+}
+
+/// Whether the latest token of a query shows that it may change something.
+fn may_write(statement: &Statement<'_>) -> bool {
+    match statement.recent {
+        [_, Token::Symbol(_) | Token::Nothing, Token::Symbol(b'(')] => false,
+        [earlier, name, Token::Symbol(b'(')] => {
+            earlier == Token::Symbol(b'.') || !name.is_any(HARMLESS_CALLS)
+        }
+        [.., token] => token.is("into"),
     }
 }

@@ -33,6 +33,9 @@ const ALWAYS_COMMITS: &[&str] = &[
     "uninstall",
 ];
 const CHANGES_NAMES: &[&str] = &["create", "alter", "drop", "rename", "deallocate", "use"];
+/// They decide what a statement's text means, which is fixed when it is prepared.
+const PARSE_SETTINGS: &[&str] =
+    &["sql_mode", "names", "charset", "character", "collation_connection"];
 const SESSION_FUNCTIONS: &[&str] = &["get_lock", "release_lock", "release_all_locks"];
 const READ_ONLY_SETTINGS: &[&str] = &["transaction_read_only", "tx_read_only"];
 
@@ -62,6 +65,7 @@ impl Rules for MySql {
         backtick_names: true,
         bracket_names: false,
     };
+    const QUERIES: &[&str] = &["select", "do"];
 
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading) {
         let [_, previous, token] = statement.recent;
@@ -75,7 +79,15 @@ impl Rules for MySql {
             reading.raise(Effect::Session);
         }
         reading.asks_read_only |= statement.just_said_read_only();
-        if statement.head[0].is("set") && statement.depth == 0 {
+        if !statement.head[0].is("set") || statement.depth > 0 {
+            return;
+        }
+        // MariaDB's SET STATEMENT runs what follows FOR, so that is the one to judge.
+        if statement.head[1].is("statement") && token.is("for") {
+            reading.raise(Effect::Session);
+            statement.restart_head();
+        } else {
+            reading.changes_names |= token.spells(PARSE_SETTINGS);
             self.follow_assignments(statement, reading);
         }
     }
@@ -147,5 +159,5 @@ fn ends_transaction(statement: &Statement<'_>) -> bool {
         || (verb.is("analyze") && second.is_any(&["table", "tables", "local", "no_write_to_binlog"]))
         || (verb.is("load") && second.is("index"))
         || (verb.is("reset") && !second.is("persist"))
-        || (verb.is("set") && second.is("password"))
+        || (verb.is("set") && second.is_any(&["password", "default"]))
 }

@@ -45,6 +45,26 @@ const SESSION_FUNCTIONS: &[&str] = &[
     "dblink_connect",
     "setseed",
 ];
+/// They decide what a statement's names and literals mean, which is fixed when it is prepared.
+const PARSE_SETTINGS: &[&str] = &[
+    "search_path",
+    "schema",
+    "all",
+    "time",
+    "timezone",
+    "timezone_abbreviations",
+    "datestyle",
+    "intervalstyle",
+    "lc_monetary",
+    "standard_conforming_strings",
+    "array_nulls",
+    "transform_null_equals",
+    "xmloption",
+];
+/// Their results take the shape of a cursor, a prepared statement or a procedure.
+const BORROWS_ITS_SHAPE: &[&str] = &["fetch", "execute", "call"];
+/// As literals, these become the time of the prepare.
+const RELATIVE_TIMES: &[&str] = &["now", "today", "tomorrow", "yesterday"];
 const READ_ONLY_SETTINGS: &[&str] = &["transaction_read_only", "default_transaction_read_only"];
 
 #[derive(Default)]
@@ -75,6 +95,7 @@ impl Rules for Postgres {
         reading.asks_read_only |= statement.just_said_read_only();
 
         let [earlier, previous, token] = statement.recent;
+        reading.must_not_cache |= matches!(token, Token::Text(_)) && token.spells(RELATIVE_TIMES);
         if previous.is("into") && statement.head[0].is_any(&["select", "with"]) {
             let is_label = earlier.is("as") || earlier == Token::Symbol(b'.');
             if !is_label && !earlier.is_any(&["insert", "merge"]) {
@@ -101,11 +122,12 @@ impl Rules for Postgres {
         reading.raise(effect(statement));
         let [verb, second, ..] = statement.head;
         reading.changes_names |= verb.is_any(CHANGES_NAMES);
+        reading.must_not_cache |= verb.is_any(BORROWS_ITS_SHAPE);
         if verb.is_any(&["set", "reset"]) {
             let has_scope = second.is_any(&["local", "session"]);
             let at = if has_scope { 2 } else { 1 };
             let (setting, value) = (statement.head[at], statement.head[at + 2]);
-            reading.changes_names |= setting.spells(&["search_path", "schema", "all"]);
+            reading.changes_names |= setting.spells(PARSE_SETTINGS);
             reading.asks_read_only |=
                 verb.is("set") && setting.spells(READ_ONLY_SETTINGS) && !value.is_off();
         }
@@ -176,7 +198,7 @@ impl SetConfig {
         let argument = matches!(earlier, Token::Symbol(b'(' | b',')).then_some(previous);
         match (self.argument, argument) {
             (0, Some(setting @ Token::Text(_))) => {
-                reading.changes_names |= setting.spells(&["search_path"]);
+                reading.changes_names |= setting.spells(PARSE_SETTINGS);
                 self.sets_read_only = setting.spells(READ_ONLY_SETTINGS);
             }
             (0, _) => reading.changes_names = true,

@@ -9,6 +9,7 @@ const PLAIN: &[&str] = &["select", "insert", "update", "delete", "replace", "wit
 const LOCAL: &[&str] =
     &["create", "alter", "drop", "reindex", "vacuum", "analyze", "savepoint", "release"];
 const CHANGES_NAMES: &[&str] = &["create", "alter", "drop", "attach", "detach"];
+const WRITES: &[&str] = &["insert", "update", "delete", "replace", "create", "alter", "drop"];
 const TEMPORARY: &[&str] = &["temp", "temporary"];
 
 #[derive(Default)]
@@ -45,6 +46,11 @@ impl Rules for Sqlite {
         } else if token == Token::Symbol(b'.') && previous.spells(&["temp"]) {
             reading.raise(Effect::Session);
         }
+
+        // The verb of a WITH follows the last of its parentheses.
+        let is_verb = previous == Token::Nothing
+            || (verb.is("with") && previous == Token::Symbol(b')') && statement.depth == 0);
+        reading.writes |= is_verb && token.is_any(WRITES);
 
         if verb.is("pragma") && earlier.spells(&["query_only"]) {
             reading.asks_read_only |= !token.is_off();

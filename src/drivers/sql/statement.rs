@@ -29,7 +29,6 @@ impl<'a> Statement<'a> {
     }
 
     /// Forgets a prefix such as EXPLAIN, so that the head is what follows it.
-    #[cfg(any(feature = "postgres", feature = "sqlx", feature = "sqlite"))]
     pub(super) fn restart_head(&mut self) {
         self.head = Default::default();
         self.head_length = 0;

@@ -1,14 +1,19 @@
 //! A blocking connection, used from async code.
 
 use super::database::Database;
+use super::ends::Ends;
+use super::writers::WriteTurn;
 use crate::BoxError;
-use crate::driver::{BoxFuture, Remote, Step};
+use crate::driver::{BoxFuture, Effect, Remote, Step};
+use crate::drivers::sql::Reading;
 use rusqlite::{Connection, InterruptHandle, ffi};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
+
+const COMMITTED_UNSEEN: &str = "the transaction was ended under call() or lock(), and what ran in it until then may be committed";
 
 /// One SQLite connection.
 pub struct SqliteConnection(Arc<Shared>);
@@ -18,20 +23,31 @@ struct Shared {
     session: Arc<Mutex<Option<Session>>>,
     interrupt: watch::Sender<InterruptHandle>,
     is_closed: AtomicBool,
+    /// SQLite's own interrupt does not reach a call that waits for its turn to write.
+    is_cancelled: AtomicBool,
+    database: Database,
 }
 
 struct Session {
     raw: Connection,
     /// The depth of the transaction or savepoint that turned `query_only` on.
     read_only_from: Option<usize>,
+    /// After `raw`, so that a close frees SQLite's lock first.
+    write_turn: Option<WriteTurn>,
+    /// A write may be for a temporary or an attached database, which other writers do not lock.
+    has_other_database: bool,
+    /// Since the pool's latest transaction began.
+    ends: Ends,
 }
 
 impl SqliteConnection {
     pub(super) async fn open(database: Database) -> rusqlite::Result<Self> {
-        let raw = unblock(move || database.open()).await?;
-        let interrupt = watch::Sender::new(raw.get_interrupt_handle());
-        let session = Arc::new(Mutex::new(Some(Session { raw, read_only_from: None })));
-        Ok(Self(Arc::new(Shared { session, interrupt, is_closed: AtomicBool::new(false) })))
+        let opener = database.clone();
+        let session = unblock(move || Session::new(opener.open()?)).await?;
+        let interrupt = watch::Sender::new(session.raw.get_interrupt_handle());
+        let session = Arc::new(Mutex::new(Some(session)));
+        let (is_closed, is_cancelled) = Default::default();
+        Ok(Self(Arc::new(Shared { session, interrupt, is_closed, is_cancelled, database })))
     }
 
     /// Runs `f` with rusqlite's connection, on a blocking thread.
@@ -42,23 +58,42 @@ impl SqliteConnection {
         T: Send + 'static,
         F: FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
     {
-        self.with_session(|session| f(&mut session.raw)).await
+        self.with_session(|session, _| f(&mut session.raw)).await
+    }
+
+    /// Like `call`, for statements whose text has been read.
+    pub(super) async fn statement<T: Send + 'static>(
+        &mut self,
+        reading: Reading,
+        f: impl FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> rusqlite::Result<T> {
+        let call = move |session: &mut Session, shared: &Shared| {
+            session.has_other_database |= opens_other_database(reading);
+            if reading.writes && session.has_other_database {
+                shared.database.writers.pass_by();
+            } else if reading.writes {
+                session.take_write_turn(shared)?;
+            }
+            f(&mut session.raw)
+        };
+        self.with_session(call).await
     }
 
     pub(super) async fn step(&mut self, step: Step) -> rusqlite::Result<()> {
-        self.with_session(move |session| session.step(step)).await
+        self.with_session(move |session, shared| session.step(step, shared)).await
     }
 
-    pub(super) async fn reopen(&mut self, database: Database) -> rusqlite::Result<()> {
+    pub(super) async fn reopen(&mut self) -> rusqlite::Result<()> {
         let (shared, mut slot) = (self.0.clone(), self.0.session.clone().lock_owned().await);
         let reopen = move || {
-            let old = slot.take().ok_or_else(closed)?.raw;
+            let Session { raw: old, write_turn, .. } = slot.take().ok_or_else(closed)?;
             if !old.is_autocommit() {
                 old.execute_batch("ROLLBACK")?;
             }
-            let raw = database.replace(Some(old))?;
+            drop(write_turn);
+            let raw = shared.database.replace(Some(old))?;
             shared.interrupt.send_replace(raw.get_interrupt_handle());
-            *slot = Some(Session { raw, read_only_from: None });
+            *slot = Some(Session::new(raw)?);
             Ok(())
         };
         unblock(reopen).await
@@ -79,14 +114,17 @@ impl SqliteConnection {
 
     async fn with_session<T: Send + 'static>(
         &self,
-        f: impl FnOnce(&mut Session) -> rusqlite::Result<T> + Send + 'static,
+        f: impl FnOnce(&mut Session, &Shared) -> rusqlite::Result<T> + Send + 'static,
     ) -> rusqlite::Result<T> {
-        let mut slot = self.0.session.clone().lock_owned().await;
+        let (shared, mut slot) = (self.0.clone(), self.0.session.clone().lock_owned().await);
+        shared.is_cancelled.store(false, Ordering::Release);
         let call = move || {
             let session = slot.as_mut().ok_or_else(closed)?;
-            let result = f(session);
+            let (result, ends) = Ends::during(|| f(session, &shared));
+            session.ends.add(ends);
             // Here and not at ROLLBACK, since SQLite may also end a transaction by itself.
             if session.raw.is_autocommit() {
+                session.write_turn = None;
                 session.allow_writes_from(1)?;
             }
             result
@@ -96,7 +134,41 @@ impl SqliteConnection {
 }
 
 impl Session {
-    fn step(&mut self, step: Step) -> rusqlite::Result<()> {
+    fn new(mut raw: Connection) -> rusqlite::Result<Self> {
+        Ends::install(&mut raw)?;
+        let ends = Ends::default();
+        Ok(Self { raw, read_only_from: None, write_turn: None, has_other_database: false, ends })
+    }
+
+    /// A transaction that is open already has its lock, or is not one that the pool can queue.
+    fn take_write_turn(&mut self, shared: &Shared) -> rusqlite::Result<()> {
+        if self.raw.is_autocommit() && self.write_turn.is_none() {
+            let Database { writers, busy_timeout, .. } = &shared.database;
+            let is_cancelled = || shared.is_cancelled.load(Ordering::Acquire);
+            self.write_turn = Some(writers.take_turn(*busy_timeout, is_cancelled)?);
+        }
+        Ok(())
+    }
+
+    /// A hook of the user's replaces the driver's, so silence proves nothing.
+    fn verify(&self) -> rusqlite::Result<()> {
+        let has_ended = self.ends.rolled_back || self.raw.is_autocommit();
+        if self.ends.committed || (has_ended && !self.ends.rolled_back) {
+            Err(failure(ffi::SQLITE_ABORT, COMMITTED_UNSEEN))
+        } else if has_ended {
+            Err(failure(ffi::SQLITE_ABORT, "the transaction has ended"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn step(&mut self, step: Step, shared: &Shared) -> rusqlite::Result<()> {
+        if let Step::Begin { read_only, .. } = step {
+            self.ends = Ends::default();
+            if !read_only {
+                self.take_write_turn(shared)?;
+            }
+        }
         match step {
             Step::Begin { read_only: true, .. } => self.begin("BEGIN", 1, true),
             // Taking the write lock now lets the busy timeout apply. An upgrade would fail at once.
@@ -108,9 +180,7 @@ impl Session {
                 self.allow_writes_from(depth)?;
                 self.raw.execute_batch(&step.sql())
             }
-            Step::Verify if self.raw.is_autocommit() => {
-                Err(failure(ffi::SQLITE_ABORT, "the transaction has ended"))
-            }
+            Step::Verify => self.verify(),
             _ => self.raw.execute_batch(&step.sql()),
         }
     }
@@ -135,16 +205,24 @@ impl Session {
     }
 }
 
+impl Shared {
+    /// It only affects calls that are under way now.
+    fn stop(&self) {
+        self.is_cancelled.store(true, Ordering::Release);
+        self.database.writers.interrupt();
+        self.interrupt.borrow().interrupt();
+    }
+}
+
 impl Remote for Shared {
     fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
-        // It only affects statements that are running now.
-        self.interrupt.borrow().interrupt();
+        self.stop();
         Box::pin(async { Ok(()) })
     }
 
     fn cut(&self) -> BoxFuture<'_, ()> {
         self.is_closed.store(true, Ordering::Release);
-        self.interrupt.borrow().interrupt();
+        self.stop();
         Box::pin(async {
             let session = self.session.lock().await.take();
             drop(spawn_blocking(move || drop(session)).await);
@@ -168,10 +246,19 @@ async fn unblock<T: Send + 'static>(
     })
 }
 
+/// Whether it attaches a database, or makes a temporary table.
+pub(super) fn opens_other_database(reading: Reading) -> bool {
+    reading.effect == Effect::Session && reading.changes_names
+}
+
 fn closed() -> rusqlite::Error {
     failure(ffi::SQLITE_MISUSE, "the pool has closed this connection")
 }
 
-fn failure(code: i32, message: &str) -> rusqlite::Error {
+pub(super) fn is_committed_unseen(error: &rusqlite::Error) -> bool {
+    matches!(error, rusqlite::Error::SqliteFailure(_, Some(words)) if words == COMMITTED_UNSEEN)
+}
+
+pub(super) fn failure(code: i32, message: &str) -> rusqlite::Error {
     rusqlite::Error::SqliteFailure(ffi::Error::new(code), Some(message.to_owned()))
 }

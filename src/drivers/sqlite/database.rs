@@ -1,7 +1,8 @@
 //! Where a database is, and how a connection to it is opened. Everything here blocks.
 
+use super::writers::Writers;
 use parking_lot::Mutex;
-use rusqlite::Connection;
+use rusqlite::{Connection, MAIN_DB};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,15 +16,35 @@ pub(super) struct Database {
     anchor: Option<Arc<Mutex<Option<Connection>>>>,
     pub(super) busy_timeout: Duration,
     pub(super) wal: bool,
+    pub(super) writers: Arc<Writers>,
 }
 
 impl Database {
-    pub(super) fn file(path: &Path) -> Self {
+    /// Takes a path, or whatever else SQLite reads as the name of a database.
+    pub(super) fn named(name: &Path) -> Self {
+        let uri = name.to_str().and_then(|name| name.strip_prefix("file:"));
+        let (path, query) = uri.map_or(("", ""), |uri| uri.split_once('?').unwrap_or((uri, "")));
+        let has = |parameter| query.split('&').any(|given| given == parameter);
+        let is_temporary = name == Path::new("") || (uri.is_some() && path.is_empty());
+        let is_in_memory = name == Path::new(":memory:")
+            || path == ":memory:"
+            || has("mode=memory")
+            || has("vfs=memdb");
+        let is_shared = has("cache=shared") || (has("vfs=memdb") && path.starts_with('/'));
+        if is_temporary || (is_in_memory && !is_shared) {
+            // SQLite would give each connection a database of its own.
+            return Self::memory();
+        }
+        Self { anchor: is_in_memory.then(Arc::default), ..Self::file(name) }
+    }
+
+    fn file(path: &Path) -> Self {
         Self {
             path: path.to_owned(),
             anchor: None,
             busy_timeout: Duration::from_secs(5),
             wal: true,
+            writers: Arc::default(),
         }
     }
 
@@ -53,7 +74,7 @@ impl Database {
         drop(old);
         new.busy_timeout(self.busy_timeout)?;
         new.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
-        if self.wal && self.anchor.is_none() {
+        if self.wal && self.anchor.is_none() && !new.is_readonly(MAIN_DB)? {
             new.pragma_update(None, "journal_mode", "WAL")?;
         }
         Ok(new)

@@ -1,8 +1,9 @@
 //! The statement methods, the same on a pool and on a handle.
 
+use super::connection::opens_other_database;
 use super::{Param, Row, Sqlite};
 use crate::driver::{Effect, Operation};
-use crate::drivers::sql::{Dialect, inspect};
+use crate::drivers::sql::{Dialect, Reading, inspect};
 use crate::{Conn, Error, Pool};
 use rusqlite::{Connection, params_from_iter};
 use std::sync::Arc;
@@ -41,8 +42,8 @@ macro_rules! statement_methods {
             /// Runs statements that are separated by semicolons and have no parameters.
             #[track_caller]
             pub fn batch_execute(&self, sql: &str) -> impl Future<Output = Result<(), Error>> + Send + use<> {
-                let (operation, sql) = (self.statement(sql), sql.to_owned());
-                call(operation, move |raw| raw.execute_batch(&sql))
+                let (request, sql) = (self.statement(sql), sql.to_owned());
+                run(request, move |raw| raw.execute_batch(&sql))
             }
 
             /// Runs `f` with rusqlite's connection, on a blocking thread.
@@ -54,12 +55,15 @@ macro_rules! statement_methods {
                 T: Send + 'static,
                 F: FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
             {
-                call(self.operation(Effect::Unknown), f)
+                let mut operation = self.operation(Effect::Unknown);
+                async move { operation.send(|connection| Box::pin(connection.call(f))).await }
             }
 
             #[track_caller]
-            fn statement(&self, sql: &str) -> Operation<Sqlite> {
-                self.operation(inspect(sql, Dialect::Sqlite).effect)
+            fn statement(&self, sql: &str) -> Request {
+                let reading = inspect(sql, Dialect::Sqlite);
+                let operation = self.operation(reading.effect);
+                (if reading.writes && !opens_other_database(reading) { operation.writing() } else { operation }, reading)
             }
         }
     };
@@ -75,24 +79,26 @@ statement_methods! {
     Conn<Sqlite>
 }
 
-async fn call<T, F>(mut operation: Operation<Sqlite>, f: F) -> Result<T, Error>
+type Request = (Operation<Sqlite>, Reading);
+
+async fn run<T, F>((mut operation, reading): Request, f: F) -> Result<T, Error>
 where
     T: Send + 'static,
     F: FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
 {
-    operation.send(|connection| Box::pin(connection.call(f))).await
+    operation.send(move |connection| Box::pin(connection.statement(reading, f))).await
 }
 
 /// `shape` gets the rows, and the number of rows changed.
 fn fetch<T: Send + 'static>(
-    operation: Operation<Sqlite>,
+    request: Request,
     sql: &str,
     params: &[&dyn Param],
     shape: fn(Vec<Row>, u64) -> rusqlite::Result<T>,
 ) -> impl Future<Output = Result<T, Error>> + Send + use<T> {
     let sql = sql.to_owned();
     let params: Vec<_> = params.iter().map(|param| param.to_value()).collect();
-    call(operation, move |raw| {
+    run(request, move |raw| {
         let mut statement = raw.prepare_cached(&sql)?;
         let changes_before = raw.total_changes();
         let mut found = statement.query(params_from_iter(params))?;

@@ -5,15 +5,19 @@
 
 mod connection;
 mod database;
+mod ends;
 mod methods;
 mod param;
 mod row;
+mod url;
+mod writers;
 
 pub use connection::SqliteConnection;
 pub use param::Param;
 pub use row::{Column, Row};
 pub use rusqlite;
 
+use super::sql::{Dialect, inspect};
 use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
 use crate::{Driver, Error, ErrorKind};
 use database::Database;
@@ -27,13 +31,10 @@ use std::time::Duration;
 pub struct Sqlite(Database);
 
 impl Sqlite {
-    /// A database file, created if it is missing. `:memory:` means [`memory`](Self::memory).
+    /// A database file, created if it is missing, or one of SQLite's `file:` URIs. `:memory:` and
+    /// `file::memory:` mean [`memory`](Self::memory).
     pub fn file(path: impl AsRef<Path>) -> Self {
-        match path.as_ref() {
-            // SQLite would give each connection a database of its own for these.
-            path if path == Path::new(":memory:") || path == Path::new("") => Self::memory(),
-            path => Self(Database::file(path)),
-        }
+        Self(Database::named(path.as_ref()))
     }
 
     /// A new database in memory that all connections share. It lives as long as the driver, and
@@ -42,28 +43,21 @@ impl Sqlite {
         Self(Database::memory())
     }
 
-    /// Reads `sqlite:path`, `sqlite://path`, `sqlite::memory:` or a bare path.
+    /// Reads `sqlite:path`, `sqlite://path`, `jdbc:sqlite:path`, `sqlite::memory:`, a `file:` URI or
+    /// a bare path. A file that exists under the name as it is written comes first.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`] for another scheme, for parameters, or for no path at all.
+    /// [`ErrorKind::Config`] for another scheme, for parameters outside a `file:` URI, or for no
+    /// path at all.
     pub fn from_url(url: &str) -> Result<Self, Error> {
-        let url = url.trim();
-        let path =
-            url.strip_prefix("sqlite://").or_else(|| url.strip_prefix("sqlite:")).unwrap_or(url);
-        let complaint = if path.contains("://") {
-            "its scheme is not sqlite"
-        } else if path.contains('?') {
-            "it has parameters. Set pragmas in on_connect, or give a file: URI to Sqlite::file"
-        } else if path.is_empty() {
-            "it names no file"
-        } else {
-            return Ok(Self::file(path));
-        };
-        Err(Error::new(ErrorKind::Config, format!("cannot use the SQLite URL: {complaint}")))
+        url::parse(url).map(Self::file).map_err(|complaint| {
+            Error::new(ErrorKind::Config, format!("cannot use the SQLite URL: {complaint}"))
+        })
     }
 
-    /// How long a statement waits for another connection's lock. The default is 5 s.
+    /// How long a statement waits for another connection's lock. The default is 5 s. In the queue
+    /// of this driver's own writers, it starts again each time one of them finishes.
     #[must_use]
     pub fn busy_timeout(mut self, timeout: Duration) -> Self {
         // SQLite counts milliseconds in an `int`.
@@ -94,12 +88,16 @@ impl Driver for Sqlite {
 
     /// SQLite has no reset, and opening is cheap.
     async fn reset(&self, connection: &mut SqliteConnection, _: Usage) -> rusqlite::Result<()> {
-        connection.reopen(self.0.clone()).await
+        connection.reopen().await
     }
 
     /// A SQLite function or trigger cannot change the session, so plain statements leave nothing.
     fn needs_reset(&self, usage: Usage) -> bool {
         !usage.is_plain()
+    }
+
+    async fn wait_to_write(&self) -> rusqlite::Result<()> {
+        self.0.writers.wait(self.0.busy_timeout).await
     }
 
     async fn close(&self, connection: SqliteConnection) {
@@ -116,6 +114,7 @@ impl Driver for Sqlite {
 
     fn classify(&self, error: &rusqlite::Error) -> Fault {
         match error.sqlite_error_code() {
+            _ if connection::is_committed_unseen(error) => Fault::OutcomeUnknown,
             Some(ErrorCode::DatabaseBusy) => Fault::Conflict,
             Some(
                 ErrorCode::CannotOpen
@@ -143,8 +142,8 @@ impl SqlDriver for Sqlite {
     const UNIX_TIME: &'static str = "unixepoch()";
 
     async fn run_sql(connection: &mut SqliteConnection, sql: &str) -> rusqlite::Result<()> {
-        let sql = sql.to_owned();
-        connection.call(move |raw| raw.execute_batch(&sql)).await
+        let (reading, sql) = (inspect(sql, Dialect::Sqlite), sql.to_owned());
+        connection.statement(reading, move |raw| raw.execute_batch(&sql)).await
     }
 
     async fn query_integer(

@@ -2,9 +2,11 @@
 //!
 //! sqlx keeps the cancel key to itself, so this takes a second connection and SQL.
 
+use super::Sqlx;
 use super::error::is_refusal;
 use crate::BoxError;
 use crate::driver::{BoxFuture, Remote};
+use crate::drivers::side_connection::SideConnection;
 use sqlx_core::Error;
 use sqlx_core::connection::{ConnectOptions, Connection};
 use sqlx_core::executor::Executor;
@@ -46,29 +48,45 @@ impl Backend {
         Ok(identity.map(|identity| Self(Arc::new(identity))))
     }
 
-    pub(super) fn remote(&self, options: Arc<PgConnectOptions>) -> Arc<dyn Remote> {
-        Arc::new(Signaller { options, target: Arc::downgrade(&self.0) })
+    pub(super) fn remote(&self, driver: &Sqlx) -> Arc<dyn Remote> {
+        let (options, side) = (driver.options.clone(), driver.side.clone());
+        Arc::new(Signaller { options, side, target: Arc::downgrade(&self.0) })
     }
 }
 
 struct Signaller {
     options: Arc<PgConnectOptions>,
+    side: Arc<SideConnection<PgConnection>>,
     target: Weak<Identity>,
 }
 
 impl Signaller {
     /// The server answers once it has sent the signal, so that cannot hit a later statement.
     async fn signal(&self, function: &str) -> Result<(), BoxError> {
-        for _ in 0..TRIES {
-            let mut second = self.options.connect().await?;
+        let mut turn = self.side.turn().await;
+        let mut tries = 0;
+        while tries < TRIES {
+            let inherited = turn.inherit();
+            let is_new = inherited.is_none();
+            let mut side = match inherited {
+                Some(side) => side,
+                None => self.options.connect().await?,
+            };
+            tries += usize::from(is_new);
             let Identity { pid, started } = *self.target.upgrade().ok_or("it is closed")?;
             let sql = format!(
                 "{AS_LOGIN}; SELECT pg_catalog.{function}(pid) FROM pg_catalog.pg_stat_get_activity({pid}) WHERE {STARTED} = {started}"
             );
-            let found = second.fetch_optional(AssertSqlSafe(sql)).await;
-            drop(second.close().await);
-            if found?.is_some() {
-                return Ok(());
+            let found = side.fetch_optional(AssertSqlSafe(sql)).await;
+            let done_with =
+                if matches!(found, Ok(Some(_))) { turn.pass_on(side) } else { Some(side) };
+            if let Some(side) = done_with {
+                drop(side.close().await);
+            }
+            match found {
+                Ok(Some(_)) => return Ok(()),
+                Err(error) if is_new => return Err(error.into()),
+                Ok(None) | Err(_) => {}
             }
         }
         Err("the connection's backend was not found".into())

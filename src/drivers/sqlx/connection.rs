@@ -4,30 +4,62 @@ use super::Sqlx;
 use super::backend::Backend;
 use super::error::{SqlxError, is_refusal};
 use crate::driver::{Step, Usage};
-use crate::drivers::orm::Seen;
-use crate::drivers::postgres_rules::{END_ANY_TRANSACTION, FIND_PREPARED, RESET};
+use crate::drivers::orm::{Excused, Failure, Verdict};
+use crate::drivers::postgres_rules::{
+    COMMITTED_UNSEEN, END_ANY_TRANSACTION, FIND_PREPARED, LOGIN_SETTINGS, Seen, reset_sql,
+};
 use sqlx_core::Error;
 use sqlx_core::connection::Connection;
 use sqlx_core::executor::Executor;
 use sqlx_core::query_scalar::query_scalar;
 use sqlx_core::row::Row;
-use sqlx_core::sql_str::{AssertSqlSafe, SqlSafeStr};
+use sqlx_core::sql_str::{AssertSqlSafe, SqlSafeStr, SqlStr};
 use sqlx_core::transaction::TransactionManager;
-use sqlx_postgres::{PgConnection, PgTransactionManager as Manager};
+use sqlx_postgres::{PgConnection, PgRow, PgTransactionManager as Manager};
+use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::{fmt, mem};
+use std::sync::Arc;
+
+const NO_ACTIVE_TRANSACTION: &str = "25P01";
 
 /// One connection. It dereferences to sqlx's [`PgConnection`].
 pub struct SqlxConnection {
-    raw: PgConnection,
+    pub(super) raw: PgConnection,
+    pub(super) rows: RowsRead,
     pub(super) backend: Option<Backend>,
     pub(super) seen: Seen,
+    pub(super) excused: Excused,
+    reset_sql: SqlStr,
+}
+
+/// The rows that the driver's own methods have read.
+#[derive(Default)]
+pub(super) struct RowsRead {
+    /// The current statement has had one, which its caller may have seen.
+    pub(super) any: bool,
+    pub(super) largest: usize,
+}
+
+impl RowsRead {
+    pub(super) fn note(&mut self, row: &PgRow) {
+        let size = |index| Some(row.try_get_raw(index).ok()?.as_bytes().ok()?.len());
+        self.any = true;
+        self.largest = self.largest.max((0..row.len()).filter_map(size).sum());
+    }
 }
 
 impl SqlxConnection {
     pub(super) async fn open(mut raw: PgConnection, driver: &Sqlx) -> Result<Self, Error> {
         let backend = if driver.transaction_pooling { None } else { Backend::of(&mut raw).await? };
-        Ok(Self { raw, backend, seen: Seen::default() })
+        let settings = match raw.fetch_all(LOGIN_SETTINGS).await {
+            // A server that only speaks the protocol may lack the catalog.
+            Err(error) if is_refusal(&error) => Vec::new(),
+            settings => settings?,
+        };
+        let reset_sql = reset_sql(settings.iter().filter_map(|row| row.try_get(0).ok()));
+        let reset_sql = AssertSqlSafe(Arc::<str>::from(reset_sql)).into_sql_str();
+        let (rows, seen, excused) = Default::default();
+        Ok(Self { raw, rows, backend, seen, excused, reset_sql })
     }
 
     /// sqlx's own connection, as after [`detach`](crate::Conn::detach).
@@ -50,9 +82,29 @@ impl SqlxConnection {
         }
     }
 
+    pub(super) async fn empty_outdated_caches(&mut self) -> Result<(), Error> {
+        if self.seen.take_outdated() { self.raw.clear_cached_statements().await } else { Ok(()) }
+    }
+
+    pub(super) async fn step(&mut self, step: Step) -> Result<(), SqlxError> {
+        if matches!(step, Step::Begin { .. }) {
+            self.empty_outdated_caches().await?;
+        }
+        self.seen.note_step(step);
+        match self.send_step(step).await.map_err(|error| self.explain(error)) {
+            // sqlx does not show how it ended.
+            Err(error)
+                if step == Step::Verify && error.0.sqlstate() == Some(NO_ACTIVE_TRANSACTION) =>
+            {
+                Err(SqlxError(Failure::in_doubt(COMMITTED_UNSEEN)))
+            }
+            result => result,
+        }
+    }
+
     /// Goes through sqlx's own count, so that its `begin()` on this connection makes a savepoint
     /// and cannot commit the pool's transaction.
-    pub(super) async fn step(&mut self, step: Step) -> Result<(), Error> {
+    async fn send_step(&mut self, step: Step) -> Result<(), Error> {
         let sql = AssertSqlSafe(step.sql()).into_sql_str();
         match step {
             Step::Begin { .. } => Manager::begin(&mut self.raw, Some(sql)).await,
@@ -79,7 +131,7 @@ impl SqlxConnection {
     }
 
     pub(super) async fn reset(&mut self, usage: Usage) -> Result<(), Error> {
-        self.raw.execute(RESET).await?;
+        self.raw.execute(self.reset_sql.clone()).await?;
         if !usage.is_plain() {
             let leftovers: Vec<String> =
                 query_scalar(FIND_PREPARED).fetch_all(&mut self.raw).await?;
@@ -87,17 +139,20 @@ impl SqlxConnection {
                 self.raw.execute(AssertSqlSafe(deallocate)).await?;
             }
         }
-        if mem::take(&mut self.seen).changed_names {
-            self.raw.clear_cached_statements().await?;
-        }
-        Ok(())
+        self.seen.note_reset();
+        self.empty_outdated_caches().await
     }
 
+    /// It does not judge whether a cache is to blame.
     pub(super) fn explain(&self, error: Error) -> SqlxError {
-        SqlxError(self.seen.explain(SqlxError::from(error).0))
+        let mut error = SqlxError::from(error);
+        if error.0.server.is_some() {
+            error.0.verdict = Verdict::Server { asked_read_only: self.seen.asked_read_only };
+        }
+        error
     }
 
-    fn depth(&self) -> usize {
+    pub(super) fn depth(&self) -> usize {
         Manager::get_transaction_depth(&self.raw)
     }
 

@@ -3,7 +3,7 @@
 use crate::Error;
 use crate::driver::Fault;
 use crate::drivers::orm::{Failure, Verdict};
-use crate::drivers::postgres_rules;
+use crate::drivers::postgres_rules::{Cached, ServerError};
 use sqlx_postgres::{PgDatabaseError, PgSeverity};
 use std::{fmt, io};
 
@@ -13,50 +13,64 @@ use std::{fmt, io};
 pub struct SqlxError(pub(super) Failure<sqlx_core::Error>);
 
 impl SqlxError {
-    pub(super) fn at_login(error: sqlx_core::Error) -> Self {
-        let is_rejection = match from_server(&error) {
-            Some(error) => postgres_rules::rejects_login(error.code()),
-            None => matches!(error, sqlx_core::Error::Configuration(_) | sqlx_core::Error::Tls(_)),
+    /// Without a Unix socket, the only files that a login opens are certificates and keys.
+    pub(super) fn at_login(error: sqlx_core::Error, uses_socket: bool) -> Self {
+        use io::ErrorKind::{IsADirectory, NotFound};
+        use sqlx_core::Error::{Configuration, Io, Tls};
+        let error = match error {
+            Io(cause) if !uses_socket && matches!(cause.kind(), NotFound | IsADirectory) => {
+                Configuration(
+                    format!("cannot read `sslrootcert`, `sslcert` or `sslkey`: {cause}").into(),
+                )
+            }
+            error => error,
+        };
+        let is_rejection = match (from_server(&error), &error) {
+            (Some(error), _) => error.rejects_login(),
+            // rustls reports a certificate that it refuses this way.
+            (None, Io(cause)) => cause.kind() == io::ErrorKind::InvalidData,
+            (None, error) => matches!(error, Configuration(_) | Tls(_)),
         };
         let mut error = Self::from(error);
         error.0.verdict = Verdict::Known(if is_rejection { Fault::Rejected } else { Fault::Other });
         error
     }
+
+    pub(super) fn is_stale_statement(&self) -> bool {
+        self.0.verdict == Verdict::Stale
+    }
 }
 
-fn from_server(error: &sqlx_core::Error) -> Option<&PgDatabaseError> {
-    error.as_database_error()?.try_downcast_ref()
+fn from_server(error: &sqlx_core::Error) -> Option<ServerError> {
+    let error: &PgDatabaseError = error.as_database_error()?.try_downcast_ref()?;
+    Some(ServerError {
+        sqlstate: error.code().to_owned(),
+        message: error.message().to_owned(),
+        is_fatal: matches!(error.severity(), PgSeverity::Fatal | PgSeverity::Panic),
+        routine: error.routine().map(str::to_owned),
+        context: error.r#where().map(str::to_owned),
+    })
 }
 
 /// Whether the server refused a statement and stays connected.
 pub(super) fn is_refusal(error: &sqlx_core::Error) -> bool {
-    from_server(error).is_some_and(|error| !is_fatal(error))
-}
-
-fn is_fatal(error: &PgDatabaseError) -> bool {
-    matches!(error.severity(), PgSeverity::Fatal | PgSeverity::Panic)
+    from_server(error).is_some_and(|error| !error.is_fatal)
 }
 
 impl From<sqlx_core::Error> for SqlxError {
     fn from(error: sqlx_core::Error) -> Self {
         use sqlx_core::Error::{BeginFailed, InvalidSavePointStatement, Io, Protocol, Tls};
-        let server = from_server(&error);
-        let verdict = match (server, &error) {
-            // sqlx has forgotten the statement, so another attempt prepares it afresh.
-            (Some(error), _) if postgres_rules::is_stale_plan(error.code(), error.routine()) => {
-                Verdict::Known(Fault::Conflict)
-            }
-            (Some(error), _) => {
-                Verdict::Server { is_fatal: is_fatal(error), asked_read_only: false }
-            }
-            (None, Io(_) | Tls(_)) => Verdict::Known(Fault::Disconnected),
-            (None, Protocol(_) | BeginFailed | InvalidSavePointStatement) => {
-                Verdict::Known(Fault::Other)
-            }
-            (None, _) => Verdict::Known(Fault::Harmless),
+        let fault = match &error {
+            Io(_) | Tls(_) => Fault::Disconnected,
+            Protocol(_) | BeginFailed | InvalidSavePointStatement => Fault::Other,
+            _ => Fault::Harmless,
         };
-        let sqlstate = server.map(|error| error.code().to_owned());
-        Self(Failure::new(error, sqlstate, verdict))
+        let server = from_server(&error);
+        let mut failure = Failure::new(error, server, fault);
+        if failure.is_explained_by(Cached::UNSEEN) {
+            failure.verdict = Verdict::Stale;
+        }
+        Self(failure)
     }
 }
 

@@ -1,7 +1,7 @@
 //! sqlx's `Executor`, the same on a pool and on a handle.
 
 use super::Sqlx;
-use super::statement::{Item, Request};
+use super::statement::{Item, Request, fetch_all, fetch_optional};
 use crate::driver::{BoxFuture, Effect};
 use crate::{Conn, Pool};
 use futures::stream::BoxStream;
@@ -42,7 +42,7 @@ macro_rules! executor {
                 'c: 'e,
                 E: 'q + Execute<'q, Postgres>,
             {
-                Request::new(query, |effect| self.operation(effect)).send(|raw, query| raw.fetch_all(query))
+                Request::new(query, |effect| self.operation(effect)).send(|raw, query| Box::pin(fetch_all(raw, query)))
             }
 
             fn fetch_optional<'e, 'q: 'e, E>(self, query: E) -> BoxFuture<'e, Result<Option<PgRow>, Error>>
@@ -50,7 +50,7 @@ macro_rules! executor {
                 'c: 'e,
                 E: 'q + Execute<'q, Postgres>,
             {
-                Request::new(query, |effect| self.operation(effect)).send(|raw, query| raw.fetch_optional(query))
+                Request::new(query, |effect| self.operation(effect)).send(|raw, query| Box::pin(fetch_optional(raw, query)))
             }
 
             fn prepare_with<'e>(self, sql: SqlStr, parameters: &'e [PgTypeInfo]) -> BoxFuture<'e, Result<PgStatement, Error>>

@@ -9,28 +9,33 @@ mod connection;
 mod error;
 mod executor;
 mod statement;
+mod url;
 
 pub use connection::SqlxConnection;
 pub use error::{SqlxError, pool_error};
 pub use {sqlx_core, sqlx_postgres};
 
-use super::postgres_rules;
+use super::buffers;
+use super::orm::Failure;
+use super::postgres_rules::{self, UNCONFIRMED};
+use super::side_connection::SideConnection;
 use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
 use crate::{Driver, Error, ErrorKind};
-use sqlx_core::Url;
 use sqlx_core::connection::{ConnectOptions, Connection};
 use sqlx_core::executor::Executor;
 use sqlx_core::query_scalar::query_scalar;
 use sqlx_core::sql_str::AssertSqlSafe;
-use sqlx_postgres::PgConnectOptions;
+use sqlx_postgres::{PgConnectOptions, PgConnection};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 /// The sqlx driver for PostgreSQL.
 #[derive(Clone)]
 pub struct Sqlx {
     options: Arc<PgConnectOptions>,
+    side: Arc<SideConnection<PgConnection>>,
     transaction_pooling: bool,
     /// Whether any connection has been writable. A pool for a replica must not retire itself.
     is_writer: Arc<AtomicBool>,
@@ -38,25 +43,22 @@ pub struct Sqlx {
 
 impl Sqlx {
     /// Reads a `postgres://` or `postgresql://` URL as sqlx does. TLS needs one of sqlx's own
-    /// `tls-` features.
+    /// `tls-` features. `pgbouncer=true` turns [`transaction_pooling`](Self::transaction_pooling) on.
     ///
     /// # Errors
     ///
     /// [`ErrorKind::Config`], with the cause and without the password.
     pub fn from_url(url: &str) -> Result<Self, Error> {
-        let invalid = |cause: &dyn fmt::Display| {
+        let (options, is_behind_pooler) = url::parse(url).map_err(|cause| {
             Error::new(ErrorKind::Config, format!("the PostgreSQL URL is not valid: {cause}"))
-        };
-        let url = Url::parse(url).map_err(|cause| invalid(&cause))?;
-        if !matches!(url.scheme(), "postgres" | "postgresql") {
-            return Err(invalid(&"it must begin with postgres:// or postgresql://"));
-        }
-        PgConnectOptions::from_url(&url).map(Self::from_config).map_err(|cause| invalid(&cause))
+        })?;
+        Ok(Self::from_config(options).transaction_pooling(is_behind_pooler))
     }
 
     /// Takes settings that were built in code.
     pub fn from_config(options: PgConnectOptions) -> Self {
-        Self { options: Arc::new(options), transaction_pooling: false, is_writer: Arc::default() }
+        let (side, is_writer) = Default::default();
+        Self { options: Arc::new(options), side, transaction_pooling: false, is_writer }
     }
 
     /// Works through a proxy that gives each transaction any backend, as PgBouncer can.
@@ -88,10 +90,14 @@ impl Driver for Sqlx {
     type Error = SqlxError;
 
     async fn connect(&self) -> Result<SqlxConnection, SqlxError> {
-        let raw = self.options.connect().await.map_err(SqlxError::at_login)?;
-        let mut connection = SqlxConnection::open(raw, self).await?;
-        self.is_writer.fetch_or(connection.is_writable().await?, Ordering::Relaxed);
-        Ok(connection)
+        let opening = async {
+            let mut connection = SqlxConnection::open(self.options.connect().await?, self).await?;
+            self.is_writer.fetch_or(connection.is_writable().await?, Ordering::Relaxed);
+            Ok(connection)
+        };
+        let uses_socket =
+            self.options.get_socket().is_some() || self.options.get_host().starts_with('/');
+        opening.await.map_err(|error| SqlxError::at_login(error, uses_socket))
     }
 
     async fn ping(&self, connection: &mut SqlxConnection) -> Result<(), SqlxError> {
@@ -112,13 +118,34 @@ impl Driver for Sqlx {
         !(self.transaction_pooling && usage.is_plain())
     }
 
+    fn on_return(&self, connection: &mut SqlxConnection) -> Option<Duration> {
+        // That frees what was sent. What was received stays, behind the small part that is left of it.
+        connection.shrink_buffers();
+        buffers::life_left(connection.rows.largest)
+    }
+
+    fn review(
+        &self,
+        connection: &mut SqlxConnection,
+        error: Option<&SqlxError>,
+        was_cancelled: bool,
+    ) -> Option<SqlxError> {
+        if error.is_some_and(SqlxError::is_stale_statement) {
+            connection.seen.note_stale();
+        }
+        let may_have_committed = connection.seen.take_may_commit() && connection.depth() == 0;
+        let has_succeeded = error.is_none_or(|error| self.classify(error) == Fault::Harmless);
+        let is_in_doubt = was_cancelled && may_have_committed && has_succeeded;
+        is_in_doubt.then(|| SqlxError(Failure::in_doubt(UNCONFIRMED)))
+    }
+
     async fn close(&self, connection: SqlxConnection) {
         // If the goodbye fails, the socket is closed all the same.
         drop(connection.into_inner().close().await);
     }
 
     fn remote(&self, connection: &SqlxConnection) -> Option<Arc<dyn Remote>> {
-        Some(connection.backend.as_ref()?.remote(self.options.clone()))
+        Some(connection.backend.as_ref()?.remote(self))
     }
 
     fn classify(&self, error: &SqlxError) -> Fault {
@@ -126,14 +153,13 @@ impl Driver for Sqlx {
     }
 
     fn sqlstate(&self, error: &SqlxError) -> Option<String> {
-        error.0.sqlstate.clone()
+        error.0.sqlstate().map(str::to_owned)
     }
 }
 
 impl Transactional for Sqlx {
     async fn step(&self, connection: &mut SqlxConnection, step: Step) -> Result<(), SqlxError> {
-        let result = connection.step(step).await;
-        result.map_err(|error| connection.explain(error))
+        connection.step(step).await
     }
 }
 

@@ -1,7 +1,9 @@
 //! A query that owns its data, so that the pool can finish it when its caller does not.
 
-use super::Sqlx;
+use super::{Sqlx, SqlxConnection, SqlxError};
 use crate::driver::{BoxFuture, Effect, Operation};
+use crate::drivers::orm::Verdict;
+use crate::drivers::postgres_rules::{Cached, SecondTry};
 use crate::drivers::sql::{Dialect, Reading, inspect};
 use futures::channel::mpsc;
 use futures::stream::{self, BoxStream};
@@ -10,7 +12,9 @@ use sqlx_core::error::BoxDynError;
 use sqlx_core::executor::{Execute, Executor};
 use sqlx_core::sql_str::SqlStr;
 use sqlx_core::{Either, Error};
-use sqlx_postgres::{PgArguments, PgConnection, PgQueryResult, PgRow, PgStatement, Postgres};
+use sqlx_postgres::{PgArguments, PgQueryResult, PgRow, PgStatement, Postgres};
+use std::fmt::{self, Write};
+use std::sync::Arc;
 use std::task::Poll;
 
 /// How many rows a stream reads ahead of its caller, unless a sibling needs the connection.
@@ -23,6 +27,34 @@ pub(super) struct OwnedQuery {
     statement: Option<PgStatement>,
     arguments: Result<Option<PgArguments>, BoxDynError>,
     persistent: bool,
+}
+
+impl OwnedQuery {
+    /// `None` if it has no parameters to bind, and so is sent as text and uses no cache.
+    fn spare(&self) -> Option<Self> {
+        Some(Self {
+            arguments: Ok(Some(self.arguments.as_ref().ok()?.clone()?)),
+            sql: self.sql.clone(),
+            statement: self.statement.clone(),
+            persistent: self.persistent,
+        })
+    }
+
+    /// Whether sqlx has had to look up a parameter's type. Only `Debug` shows the types, and it
+    /// shows them before the values.
+    fn binds_named_type(&self) -> bool {
+        struct UpToValues(String);
+
+        impl Write for UpToValues {
+            fn write_str(&mut self, text: &str) -> fmt::Result {
+                if text == "buffer" { Err(fmt::Error) } else { self.0.write_str(text) }
+            }
+        }
+
+        let mut shown = UpToValues(String::new());
+        let _ = write!(shown, "{:?}", self.arguments);
+        shown.0.contains("Declare")
+    }
 }
 
 impl Execute<'_, Postgres> for OwnedQuery {
@@ -55,33 +87,46 @@ impl Request {
         mut query: impl Execute<'q, Postgres>,
         start: impl FnOnce(Effect) -> Operation<Sqlx>,
     ) -> Self {
-        let query = OwnedQuery {
+        let mut query = OwnedQuery {
             statement: query.statement().cloned(),
             arguments: query.take_arguments(),
             persistent: query.persistent(),
             sql: query.sql(),
         };
         let reading = inspect(query.sql.as_str(), Dialect::Postgres);
+        query.persistent &= !reading.must_not_cache;
         Self { operation: start(reading.effect), query, reading }
     }
 
     pub(super) fn send<T, F>(self, step: F) -> BoxFuture<'static, Result<T, Error>>
     where
         T: Send + 'static,
-        F: for<'c> FnOnce(&'c mut PgConnection, OwnedQuery) -> BoxFuture<'c, Result<T, Error>>
+        F: for<'c> FnOnce(&'c mut SqlxConnection, OwnedQuery) -> BoxFuture<'c, Result<T, Error>>
+            + Clone
             + Send
             + 'static,
     {
-        let Self { mut operation, query, reading } = self;
+        let Self { mut operation, mut query, reading } = self;
         Box::pin(async move {
-            let sent = operation.send(move |connection| {
-                Box::pin(async move {
-                    connection.seen.note(reading);
-                    let result = step(connection, query).await;
-                    result.map_err(|error| connection.explain(error))
-                })
-            });
-            Ok(sent.await?)
+            let mut second_try = SecondTry::default();
+            loop {
+                let spare = query.spare().map(Arc::new);
+                let (kept, step) = (spare.clone(), step.clone());
+                let sent = operation
+                    .send(move |raw| Box::pin(attempt(raw, query, kept, reading, step)))
+                    .await;
+                let may_repeat = |error: &crate::Error| {
+                    !operation.in_transaction()
+                        && error.driver_error().is_some_and(SqlxError::is_stale_statement)
+                };
+                let Some(next) = spare.filter(|_| sent.is_err()).and_then(|it| it.spare()) else {
+                    return Ok(sent?);
+                };
+                match second_try.settle(sent, may_repeat) {
+                    Some(result) => return Ok(result?),
+                    None => query = next,
+                }
+            }
         })
     }
 
@@ -90,7 +135,7 @@ impl Request {
     /// meanwhile, the pool runs the step to its end, and the rest of the rows queue here.
     pub(super) fn stream<'a>(self) -> BoxStream<'a, Result<Item, Error>> {
         let (sender, mut queue) = mpsc::unbounded();
-        let step = self.send(|connection, query| Box::pin(relay(connection, query, sender)));
+        let step = self.send(|raw, query| Box::pin(relay(raw, query, sender)));
         let (mut step, mut failure) = (Some(step), None);
         Box::pin(stream::poll_fn(move |cx| {
             loop {
@@ -112,13 +157,59 @@ impl Request {
     }
 }
 
+/// `spare` is a copy of the query, by which to tell whether a failure is a stale cache's.
+async fn attempt<T>(
+    connection: &mut SqlxConnection,
+    query: OwnedQuery,
+    spare: Option<Arc<OwnedQuery>>,
+    reading: Reading,
+    step: impl for<'c> FnOnce(&'c mut SqlxConnection, OwnedQuery) -> BoxFuture<'c, Result<T, Error>>,
+) -> Result<T, SqlxError> {
+    connection.empty_outdated_caches().await?;
+    connection.seen.note(reading);
+    connection.rows.any = false;
+    match (step(connection, query).await.map_err(|error| connection.explain(error)), spare) {
+        (Ok(value), Some(query)) => {
+            connection.excused.remove(query.sql.as_str());
+            Ok(value)
+        }
+        (Err(mut error), Some(query)) if !connection.rows.any => {
+            let cached = Cached { statement: query.persistent, types: query.binds_named_type() };
+            if error.0.is_explained_by(cached) && connection.excused.add(query.sql.as_str()) {
+                error.0.verdict = Verdict::Stale;
+            }
+            Err(error)
+        }
+        (result, _) => result,
+    }
+}
+
+pub(super) async fn fetch_all(
+    connection: &mut SqlxConnection,
+    query: OwnedQuery,
+) -> Result<Vec<PgRow>, Error> {
+    let rows = connection.raw.fetch_all(query).await?;
+    rows.iter().for_each(|row| connection.rows.note(row));
+    Ok(rows)
+}
+
+pub(super) async fn fetch_optional(
+    connection: &mut SqlxConnection,
+    query: OwnedQuery,
+) -> Result<Option<PgRow>, Error> {
+    Ok(connection.raw.fetch_optional(query).await?.inspect(|row| connection.rows.note(row)))
+}
+
 async fn relay(
-    connection: &mut PgConnection,
+    connection: &mut SqlxConnection,
     query: OwnedQuery,
     queue: mpsc::UnboundedSender<Item>,
 ) -> Result<(), Error> {
-    let (mut items, mut count) = (connection.fetch_many(query), 0);
+    let (mut items, mut count) = (connection.raw.fetch_many(query), 0);
     while let Some(item) = items.try_next().await? {
+        if let Either::Right(row) = &item {
+            connection.rows.note(row);
+        }
         // If the stream is gone, the rest must still be read off the socket.
         drop(queue.unbounded_send(item));
         count += 1;

@@ -15,13 +15,13 @@ const REQUEST_CAPACITY: usize = 512;
 
 /// Cancels whatever one session is running.
 #[derive(Clone)]
-pub(crate) struct Canceller {
+pub(crate) struct CancelRequest {
     route: Arc<Route>,
     encryption: Encryption,
     token: CancelToken,
 }
 
-impl Canceller {
+impl CancelRequest {
     pub(super) fn new(route: Arc<Route>, encrypted: bool, token: CancelToken) -> Self {
         let encryption = if encrypted { Encryption::Required } else { Encryption::Off };
         Self { route, encryption, token }
@@ -32,7 +32,7 @@ impl Canceller {
     ///
     /// It has no deadline. If it fails or is dropped, the request may still land
     /// on a later statement, so the session must not be used again.
-    pub(crate) async fn cancel(&self) -> io::Result<()> {
+    pub(crate) async fn send(&self) -> io::Result<()> {
         let request = self.request().await?;
         let opening = self.route.open(self.encryption);
         let (mut stream, _) = opening.await.map_err(io::Error::other)?;

@@ -23,18 +23,42 @@ const SUPPORTED: &[&str] = &[
     "load_balance_hosts",
     "options",
     "password",
+    "pgbouncer",
     "port",
+    "schema",
+    "ssl",
     "sslcert",
     "sslkey",
     "sslmode",
     "sslnegotiation",
     "sslrootcert",
+    "supa",
     "target_session_attrs",
     "tcp_user_timeout",
     "user",
 ];
 
-pub(super) fn read(text: &str) -> Result<(Config, TlsParameters), String> {
+/// Parameters of Prisma, pgx and JDBC, and the setting that does the same here.
+const ELSEWHERE: &[(&str, &str)] = &[
+    ("connection_limit", "`max_size` on `Pool::builder`"),
+    ("currentSchema", "`schema`"),
+    ("max_connection_lifetime", "`max_lifetime` on `Pool::builder`"),
+    ("max_idle_connection_lifetime", "`idle_timeout` on `Pool::builder`"),
+    ("pool_max_conn_idle_time", "`idle_timeout` on `Pool::builder`"),
+    ("pool_max_conn_lifetime", "`max_lifetime` on `Pool::builder`"),
+    ("pool_max_conns", "`max_size` on `Pool::builder`"),
+    ("pool_min_conns", "`min_idle` on `Pool::builder`"),
+    ("pool_timeout", "`checkout_timeout` on `Pool::builder`"),
+    ("search_path", "`options=-c search_path=..`"),
+    ("socket_timeout", "`statement_timeout` on `Pool::builder`"),
+    ("sslaccept", "`sslmode`"),
+    ("statement_cache_size", "`statement_cache` on the driver"),
+];
+
+/// The last part says that a proxy pools by transaction.
+type Reading = (Config, TlsParameters, bool);
+
+pub(super) fn read(text: &str) -> Result<Reading, String> {
     let text = text.trim();
     // Most likely an unset variable, which should not mean "the local server".
     if text.is_empty() {
@@ -45,7 +69,7 @@ pub(super) fn read(text: &str) -> Result<(Config, TlsParameters), String> {
     })
 }
 
-fn interpret(parameters: Vec<Parameter>) -> Result<(Config, TlsParameters), String> {
+fn interpret(parameters: Vec<Parameter>) -> Result<Reading, String> {
     // As in libpq, the last mention of a key wins, and an empty value unsets it.
     let mut values = BTreeMap::new();
     for parameter in parameters {
@@ -53,8 +77,8 @@ fn interpret(parameters: Vec<Parameter>) -> Result<(Config, TlsParameters), Stri
     }
     values.retain(|_, value| !value.is_empty());
 
-    let mut tls = TlsParameters::default();
-    let mut password = None;
+    let mut tls = TlsParameters { reads_default_root: true, ..TlsParameters::default() };
+    let (mut password, mut schema, mut is_behind_pooler) = (None, None, false);
     let mut for_config = String::new();
     for (key, value) in values {
         if value.contains(&0) {
@@ -66,6 +90,14 @@ fn interpret(parameters: Vec<Parameter>) -> Result<(Config, TlsParameters), Stri
         }
         let value = String::from_utf8(value).map_err(|_| format!("`{key}` is not UTF-8"))?;
         match key {
+            "pgbouncer" => is_behind_pooler = flag(key, &value)?,
+            "schema" => schema = Some(value),
+            // Supabase's tag for where the string was copied from.
+            "supa" => {}
+            // libpq takes it from JDBC. `sslmode` sorts after it, and so has the last word.
+            "ssl" => {
+                tls.mode = Some(if flag(key, &value)? { Mode::Require } else { Mode::Disable })
+            }
             "sslmode" => tls.mode = Some(Mode::parse(&value)?),
             "sslrootcert" => tls.root_cert = Some(value),
             "sslcert" => tls.cert = Some(value),
@@ -84,7 +116,36 @@ fn interpret(parameters: Vec<Parameter>) -> Result<(Config, TlsParameters), Stri
     if let Some(password) = password {
         config.password(password);
     }
-    Ok((config, tls))
+    match schema {
+        // It is the default, and Prisma writes it into every URL.
+        Some(schema) if is_behind_pooler && schema == "public" => {}
+        Some(_) if is_behind_pooler => return Err(SCHEMA_BEHIND_POOLER.into()),
+        Some(schema) => {
+            let options = config.get_options().unwrap_or_default();
+            let options = format!("{options} -c search_path={}", as_option(&schema));
+            config.options(options.trim_start());
+        }
+        None => {}
+    }
+    Ok((config, tls, is_behind_pooler))
+}
+
+const SCHEMA_BEHIND_POOLER: &str = "`schema` cannot be kept behind a transaction pooler. \
+    Use `ALTER ROLE .. SET search_path` on the server";
+
+fn flag(key: &str, value: &str) -> Result<bool, String> {
+    match value.to_ascii_lowercase().as_str() {
+        "true" | "1" => Ok(true),
+        "false" | "0" => Ok(false),
+        _ => Err(format!("`{key}` must be true or false")),
+    }
+}
+
+/// Quotes a name, and then escapes it for `options`, which the server splits at spaces.
+fn as_option(name: &str) -> String {
+    let quoted = format!("\"{}\"", name.replace('"', "\"\""));
+    let escape = |c: char| (c == '\\' || c.is_ascii_whitespace() || c == '\x0b').then_some('\\');
+    quoted.chars().flat_map(|c| escape(c).into_iter().chain([c])).collect()
 }
 
 fn supported_key(parameter: &Parameter) -> Result<&'static str, String> {
@@ -96,6 +157,9 @@ fn supported_key(parameter: &Parameter) -> Result<&'static str, String> {
     let is_name = key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
     match SUPPORTED.iter().find(|&&supported| supported == key) {
         Some(supported) => Ok(supported),
+        None if let Some((key, setting)) = ELSEWHERE.iter().find(|(other, _)| *other == key) => {
+            Err(format!("`{key}` is not read here: use {setting}"))
+        }
         None if parameter.may_be_password => Err("the parameter after the password is unknown; \
             if it is part of the password, quote the password, or in a URL write `&` as %26"
             .into()),
@@ -135,7 +199,7 @@ mod tests {
 
     #[test]
     fn a_password_may_be_any_bytes() {
-        let (config, _) = read("postgres://u:%FF@h").unwrap();
+        let (config, ..) = read("postgres://u:%FF@h").unwrap();
         assert_eq!(config.get_password(), Some(&[0xFF][..]));
     }
 
@@ -147,6 +211,7 @@ mod tests {
             root_cert: Some("/a".into()),
             cert: Some("b".into()),
             key: Some("c".into()),
+            reads_default_root: true,
         };
         assert_eq!(read(url).unwrap().1, expected);
     }

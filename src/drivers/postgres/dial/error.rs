@@ -7,7 +7,7 @@ use std::{fmt, io};
 use tokio_postgres::error::SqlState;
 
 use super::tls;
-use crate::drivers::postgres_rules;
+use crate::drivers::postgres::error::server_error;
 
 /// In each variant, `server` is a host and port, or a socket's path.
 #[derive(Debug)]
@@ -67,8 +67,8 @@ impl DialError {
 }
 
 fn is_rejection(error: &tokio_postgres::Error) -> bool {
-    if let Some(code) = error.code() {
-        return postgres_rules::rejects_login(code.code());
+    if let Some(error) = server_error(error) {
+        return error.rejects_login();
     }
     error.source().is_some_and(|cause| match cause.downcast_ref() {
         // In TLS 1.3, a client certificate is refused after the handshake.
@@ -82,7 +82,9 @@ impl fmt::Display for DialError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Socket { server, source } => write!(f, "{server}: {source}"),
-            Self::Tls { server, source } => write!(f, "{server}: TLS failed: {source}"),
+            Self::Tls { server, source } => {
+                write!(f, "{server}: TLS failed: {source}{}", tls::hint(source))
+            }
             Self::TlsRefused { server } => {
                 write!(f, "{server}: the server does not offer TLS, which `sslmode` requires")
             }

@@ -1,20 +1,24 @@
 //! Takes one address from a new socket to a checked session.
 
+use std::future::poll_fn;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::{Either, select};
+use futures::FutureExt;
+use futures::future::{Either, join, select};
 use tokio::time::timeout;
 use tokio_postgres::config::{SslMode, SslNegotiation, TargetSessionAttrs};
-use tokio_postgres::error::SqlState;
-use tokio_postgres::{Client, Config, SimpleQueryMessage};
+use tokio_postgres::error::{DbError, SqlState};
+use tokio_postgres::{AsyncMessage, Client, Config, SimpleQueryMessage};
 
 use super::hosts::Host;
 use super::socket::{Address, AlreadyNegotiated, Stream};
+use super::tap::Tap;
 use super::tls::{Encryption, Tls};
-use super::{Canceller, Connection, DialError, Dialled};
+use super::{CancelRequest, Connection, DialError, Dialled, Heard};
+use crate::drivers::postgres_rules::{LOGIN_SETTINGS, reset_sql};
 
 /// All that it takes to open a stream to one address, now or later for a cancel.
 pub(super) struct Route {
@@ -56,6 +60,9 @@ impl Route {
             Err(DialError::TlsRefused { .. }) => return Err(failure),
             Err(second) => Err(second),
         };
+        if second.is_ok() && matches!(failure, DialError::Tls { .. }) {
+            route.tls.warn_of_plain_text(&failure);
+        }
         second.map_err(|second| DialError::Several(vec![failure, second]))
     }
 
@@ -101,10 +108,14 @@ impl Route {
         let mut config = login.clone();
         config.ssl_negotiation(SslNegotiation::Direct);
         config.ssl_mode(if encrypted { SslMode::Require } else { SslMode::Disable });
+        let heard = Arc::<Heard>::default();
+        let stream = Stream::new(Tap::new(stream, heard.clone()));
         let connecting = config.connect_raw(stream, AlreadyNegotiated);
         let (client, mut connection) = connecting.await.map_err(failed)?;
 
-        let writable = is_writable(&client, &mut connection).await.map_err(failed)?;
+        let mut notices = Vec::new();
+        let (writable, reset_sql) =
+            alongside(&mut connection, &mut notices, inspect(&client)).await.map_err(failed)?;
         let suits = match config.get_target_session_attrs() {
             TargetSessionAttrs::ReadWrite => writable,
             TargetSessionAttrs::ReadOnly => !writable,
@@ -117,28 +128,50 @@ impl Route {
             let _ = connection.await;
             return Err(DialError::Unsuitable { server: server(), writable });
         }
-        Ok(Dialled {
-            canceller: Canceller::new(Arc::clone(self), encrypted, client.cancel_token()),
-            client,
-            connection,
-            writable,
-        })
+        let cancel = CancelRequest::new(Arc::clone(self), encrypted, client.cancel_token());
+        Ok(Dialled { client, connection, cancel, heard, reset_sql, notices, writable })
     }
 }
 
-async fn is_writable(
-    client: &Client,
-    connection: &mut Connection,
-) -> Result<bool, tokio_postgres::Error> {
-    let query = pin!(client.simple_query("SHOW transaction_read_only"));
-    let messages = match select(query, connection).await {
-        Either::Left((messages, _)) => messages?,
-        Either::Right((ended, query)) => {
-            ended?;
-            query.await?
-        }
+/// Whether a new session is writable, and the SQL that resets it.
+async fn inspect(client: &Client) -> Result<(bool, String), tokio_postgres::Error> {
+    let queries = ["SHOW transaction_read_only", LOGIN_SETTINGS];
+    let [read_only, settings] = queries.map(|sql| client.simple_query(sql));
+    let (read_only, settings) = join(read_only, settings).await;
+    let writable = first_column(&read_only?).any(|value| value == "off");
+    let settings = match settings {
+        // A server that only speaks the protocol may lack the catalog.
+        Err(error) if error.as_db_error().is_some() => Vec::new(),
+        settings => settings?,
     };
-    Ok(messages.iter().any(|message| {
-        matches!(message, SimpleQueryMessage::Row(row) if matches!(row.try_get(0), Ok(Some("off"))))
-    }))
+    Ok((writable, reset_sql(first_column(&settings))))
+}
+
+fn first_column(answer: &[SimpleQueryMessage]) -> impl Iterator<Item = &str> {
+    answer.iter().filter_map(|message| match message {
+        SimpleQueryMessage::Row(row) => row.try_get(0).ok()?,
+        _ => None,
+    })
+}
+
+/// Runs a client's requests before its connection has a task of its own.
+async fn alongside<T>(
+    connection: &mut Connection,
+    notices: &mut Vec<DbError>,
+    requests: impl Future<Output = Result<T, tokio_postgres::Error>>,
+) -> Result<T, tokio_postgres::Error> {
+    let io = async {
+        while let Some(message) = poll_fn(|cx| connection.poll_message(cx)).await {
+            if let AsyncMessage::Notice(notice) = message? {
+                notices.push(notice);
+            }
+        }
+        Ok(())
+    };
+    match select(pin!(requests), pin!(io)).await {
+        Either::Left((answer, _)) => answer,
+        Either::Right((Ok(()), requests)) => requests.await,
+        // The server's words, if they have come, say more than "connection closed".
+        Either::Right((Err(ended), requests)) => requests.now_or_never().unwrap_or(Err(ended)),
+    }
 }

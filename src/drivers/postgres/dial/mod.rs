@@ -7,9 +7,11 @@ mod cancel;
 mod conninfo;
 mod error;
 mod handshake;
+mod heard;
 mod hosts;
 mod socket;
 mod syntax;
+mod tap;
 mod tls;
 
 use std::fmt;
@@ -17,11 +19,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::timeout;
+use tokio_postgres::error::DbError;
 use tokio_postgres::{Client, Config};
 
-pub(crate) use self::cancel::Canceller;
+pub(crate) use self::cancel::CancelRequest;
 pub(crate) use self::error::DialError;
 use self::handshake::Route;
+pub(crate) use self::heard::{Heard, Status};
 use self::hosts::{Host, Hosts};
 use self::socket::Stream;
 use self::tls::{Tls, TlsParameters};
@@ -38,6 +42,8 @@ pub(crate) struct Target {
     config: Arc<Config>,
     hosts: Arc<Hosts>,
     tls: Tls,
+    /// The connection string says that a proxy pools by transaction.
+    pub(crate) is_behind_pooler: bool,
 }
 
 /// Credentials that replace the connection string's.
@@ -50,7 +56,11 @@ pub(crate) struct Login {
 pub(crate) struct Dialled {
     pub(crate) client: Client,
     pub(crate) connection: Connection,
-    pub(crate) canceller: Canceller,
+    pub(crate) cancel: CancelRequest,
+    pub(crate) heard: Arc<Heard>,
+    pub(crate) reset_sql: String,
+    /// Those that came with the login.
+    pub(crate) notices: Vec<DbError>,
     /// Whether `transaction_read_only` was off.
     pub(crate) writable: bool,
 }
@@ -60,8 +70,8 @@ impl Target {
     ///
     /// An error never repeats any part of the password.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let (config, tls) = conninfo::read(text)?;
-        Self::new(config, &tls)
+        let (config, tls, is_behind_pooler) = conninfo::read(text)?;
+        Ok(Self { is_behind_pooler, ..Self::new(config, &tls)? })
     }
 
     /// A `Config` cannot name a CA, so its TLS encrypts without verifying.
@@ -75,6 +85,7 @@ impl Target {
             hosts: Arc::new(Hosts::of(&config)?),
             tls: Tls::new(tls, config.get_ssl_negotiation())?,
             config: Arc::new(config),
+            is_behind_pooler: false,
         })
     }
 

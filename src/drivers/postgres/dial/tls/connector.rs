@@ -4,10 +4,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustls::ClientConfig;
 use rustls::client::Resumption;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, Error, InconsistentKeys};
 use tokio_postgres::tls::{ChannelBinding, MakeTlsConnect, TlsConnect, TlsStream};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
@@ -24,11 +26,11 @@ impl Connector {
         #[allow(deprecated, reason = "it lacks post-quantum key exchange, but builds anywhere")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let verifier = Verifier {
-            roots: roots(mode, given.root_cert.as_deref())?,
+            roots: roots(mode, given)?,
             checks_name: mode == Mode::VerifyFull,
             algorithms: provider.signature_verification_algorithms,
         };
-        let builder = ClientConfig::builder_with_provider(provider)
+        let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()
             .map_err(|error| format!("cannot set up TLS: {error}"))?
             .dangerous()
@@ -36,9 +38,10 @@ impl Connector {
 
         let mut config = match (&given.cert, &given.key) {
             (None, None) => builder.with_no_client_auth(),
-            (Some(cert), Some(key)) => builder
-                .with_client_auth_cert(read_certificates("sslcert", cert.as_ref())?, read_key(key)?)
-                .map_err(|error| format!("cannot use `sslcert` with `sslkey`: {error}"))?,
+            (Some(cert), Some(key)) => {
+                let identity = identity(cert, key, &provider)?;
+                builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity)))
+            }
             _ => return Err("`sslcert` and `sslkey` must be given together".into()),
         };
         // Direct negotiation depends on it.
@@ -62,14 +65,28 @@ impl Transport for <MakeRustlsConnect as MakeTlsConnect<Stream>>::Stream {
     }
 }
 
+fn identity(cert: &str, key: &str, provider: &CryptoProvider) -> Result<CertifiedKey, String> {
+    let unusable = |error| format!("cannot use `sslcert` with `sslkey`: {error}");
+    let key = provider.key_provider.load_private_key(read_key(key)?).map_err(unusable)?;
+    let identity = CertifiedKey::new(read_certificates("sslcert", cert.as_ref())?, key);
+    match identity.keys_match() {
+        Err(error @ Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => Err(unusable(error)),
+        // rustls cannot read a certificate of version 1, but the server can.
+        _ => Ok(identity),
+    }
+}
+
 /// What the server's certificate must lead to, if anything.
-fn roots(mode: Mode, root_cert: Option<&str>) -> Result<Option<Roots>, String> {
-    let roots = match root_cert {
+fn roots(mode: Mode, given: &TlsParameters) -> Result<Option<Roots>, String> {
+    let default_file = || default_root_file().filter(|_| given.reads_default_root);
+    let roots = match given.root_cert.as_deref() {
         Some(SYSTEM_ROOTS) => system_roots(),
         Some(path) => file_roots(path.as_ref()),
-        None if mode < Mode::VerifyCa => return Ok(None),
-        None => match default_root_file() {
+        // libpq checks here too, and then falls back to plain text, which is no safer.
+        None if mode < Mode::Require => return Ok(None),
+        None => match default_file() {
             Some(path) => file_roots(&path),
+            None if mode == Mode::Require => return Ok(None),
             None if mode == Mode::VerifyFull => system_roots(),
             None => Err("`sslmode=verify-ca` needs `sslrootcert` or ~/.postgresql/root.crt".into()),
         },

@@ -4,7 +4,10 @@
 mod connector;
 #[cfg(feature = "rustls")]
 mod verifier;
+#[cfg(feature = "rustls")]
+mod version_one;
 
+use std::sync::{Arc, Once};
 use std::{fmt, io};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,6 +15,7 @@ use tokio_postgres::config::{Config, SslMode, SslNegotiation};
 
 #[cfg(feature = "rustls")]
 use self::connector::Connector;
+use super::DialError;
 use super::socket::Stream;
 
 /// The protocol's SSLRequest: its length, then the numbers 1234 and 5679.
@@ -52,6 +56,8 @@ pub(super) struct TlsParameters {
     pub(super) root_cert: Option<String>,
     pub(super) cert: Option<String>,
     pub(super) key: Option<String>,
+    /// They came from a connection string, for which libpq also looks in the home directory.
+    pub(super) reads_default_root: bool,
 }
 
 impl TlsParameters {
@@ -88,6 +94,7 @@ pub(super) enum Encryption {
 pub(super) struct Tls {
     mode: Mode,
     direct: bool,
+    warning: Arc<Once>,
     #[cfg(feature = "rustls")]
     connector: Option<Connector>,
 }
@@ -112,6 +119,13 @@ impl Tls {
         }
     }
 
+    /// Says, once for all of a driver's connections, that `prefer` has given TLS up.
+    pub(super) fn warn_of_plain_text(&self, failure: &DialError) {
+        self.warning.call_once_force(|_| {
+            tracing::warn!(target: "scopepool", "connected without encryption, as `sslmode=prefer` allows: {failure}");
+        });
+    }
+
     /// Asks whether the server will speak TLS.
     pub(super) async fn ask(&self, socket: &mut Stream) -> io::Result<bool> {
         if self.direct {
@@ -132,7 +146,7 @@ impl Tls {
 impl Tls {
     fn with_mode(mode: Mode, direct: bool, given: &TlsParameters) -> Result<Self, String> {
         let connector = (mode != Mode::Disable).then(|| Connector::new(mode, given));
-        Ok(Self { mode, direct, connector: connector.transpose()? })
+        Ok(Self { mode, direct, warning: Arc::new(Once::new()), connector: connector.transpose()? })
     }
 
     pub(super) async fn encrypt(&self, socket: Stream, name: &str) -> io::Result<Stream> {
@@ -148,7 +162,7 @@ impl Tls {
         if mode >= Mode::Require || (mode != Mode::Disable && names_files) {
             return Err("TLS is asked for, which needs scopepool's `rustls` feature".into());
         }
-        Ok(Self { mode: Mode::Disable, direct })
+        Ok(Self { mode: Mode::Disable, direct, warning: Arc::new(Once::new()) })
     }
 
     pub(super) async fn encrypt(&self, _: Stream, _: &str) -> io::Result<Stream> {
@@ -176,6 +190,16 @@ pub(super) fn is_rejection(error: &io::Error) -> bool {
 #[cfg(not(feature = "rustls"))]
 pub(super) fn is_rejection(_: &io::Error) -> bool {
     false
+}
+
+/// What an error's own words leave out.
+pub(super) fn hint(error: &io::Error) -> &'static str {
+    // The alert is all that a server sends when it has nothing in common with the client.
+    if error.to_string().contains("HandshakeFailure") {
+        ". The server's key or curve may be one that ring lacks, such as P-521 or Ed448"
+    } else {
+        ""
+    }
 }
 
 impl fmt::Debug for Tls {

@@ -7,7 +7,9 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 use x509_cert::Certificate;
-use x509_cert::der::{Decode, Encode};
+use x509_cert::der::Decode;
+
+use super::version_one::VersionOne;
 
 /// The certificates that are trusted.
 #[derive(Debug)]
@@ -42,12 +44,17 @@ impl ServerCertVerifier for Verifier {
         _ocsp_response: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        let old = VersionOne::of(certificate);
         match &self.roots {
             None => {}
             // A self-signed certificate that is its own root. OpenSSL marks it as
             // a CA, and rustls builds no chain that starts with one.
             Some(roots) if roots.certificates.contains(certificate) => {
                 check_dates(certificate, now)?
+            }
+            Some(roots) if let Some(old) = &old => {
+                check_dates(certificate, now)?;
+                old.check_issuer(&roots.certificates, self.algorithms.all)?;
             }
             Some(roots) => verify_server_cert_signed_by_trust_anchor(
                 &ParsedCertificate::try_from(certificate)?,
@@ -56,6 +63,9 @@ impl ServerCertVerifier for Verifier {
                 now,
                 self.algorithms.all,
             )?,
+        }
+        if self.checks_name && old.is_some() {
+            return Err(VersionOne::refusal("has no subjectAltName for `verify-full` to check"));
         }
         if self.checks_name {
             verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
@@ -69,7 +79,12 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        match VersionOne::of(certificate) {
+            Some(old) => old.check_handshake(message, signature, &self.algorithms),
+            None => {
+                crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+            }
+        }
     }
 
     fn verify_tls13_signature(
@@ -78,19 +93,20 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        if ParsedCertificate::try_from(certificate).is_ok() {
-            return crypto::verify_tls13_signature(
-                message,
-                certificate,
-                signature,
-                &self.algorithms,
-            );
+        match VersionOne::of(certificate) {
+            Some(old) => {
+                let key = old.public_key()?;
+                crypto::verify_tls13_signature_with_raw_key(
+                    message,
+                    &key,
+                    signature,
+                    &self.algorithms,
+                )
+            }
+            None => {
+                crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+            }
         }
-        // rustls cannot read X.509 version 1, which `openssl x509 -req` long made by
-        // default and `sslmode=require` must accept. The key alone is enough here.
-        let key = decode(certificate)?.tbs_certificate.subject_public_key_info;
-        let key = key.to_der().map_err(|_| CertificateError::BadEncoding)?.into();
-        crypto::verify_tls13_signature_with_raw_key(message, &key, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -1,0 +1,32 @@
+//! What is logged on this thread.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use tracing::subscriber::DefaultGuard;
+
+#[derive(Clone, Default)]
+pub struct Events(Arc<Mutex<Vec<u8>>>);
+
+impl Events {
+    pub fn capture() -> (Self, DefaultGuard) {
+        let events = Self::default();
+        let writer = events.clone();
+        let subscriber = tracing_subscriber::fmt().with_writer(move || writer.clone());
+        let subscriber = subscriber.with_max_level(tracing::Level::INFO).finish();
+        (events, tracing::subscriber::set_default(subscriber))
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.0.lock().unwrap()).into_owned()
+    }
+}
+
+impl io::Write for Events {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

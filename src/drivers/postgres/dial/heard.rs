@@ -1,0 +1,154 @@
+//! What the server has said on one connection that tokio-postgres does not pass on.
+
+use crate::drivers::postgres_rules::ServerError;
+use parking_lot::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+
+/// The transaction status of the latest ReadyForQuery.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Status {
+    Idle,
+    InTransaction,
+    Failed,
+}
+
+/// It is written before the client sees the same bytes, so it is never behind a call's result.
+#[derive(Default)]
+pub(crate) struct Heard {
+    status: AtomicU8,
+    has_committed: AtomicBool,
+    is_unconfirmed: AtomicBool,
+    is_ended: AtomicBool,
+    last_error: Mutex<Option<ServerError>>,
+    errors: AtomicUsize,
+    largest_message: AtomicUsize,
+    is_copy_next: AtomicBool,
+    #[cfg(feature = "diesel")]
+    has_lost_statements: AtomicBool,
+    #[cfg(feature = "diesel")]
+    has_met_stale: AtomicBool,
+}
+
+impl Heard {
+    /// Whether [`message`](Self::message) looks at those with this tag.
+    pub(super) fn wants(tag: u8) -> bool {
+        matches!(tag, b'Z' | b'C' | b'E' | b'N')
+    }
+
+    pub(super) fn message(&self, tag: u8, body: &[u8]) {
+        match (tag, body) {
+            (b'Z', &[status]) => self.status.store(status, Release),
+            (b'C', b"COMMIT\0" | b"PREPARE TRANSACTION\0") => {
+                self.has_committed.store(true, Release)
+            }
+            #[cfg(feature = "diesel")]
+            (b'C', b"DEALLOCATE ALL\0" | b"DISCARD ALL\0") => {
+                self.has_lost_statements.store(true, Release);
+            }
+            (b'N', _)
+                if field(body, b'R').is_some_and(|routine| routine == "SyncRepWaitForLSN") =>
+            {
+                self.is_unconfirmed.store(true, Release);
+            }
+            (b'E', _) => self.error(body),
+            _ => {}
+        }
+    }
+
+    fn error(&self, body: &[u8]) {
+        // PgBouncer sends only the severity that a server may translate.
+        let severity = field(body, b'V').or_else(|| field(body, b'S'));
+        let error = ServerError {
+            sqlstate: field(body, b'C').unwrap_or_default(),
+            message: field(body, b'M').unwrap_or_default(),
+            is_fatal: matches!(severity.as_deref(), Some("FATAL" | "PANIC")),
+            routine: field(body, b'R'),
+            context: field(body, b'W'),
+        };
+        #[cfg(feature = "diesel")]
+        if crate::drivers::postgres_rules::Cached::UNSEEN.explains(&error) {
+            self.has_met_stale.store(true, Release);
+        }
+        let is_fatal = error.is_fatal;
+        // A proxy may add an error of its own to the server's.
+        if !self.is_ended() {
+            *self.last_error.lock() = Some(error);
+        }
+        self.errors.fetch_add(1, Release);
+        self.is_ended.fetch_or(is_fatal, Release);
+    }
+
+    pub(super) fn carried(&self, bytes: usize) {
+        if bytes > self.largest_message() {
+            self.largest_message.store(bytes, Relaxed);
+        }
+    }
+
+    pub(crate) fn largest_message(&self) -> usize {
+        self.largest_message.load(Relaxed)
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        match self.status.load(Acquire) {
+            b'T' => Status::InTransaction,
+            b'E' => Status::Failed,
+            _ => Status::Idle,
+        }
+    }
+
+    /// Whether a transaction has committed since [`forget_commits`](Self::forget_commits).
+    pub(crate) fn has_committed(&self) -> bool {
+        self.has_committed.load(Acquire)
+    }
+
+    pub(crate) fn forget_commits(&self) {
+        self.has_committed.store(false, Release);
+    }
+
+    /// Whether a commit has stopped waiting for its synchronous standby since the last call.
+    pub(crate) fn take_unconfirmed(&self) -> bool {
+        self.is_unconfirmed.load(Acquire) && self.is_unconfirmed.swap(false, Acquire)
+    }
+
+    /// Whether the server has said that it is closing the connection.
+    pub(crate) fn is_ended(&self) -> bool {
+        self.is_ended.load(Acquire)
+    }
+
+    pub(crate) fn last_error(&self) -> Option<ServerError> {
+        self.last_error.lock().clone()
+    }
+
+    /// How many errors the server has sent.
+    pub(crate) fn errors(&self) -> usize {
+        self.errors.load(Acquire)
+    }
+
+    /// Says whether the next request that executes anything is the client's `copy_in`.
+    pub(crate) fn set_copy_next(&self, is_next: bool) {
+        self.is_copy_next.store(is_next, Release);
+    }
+
+    pub(super) fn is_copy_next(&self) -> bool {
+        self.is_copy_next.load(Acquire)
+    }
+
+    /// Whether the server has dropped every prepared statement, the client's hidden ones included.
+    #[cfg(feature = "diesel")]
+    pub(crate) fn has_lost_statements(&self) -> bool {
+        self.has_lost_statements.load(Acquire)
+    }
+
+    /// Whether an error has shown a cache to be stale since the last call.
+    #[cfg(feature = "diesel")]
+    pub(crate) fn take_met_stale(&self) -> bool {
+        self.has_met_stale.swap(false, Acquire)
+    }
+}
+
+/// One field of an error or a notice.
+fn field(body: &[u8], kind: u8) -> Option<String> {
+    let value = body.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(&[kind]))?;
+    Some(String::from_utf8_lossy(value).into_owned())
+}

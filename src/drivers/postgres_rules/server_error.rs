@@ -1,0 +1,71 @@
+//! An error from the server or from PgBouncer, and what it means to the pool.
+
+use crate::driver::Fault;
+use std::fmt;
+
+pub(in crate::drivers) const COMMITTED_UNSEEN: &str = "the transaction was ended under lock() or run(), and what ran in it until then may be committed";
+
+/// PgBouncer gives this code to nearly every error of its own, so only its words tell them apart.
+const PROTOCOL_VIOLATION: &str = "08P01";
+const POOLER_REJECTIONS: &[&str] = &[
+    "authentication failed",
+    "no such database",
+    "no such user",
+    "does not exist",
+    "unsupported startup parameter",
+    "SSL required",
+    "login rejected",
+    "bouncer config error",
+];
+
+#[derive(Clone, Debug, Default)]
+pub(in crate::drivers) struct ServerError {
+    pub(in crate::drivers) sqlstate: String,
+    pub(in crate::drivers) message: String,
+    /// The session ends after it.
+    pub(in crate::drivers) is_fatal: bool,
+    /// The server's function that raised it.
+    pub(in crate::drivers) routine: Option<String>,
+    pub(in crate::drivers) context: Option<String>,
+}
+
+impl ServerError {
+    /// `is_writer` says that one of the driver's connections has been writable.
+    pub(in crate::drivers) fn fault(&self, is_writer: bool, asked_read_only: bool) -> Fault {
+        match (self.sqlstate.as_str(), self.message.as_str()) {
+            ("40003" | "08007", _) => Fault::OutcomeUnknown,
+            ("25P03", _) | (PROTOCOL_VIOLATION, "idle transaction timeout") => Fault::IdleTooLong,
+            ("25P04", _) | (PROTOCOL_VIOLATION, "query timeout" | "query_timeout") => {
+                Fault::OverLimit
+            }
+            _ if self.is_fatal => Fault::Disconnected,
+            ("40001" | "40P01", _) => Fault::Conflict,
+            ("25006", _) if asked_read_only => Fault::Other,
+            ("25006", _) if is_writer => Fault::ReadOnly,
+            ("25006", _) => Fault::Standby,
+            ("57P01" | "57P02" | "57P03", _) => Fault::Disconnected,
+            // The server sends it for a malformed value, and stays connected.
+            (PROTOCOL_VIOLATION, _) => Fault::Other,
+            (sqlstate, _) if sqlstate.starts_with("08") => Fault::Disconnected,
+            _ => Fault::Other,
+        }
+    }
+
+    /// Whether, at login, it will come again until somebody changes a setting.
+    pub(in crate::drivers) fn rejects_login(&self) -> bool {
+        if self.sqlstate == PROTOCOL_VIOLATION {
+            return POOLER_REJECTIONS.iter().any(|words| self.message.contains(words));
+        }
+        // Class 28 is about credentials, and 3D000 an unknown database. Class 42 is a missing CONNECT
+        // privilege or an unknown setting in `options`, 22023 a bad value there, and 55P02 a setting
+        // that no session may change.
+        let codes = ["28", "42", "3D000", "22023", "55P02"];
+        codes.iter().any(|prefix| self.sqlstate.starts_with(prefix))
+    }
+}
+
+impl fmt::Display for ServerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", if self.is_fatal { "FATAL" } else { "ERROR" }, self.message)
+    }
+}
