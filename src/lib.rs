@@ -99,6 +99,7 @@ pub use transaction::{Retry, TransactionBuilder};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/transactions.md")]
+#[doc = include_str!("../docs/outcomes.md")]
 struct Manual;
 
 #[cfg(all(doctest, feature = "conformance"))]
