@@ -190,7 +190,10 @@ impl MySqlServer {
             program::command(self.flavor.pick("mariadb", "mysql"), self.flavor.package());
         client
             .args(["--no-defaults", "--batch", "--skip-column-names"])
-            .args(["--default-character-set=utf8mb4", self.flavor.pick("--skip-ssl", "--get-server-public-key")])
+            .args([
+                "--default-character-set=utf8mb4",
+                self.flavor.pick("--skip-ssl", "--get-server-public-key"),
+            ])
             .args(["--host=127.0.0.1", &format!("--port={}", self.port())])
             .args([format!("--user={USER}"), format!("--password={PASSWORD}")])
             .args(["--database", DATABASE, "--execute", sql]);

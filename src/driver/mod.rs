@@ -99,7 +99,8 @@ pub trait Driver: Send + Sync + 'static {
     }
 
     /// What the server said as it closed the connection. The pool reports that in place of a bare
-    /// "connection closed".
+    /// "connection closed". It also asks when it gives a connection up, and a
+    /// [`Fault::OutcomeUnknown`] then says that the open transaction may have been committed.
     fn close_reason(&self, connection: &Self::Connection) -> Option<Self::Error> {
         let _ = connection;
         None

@@ -113,6 +113,11 @@ impl<D: Driver> Turn<D> {
         self.must_finish = false;
         let Trouble { sent, cause, timed_out } = trouble;
         let shared = self.lease.shared.clone();
+        if !matches!(cause, Cause::Driver(..))
+            && let Some(unknown) = self.committed_unseen()
+        {
+            return self.lose(unknown);
+        }
         let too_slow = shared.config.statement_timeout.filter(|_| timed_out);
         let too_slow =
             too_slow.map(|limit| format!("the statement ran past statement_timeout ({limit:?})"));
@@ -180,6 +185,14 @@ impl<D: Driver> Turn<D> {
         };
         link.session.failed |= fault != Fault::Harmless;
         (error, fault)
+    }
+
+    /// The error for a connection that is going with a transaction which may have been committed.
+    pub(super) fn committed_unseen(&self) -> Option<Error> {
+        let shared = &self.lease.shared;
+        let (reason, fault) = shared.close_reason(self.token.as_ref()?)?;
+        let (kind, context) = describe(fault);
+        (fault == Fault::OutcomeUnknown).then(|| shared.driver_error(kind, context, reason))
     }
 
     fn asked_for_read_only(&self) -> bool {

@@ -40,6 +40,7 @@ impl<D: Driver> Turn<D> {
                 Some((reason, _)) => shared.driver_error(kind, words, reason),
                 None => Error::new(kind, words),
             };
+            let error = self.committed_unseen().unwrap_or(error);
             return Err(self.disconnected(error));
         }
         let Some(frame) = &self.frame else { return Ok(self.token.is_none()) };

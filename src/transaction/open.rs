@@ -143,12 +143,10 @@ impl<D: Transactional> OpenFrame<D> {
     /// Fails if some of its work may have been committed behind the pool's back.
     pub(super) async fn roll_back(&self) -> Result<(), Error> {
         let failure = self.frame.failure();
-        // The server itself has rolled back the loser of a conflict.
-        let is_conflict = failure.as_ref().is_some_and(|cause| cause.kind() == ErrorKind::Conflict);
         let mut checked = Ok(());
         if let Some((turn, depth)) = self.conn.loan.lease.abandon(&self.frame) {
             let work = |mut turn: Turn<D>| async move {
-                let checked = if is_conflict { Ok(()) } else { turn.check_uncommitted().await };
+                let checked = turn.check_uncommitted().await;
                 turn.unwind(depth).await;
                 (turn, Ok(checked))
             };

@@ -1,6 +1,6 @@
 //! Nothing that a connection has cached outlives its truth.
 
-use crate::client::{Client, Told};
+use crate::client::Client;
 use crate::{on_each, pool};
 use scopepool::scope;
 use server_tests::postgres::database;
@@ -22,28 +22,23 @@ const RECREATE: &str = "DROP TABLE people; DROP TYPE mood; CREATE TYPE mood AS E
 
 async fn a_result_takes_the_shape_of_its_own_cursor_statement_or_procedure<D: Client>() {
     let database = database();
-    let pool = pool::<D>(&database.url());
-    for (columns, outputs, expected) in [
+    let shapes = [
         ("'1' id, '500' it", "OUT id text, OUT it text", "500"),
         ("'900' it, '2' id", "OUT it text, OUT id text", "900"),
-    ] {
-        database.psql(&format!(
-            "DROP PROCEDURE IF EXISTS p; CREATE PROCEDURE p({outputs}) LANGUAGE sql AS $$ SELECT {columns} $$"
-        ));
-        let found = pool.transaction(|| async {
-            D::batch(
-                &pool,
-                &format!("DECLARE c CURSOR FOR SELECT {columns}; PREPARE q AS SELECT {columns}"),
-            )
-            .await?;
-            let fetched = D::it(&pool, "FETCH 10 FROM c").await?;
-            Ok::<_, Told>([
-                fetched,
-                D::it(&pool, "EXECUTE q").await?,
-                D::it(&pool, "CALL p(NULL, NULL)").await?,
-            ])
-        });
-        assert_eq!(found.await.unwrap(), [expected; 3]);
+    ];
+    for sql in ["FETCH 10 FROM c", "EXECUTE q", "CALL p(NULL, NULL)"] {
+        let pool = pool::<D>(&database.url());
+        for (columns, outputs, expected) in shapes {
+            database.psql(&format!(
+                "DROP PROCEDURE IF EXISTS p; CREATE PROCEDURE p({outputs}) LANGUAGE sql AS $$ SELECT {columns} $$"
+            ));
+            let found = pool.transaction_with().run_once(async {
+                let define =
+                    format!("DECLARE c CURSOR FOR SELECT {columns}; PREPARE q AS SELECT {columns}");
+                D::batch(&pool, &define).await.and(D::it(&pool, sql).await)
+            });
+            assert_eq!(found.await.as_deref(), Ok(expected), "{sql}");
+        }
     }
 }
 

@@ -19,6 +19,9 @@ on_each!(
 );
 on_each!(a_strangers_cancel_of_the_wait_for_a_standby_is_seen: postgres Postgres, diesel Diesel);
 
+on_each!(a_commit_under_run_is_not_retried_whatever_follows: postgres Postgres, diesel Diesel);
+on_each!(a_warning_for_a_dropped_call_fails_no_later_one: postgres Postgres, diesel Diesel);
+
 const INSERT: &str = "INSERT INTO items VALUES (1)";
 const COUNT: &str = "SELECT count(*) FROM items";
 
@@ -137,6 +140,36 @@ async fn a_commit_under_a_lock_is_an_unknown_outcome_however_the_body_ends<D: Cl
         assert_eq!(result.await.unwrap_err().kind, Some(ErrorKind::OutcomeUnknown));
     }
     assert_eq!((database.psql(COUNT).as_str(), runs.into_inner()), ("2", 2));
+}
+
+async fn a_commit_under_run_is_not_retried_whatever_follows<D: Client>() {
+    let database = database();
+    database.psql("CREATE TABLE items (id int)");
+    let pool = pool::<D>(&database.url());
+    for next in [
+        "DO $$ BEGIN RAISE serialization_failure; END $$",
+        "SELECT pg_terminate_backend(pg_backend_pid())",
+    ] {
+        let result = pool.transaction(|| async {
+            D::batch(&pool, INSERT).await?;
+            let raw = pool
+                .run(async |raw| D::run_sql(raw, "COMMIT").await.and(D::run_sql(raw, next).await));
+            Ok::<_, Told>(raw.await?)
+        });
+        assert_eq!(result.await.unwrap_err().kind, Some(ErrorKind::OutcomeUnknown), "{next}");
+    }
+    assert_eq!(database.psql(COUNT), "2");
+}
+
+async fn a_warning_for_a_dropped_call_fails_no_later_one<D: Client>() {
+    let server = without_its_standby();
+    let (url, pool) = (server.url(), pool::<D>(&server.url()));
+    let conn = pool.conn().await.unwrap();
+    tokio::select! {
+        _ = conn.run(async |raw| D::run_sql(raw, INSERT).await) => panic!("no standby has it"),
+        () = until(&url, "EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep')") => {}
+    }
+    conn.run(async |raw| D::run_sql(raw, COUNT).await).await.unwrap();
 }
 
 #[tokio::test]

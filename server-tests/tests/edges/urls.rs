@@ -27,6 +27,9 @@ async fn no_part_of_a_mistyped_url_shows_its_password<D: Client>() {
         "postgres://db/shop?sslpassword=hunter2",
         "postgres://db/shop?pasword=hunter2",
         "postgres://db/shop?password=a&hunter2",
+        "postgres://db/shop?password:hunter2",
+        "postgres://db/shop?sslmode=require?password=hunter2",
+        "postgres://db/shop?user=app;password=hunter2",
         "host=db password=hunter2 colour=red",
     ] {
         let read = D::at(url);

@@ -95,7 +95,14 @@ async fn many_abandoned_statements_need_one_connection_more() {
         _ = join_all((0..20).map(|_| pool.query(LONG_QUERY, ()))) => panic!("they ended by themselves"),
         () = until(&admin, &all_sleep) => {}
     }
+    let sessions = format!(
+        "SELECT id FROM information_schema.processlist WHERE db = '{}' AND user = db ORDER BY id",
+        database.name
+    );
+    let before = database.server.sql(&sessions);
     until(&database.url(), &format!("{SLEEPERS} = 0")).await;
+    // A KILL that found no room would have cost its session.
+    assert_eq!((before.lines().count(), database.server.sql(&sessions)), (20, before.clone()));
 }
 
 #[tokio::test]

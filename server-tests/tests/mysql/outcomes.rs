@@ -139,3 +139,60 @@ async fn cached_statements_follow_a_migration_and_the_sql_mode() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn ddl_that_commits_and_then_fails_to_get_its_lock_is_not_retried() {
+    let (pool, database) = fresh();
+    pool.batch_execute("CREATE TABLE busy (n INT)").await.unwrap();
+    let reader = builder(&database.url()).build().unwrap().conn().await.unwrap();
+    reader.batch_execute("BEGIN; SELECT * FROM busy").await.unwrap();
+    let alter = "ALTER TABLE busy COMMENT 'a'";
+    let times_out = pool.transaction(|| async {
+        pool.batch_execute("INSERT INTO items () VALUES (); SET lock_wait_timeout = 1").await?;
+        pool.run(async |raw| Ok(raw.query_drop(alter).await?)).await
+    });
+    assert_eq!(times_out.await.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+
+    let id = session_id(&pool).await;
+    let is_killed = pool.transaction(|| async {
+        pool.batch_execute(&format!(
+            "INSERT INTO items () VALUES (); PREPARE ddl FROM \"{alter}\"; EXECUTE ddl"
+        ))
+        .await
+    });
+    let kill = async {
+        let waits = format!(
+            "EXISTS (SELECT 1 FROM information_schema.processlist WHERE id = {id} AND state LIKE '%metadata lock')"
+        );
+        crate::until(&database.url(), &waits).await;
+        database.server.sql(&format!("KILL CONNECTION {id}"));
+    };
+    assert_eq!(tokio::join!(is_killed, kill).0.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+    assert_eq!(items(&pool).await, "1,2");
+}
+
+#[tokio::test]
+async fn a_deadlock_under_run_is_retried_even_after_ddl_in_the_same_scope() {
+    let (_, database) = fresh();
+    let pool = builder(&database.url()).max_size(2).build().unwrap();
+    pool.batch_execute("INSERT INTO items (id) VALUES (1), (2)").await.unwrap();
+    let (both_hold_a_row, runs) = (tokio::sync::Barrier::new(2), AtomicU32::new(0));
+    let bump = |id: i32| {
+        pool.run(async move |raw| {
+            Ok(raw.exec_drop("UPDATE items SET n = n + 1 WHERE id = ?", (id,)).await?)
+        })
+    };
+    let cross = async |first, second| {
+        pool.batch_execute(&format!("CREATE TABLE t{first} (n INT)")).await?;
+        let work = pool.transaction(|| async {
+            bump(first).await?;
+            if runs.fetch_add(1, Relaxed) < 2 {
+                both_hold_a_row.wait().await;
+            }
+            bump(second).await
+        });
+        work.await
+    };
+    tokio::try_join!(scope(cross(1, 2)), scope(cross(2, 1))).unwrap();
+    assert_eq!(text(&pool, "SELECT GROUP_CONCAT(n) FROM items").await, "2,2");
+}

@@ -121,6 +121,7 @@ impl DieselConnection {
 
     pub(super) async fn step(&mut self, step: Step) -> Result<(), DieselError> {
         self.seen.note_step(step);
+        self.io.before(step);
         self.empty_outdated_caches();
         if step == Step::Verify {
             // An empty query is answered even in a failed transaction.
@@ -128,9 +129,7 @@ impl DieselConnection {
             self.io.verify().map_err(from_postgres)?;
         }
         let result = self.send_step(step).await;
-        if matches!(step, Step::Begin { .. }) {
-            self.io.heard.forget_commits();
-        }
+        self.io.after(step);
         result.map_err(|error| self.explain(error, None))
     }
 

@@ -78,7 +78,7 @@ impl Driver for Diesel {
 
     async fn ping(&self, connection: &mut DieselConnection) -> Result<(), DieselError> {
         // An empty query is answered even in a failed transaction.
-        Ok(connection.batch_execute("").await?)
+        Ok(connection.batch_execute("").await.inspect(|()| connection.io.settled())?)
     }
 
     async fn reset(
@@ -86,7 +86,7 @@ impl Driver for Diesel {
         connection: &mut DieselConnection,
         usage: Usage,
     ) -> Result<(), DieselError> {
-        Ok(connection.reset(usage).await?)
+        Ok(connection.reset(usage).await.inspect(|()| connection.io.settled())?)
     }
 
     fn on_return(&self, connection: &mut DieselConnection) -> Option<Duration> {

@@ -35,6 +35,8 @@ pub struct MySqlConnection {
     pub(super) name_changes: u64,
     /// One of the pool's transactions has begun, and is not known to have been rolled back.
     pub(super) in_pools_transaction: bool,
+    /// A statement in it that may be DDL has been sent, and its end has not been seen.
+    pub(super) may_have_committed: bool,
     pub(super) sent: Sent,
     /// The call under way commits nothing.
     pub(super) only_reads: bool,
@@ -68,6 +70,7 @@ impl MySqlConnection {
             custody: Custody::Driver,
             name_changes: 0,
             in_pools_transaction: false,
+            may_have_committed: false,
             sent: Sent::default(),
             only_reads: false,
             largest_message: 0,
@@ -141,11 +144,13 @@ impl MySqlConnection {
         self.reclaim().await?;
         self.only_reads = reading.only_reads;
         self.set_in_batch(reading.is_batch && !reading.only_reads && !self.in_pools_transaction);
+        self.may_have_committed = reading.is_opaque && self.in_pools_transaction;
         let result = self.exchange(requests).await;
+        self.may_have_committed &= self.in_transaction().is_none() || self.is_unusable();
         self.set_in_batch(false);
         self.name_changes += u64::from(reading.changes_names);
         if self.in_pools_transaction && self.in_transaction() == Some(false) {
-            let may_commit = reading.effect != Effect::Plain || reading.is_conditional;
+            let may_commit = reading.effect != Effect::Plain || reading.is_opaque;
             match &result {
                 Err(error) if error.is_deadlock() || !may_commit => {
                     self.in_pools_transaction = false

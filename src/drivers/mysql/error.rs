@@ -225,7 +225,7 @@ impl fmt::Display for MySqlError {
             }
             Cause::TransactionEnded => f.write_str("the server has ended the transaction"),
             Cause::CommittedEarly => f.write_str(
-                "the server has ended the transaction, as it does by committing before DDL. What ran in it until then may be committed",
+                "the server may have committed the transaction early, as it does before DDL",
             ),
             Cause::Interrupted => f.write_str("it was interrupted"),
             Cause::CutShort => f.write_str("the server reported success after it was told to stop, so a part may have been skipped"),

@@ -139,6 +139,8 @@ impl Driver for MySql {
         error: Option<&MySqlError>,
         was_cancelled: bool,
     ) -> Option<MySqlError> {
+        // Under `run`, only the error shows that the server has rolled the transaction back.
+        connection.in_pools_transaction &= !error.is_some_and(MySqlError::is_deadlock);
         let commits_nothing =
             std::mem::take(&mut connection.only_reads) || connection.in_pools_transaction;
         let has_succeeded = error.is_none_or(|error| self.classify(error) == Fault::Harmless);
@@ -152,6 +154,10 @@ impl Driver for MySql {
 
     fn is_closed(&self, connection: &MySqlConnection) -> bool {
         connection.is_unusable()
+    }
+
+    fn close_reason(&self, connection: &MySqlConnection) -> Option<MySqlError> {
+        connection.may_have_committed.then(|| Cause::CommittedEarly.into())
     }
 
     fn remote(&self, connection: &MySqlConnection) -> Option<Arc<dyn Remote>> {

@@ -61,7 +61,11 @@ impl Baseline {
     pub(super) async fn establish(raw: &mut Conn, set_up: &SetUp) -> Result<Self, MySqlError> {
         // Only MariaDB reads the first comment, and only MySQL 8 the second.
         let sql = "SELECT 0 /*M!100005 + 1, CURRENT_ROLE() */ /*!80000 + 2, CURRENT_ROLE() */";
-        let login = select(raw, sql).await?;
+        let login = match select(raw, sql).await {
+            // A server that only speaks the protocol may have no roles.
+            Err(error) if error.is_refusal() => select(raw, "SELECT 0").await?,
+            login => login?,
+        };
         let (is_mariadb, role) = (column(&login, 0) == Some(1), column::<String>(&login, 1));
         let has_roles_and_groups = column(&login, 0) == Some(2);
         let mut identity = Vec::new();

@@ -60,7 +60,9 @@ impl Target {
                 let unreadable = |cause| format!("cannot read `ssl-ca`, {file:?}: {cause}");
                 file.read().await.map_err(unreadable).map_err(Cause::Certificate)?;
             }
-            if !(tls.skip_domain_validation() && error.to_string().contains("not valid for name")) {
+            // Anyone can get a certificate from a public authority, so there the name must fit.
+            let is_name_excused = tls.skip_domain_validation() && tls.disable_built_in_roots();
+            if !(is_name_excused && error.to_string().contains("not valid for name")) {
                 return Err(error.into());
             }
             self.has_other_name.store(true, Ordering::Relaxed);

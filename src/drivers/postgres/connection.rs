@@ -75,6 +75,7 @@ impl PostgresConnection {
             return Err(Cause::RawTransactionOpen.into());
         }
         self.seen.note_step(step);
+        self.io.before(step);
         self.set_cache_aside_if_outdated();
         if step == Step::Verify {
             self.check_connection().await?;
@@ -84,9 +85,7 @@ impl PostgresConnection {
         let result = self.send(async |client| client.batch_execute(&step.sql()).await).await;
         // A COMMIT that fails ends the transaction too.
         self.in_transaction = !matches!(step, Step::Commit | Step::Rollback);
-        if matches!(step, Step::Begin { .. }) {
-            self.io.heard.forget_commits();
-        }
+        self.io.after(step);
         result.map_err(|error| self.explain(error))
     }
 

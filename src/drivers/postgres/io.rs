@@ -4,7 +4,7 @@ use super::canceller::Canceller;
 use super::dial::{self, CancelRequest, Dialled, Heard, Status};
 use super::error::{Cause, PostgresError};
 use crate::BoxError;
-use crate::driver::{BoxFuture, Remote};
+use crate::driver::{BoxFuture, Remote, Step};
 use crate::drivers::buffers;
 use crate::drivers::postgres_rules::{COMMITTED_UNSEEN, Seen, ServerError, UNCONFIRMED};
 use futures::channel::mpsc;
@@ -29,6 +29,8 @@ pub(in crate::drivers) struct Io {
     /// The client's own error, once the task has ended with one.
     ending: Ending,
     cancel: CancelRequest,
+    /// One of the pool's transactions is open, so any commit is somebody else's.
+    in_transaction: bool,
     /// The current owner's.
     canceller: OnceLock<Canceller>,
 }
@@ -40,7 +42,19 @@ impl Io {
         let ((listener, listeners), ending) = (watch::channel(None), Ending::default());
         let task = tokio::spawn(drive(connection, listeners, on_notice, ending.clone()));
         let canceller = OnceLock::new();
-        (client, Self { task, heard, reset_sql, listener, ending, cancel, canceller })
+        (
+            client,
+            Self {
+                task,
+                heard,
+                reset_sql,
+                listener,
+                ending,
+                cancel,
+                in_transaction: false,
+                canceller,
+            },
+        )
     }
 
     /// Runs the rest of a connect. If that is dropped, the task would wait for its answer for ever.
@@ -71,15 +85,33 @@ impl Io {
     }
 
     pub(in crate::drivers) fn on_return(&mut self) -> Option<Duration> {
-        // A warning that came under a guard was for that owner.
-        self.heard.take_unconfirmed();
+        self.settled();
         if self.canceller.take().is_some_and(Canceller::revoke) {
             return Some(Duration::ZERO);
         }
         buffers::life_left(self.heard.largest_message())
     }
 
+    /// Drops a warning that came for a call which nobody reviews, as under a guard.
+    pub(in crate::drivers) fn settled(&self) {
+        self.heard.take_unconfirmed();
+    }
+
+    pub(in crate::drivers) fn before(&mut self, step: Step) {
+        self.in_transaction &= !matches!(step, Step::Commit | Step::Rollback);
+    }
+
+    pub(in crate::drivers) fn after(&mut self, step: Step) {
+        if matches!(step, Step::Begin { .. }) {
+            self.heard.forget_commits();
+            self.in_transaction = true;
+        }
+    }
+
     pub(in crate::drivers) fn close_reason(&self) -> Option<PostgresError> {
+        if self.in_transaction && self.heard.has_committed() {
+            return Some(Cause::InDoubt(COMMITTED_UNSEEN).into());
+        }
         let error = self.heard.last_error().filter(|error| error.is_fatal)?;
         Some(Cause::Server(Box::new(error), self.ending.get().cloned()).into())
     }

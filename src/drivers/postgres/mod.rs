@@ -149,7 +149,7 @@ impl Driver for Postgres {
 
     async fn ping(&self, connection: &mut PostgresConnection) -> Result<(), PostgresError> {
         connection.cancel_early_reset();
-        Ok(connection.check_connection().await?)
+        Ok(connection.check_connection().await.inspect(|()| connection.io.settled())?)
     }
 
     async fn reset(
@@ -157,7 +157,7 @@ impl Driver for Postgres {
         connection: &mut PostgresConnection,
         usage: Usage,
     ) -> Result<(), PostgresError> {
-        Ok(connection.reset(usage).await?)
+        Ok(connection.reset(usage).await.inspect(|()| connection.io.settled())?)
     }
 
     fn needs_reset(&self, usage: Usage) -> bool {

@@ -45,8 +45,8 @@ pub(crate) struct Reading {
     /// PostgreSQL: the result's shape, or a literal's value, is fixed when it is prepared and is
     /// not checked again.
     pub(crate) must_not_cache: bool,
-    /// MySQL: a part runs only on some servers, so the other findings may be wrong.
-    pub(crate) is_conditional: bool,
+    /// MySQL: what runs is not in the text, or runs only on some servers, so it may be DDL.
+    pub(crate) is_opaque: bool,
     /// SQLite: one of them needs the database's write lock.
     pub(crate) writes: bool,
 }
@@ -138,7 +138,7 @@ fn read<R: Rules>(sql: &str) -> Reading {
         only_reads: true,
         is_batch: false,
         must_not_cache: false,
-        is_conditional: false,
+        is_opaque: false,
         writes: false,
     };
     let mut is_first = true;
@@ -160,8 +160,8 @@ fn read<R: Rules>(sql: &str) -> Reading {
             reading.only_reads &= statement.head[0].is_any(R::QUERIES);
         }
         if !is_separator {
-            reading.is_conditional = lexer.met_executable_comment;
-            reading.only_reads &= !reading.is_conditional;
+            reading.is_opaque |= lexer.met_executable_comment;
+            reading.only_reads &= !reading.is_opaque;
             return reading;
         }
         (rules, statement) = (R::default(), Statement::default());

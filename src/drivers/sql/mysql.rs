@@ -94,6 +94,7 @@ impl Rules for MySql {
 
     fn conclude(&self, statement: &Statement<'_>, reading: &mut Reading) {
         reading.raise(effect(statement));
+        reading.is_opaque |= statement.head[0].is("execute");
         reading.changes_names |= statement.head[0].is_any(CHANGES_NAMES);
     }
 }

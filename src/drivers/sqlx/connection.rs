@@ -27,6 +27,7 @@ pub struct SqlxConnection {
     pub(super) raw: PgConnection,
     pub(super) rows: RowsRead,
     pub(super) backend: Option<Backend>,
+    pub(super) is_behind_pooler: bool,
     pub(super) seen: Seen,
     pub(super) excused: Excused,
     reset_sql: SqlStr,
@@ -59,7 +60,8 @@ impl SqlxConnection {
         let reset_sql = reset_sql(settings.iter().filter_map(|row| row.try_get(0).ok()));
         let reset_sql = AssertSqlSafe(Arc::<str>::from(reset_sql)).into_sql_str();
         let (rows, seen, excused) = Default::default();
-        Ok(Self { raw, rows, backend, seen, excused, reset_sql })
+        let is_behind_pooler = driver.transaction_pooling;
+        Ok(Self { raw, rows, backend, is_behind_pooler, seen, excused, reset_sql })
     }
 
     /// sqlx's own connection, as after [`detach`](crate::Conn::detach).

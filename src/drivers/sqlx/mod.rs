@@ -23,7 +23,7 @@ use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
 use crate::{Driver, Error, ErrorKind};
 use sqlx_core::connection::{ConnectOptions, Connection};
 use sqlx_core::executor::Executor;
-use sqlx_core::query_scalar::query_scalar;
+use sqlx_core::row::Row;
 use sqlx_core::sql_str::AssertSqlSafe;
 use sqlx_postgres::{PgConnectOptions, PgConnection};
 use std::fmt;
@@ -175,7 +175,8 @@ impl SqlDriver for Sqlx {
         connection: &mut SqlxConnection,
         sql: &str,
     ) -> Result<Option<i64>, SqlxError> {
-        let query = query_scalar(AssertSqlSafe(sql)).persistent(false);
-        Ok(query.fetch_optional(&mut **connection).await?)
+        // As text, which is one flight and so reaches one backend behind a pooler.
+        let row = connection.fetch_optional(AssertSqlSafe(sql)).await?;
+        Ok(row.map(|row| row.try_get(0)).transpose()?)
     }
 }

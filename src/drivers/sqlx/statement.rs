@@ -87,14 +87,13 @@ impl Request {
         mut query: impl Execute<'q, Postgres>,
         start: impl FnOnce(Effect) -> Operation<Sqlx>,
     ) -> Self {
-        let mut query = OwnedQuery {
+        let query = OwnedQuery {
             statement: query.statement().cloned(),
             arguments: query.take_arguments(),
             persistent: query.persistent(),
             sql: query.sql(),
         };
         let reading = inspect(query.sql.as_str(), Dialect::Postgres);
-        query.persistent &= !reading.must_not_cache;
         Self { operation: start(reading.effect), query, reading }
     }
 
@@ -160,7 +159,7 @@ impl Request {
 /// `spare` is a copy of the query, by which to tell whether a failure is a stale cache's.
 async fn attempt<T>(
     connection: &mut SqlxConnection,
-    query: OwnedQuery,
+    mut query: OwnedQuery,
     spare: Option<Arc<OwnedQuery>>,
     reading: Reading,
     step: impl for<'c> FnOnce(&'c mut SqlxConnection, OwnedQuery) -> BoxFuture<'c, Result<T, Error>>,
@@ -168,13 +167,20 @@ async fn attempt<T>(
     connection.empty_outdated_caches().await?;
     connection.seen.note(reading);
     connection.rows.any = false;
+    if reading.must_not_cache && connection.is_behind_pooler {
+        // sqlx prepares and runs an unnamed statement in two flights, which may reach two backends.
+        connection.seen.note_stale();
+    } else {
+        query.persistent &= !reading.must_not_cache;
+    }
     match (step(connection, query).await.map_err(|error| connection.explain(error)), spare) {
         (Ok(value), Some(query)) => {
             connection.excused.remove(query.sql.as_str());
             Ok(value)
         }
         (Err(mut error), Some(query)) if !connection.rows.any => {
-            let cached = Cached { statement: query.persistent, types: query.binds_named_type() };
+            let statement = query.persistent && !reading.must_not_cache;
+            let cached = Cached { statement, types: query.binds_named_type() };
             if error.0.is_explained_by(cached) && connection.excused.add(query.sql.as_str()) {
                 error.0.verdict = Verdict::Stale;
             }

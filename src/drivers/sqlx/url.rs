@@ -48,6 +48,13 @@ pub(super) fn parse(text: &str) -> Result<(PgConnectOptions, bool), String> {
         return Err(ESCAPE.to_owned());
     }
 
+    let runs_on = |(key, value): &(String, String)| {
+        !key.ends_with("password") && !key.starts_with("options") && value.contains("password=")
+    };
+    if pairs.iter().any(runs_on) {
+        return Err("a parameter runs on into the password: separate them with `&`".to_owned());
+    }
+
     url.set_query(None);
     let (mut is_behind_pooler, mut may_be_password) = (false, false);
     for (key, value) in &pairs {
@@ -56,7 +63,9 @@ pub(super) fn parse(text: &str) -> Result<(PgConnectOptions, bool), String> {
         } else if key == "pgbouncer" {
             is_behind_pooler = value.eq_ignore_ascii_case("true") || value == "1";
         } else {
-            let name = if may_be_password { "one after the password" } else { key };
+            let is_name = key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
+            let name =
+                if may_be_password || !is_name { "one that may hold a password" } else { key };
             tracing::warn!(target: "scopepool", "sqlx ignores a parameter of the URL: {name}");
         }
         may_be_password = key.ends_with("password") || (may_be_password && !is_known(key));

@@ -89,6 +89,11 @@ fn interpret(parameters: Vec<Parameter>) -> Result<Reading, String> {
             continue;
         }
         let value = String::from_utf8(value).map_err(|_| format!("`{key}` is not UTF-8"))?;
+        if key != "options" && value.contains("password=") {
+            return Err(format!(
+                "`{key}` runs on into the password: separate them with `&` or a space"
+            ));
+        }
         match key {
             "pgbouncer" => is_behind_pooler = flag(key, &value)?,
             "schema" => schema = Some(value),
