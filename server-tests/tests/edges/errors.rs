@@ -194,7 +194,8 @@ async fn a_server_that_hangs_up_after_each_login_is_not_hammered() {
 #[tokio::test]
 async fn many_abandoned_statements_need_one_connection_more() {
     let server = PostgresServer::start();
-    server.psql("CREATE ROLE app LOGIN PASSWORD 'scopepool' CONNECTION LIMIT 21");
+    // The second spare is for one that the server has not finished closing.
+    server.psql("CREATE ROLE app LOGIN PASSWORD 'scopepool' CONNECTION LIMIT 22");
     let url = server.url().replace(&format!("//{USER}"), "//app");
     let pool: Pool<Sqlx> = builder(&url).max_size(20).build().unwrap();
     let sleepers = "(SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep')";

@@ -88,7 +88,7 @@ async fn many_abandoned_statements_need_one_connection_more() {
     let url = database.add_user("secret");
     database
         .server
-        .sql(&format!("ALTER USER {}@'127.0.0.1' WITH MAX_USER_CONNECTIONS 21", database.name));
+        .sql(&format!("ALTER USER {}@'127.0.0.1' WITH MAX_USER_CONNECTIONS 22", database.name));
     let pool = builder(&url).max_size(20).build().unwrap();
     let (admin, all_sleep) = (database.url(), format!("{SLEEPERS} = 20"));
     tokio::select! {

@@ -68,5 +68,5 @@ fn literal(value: &str) -> String {
     if !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
         return value.to_owned();
     }
-    format!("_utf8mb4 X'{}'", String::from_iter(value.bytes().map(|byte| format!("{byte:02x}"))))
+    format!("_utf8mb4 X'{}'", hex::encode(value))
 }
