@@ -124,7 +124,7 @@ async fn writers_wait_in_order_without_a_connection_and_reads_go_by() {
         };
         let mut writers = join_all((1..30).map(write));
         assert!(futures::poll!(&mut writers).is_pending());
-        assert_eq!((pool.status().in_use, pool.status().waiting), (1, 0));
+        assert_eq!((pool.status().in_use, pool.status().waiting), (1, 29));
         assert_eq!(items(pool).await, [0; 0]);
         gate.add_permits(1);
         writers.await.into_iter().collect::<Result<(), Error>>()
@@ -210,4 +210,15 @@ async fn a_commit_inside_call_is_an_unknown_outcome_however_the_body_ends() {
             assert_eq!(pool.execute("DELETE FROM items", &[]).await.unwrap(), 1);
         }
     }
+}
+
+#[tokio::test]
+async fn max_waiters_caps_the_writers_that_wait() {
+    let (pool, _folder) = shop(|driver| builder(driver).max_size(2).max_waiters(3)).await;
+    let outer = pool.transaction(|| async {
+        let mut writers = Vec::from_iter((0..4).map(|n| isolated(add(&pool, n)).boxed()));
+        assert!(writers.iter_mut().all(|writer| writer.now_or_never().is_none()));
+        isolated(add(&pool, 4)).await
+    });
+    assert_eq!(outer.await.unwrap_err().kind(), ErrorKind::QueueFull);
 }

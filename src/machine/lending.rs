@@ -70,6 +70,8 @@ pub(crate) struct Machine<P: Parts> {
     pub(super) stirred: bool,
     /// How many callers wait for the pool to have a connection, without asking for it.
     pub(crate) warming_up: usize,
+    /// Writers that wait for the driver's word before they join the line. They count as waiters.
+    pub(crate) held_back: usize,
     pub(crate) paused: bool,
     pub(crate) closed: Option<P::Failure>,
 }
@@ -87,6 +89,7 @@ impl<P: Parts> Machine<P> {
             alarm: Time::NEVER,
             stirred: false,
             warming_up: 0,
+            held_back: 0,
             paused: false,
             closed: None,
         }
@@ -132,7 +135,7 @@ impl<P: Parts> Machine<P> {
             Asked::Closed(closed.clone())
         } else if let Some(grant) = self.try_take(who, effects) {
             Asked::Served(Grant { place: place.unwrap_or(grant.place), ..grant })
-        } else if place.is_none() && self.is_full() {
+        } else if place.is_none() && self.is_full(self.line.len()) {
             Asked::Full
         } else {
             let place = place.unwrap_or_else(|| self.line.new_place(self.now));
@@ -379,7 +382,7 @@ impl<P: Parts> Machine<P> {
         // Waiters do not count on a reset, which may be stuck behind the last owner's statement.
         let spare = self.limits.min_idle.saturating_sub(counts.resetting);
         let first = usize::from(self.warming_up > 0 && self.open_connections() == 0);
-        coming < self.line.len().saturating_add(spare).max(first)
+        coming < self.waiting().saturating_add(spare).max(first)
             && counts.connecting < self.backoff.window()
     }
 
@@ -388,10 +391,14 @@ impl<P: Parts> Machine<P> {
         self.slots.total() - counts.connecting - counts.closing
     }
 
+    pub(crate) fn waiting(&self) -> usize {
+        self.line.len() + self.held_back
+    }
+
     /// The cap is on waiters beyond those for whom a connection is on its way.
-    fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self, waiters: usize) -> bool {
         let unclaimed = self.limits.max_size.saturating_sub(self.slots.counts().in_use);
-        self.limits.max_waiters.is_some_and(|cap| self.line.len() >= cap.saturating_add(unclaimed))
+        self.limits.max_waiters.is_some_and(|cap| waiters >= cap.saturating_add(unclaimed))
     }
 
     /// The caller must give the slot its next state.

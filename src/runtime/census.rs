@@ -43,7 +43,7 @@ impl<D: Driver> Shared<D> {
             resetting: counts.resetting,
             closing: counts.closing,
             written_off: counts.written_off,
-            waiting: machine.line.len(),
+            waiting: machine.waiting(),
             paused: machine.paused,
             closed: machine.closed.is_some(),
             timeouts,

@@ -6,6 +6,7 @@ pub(crate) mod clock;
 mod diagnosis;
 pub(crate) mod events;
 pub(crate) mod executor;
+pub(crate) mod hold_back;
 pub(crate) mod jobs;
 mod keeper;
 pub(crate) mod link;

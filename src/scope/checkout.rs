@@ -2,7 +2,7 @@
 
 use super::context;
 use super::holdings::{Entry, Holdings, bit};
-use crate::driver::{Driver, Fault};
+use crate::driver::Driver;
 use crate::error::{Error, ErrorKind};
 use crate::handoff::first_use::{self, Borrower, Claim, Dead};
 use crate::lease::checkout::{link_of, open_loan};
@@ -11,11 +11,10 @@ use crate::lease::{AnyLoan, Loan};
 use crate::machine::lending::Grant;
 use crate::machine::line::WaiterId;
 use crate::report::{Line, Site};
+use crate::runtime::hold_back::hold_back;
 use crate::runtime::meter::Stopwatch;
 use crate::runtime::shared::{PoolParts, Shared};
 use crate::runtime::who::{Origin, Who};
-use futures::future::{Either, select};
-use std::pin::pin;
 use std::sync::Arc;
 use tokio::task;
 
@@ -112,16 +111,7 @@ pub(crate) async fn wait_to_write<D: Driver>(shared: &Arc<Shared<D>>) -> Result<
     if context::frame(shared.id).is_some() || with_holdings(is_held) == Some(true) {
         return Ok(());
     }
-    let closed = shared.until(|machine| machine.closed.is_some());
-    let Either::Left((Err(error), _)) =
-        select(pin!(shared.driver.wait_to_write()), pin!(closed)).await
-    else {
-        // If the pool has closed, the checkout says so.
-        return Ok(());
-    };
-    let is_conflict = shared.classify(&error) == Fault::Conflict;
-    let kind = if is_conflict { ErrorKind::Conflict } else { ErrorKind::Statement };
-    Err(shared.driver_error(kind, "", error))
+    hold_back(shared).await
 }
 
 /// Gives back the current scope's connection, if it has one that no caller of its has used.
