@@ -7,6 +7,7 @@ mod errors;
 mod failover;
 #[path = "../common/galera.rs"]
 mod galera;
+mod galera_resets;
 mod outcomes;
 mod resets;
 mod rolling_restart;

@@ -2,6 +2,7 @@
 
 use super::ending::{self, Sent};
 use super::error::{Cause, MySqlError};
+use super::galera;
 use super::kill::Killer;
 use super::session::{Baseline, SetUp, column, select, status_has};
 use super::target::Target;
@@ -31,7 +32,9 @@ pub struct MySqlConnection {
     /// Has no parameters. See [`hang_up`](Self::hang_up).
     trip_wire: Statement,
     custody: Custody,
-    /// How often a name in a cached statement may have changed its meaning since the last reset.
+    /// The id of the latest statement that the driver's own methods have prepared.
+    newest_statement: u32,
+    /// How often a name in a cached statement may have changed its meaning since the cache was empty.
     pub(super) name_changes: u64,
     /// One of the pool's transactions has begun, and is not known to have been rolled back.
     pub(super) in_pools_transaction: bool,
@@ -66,12 +69,13 @@ impl MySqlConnection {
             raw,
             baseline,
             killer,
+            newest_statement: trip_wire.id(),
             trip_wire,
             custody: Custody::Driver,
             name_changes: 0,
             in_pools_transaction: false,
             may_have_committed: false,
-            sent: Sent::default(),
+            sent: Sent::at_login(),
             only_reads: false,
             largest_message: 0,
             last_used: Instant::now(),
@@ -161,6 +165,14 @@ impl MySqlConnection {
         result
     }
 
+    /// Counts a statement unless it came from the cache. The server numbers them in order.
+    pub(super) fn count_prepared(&mut self, id: u32) {
+        if id > self.newest_statement {
+            self.newest_statement = id;
+            self.sent.prepares += 1;
+        }
+    }
+
     pub(super) async fn batch(&mut self, sql: &str, reading: Reading) -> Result<(), MySqlError> {
         self.largest_message = self.largest_message.max(sql.len());
         self.statement(reading, async |raw| raw.query_drop(sql).await).await
@@ -193,8 +205,22 @@ impl MySqlConnection {
         usage: Usage,
     ) -> Result<(), MySqlError> {
         self.reclaim().await?;
-        (self.name_changes, self.in_pools_transaction, self.sent) = Default::default();
-        self.baseline.restore(&mut self.raw, set_up, usage).await
+        self.in_pools_transaction = false;
+        // Under a plain owner, any other statement is the `on_connect` hook's.
+        let has_foreign_statements =
+            |now: Sent| now.prepares != self.sent.prepares && !usage.is_plain();
+        match self.baseline.restore(&mut self.raw, set_up, usage).await? {
+            None => (self.name_changes, self.sent) = Default::default(),
+            // They stay in mysql_async's cache, with the meaning that they had then.
+            Some(undone) if undone.changed_settings && has_foreign_statements(undone.sent) => {
+                return Err(Cause::CannotReset(galera::ONLY_A_LOGIN).into());
+            }
+            Some(undone) => {
+                self.sent = undone.sent;
+                self.name_changes += u64::from(undone.changed_settings);
+            }
+        }
+        Ok(())
     }
 
     pub(super) async fn quit(mut self) {

@@ -1,7 +1,7 @@
 //! Finding out how a transaction ended, when the pool did not end it.
 //!
-//! The server's status says only that none is open. Its counts of the session's commands, which a
-//! reset zeroes, can show that nothing but a rollback could have ended it.
+//! The server's status says only that none is open. Its counts of the session's commands can
+//! show that nothing but a rollback could have ended it.
 
 use super::error::MySqlError;
 use super::session::show;
@@ -40,11 +40,32 @@ const NEVER_COMMIT: &[&str] = &[
     "drop_temporary",
 ];
 
-/// The pool's own commands since the last reset.
+const ROLLBACKS: [&str; 2] = ["Com_rollback", "Handler_rollback"];
+
+/// What the counts were after the last reset, plus the pool's own commands since.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Sent {
     pub(super) begins: u64,
     pub(super) commits: u64,
+    pub(super) prepares: u64,
+    rollbacks: [u64; 2],
+}
+
+impl Sent {
+    /// The driver prepares one statement for itself.
+    pub(super) fn at_login() -> Self {
+        Self { prepares: 1, ..Self::default() }
+    }
+
+    /// For a reset that leaves the counts as they are.
+    pub(super) fn so_far(count: impl Fn(&str) -> u64) -> Self {
+        Self {
+            begins: count("Com_begin"),
+            commits: count("Com_commit"),
+            prepares: count("Com_stmt_prepare"),
+            rollbacks: ROLLBACKS.map(count),
+        }
+    }
 }
 
 pub(super) async fn was_rolled_back(raw: &mut Conn, sent: Sent) -> Result<bool, MySqlError> {
@@ -55,7 +76,7 @@ pub(super) async fn was_rolled_back(raw: &mut Conn, sent: Sent) -> Result<bool, 
         Some(command) => NEVER_COMMIT.iter().any(|start| command.starts_with(start)),
         None => true,
     };
-    let has_rolled_back =
-        ["Com_rollback", "Handler_rollback"].iter().any(|it| counts.contains_key(*it));
+    let has_rolled_back = (ROLLBACKS.iter().zip(sent.rollbacks))
+        .any(|(name, before)| counts.get(*name).is_some_and(|count| count.parse() != Ok(before)));
     Ok(has_rolled_back && counts.iter().all(is_accounted_for))
 }

@@ -18,6 +18,7 @@
 mod connection;
 mod ending;
 mod error;
+mod galera;
 mod kill;
 mod methods;
 mod session;

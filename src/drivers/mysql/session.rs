@@ -1,6 +1,7 @@
 //! What a new session is like, and how to make a used one like that again.
 
 use super::error::{Cause, MySqlError};
+use super::galera::{Login, Undone};
 use super::variables::Variables;
 use crate::driver::Usage;
 use crate::drivers::rows::{Keep, Rows};
@@ -54,6 +55,8 @@ pub(super) struct Baseline {
     has_own_group: Option<bool>,
     /// After the set-up, which may have chosen one.
     database: Option<String>,
+    /// Only on a Galera node.
+    login: Option<Login>,
 }
 
 impl Baseline {
@@ -82,6 +85,10 @@ impl Baseline {
         };
         let variables = Variables::read(raw).await?;
         let restore = variables.keep_own(raw, is_mariadb).await?;
+        let login = match is_mariadb && variables.is_on("wsrep_on") {
+            true => Some(Login::read(raw).await?),
+            false => None,
+        };
 
         set_up.run(raw).await?;
         let sql = "SELECT DATABASE(), @@wait_timeout, @@read_only, @@innodb_read_only";
@@ -102,25 +109,31 @@ impl Baseline {
             identity: identity.join("; "),
             has_own_group,
             database: column(&settings, 0),
+            login,
         })
     }
 
     /// Not by COM_CHANGE_USER, which logs in again with a password that may have been rotated.
+    ///
+    /// `None` means that the server's own reset ran, which zeroes the counts and empties the cache.
     pub(super) async fn restore(
-        &self,
+        &mut self,
         raw: &mut Conn,
         set_up: &SetUp,
         usage: Usage,
-    ) -> Result<(), MySqlError> {
+    ) -> Result<Option<Undone>, MySqlError> {
         if let Some(has_own_group) = self.has_own_group.filter(|_| !usage.is_plain()) {
             leave_group(raw, has_own_group).await?;
         }
-        if !raw.reset().await? {
-            return Err(Cause::CannotReset("the server is too old to reset one").into());
-        }
+        let (undone, settings) = match &mut self.login {
+            Some(login) => (Some(login.restore(raw).await?), ""),
+            None if raw.reset().await? => (None, self.settings.as_str()),
+            None => return Err(Cause::CannotReset("the server is too old to reset one").into()),
+        };
         // Reads and writes change neither the role nor the database.
-        let is_itself = usage.is_plain() && set_up.is_empty();
-        let parts = [self.settings.as_str(), if is_itself { "" } else { &self.identity }];
+        let is_itself = (usage.is_plain() && set_up.is_empty())
+            || undone.as_ref().is_some_and(|undone| !undone.changed_settings);
+        let parts = [settings, if is_itself { "" } else { &self.identity }];
         let restore = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("; ");
         if !restore.is_empty() {
             raw.query_drop(restore).await?;
@@ -132,7 +145,7 @@ impl Baseline {
         {
             return Err(Cause::CannotReset("it ran USE, and the URL names no database").into());
         }
-        Ok(())
+        Ok(undone)
     }
 }
 
@@ -165,7 +178,7 @@ fn named_database(raw: &Conn) -> Option<&str> {
     raw.opts().db_name().filter(|name| !name.is_empty())
 }
 
-fn quote(name: &str) -> String {
+pub(super) fn quote(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 

@@ -29,8 +29,10 @@ pub(super) async fn fetch(
         text.splice(..0, format!("/* {} */ ", connection.name_changes).bytes());
     }
     let mut largest = text.len().max(values.iter().map(size).sum());
+    let mut id = 0;
     let requests = async |raw: &mut Conn| {
         let statement = raw.prep(text).await?;
+        id = statement.id();
         let answer = execute(raw, &statement, values, keep, &mut largest).await;
         if raw.opts().stmt_cache_size() == 0 && !raw.is_disconnected() {
             raw.close(statement).await?;
@@ -38,6 +40,7 @@ pub(super) async fn fetch(
         answer
     };
     let answer = connection.statement(reading, requests).await;
+    connection.count_prepared(id);
     connection.largest_message = connection.largest_message.max(largest);
     answer
 }

@@ -20,6 +20,10 @@ impl Variables {
         Ok(Self { session, global: show(raw, "SHOW GLOBAL VARIABLES").await? })
     }
 
+    pub(super) fn is_on(&self, name: &str) -> bool {
+        self.session.get(name).is_some_and(|value| value == "ON")
+    }
+
     /// `None` for a limit that is missing or off.
     pub(super) fn seconds(&self, name: &str) -> Option<u64> {
         self.session.get(name)?.parse().ok().filter(|&seconds| seconds > 0)
@@ -64,7 +68,7 @@ impl Variables {
 }
 
 /// Text goes in hex, which means the same in every `sql_mode`.
-fn literal(value: &str) -> String {
+pub(super) fn literal(value: &str) -> String {
     if !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
         return value.to_owned();
     }
