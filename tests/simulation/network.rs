@@ -205,7 +205,9 @@ impl Network {
                 server.check_session(id, *statement);
             }
             return match fate {
+                // An insert that still waits for a key has not reached its commit.
                 _ if wire.is_cancelled
+                    && !server.is_blocked(request)
                     && server.waits_for_standby(id, request)
                     && fastrand::bool() =>
                 {
