@@ -3,43 +3,13 @@
 //! The server's status says only that none is open. Its counts of the session's commands can
 //! show that nothing but a rollback could have ended it.
 
+use super::commands::never_commits;
 use super::error::MySqlError;
 use super::session::show;
 use mysql_async::Conn;
 
 const COUNTS: &str = "SHOW SESSION STATUS WHERE Value <> '0' \
                       AND (LEFT(Variable_name, 4) = 'Com_' OR Variable_name = 'Handler_rollback')";
-/// How the names of the commands that never commit begin. What they run is counted too.
-const NEVER_COMMIT: &[&str] = &[
-    "select",
-    "insert",
-    "update",
-    "delete",
-    "replace",
-    "do",
-    "show",
-    "stmt",
-    "prepare_sql",
-    "execute",
-    "dealloc",
-    "call",
-    "compound",
-    "signal",
-    "resignal",
-    "get_diagnostics",
-    "set_option",
-    "set_role",
-    "change_db",
-    "admin_commands",
-    "savepoint",
-    "release_savepoint",
-    "rollback",
-    "empty_query",
-    "multi",
-    "create_temporary",
-    "drop_temporary",
-];
-
 const ROLLBACKS: [&str; 2] = ["Com_rollback", "Handler_rollback"];
 
 /// What the counts were after the last reset, plus the pool's own commands since.
@@ -73,7 +43,7 @@ pub(super) async fn was_rolled_back(raw: &mut Conn, sent: Sent) -> Result<bool, 
     let is_accounted_for = |(name, count): (&String, &String)| match name.strip_prefix("Com_") {
         Some("begin") => count.parse() == Ok(sent.begins),
         Some("commit") => count.parse() == Ok(sent.commits),
-        Some(command) => NEVER_COMMIT.iter().any(|start| command.starts_with(start)),
+        Some(command) => never_commits(command),
         None => true,
     };
     let has_rolled_back = (ROLLBACKS.iter().zip(sent.rollbacks))

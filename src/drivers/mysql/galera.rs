@@ -4,6 +4,7 @@
 //! reads go stale without a word (MDEV-41385). So the driver never sends it there. The server's
 //! counts of the session's commands show what there is to undo, also for functions and triggers.
 
+use super::commands::is_undoable;
 use super::ending::Sent;
 use super::error::{Cause, MySqlError};
 use super::session::{column, quote};
@@ -26,34 +27,6 @@ const END_WORK: &str =
     "ROLLBACK AND NO CHAIN NO RELEASE; DO RELEASE_ALL_LOCKS(), LAST_INSERT_ID(0)";
 
 const SETTING_COMMANDS: [&str; 2] = ["Com_set_option", "Com_change_db"];
-/// How the names of the commands begin that leave nothing which this reset cannot undo. What they
-/// run is counted too.
-const UNDOABLE: &[&str] = &[
-    "select",
-    "insert",
-    "update",
-    "delete",
-    "replace",
-    "do",
-    "show",
-    "stmt",
-    "execute_immediate",
-    "call",
-    "compound",
-    "signal",
-    "resignal",
-    "get_diagnostics",
-    "set_option",
-    "change_db",
-    "admin_commands",
-    "begin",
-    "commit",
-    "savepoint",
-    "release_savepoint",
-    "rollback",
-    "empty_query",
-    "multi",
-];
 
 type Values = BTreeMap<String, String>;
 
@@ -82,9 +55,7 @@ impl Login {
         let mut found = values(raw, &format!("{END_WORK}; {COUNTS}; {USER_VARIABLES}")).await?;
         let mut commands = found.keys().filter_map(|name| name.strip_prefix("Com_"));
         // This very query is counted, unless a setting has made its answer unreadable.
-        if !found.contains_key("Com_select")
-            || !commands.all(|command| UNDOABLE.iter().any(|start| command.starts_with(start)))
-        {
+        if !found.contains_key("Com_select") || !commands.all(is_undoable) {
             return Err(Cause::CannotReset(ONLY_A_LOGIN).into());
         }
         let user_variables = found.keys().filter_map(|name| name.strip_prefix('@'));

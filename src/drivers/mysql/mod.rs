@@ -15,6 +15,7 @@
 //! # }
 //! ```
 
+mod commands;
 mod connection;
 mod ending;
 mod error;
