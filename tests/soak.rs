@@ -218,6 +218,10 @@ impl App {
             sleep(Duration::from_millis(5)).await;
         }
         *self.leaked.lock().unwrap() = Vec::new();
+        // Finished tasks are forgotten in batches, and a batch of large ones would blur the reading.
+        for _ in 0..OPERATIONS_PER_WORKER {
+            scopepool::spawn(async {}).await.unwrap();
+        }
     }
 }
 
