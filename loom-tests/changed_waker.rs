@@ -1,35 +1,46 @@
-//! A future that moves to another task is woken there.
+//! A future that gets another waker is woken there.
 
-use crate::harness::{Lease, Pool, explore};
-use crate::machine::turns::Level;
-use loom::thread::spawn;
+use crate::support::*;
 
 #[test]
 fn in_the_queue() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let mut waiter = pool.checkout("waiter").pending();
-        let releaser = spawn(move || held.release());
+        let (db, held) = Db::exhausted();
+        let mut waiter = db.checkout("waiter").pending();
+        let releaser = spawn(move || drop(held));
         waiter.change_waker();
-        assert_eq!(waiter.use_once(), Ok(1));
-        releaser.join().unwrap();
-        assert_eq!(pool.at_rest(), [1]);
+        assert_eq!(waiter.finish(), Ok(1));
+        releaser.join();
+        assert_eq!(db.at_rest(), [1]);
     });
 }
 
 #[test]
-fn at_a_gate() {
+fn waiting_for_a_turn() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let lease = Lease::new(held);
-        let turn = lease.try_turn("first").unwrap();
-        let mut waiter = lease.turn(Level::BASE, "second").pending();
-        let sibling = lease.clone();
-        let first = spawn(move || sibling.run(turn, 0, "first"));
+        let (db, held) = Db::exhausted();
+        let first = guard(&held);
+        let mut waiter = turn(&held, "second").pending();
+        let first = spawn(move || drop(first));
         waiter.change_waker();
-        lease.run(waiter.finish().unwrap(), 0, "second");
-        first.join().unwrap();
-        lease.end_at_rest();
-        assert_eq!(pool.at_rest(), [1]);
+        assert_eq!(waiter.finish(), Ok(1));
+        first.join();
+        drop(held);
+        assert_eq!(db.at_rest(), [1]);
+    });
+}
+
+#[test]
+fn in_a_statement() {
+    explore(|| {
+        let (db, held) = Db::exhausted();
+        server(|server| server.stalls_next = true);
+        let mut statement = held.query("slow").pending();
+        let answerer = spawn(|| Failure::answer(Ok(())));
+        statement.change_waker();
+        assert_eq!(statement.finish(), Ok(1));
+        answerer.join();
+        drop(held);
+        assert_eq!(db.at_rest(), [1]);
     });
 }

@@ -1,46 +1,57 @@
 //! Closing answers every waiter and leaves no connection open.
 
-use crate::harness::{Pool, Why, explore, explore_outcomes};
-use loom::thread::spawn;
+use crate::support::*;
 
 #[test]
 fn a_hand_off_against_a_close() {
-    explore_outcomes([Ok(1), Err(Why::Closed)], || {
-        let (pool, held) = Pool::exhausted();
-        let waiter = pool.checkout("waiter").pending();
-        let releaser = spawn(move || held.release());
-        let closing = pool.clone();
-        let closer = spawn(move || closing.close());
-        let outcome = waiter.use_once();
-        releaser.join().unwrap();
-        closer.join().unwrap();
-        assert_eq!(pool.at_rest(), []);
-        outcome
+    explore_outcomes([Some(1), None], || {
+        let (db, held) = Db::exhausted();
+        let waiter = db.checkout("waiter").pending();
+        let releaser = spawn(move || drop(held));
+        let closing = db.clone();
+        let closer = spawn(move || drop(closing.close()));
+        let outcome = waiter.finish();
+        releaser.join();
+        closer.join();
+        assert_eq!(db.at_rest(), [0; 0]);
+        outcome.ok()
     });
 }
 
 #[test]
 fn an_enqueue_and_its_connect_against_a_close() {
-    explore_outcomes([Ok(1), Err(Why::Closed)], || {
-        let pool = Pool::new(1);
-        let closing = pool.clone();
-        let closer = spawn(move || closing.close());
-        let outcome = pool.checkout("waiter").use_once();
-        closer.join().unwrap();
-        assert_eq!(pool.at_rest(), []);
-        outcome
+    explore_outcomes([Some(1), None], || {
+        let db = Db::new(1);
+        let closing = db.clone();
+        let closer = spawn(move || drop(closing.close()));
+        let outcome = db.checkout("waiter").finish();
+        closer.join();
+        assert_eq!(db.at_rest(), [0; 0]);
+        outcome.ok()
     });
 }
 
 #[test]
 fn nothing_is_claimed_after_a_close() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let waiter = pool.checkout("waiter").pending();
-        let releaser = spawn(move || held.release());
-        pool.close();
-        assert_eq!(waiter.use_once(), Err(Why::Closed));
-        releaser.join().unwrap();
-        assert_eq!(pool.at_rest(), []);
+        let (db, held) = Db::exhausted();
+        let waiter = db.checkout("waiter").pending();
+        let releaser = spawn(move || drop(held));
+        drop(db.close());
+        assert_eq!(waiter.finish(), Err(Closed));
+        releaser.join();
+        assert_eq!(db.at_rest(), [0; 0]);
+    });
+}
+
+#[test]
+fn the_wait_for_a_close_ends_with_the_last_connection() {
+    explore(|| {
+        let (db, held) = Db::exhausted();
+        let releaser = spawn(move || drop(held));
+        let closing = db.clone();
+        Task::new(async move { closing.close().await }).finish();
+        releaser.join();
+        assert_eq!(db.at_rest(), [0; 0]);
     });
 }

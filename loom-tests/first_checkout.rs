@@ -1,98 +1,120 @@
 //! Branches of one scope share one checkout, even when all ask first and on different threads.
 
-use crate::harness::{CHECKOUT_TIMEOUT, Pool, Scope, Why, explore, explore_outcomes};
-use loom::thread::spawn;
+use crate::support::*;
 
-fn both_get_the_same(pool: &Pool) {
-    let scope = Scope::new(pool);
-    let sibling = scope.branch();
-    let sibling = spawn(move || sibling.finish());
-    let lease = scope.branch().finish().unwrap();
-    assert!(lease.is(&sibling.join().unwrap().unwrap()), "the scope has two connections");
-    lease.end_at_rest();
+fn both_get_the_same(db: &Db) {
+    let mut owner = Scope::new();
+    let lent = owner.lend();
+    let sibling = db.branch(&lent).spawn();
+    let conn = db.branch(&lent).finish().unwrap();
+    let other = sibling.join().unwrap();
+    assert_eq!(id(&conn), id(&other), "the scope has two connections");
 }
 
 #[test]
 fn with_one_idle_connection() {
     explore(|| {
-        let pool = Pool::with_idle_connections(1);
-        both_get_the_same(&pool);
-        assert_eq!(pool.at_rest(), [1]);
+        let db = Db::with_idle_connections(1);
+        both_get_the_same(&db);
+        assert_eq!(db.at_rest(), [1]);
     });
 }
 
 #[test]
 fn with_an_idle_connection_for_each() {
     explore(|| {
-        let pool = Pool::with_idle_connections(2);
-        both_get_the_same(&pool);
-        assert_eq!(pool.at_rest(), [1, 2]);
+        let db = Db::with_idle_connections(2);
+        both_get_the_same(&db);
+        assert_eq!(db.at_rest(), [1, 2]);
     });
 }
 
 #[test]
 fn with_a_dead_idle_connection() {
     explore(|| {
-        let pool = Pool::with_idle_connections(1);
-        pool.kill(1);
-        both_get_the_same(&pool);
-        assert_eq!(pool.at_rest(), [2]);
+        let db = Db::with_idle_connections(1);
+        server(|server| server.dead.insert(1));
+        both_get_the_same(&db);
+        assert_eq!(db.at_rest(), [2]);
     });
 }
 
 #[test]
 fn against_a_release() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let releaser = spawn(move || held.release());
-        both_get_the_same(&pool);
-        releaser.join().unwrap();
-        assert_eq!(pool.at_rest(), [1]);
+        let (db, held) = Db::exhausted();
+        let releaser = spawn(move || drop(held));
+        both_get_the_same(&db);
+        releaser.join();
+        assert_eq!(db.at_rest(), [1]);
     });
 }
 
 #[test]
 fn the_wait_keeps_its_place_when_the_branch_that_began_it_is_cancelled() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let scope = Scope::new(&pool);
-        let cancelled = scope.branch().pending();
-        let stranger = pool.checkout("stranger").pending();
-        let survivor = scope.branch().pending();
+        let (db, held) = Db::exhausted();
+        let mut owner = Scope::new();
+        let lent = owner.lend();
+        let cancelled = db.branch(&lent).pending();
+        let stranger = db.checkout("stranger").pending();
+        let survivor = db.branch(&lent).pending();
         let canceller = spawn(move || drop(cancelled));
-        let releaser = spawn(move || held.release());
-        survivor.finish().unwrap().end_at_rest();
-        assert_eq!(stranger.use_once(), Ok(1));
-        canceller.join().unwrap();
-        releaser.join().unwrap();
-        assert_eq!(pool.at_rest(), [1]);
+        let releaser = spawn(move || drop(held));
+        survivor.finish().unwrap();
+        drop(owner);
+        assert_eq!(stranger.finish(), Ok(1));
+        canceller.join();
+        releaser.join();
+        assert_eq!(db.at_rest(), [1]);
+    });
+}
+
+#[test]
+fn the_wait_keeps_its_place_when_its_connection_proves_dead() {
+    explore(|| {
+        let (db, held) = Db::exhausted();
+        let mut owner = Scope::new();
+        let lent = owner.lend();
+        let first = db.branch(&lent).pending();
+        let stranger = db.checkout("stranger").pending();
+        server(|server| server.dead.insert(1));
+        drop(held);
+        let second = db.branch(&lent).spawn();
+        assert_eq!(first.finish().map(drop), Ok(()));
+        assert_eq!(second.join().map(drop), Ok(()));
+        drop(owner);
+        assert_eq!(stranger.finish(), Ok(2));
+        assert_eq!(db.served(), ["holder", "branch", "branch", "stranger"]);
+        assert_eq!(db.at_rest(), [2]);
     });
 }
 
 #[test]
 fn a_timeout_reaches_every_branch() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let scope = Scope::new(&pool);
-        let branches = [scope.branch().pending(), scope.branch().pending()];
-        let branches = branches.map(|branch| spawn(move || branch.finish().err()));
-        pool.tick_after(CHECKOUT_TIMEOUT);
-        assert_eq!(branches.map(|branch| branch.join().unwrap()), [Some(Why::TimedOut); 2]);
-        held.release();
-        assert_eq!(pool.at_rest(), [1]);
+        let (db, held) = Db::exhausted();
+        let mut owner = Scope::new();
+        let lent = owner.lend();
+        let branches = [db.branch(&lent).pending(), db.branch(&lent).pending()].map(Task::spawn);
+        advance(CHECKOUT_TIMEOUT);
+        assert_eq!(branches.map(|branch| branch.join().err()), [Some(Busy); 2]);
+        drop(held);
+        assert_eq!(db.at_rest(), [1]);
     });
 }
 
 #[test]
 fn against_the_end_of_the_scope() {
-    explore_outcomes([None, Some(Why::ScopeEnded)], || {
-        let pool = Pool::new(1);
-        let scope = Scope::new(&pool);
-        let branch = scope.branch();
-        let owner = spawn(move || scope.end());
-        let refusal = branch.finish().err();
-        owner.join().unwrap();
-        assert!(matches!(pool.at_rest()[..], [] | [1]));
-        refusal
+    explore_outcomes([false, true], || {
+        let db = Db::new(1);
+        let mut owner = Scope::new();
+        let lent = owner.lend();
+        let owner = spawn(move || drop(owner));
+        let refusal = db.branch(&lent).finish().err();
+        owner.join();
+        assert!(matches!(refusal, None | Some(Revoked)));
+        assert!(matches!(db.at_rest()[..], [] | [1]));
+        refusal.is_some()
     });
 }

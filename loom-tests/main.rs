@@ -1,17 +1,42 @@
 //! Loom's models of the pool, one file for each promise: `cargo test --features loom`.
 //!
-//! `machine` and `handoff` are the files that ship, compiled over this target's own `sync`.
-//! `scripts/plant-faults` shows that the models can fail.
+//! The core is compiled here as it ships, over this target's own `rt`. The models drive it through
+//! the public API, with a fake driver. `scripts/plant-faults` shows that they can fail.
 
-#[allow(dead_code, reason = "the library uses more of it than the models do")]
-#[path = "../src/handoff/mod.rs"]
-mod handoff;
-#[allow(dead_code, reason = "the library uses more of it than the models do")]
-#[path = "../src/machine/mod.rs"]
-mod machine;
+macro_rules! mount {
+    ($($name:ident = $path:literal),* $(,)?) => {$(
+        #[allow(dead_code, unused_imports, reason = "the library uses more of it than the models do")]
+        #[path = $path]
+        mod $name;
+    )*};
+}
 
-mod harness;
-mod sync;
+mount! {
+    builder = "../src/builder.rs",
+    config = "../src/config/mod.rs",
+    conn = "../src/conn.rs",
+    driver = "../src/driver/mod.rs",
+    error = "../src/error.rs",
+    lease = "../src/lease/mod.rs",
+    operation = "../src/operation.rs",
+    pool = "../src/pool/mod.rs",
+    report = "../src/report.rs",
+    scope = "../src/scope/mod.rs",
+    shield = "../src/shield.rs",
+    status = "../src/status.rs",
+    time = "../src/time.rs",
+    transaction = "../src/transaction/mod.rs",
+}
+
+use builder::Builder;
+use conn::Conn;
+use driver::Driver;
+use error::{Error, ErrorKind};
+use pool::Pool;
+use status::Status;
+
+mod rt;
+mod support;
 
 mod cancel;
 mod changed_waker;
@@ -20,12 +45,17 @@ mod dead_grant;
 mod fast_path;
 mod first_checkout;
 mod late_poll;
+mod lending;
+mod max_waiters;
 mod order;
+mod pause;
 mod reaper;
+mod reconnect;
 mod release;
 mod replacement;
 mod resize;
 mod scope_end;
+mod statements;
 mod timeout;
-mod transaction;
+mod transactions;
 mod turn_order;

@@ -1,25 +1,26 @@
-//! The reaper acts on the loan that it saw, and on no later one.
+//! The reaper acts on the lease that it saw, and on no later one.
 
-use crate::harness::{Ending, GRACE, Lease, Pool, Refused, explore, explore_outcomes};
-use crate::machine::turns::Level;
-use loom::thread::spawn;
+use crate::support::*;
+use std::time::Duration;
+
+const LIMIT: Duration = Duration::from_secs(2);
 
 /// The grace runs out as a leaked guard is dropped. Returns the connection that a waiter gets.
 fn against_a_late_release(can_cut: bool) -> usize {
-    let pool = Pool::new(1);
-    pool.set_can_cut(can_cut);
-    let lease = Lease::new(pool.take("holder"));
-    let guard = lease.try_turn("guard").unwrap();
-    lease.end(Ending::ScopeEnded);
-    let waiter = pool.checkout("waiter").pending();
-    let timed = pool.clone();
-    let keeper = spawn(move || timed.tick_after(GRACE));
-    let guard = spawn(move || lease.put_back(guard));
-    let loan = waiter.finish().unwrap();
-    keeper.join().unwrap();
-    guard.join().unwrap();
-    let connection = loan.release();
-    assert_eq!(pool.at_rest(), [connection]);
+    server(|server| server.has_no_remote = !can_cut);
+    let db = Db::with_idle_connections(1);
+    let (owner, conn) = db.owner();
+    let leaked = guard(&conn);
+    drop((conn, owner));
+    let waiter = db.hold("waiter").pending();
+    let keeper = spawn(|| advance(GRACE));
+    let leaked = spawn(move || drop(leaked));
+    let conn = waiter.finish().unwrap();
+    keeper.join();
+    leaked.join();
+    let connection = id(&conn);
+    drop(conn);
+    assert_eq!(db.at_rest(), [connection]);
     connection
 }
 
@@ -36,50 +37,55 @@ fn a_write_off_against_a_late_release() {
 #[test]
 fn a_late_grace_does_not_fall_on_the_next_owner() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let lease = Lease::new(held);
-        let guard = lease.try_turn("guard").unwrap();
-        let owner = lease.clone();
-        let owner = spawn(move || owner.end(Ending::ScopeEnded));
-        lease.put_back(guard);
-        let next = pool.checkout("next").finish().unwrap();
-        assert!(owner.join().unwrap());
-        pool.tick_after(GRACE);
-        next.release();
-        assert_eq!(pool.at_rest(), [1]);
+        let db = Db::with_idle_connections(1);
+        let (owner, conn) = db.owner();
+        let leaked = guard(&conn);
+        drop(conn);
+        let owner = spawn(move || drop(owner));
+        drop(leaked);
+        let next = db.take("next");
+        owner.join();
+        advance(GRACE);
+        assert_eq!(turn(&next, "next").finish(), Ok(1));
+        drop(next);
+        assert_eq!(db.at_rest(), [1]);
     });
 }
 
 #[test]
-fn a_stale_stamp_against_a_reopened_gate() {
+fn a_stale_stamp_against_a_reopened_lease() {
+    explore_outcomes([0, 1], || {
+        let db = Db::with(|builder| builder.max_hold(LIMIT));
+        drop(db.take("opener"));
+        let (owner, conn) = db.owner();
+        drop(conn);
+        advance(LIMIT - CLAIM_WITHIN);
+        let reaper = spawn(|| advance(2 * CLAIM_WITHIN));
+        drop(owner);
+        let next = db.take("next");
+        reaper.join();
+        assert_eq!(turn(&next, "next").finish(), Ok(1), "the reaper revoked the next owner");
+        drop(next);
+        let leaks = db.status().leaks;
+        assert_eq!(db.at_rest(), [1]);
+        leaks
+    });
+}
+
+#[test]
+fn an_unused_lease_is_spared_once_it_is_used() {
     explore_outcomes([false, true], || {
-        let (pool, held) = Pool::exhausted();
-        let stamp = held.stamp;
-        let lease = Lease::new(held);
-        let tether = lease.clone();
-        let reaper = spawn(move || tether.revoke(stamp, None));
-        let ended_by_owner = lease.end(Ending::ScopeEnded);
-        lease.open(pool.checkout("next").finish().unwrap());
-        assert_ne!(reaper.join().unwrap(), ended_by_owner, "exactly one of them ends the loan");
-        lease.end_at_rest();
-        assert_eq!(pool.at_rest(), [1]);
-        ended_by_owner
-    });
-}
-
-#[test]
-fn an_unused_loan_is_spared_once_it_is_used() {
-    explore_outcomes([Ok(()), Err(Refused::LoanEnded(Ending::Reclaimed))], || {
-        let (pool, held) = Pool::exhausted();
-        let stamp = held.stamp;
-        let lease = Lease::new(held);
-        let unused_at = lease.progress();
-        let handle = spawn(lease.run_when_ready(lease.turn(Level::BASE, "handle"), "handle"));
-        let revoked = lease.revoke(stamp, Some(unused_at));
-        let outcome = handle.join().unwrap();
-        assert_eq!(revoked, outcome.is_err());
-        lease.end(Ending::ScopeEnded);
-        assert_eq!(pool.at_rest(), [1]);
-        outcome
+        let db = Db::with(|builder| builder.unused_timeout(LIMIT));
+        let held = db.take("holder");
+        let waiter = db.checkout("waiter").pending();
+        advance(CLAIM_WITHIN);
+        let user = held.query("user").spawn();
+        advance(LIMIT);
+        let outcome = user.join();
+        assert_eq!(db.status().leaks, u64::from(outcome.is_err()));
+        drop(held);
+        assert_eq!(waiter.finish(), Ok(1));
+        assert_eq!(db.at_rest(), [1]);
+        outcome.is_ok()
     });
 }

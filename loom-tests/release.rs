@@ -1,38 +1,39 @@
 //! A connection that comes back reaches whoever asks, however the two cross.
 
-use crate::harness::{Pool, explore};
-use crate::machine::lending::Condition;
-use loom::thread::spawn;
+use crate::support::*;
 
-fn against_enqueue(condition: Condition) {
-    let (pool, held) = Pool::exhausted();
-    let releaser = spawn(move || held.give_back(condition));
-    assert_eq!(pool.checkout("waiter").use_once(), Ok(1));
-    releaser.join().unwrap();
-    assert_eq!(pool.at_rest(), [1]);
+fn against_enqueue(needs_reset: bool) {
+    let (db, held) = Db::exhausted();
+    held.query("use").finish().unwrap();
+    server(|server| server.needs_reset = needs_reset);
+    let releaser = spawn(move || drop(held));
+    assert_eq!(db.checkout("waiter").finish(), Ok(1));
+    releaser.join();
+    assert_eq!(db.at_rest(), [1]);
 }
 
 #[test]
 fn a_release_against_an_enqueue() {
-    explore(|| against_enqueue(Condition::Clean));
+    explore(|| against_enqueue(false));
 }
 
 #[test]
 fn a_reset_against_an_enqueue() {
-    explore(|| against_enqueue(Condition::Dirty));
+    explore(|| against_enqueue(true));
 }
 
 #[test]
 fn two_releases_serve_two_waiters_at_once() {
     explore(|| {
-        let pool = Pool::new(2);
-        let held = [pool.take("one"), pool.take("two")];
-        let first = pool.checkout("first").pending();
-        let releasers = held.map(|loan| spawn(move || loan.release()));
-        let second = pool.checkout("second").finish().unwrap();
+        let db = Db::new(2);
+        let held = [db.take("one"), db.take("two")];
+        let first = db.hold("first").pending();
+        let releasers = held.map(|held| spawn(move || drop(held)));
+        let second = db.take("second");
         let first = first.finish().unwrap();
-        assert_ne!(first.release(), second.release());
-        releasers.into_iter().for_each(|releaser| _ = releaser.join().unwrap());
-        assert_eq!(pool.at_rest(), [1, 2]);
+        releasers.map(Thread::join);
+        assert_ne!(id(&first), id(&second));
+        drop((first, second));
+        assert_eq!(db.at_rest(), [1, 2]);
     });
 }

@@ -1,60 +1,58 @@
 //! The room that a lost connection or a failed connect leaves is used for those who wait.
 
-use crate::harness::{CHECKOUT_TIMEOUT, Pool, Why, explore, explore_outcomes};
-use crate::machine::lending::Condition;
-use loom::thread::spawn;
+use crate::support::*;
 
 #[test]
 fn a_discarded_connection_with_waiters() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let first = pool.checkout("first").pending();
-        let discarder = spawn(move || held.give_back(Condition::Broken));
-        let first = spawn(move || first.use_once());
-        assert_eq!(pool.checkout("second").use_once(), Ok(2));
-        assert_eq!(first.join().unwrap(), Ok(2));
-        discarder.join().unwrap();
-        assert_eq!(pool.served(), ["holder", "first", "second"]);
-        assert_eq!(pool.at_rest(), [2]);
+        let (db, held) = Db::exhausted();
+        let first = db.checkout("first").pending();
+        db.retire_all();
+        let releaser = spawn(move || drop(held));
+        let first = first.spawn();
+        assert_eq!(db.checkout("second").finish(), Ok(2));
+        assert_eq!(first.join(), Ok(2));
+        releaser.join();
+        assert_eq!(db.served(), ["holder", "first", "second"]);
+        assert_eq!(db.at_rest(), [2]);
     });
 }
 
 #[test]
 fn a_failed_connect_with_waiters() {
     explore(|| {
-        let pool = Pool::new(1);
-        pool.stall_next_connect();
-        let first = pool.checkout("first").pending();
-        let server = pool.clone();
-        let connector = spawn(move || {
-            server.fail_stalled_connect(None);
+        let db = Db::new(1);
+        server(|server| server.stalls_next = true);
+        let first = db.checkout("first").pending();
+        let connector = spawn(|| {
+            Failure::answer(Err(Failure::Refused));
             // Longer than the first pause, and too short for anyone to time out.
-            server.tick_after(CHECKOUT_TIMEOUT / 10);
+            advance(CHECKOUT_TIMEOUT / 10);
         });
-        let first = spawn(move || first.use_once());
-        assert_eq!(pool.checkout("second").use_once(), Ok(1));
-        assert_eq!(first.join().unwrap(), Ok(1));
-        connector.join().unwrap();
-        assert_eq!(pool.served(), ["first", "second"]);
-        assert_eq!(pool.at_rest(), [1]);
+        let first = first.spawn();
+        assert_eq!(db.checkout("second").finish(), Ok(1));
+        assert_eq!(first.join(), Ok(1));
+        connector.join();
+        assert_eq!(db.served(), ["first", "second"]);
+        assert_eq!(db.at_rest(), [1]);
     });
 }
 
 #[test]
 fn a_rejected_connect_fails_only_those_who_were_waiting() {
-    explore_outcomes([Ok(1), Err(Why::Rejected)], || {
-        let pool = Pool::new(1);
-        pool.stall_next_connect();
-        let first = pool.checkout("first").pending();
-        let server = pool.clone();
-        let connector = spawn(move || {
-            server.fail_stalled_connect(Some(Why::Rejected));
-            server.tick_after(CHECKOUT_TIMEOUT / 10);
+    explore_outcomes([false, true], || {
+        let db = Db::new(1);
+        server(|server| server.stalls_next = true);
+        let first = db.checkout("first").pending();
+        let connector = spawn(|| {
+            Failure::answer(Err(Failure::WrongPassword));
+            advance(CHECKOUT_TIMEOUT / 10);
         });
-        let outcome = pool.checkout("second").use_once();
-        assert_eq!(first.use_once(), Err(Why::Rejected));
-        connector.join().unwrap();
-        assert_eq!(pool.at_rest(), Vec::from_iter(outcome));
-        outcome
+        let outcome = db.checkout("second").finish();
+        assert_eq!(first.finish(), Err(Rejected));
+        connector.join();
+        assert!(matches!(outcome, Ok(1) | Err(Rejected)));
+        assert_eq!(db.at_rest(), Vec::from_iter(outcome));
+        outcome.is_ok()
     });
 }

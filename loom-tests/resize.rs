@@ -1,33 +1,32 @@
 //! A new maximum takes effect without stranding a waiter or a connection.
 
-use crate::harness::{Pool, explore};
-use loom::thread::spawn;
+use crate::support::*;
 
 #[test]
 fn growing_against_an_enqueue() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let resized = pool.clone();
-        let resizer = spawn(move || resized.resize(2));
-        assert_eq!(pool.checkout("waiter").use_once(), Ok(2));
-        resizer.join().unwrap();
-        held.release();
-        assert_eq!(pool.at_rest(), [1, 2]);
+        let (db, held) = Db::exhausted();
+        let resized = db.clone();
+        let resizer = spawn(move || resized.resize(2).unwrap());
+        assert_eq!(db.checkout("waiter").finish(), Ok(2));
+        resizer.join();
+        drop(held);
+        assert_eq!(db.at_rest(), [1, 2]);
     });
 }
 
 #[test]
 fn shrinking_against_releases_with_a_waiter() {
     explore(|| {
-        let pool = Pool::new(2);
-        let held = [pool.take("one"), pool.take("two")];
-        let waiter = pool.checkout("waiter").pending();
-        let resized = pool.clone();
-        let resizer = spawn(move || resized.resize(1));
-        let releaser = spawn(move || held.map(|loan| loan.release()));
-        assert!(matches!(waiter.use_once(), Ok(1 | 2)));
-        resizer.join().unwrap();
-        releaser.join().unwrap();
-        assert!(matches!(pool.at_rest()[..], [1 | 2]));
+        let db = Db::new(2);
+        let held = [db.take("one"), db.take("two")];
+        let waiter = db.checkout("waiter").pending();
+        let resized = db.clone();
+        let resizer = spawn(move || resized.resize(1).unwrap());
+        let releaser = spawn(move || drop(held));
+        assert!(matches!(waiter.finish(), Ok(1 | 2)));
+        resizer.join();
+        releaser.join();
+        assert!(matches!(db.at_rest()[..], [1 | 2]));
     });
 }

@@ -1,42 +1,61 @@
 //! When a scope ends, a handle that outlives it gets its turn or an error, and the connection
 //! goes back exactly once.
 
-use crate::harness::{Ending, Lease, Pool, Refused, explore_outcomes};
-use crate::machine::turns::Level;
-use loom::thread::spawn;
-
-const OUTCOMES: [Result<(), Refused>; 2] = [Ok(()), Err(Refused::LoanEnded(Ending::ScopeEnded))];
+use crate::support::*;
 
 #[test]
 fn against_a_handles_lock() {
-    explore_outcomes(OUTCOMES, || {
-        let (pool, held) = Pool::exhausted();
-        let lease = Lease::new(held);
-        let next = pool.checkout("next").pending();
-        let handle = spawn(lease.run_when_ready(lease.turn(Level::BASE, "handle"), "handle"));
-        assert!(lease.end(Ending::ScopeEnded));
-        assert!(lease.try_turn("stale").is_none());
-        assert_eq!(next.use_once(), Ok(1));
-        let outcome = handle.join().unwrap();
-        assert_eq!(pool.at_rest(), [1]);
-        outcome
+    explore_outcomes([false, true], || {
+        let db = Db::with_idle_connections(1);
+        let (owner, conn) = db.owner();
+        let next = db.checkout("next").pending();
+        let handle = turn(&conn, "handle").spawn();
+        drop(owner);
+        assert_eq!(turn(&conn, "stale").finish(), Err(Revoked));
+        assert_eq!(next.finish(), Ok(1));
+        let outcome = handle.join();
+        assert!(matches!(outcome, Ok(1) | Err(Revoked)));
+        assert_eq!(db.at_rest(), [1]);
+        outcome.is_ok()
     });
 }
 
 #[test]
 fn against_a_hand_off_between_handles() {
-    explore_outcomes(OUTCOMES, || {
-        let (pool, held) = Pool::exhausted();
-        let lease = Lease::new(held);
-        let guard = lease.try_turn("guard").unwrap();
-        let waiting = lease.turn(Level::BASE, "waiting").pending();
-        let waiting = spawn(lease.run_when_ready(waiting, "waiting"));
-        let handle = lease.clone();
-        let guard = spawn(move || handle.put_back(guard));
-        assert!(lease.end(Ending::ScopeEnded));
-        guard.join().unwrap();
-        let outcome = waiting.join().unwrap();
-        assert_eq!(pool.at_rest(), [1]);
-        outcome
+    explore_outcomes([false, true], || {
+        let db = Db::with_idle_connections(1);
+        let (owner, conn) = db.owner();
+        let first = guard(&conn);
+        let waiting = turn(&conn, "waiting").pending().spawn();
+        let first = spawn(move || drop(first));
+        drop(owner);
+        first.join();
+        let outcome = waiting.join();
+        assert!(matches!(outcome, Ok(1) | Err(Revoked)));
+        assert_eq!(db.at_rest(), [1]);
+        outcome.is_ok()
+    });
+}
+
+#[test]
+fn against_a_clone_of_its_handle() {
+    explore_outcomes([false, true], || {
+        let db = Db::with_idle_connections(1);
+        let (owner, conn) = db.owner();
+        let user = spawn(move || {
+            let clone = turn(&conn, "clone");
+            drop(conn);
+            clone.finish()
+        });
+        drop(owner);
+        // If the lease were reused with a handle left, that handle would reach this owner.
+        let next = db.take("next");
+        let before = statements().len();
+        let outcome = user.join();
+        assert_eq!(statements().len(), before, "a handle ran in the next owner's session");
+        drop(next);
+        assert!(matches!(outcome, Ok(1) | Err(Revoked)));
+        assert_eq!(db.at_rest(), [1]);
+        outcome.is_ok()
     });
 }

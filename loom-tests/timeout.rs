@@ -1,52 +1,54 @@
 //! A wait ends in a connection or a timeout, never both and never neither.
 
-use crate::harness::{CHECKOUT_TIMEOUT, Pool, Why, explore, explore_outcomes};
-use loom::thread::spawn;
+use crate::support::*;
 
 #[test]
 fn a_hand_off_against_a_timeout() {
-    explore_outcomes([Ok(1), Err(Why::TimedOut)], || {
-        let (pool, held) = Pool::exhausted();
-        let waiter = pool.checkout("waiter").pending();
-        let releaser = spawn(move || held.release());
-        let timed = pool.clone();
-        let keeper = spawn(move || timed.tick_after(CHECKOUT_TIMEOUT));
-        let outcome = waiter.use_once();
-        releaser.join().unwrap();
-        keeper.join().unwrap();
-        assert_eq!(pool.at_rest(), [1]);
-        outcome
+    explore_outcomes([false, true], || {
+        let (db, held) = Db::exhausted();
+        let waiter = db.checkout("waiter").pending();
+        let releaser = spawn(move || drop(held));
+        let keeper = spawn(|| advance(CHECKOUT_TIMEOUT));
+        let outcome = waiter.finish();
+        releaser.join();
+        keeper.join();
+        assert!(matches!(outcome, Ok(1) | Err(Busy)));
+        assert_eq!(db.at_rest(), [1]);
+        outcome.is_ok()
     });
 }
 
 #[test]
 fn a_timeout_spares_a_younger_waiter() {
-    explore_outcomes([Ok(1), Err(Why::TimedOut)], || {
-        let (pool, held) = Pool::exhausted();
-        let old = pool.checkout("old").pending();
-        pool.tick_after(CHECKOUT_TIMEOUT / 2);
-        let young = pool.checkout("young").pending();
-        let timed = pool.clone();
-        let keeper = spawn(move || timed.tick_after(CHECKOUT_TIMEOUT / 2));
-        let young = spawn(move || young.use_once());
-        held.release();
-        let outcome = old.use_once();
-        assert_eq!(young.join().unwrap(), Ok(1));
-        keeper.join().unwrap();
-        assert_eq!(pool.at_rest(), [1]);
-        outcome
+    explore_outcomes([false, true], || {
+        let (db, held) = Db::exhausted();
+        let old = db.checkout("old").pending();
+        advance(CHECKOUT_TIMEOUT / 2);
+        let young = db.checkout("young").pending();
+        let keeper = spawn(|| advance(CHECKOUT_TIMEOUT / 2));
+        let young = young.spawn();
+        drop(held);
+        let outcome = old.finish();
+        assert_eq!(young.join(), Ok(1));
+        keeper.join();
+        assert_eq!(db.at_rest(), [1]);
+        outcome.is_ok()
     });
 }
 
 #[test]
-fn an_enqueue_rouses_a_keeper_that_is_falling_asleep() {
+fn an_enqueue_wakes_a_keeper_that_is_falling_asleep() {
     explore(|| {
-        let pool = Pool::new(1);
-        pool.stall_next_connect();
-        let keeper = spawn(pool.keeper(|elapsed| elapsed >= CHECKOUT_TIMEOUT));
-        assert_eq!(pool.checkout("waiter").use_once(), Err(Why::TimedOut));
-        keeper.join().unwrap();
-        pool.finish_stalled_connect();
-        assert_eq!(pool.at_rest(), [1]);
+        let db = Db::with(|builder| builder.idle_timeout(CLAIM_WITHIN));
+        drop(db.take("opener"));
+        advance(CLAIM_WITHIN / 2);
+        drop(db.pause());
+        // With nothing left to look after, this tick is the keeper's last.
+        let keeper = spawn(|| advance(CLAIM_WITHIN));
+        let waiter = db.checkout("waiter").pending();
+        keeper.join();
+        advance(CHECKOUT_TIMEOUT);
+        assert_eq!(waiter.finish(), Err(Paused));
+        assert_eq!(db.at_rest(), [0; 0]);
     });
 }

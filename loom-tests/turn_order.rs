@@ -1,79 +1,85 @@
 //! Siblings take turns in order, and one that is cancelled or not polled blocks nobody.
 
-use crate::harness::{Lease, Pool, explore, explore_outcomes};
-use crate::machine::turns::Level;
-use loom::thread::spawn;
+use crate::support::*;
 
 #[test]
 fn a_newcomer_never_takes_an_offered_turn() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let lease = Lease::new(held);
-        let turn = lease.try_turn("first").unwrap();
-        let second = lease.turn(Level::BASE, "second").pending();
-        let siblings = [
-            spawn(lease.run_when_ready(second, "second")),
-            spawn(lease.run_when_ready(lease.turn(Level::BASE, "newcomer"), "newcomer")),
-        ];
-        lease.run(turn, 0, "first");
-        assert_eq!(siblings.map(|sibling| sibling.join().unwrap()), [Ok(()); 2]);
-        assert_eq!(lease.statements(), ["first", "second", "newcomer"]);
-        lease.end_at_rest();
-        assert_eq!(pool.at_rest(), [1]);
+        let (db, held) = Db::exhausted();
+        let first = guard(&held);
+        let siblings = [turn(&held, "second").pending().spawn(), turn(&held, "newcomer").spawn()];
+        drop(first);
+        assert_eq!(siblings.map(Thread::join), [Ok(1); 2]);
+        assert_eq!(statements(), ["second", "newcomer"]);
+        drop(held);
+        assert_eq!(db.at_rest(), [1]);
     });
 }
 
 #[test]
 fn a_hand_off_against_a_cancelled_sibling() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let lease = Lease::new(held);
-        let turn = lease.try_turn("first").unwrap();
-        let cancelled = lease.turn(Level::BASE, "cancelled").pending();
-        let next = spawn(lease.run_when_ready(lease.turn(Level::BASE, "next"), "next"));
+        let (db, held) = Db::exhausted();
+        let first = guard(&held);
+        let cancelled = turn(&held, "cancelled").pending();
+        let next = turn(&held, "next").spawn();
         let canceller = spawn(move || drop(cancelled));
-        lease.run(turn, 0, "first");
-        assert_eq!(next.join().unwrap(), Ok(()));
-        canceller.join().unwrap();
-        lease.end_at_rest();
-        assert_eq!(pool.at_rest(), [1]);
+        drop(first);
+        assert_eq!(next.join(), Ok(1));
+        canceller.join();
+        drop(held);
+        assert_eq!(db.at_rest(), [1]);
     });
 }
 
 #[test]
 fn a_skip_against_the_late_poll_of_the_skipped() {
     explore_outcomes([vec!["late", "eager"], vec!["eager", "late"]], || {
-        let (pool, held) = Pool::exhausted();
-        let lease = Lease::new(held);
-        let turn = lease.try_turn("first").unwrap();
-        let late = lease.turn(Level::BASE, "late").pending();
-        let eager = lease.turn(Level::BASE, "eager").pending();
-        lease.put_back(turn);
-        let late = spawn(lease.run_when_ready(late, "late"));
-        lease.skip_for("eager");
-        lease.run(eager.finish().unwrap(), 0, "eager");
-        assert_eq!(late.join().unwrap(), Ok(()));
-        let statements = lease.statements();
-        lease.end_at_rest();
-        assert_eq!(pool.at_rest(), [1]);
-        statements
+        let (db, held) = Db::exhausted();
+        let first = guard(&held);
+        let late = turn(&held, "late").pending();
+        let mut eager = turn(&held, "eager").beside(&late).pending();
+        drop(first);
+        // Its last look is the one that skips.
+        for _ in 0..4 {
+            assert!(eager.poll().is_pending());
+        }
+        let eager = eager.spawn();
+        assert_eq!(late.finish(), Ok(1));
+        assert_eq!(eager.join(), Ok(1));
+        drop(held);
+        assert_eq!(db.at_rest(), [1]);
+        statements()
     });
 }
 
 #[test]
 fn a_sibling_that_is_never_polled_is_skipped() {
     explore(|| {
-        let (pool, held) = Pool::exhausted();
-        let lease = Lease::new(held);
-        let turn = lease.try_turn("first").unwrap();
-        let forgotten = lease.turn(Level::BASE, "forgotten").pending();
-        let eager = lease.turn(Level::BASE, "eager").pending();
-        let eager = spawn(lease.run_when_ready(eager, "eager"));
-        lease.put_back(turn);
-        lease.skip_for("eager");
-        assert_eq!(eager.join().unwrap(), Ok(()));
-        drop(forgotten);
-        lease.end_at_rest();
-        assert_eq!(pool.at_rest(), [1]);
+        let (db, held) = Db::exhausted();
+        let first = guard(&held);
+        let forgotten = turn(&held, "forgotten").pending();
+        let eager = turn(&held, "eager").beside(&forgotten).spawn();
+        drop(first);
+        assert_eq!(eager.join(), Ok(1));
+        drop((forgotten, held));
+        assert_eq!(db.at_rest(), [1]);
+    });
+}
+
+#[test]
+fn one_in_another_task_is_skipped_after_a_while() {
+    explore(|| {
+        let (db, held) = Db::exhausted();
+        let first = guard(&held);
+        let forgotten = turn(&held, "forgotten").pending();
+        let eager = turn(&held, "eager").pending().spawn();
+        drop(first);
+        for _ in 0..2 {
+            advance(CLAIM_WITHIN);
+        }
+        assert_eq!(eager.join(), Ok(1));
+        drop((forgotten, held));
+        assert_eq!(db.at_rest(), [1]);
     });
 }

@@ -1,35 +1,22 @@
 //! Setting a pool up.
 
-use crate::config::{Config, Reset};
+use crate::config::Config;
 use crate::driver::{BoxFuture, Driver, SqlDriver};
 use crate::error::Error;
-use crate::pool::Pool;
+use crate::pool::{Hooks, Pool, ReportHook, Shared};
 use crate::report::Report;
-use crate::runtime::executor::Home;
-use crate::runtime::shared::{Hooks, ReportHook, Shared};
+use crate::rt::Home;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
-/// Sets a [`Pool`] up. [`Config`] lists the defaults. `None` switches an optional limit off.
+/// Sets a [`Pool`] up. `None` switches an optional limit off.
 #[must_use = "call build() to get the pool"]
 pub struct Builder<D: Driver> {
     driver: D,
-    config: Config,
+    pub(crate) config: Config,
     hooks: Hooks<D>,
     on_report: Option<ReportHook>,
     home: Home,
-}
-
-/// Defines one setter for each field of `Config`. Those marked `into` take a value or an `Option`.
-macro_rules! setters {
-    ($($(#[$doc:meta])* $name:ident: $(into $optional:ty)? $(= $plain:ty)?;)*) => {$(
-        $(#[$doc])*
-        pub fn $name(mut self, $name: $(impl Into<$optional>)? $($plain)?) -> Self {
-            self.config.$name = $name.into();
-            self
-        }
-    )*};
 }
 
 impl<D: Driver> Builder<D> {
@@ -43,62 +30,7 @@ impl<D: Driver> Builder<D> {
         }
     }
 
-    setters! {
-        /// Names the pool in errors, events and metrics.
-        name: into String;
-        /// The most connections that may exist, counting each from the start of its connect to the
-        /// end of its close.
-        max_size: = usize;
-        /// How many idle connections the pool keeps ready, once it has been used.
-        min_idle: = usize;
-        /// Refuses a checkout at once if this many already wait for connections that are in use.
-        max_waiters: into Option<usize>;
-        /// How long a checkout waits. A connect that takes longer goes on, and serves a later caller.
-        checkout_timeout: = Duration;
-        /// How long opening a connection may take, with its `on_connect` hook.
-        connect_timeout: = Duration;
-        /// How long a branch of a scope waits for its turn on the connection. It starts again at each
-        /// hand-off, and does not count a running statement.
-        lock_timeout: = Duration;
-        /// How long a statement may run before the pool cancels it. If the server then answers nothing
-        /// within `ping_timeout`, the connection counts as lost. It does not cover work under
-        /// [`lock`](crate::Conn::lock), or the time for which a stream is open. It starts again for the
-        /// end of a COPY.
-        statement_timeout: into Option<Duration>;
-        /// How long the server has to show that it is alive, when it is pinged or sent a cancel.
-        ping_timeout: = Duration;
-        /// How long a reset, a close or the stopping of an abandoned statement may take.
-        cleanup_timeout: = Duration;
-        /// Retires a connection at this age, less up to 10% drawn once for each. One that is in use
-        /// then is retired when it comes back.
-        max_lifetime: into Option<Duration>;
-        /// Closes a connection that has been idle for this long, down to `min_idle`.
-        idle_timeout: into Option<Duration>;
-        /// Pings a connection before lending it, if it has been idle for this long.
-        ping_after: into Option<Duration>;
-        /// Pings idle connections this often, so that firewalls keep them open.
-        keepalive: into Option<Duration>;
-        /// When sessions are cleaned between owners.
-        reset: = Reset;
-        /// Makes [`Pool::conn`] an error outside a scope. Statement methods and transactions on the
-        /// pool still work there, since they cannot leak.
-        require_scope: = bool;
-        /// How long a guard or a stream may outlive its owner before the pool cuts the connection.
-        guard_grace: = Duration;
-        /// Revokes an unscoped handle that lies unused for this long while others wait, if its session
-        /// is plain. Any other is only reported.
-        unused_timeout: into Option<Duration>;
-        /// Lets `unused_timeout` also revoke a session with state in it, such as an advisory lock.
-        revoke_unused_sessions: = bool;
-        /// Logs a warning when the oldest waiter has waited for this long.
-        report_wait_after: into Option<Duration>;
-        /// Reports, once, a connection that has been held for this long.
-        report_hold_after: into Option<Duration>;
-        /// Revokes a connection that has been held for this long, whoever has it.
-        max_hold: into Option<Duration>;
-    }
-
-    /// Replaces every setting above. Call it first, and override after it.
+    /// Replaces every setting of a [`Config`]. Call it first, and override after it.
     pub fn config(mut self, config: Config) -> Self {
         self.config = config;
         self

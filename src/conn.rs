@@ -2,27 +2,19 @@
 
 use crate::driver::{BoxFuture, Driver, Effect};
 use crate::error::{Error, ErrorKind};
-use crate::handoff::gate::Shut;
-use crate::handoff::queue::Host;
-use crate::lease::checkout::{alone, open_loan};
 use crate::lease::frame::Frame;
-use crate::lease::turn::Turn;
-use crate::lease::{AnyLoan, Ending, Hold, Lease, Loan, Purpose};
-use crate::machine::turns::Ended;
+use crate::lease::{AnyHandle, Handle, Hold, Lease, Purpose, Turn};
+use crate::pool::Link;
 use crate::report::{Line, Site};
-use crate::runtime::link::Link;
-use crate::runtime::shared::Shared;
-use crate::runtime::who::Who;
-use crate::scope::budget;
-use crate::scope::checkout::{self, Found};
-use crate::scope::context;
-use crate::scope::eager::eager;
+use crate::rt;
+use crate::scope::order::poll_budget;
+use crate::scope::{ambient, checkout, context};
 use std::fmt;
-use std::ops::ControlFlow::{Break, Continue};
+use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
 use std::panic::Location;
 use std::sync::Arc;
-use tokio::task;
+use std::task::{Context, Poll, ready};
 
 /// A revocable handle to a checked-out connection.
 ///
@@ -33,71 +25,27 @@ use tokio::task;
 /// Reach the connection through a driver's statement methods, [`run`](Self::run) or
 /// [`lock`](Self::lock).
 pub struct Conn<D: Driver> {
-    pub(crate) loan: Arc<Loan<D>>,
+    pub(crate) handle: Arc<Handle<D>>,
     /// The transaction that it was issued in.
     frame: Option<Arc<Frame>>,
 }
 
-/// Who will hold the `Conn`.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Taker {
-    User,
-    /// One statement or one transaction, which cannot leak it.
-    Library,
-}
-
 impl<D: Driver> Conn<D> {
     #[inline]
-    pub(crate) fn check_out(
-        shared: &Arc<Shared<D>>,
-        site: Site,
-        taker: Taker,
-    ) -> impl Future<Output = Result<Self, Error>> + Send {
-        eager(move || {
-            match (!budget::is_due()).then(|| checkout::find(shared, site, taker == Taker::User)) {
-                Some(Found::Loan(loan)) => Break(Ok(Self { loan, frame: None })),
-                found => Continue(Self::wait_for_loan(shared, site, taker, found)),
-            }
-        })
+    pub(crate) fn new(handle: Arc<Handle<D>>) -> Self {
+        Self { handle, frame: None }
     }
 
-    /// `found` is `None` if the caller must yield before it looks.
-    async fn wait_for_loan(
-        shared: &Arc<Shared<D>>,
-        site: Site,
-        taker: Taker,
-        found: Option<Found<D>>,
-    ) -> Result<Self, Error> {
-        let mut found = match found {
-            Some(found) => found,
-            None => {
-                budget::cooperate().await;
-                checkout::find(shared, site, taker == Taker::User)
-            }
-        };
-        let loan = match found {
-            Found::Loan(loan) => loan,
-            Found::Frame(frame) => return Self::inside(frame),
-            Found::Nothing(ref mut unserved) => checkout::wait(shared, unserved).await?,
-            Found::NoScope if shared.config.require_scope && taker == Taker::User => {
-                return Err(no_scope(shared, site));
-            }
-            Found::NoScope => {
-                let who = Who::unscoped(site);
-                let loan = open_loan(shared, alone(shared, who).await?);
-                // This future may have moved to another task while it waited.
-                if task::try_id() != who.task {
-                    loan.moved_to(task::try_id());
-                }
-                loan
-            }
-        };
-        Ok(Self { loan, frame: None })
+    /// From what a scope or a frame keeps under the id of this driver's pool.
+    #[inline]
+    pub(crate) fn of(handle: Arc<dyn AnyHandle>, frame: Option<Arc<Frame>>) -> Result<Self, Error> {
+        let mixed_up = || Error::new(ErrorKind::Misuse, "the handle belongs to another pool");
+        Ok(Self { handle: Handle::downcast(handle).ok_or_else(mixed_up)?, frame })
     }
 
-    fn inside(frame: Arc<Frame>) -> Result<Self, Error> {
-        let loan = Loan::downcast(frame.loan()?).ok_or_else(|| frame.ended())?;
-        Ok(Self { loan, frame: Some(frame) })
+    #[inline]
+    pub(crate) fn lease(&self) -> &Arc<Lease<D>> {
+        &self.handle.lease
     }
 
     /// Waits for a turn, and gives exclusive access to the driver's connection.
@@ -111,42 +59,45 @@ impl<D: Driver> Conn<D> {
     #[inline]
     pub fn lock(&self) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
         let site = Location::caller();
-        eager(move || {
-            let is_due = budget::is_due();
-            if !is_due && let Some(link) = self.try_lock(site) {
-                return Break(Ok(self.guard(link)));
-            }
-            Continue(async move {
-                if is_due {
-                    budget::cooperate().await;
-                    if let Some(link) = self.try_lock(site) {
-                        return Ok(self.guard(link));
+        let (mut rank, mut waiting) = (None, None);
+        poll_fn(
+            #[inline(always)]
+            move |cx| {
+                if waiting.is_none() {
+                    ready!(poll_budget(&mut rank, cx));
+                    let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0 };
+                    if self.is_outside_frames()
+                        && let Some(link) = self.lease().try_take(hold)
+                    {
+                        return Poll::Ready(Ok(self.guard(link)));
                     }
                 }
-                Ok(self.guard(self.wait_for_lock(site).await?))
-            })
-        })
+                self.poll_lock(&mut waiting, site, cx).map_ok(|link| self.guard(link))
+            },
+        )
     }
 
     #[inline]
     fn guard(&self, mut link: Box<Link<D>>) -> Guard<'_, D> {
         link.session.record(Effect::Unknown);
-        Guard { lease: &self.loan.lease, link: Some(link) }
+        Guard { lease: self.lease(), link: Some(link) }
     }
 
     #[inline]
-    fn try_lock(&self, site: Site) -> Option<Box<Link<D>>> {
-        if self.frame.is_some() || context::has_frames() {
-            return None;
-        }
-        self.loan.lease.try_take(Hold { site, task: None, purpose: Purpose::Lock, depth: 0 })
+    pub(crate) fn is_outside_frames(&self) -> bool {
+        self.frame.is_none() && !context::has_ambient()
     }
 
     #[cold]
-    fn wait_for_lock(&self, site: Site) -> BoxFuture<'_, Result<Box<Link<D>>, Error>> {
-        Box::pin(async move {
-            self.take_turn(self.frame(site)?, site, Purpose::Lock).await?.into_link()
-        })
+    fn poll_lock<'a>(
+        &'a self,
+        waiting: &mut Option<BoxFuture<'a, Result<Turn<D>, Error>>>,
+        site: Site,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Box<Link<D>>, Error>> {
+        let turn = async move { self.take_turn(self.frame(site)?, site, Purpose::Lock).await };
+        let turn = ready!(waiting.get_or_insert_with(|| Box::pin(turn)).as_mut().poll(cx));
+        Poll::Ready(turn?.into_link())
     }
 
     /// Takes the connection out of the pool for good, as for `LISTEN`, and frees its place.
@@ -163,14 +114,8 @@ impl<D: Driver> Conn<D> {
                     format!("{} detaches a connection inside a transaction", Line(site)),
                 ));
             }
-            let lease = &self.loan.lease;
-            let turn = self.take_turn(None, site, Purpose::Lock).await?;
-            if matches!(lease.gate.apply(|turns| turns.end(Ending::Detached)), Ended::Already) {
-                return Err(lease.shut_error(Shut::LoanEnded(Ending::ScopeEnded), site));
-            }
-            let Link { connection, stamp, .. } = *turn.into_link()?;
-            checkout::forget(&self.loan);
-            lease.shared.apply(|machine, effects| machine.free(stamp, effects));
+            let connection = self.take_turn(None, site, Purpose::Lock).await?.detach()?;
+            checkout::forget(&self.handle);
             Ok(connection)
         }
     }
@@ -181,27 +126,18 @@ impl<D: Driver> Conn<D> {
         site: Site,
         purpose: Purpose,
     ) -> Result<Turn<D>, Error> {
-        self.loan.lease.take_turn(frame.as_ref(), hold(site, purpose, frame.as_deref())).await
+        let depth = frame.as_ref().map_or(0, |frame| frame.depth);
+        let hold = Hold { site, task: rt::task_id(), purpose, depth };
+        self.lease().take_turn(frame.as_ref(), hold).await
     }
 
     /// The transaction that a call through this handle belongs to.
-    #[inline]
     pub(crate) fn frame(&self, site: Site) -> Result<Option<Arc<Frame>>, Error> {
-        match (context::frame(self.loan.lease.shared.id), &self.frame) {
-            (None, None) => Ok(None),
-            (ambient, _) => self.inner_frame(ambient, site),
-        }
-    }
-
-    fn inner_frame(
-        &self,
-        ambient: Option<Arc<Frame>>,
-        site: Site,
-    ) -> Result<Option<Arc<Frame>>, Error> {
+        let ambient = ambient::frame(self.lease().pool.id);
         let frames = || self.frame.iter().chain(&ambient);
-        frames().try_for_each(|frame| frame.check_open())?;
-        if let Some(frame) =
-            ambient.as_ref().filter(|frame| frame.lease != Arc::as_ptr(&self.loan.lease).addr())
+        self.frame.iter().try_for_each(|frame| frame.check_open())?;
+        if let Some(frame) = &ambient
+            && !self.handle.is(&frame.handle()?)
         {
             let (here, there) = (Line(site), Line(frame.site));
             let message = format!(
@@ -214,32 +150,15 @@ impl<D: Driver> Conn<D> {
     }
 }
 
-#[inline]
-fn hold(site: Site, purpose: Purpose, frame: Option<&Frame>) -> Hold {
-    Hold { site, task: task::try_id(), purpose, depth: frame.map_or(0, |frame| frame.depth) }
-}
-
-fn no_scope<D: Driver>(shared: &Shared<D>, site: Site) -> Error {
-    let message = format!(
-        "{} asks pool {:?} for a connection outside any scope, and require_scope is on. \
-         Mark the function #[scopepool::scoped], or wrap the future in scopepool::scope()",
-        Line(site),
-        shared.config.name
-    );
-    Error::new(ErrorKind::Misuse, message)
-}
-
 impl<D: Driver> Clone for Conn<D> {
     fn clone(&self) -> Self {
-        Self { loan: self.loan.clone(), frame: self.frame.clone() }
+        Self { handle: self.handle.clone(), frame: self.frame.clone() }
     }
 }
 
 impl<D: Driver> fmt::Debug for Conn<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Conn")
-            .field("pool", &self.loan.lease.shared.config.name)
-            .finish_non_exhaustive()
+        f.debug_struct("Conn").field("pool", &self.lease().pool.config.name).finish_non_exhaustive()
     }
 }
 
@@ -270,7 +189,7 @@ impl<D: Driver> DerefMut for Guard<'_, D> {
 }
 
 impl<D: Driver> Drop for Guard<'_, D> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.lease.put_back(self.link.take());
     }
@@ -278,8 +197,6 @@ impl<D: Driver> Drop for Guard<'_, D> {
 
 impl<D: Driver> fmt::Debug for Guard<'_, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Guard")
-            .field("pool", &self.lease.shared.config.name)
-            .finish_non_exhaustive()
+        f.debug_struct("Guard").field("pool", &self.lease.pool.config.name).finish_non_exhaustive()
     }
 }

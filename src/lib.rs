@@ -50,17 +50,16 @@ mod conn;
 pub mod driver;
 mod drivers;
 mod error;
-mod handoff;
 mod integrations;
 mod lease;
-mod machine;
 mod operation;
 mod pool;
 mod report;
-mod runtime;
+mod rt;
 mod scope;
+mod shield;
 mod status;
-mod sync;
+mod time;
 mod transaction;
 
 pub use builder::Builder;
@@ -89,8 +88,9 @@ pub use integrations::ractor;
 #[cfg(feature = "tower")]
 pub use integrations::tower;
 pub use pool::Pool;
+pub use pool::tasks::{spawn, watch};
 pub use report::{Holder, Report, ReportKind};
-pub use scope::{Lent, Scope, Scoped, isolated, lend, scope, spawn, watch};
+pub use scope::{Lent, Scope, Scoped, isolated, lend, scope};
 #[cfg(feature = "macros")]
 pub use scopepool_macros::{scoped, transactional};
 pub use status::{Snapshot, Status, Waiters};

@@ -1,15 +1,15 @@
 //! One statement's use of a connection, in full view of the pool.
 
-use crate::conn::{Conn, Taker};
+use crate::conn::Conn;
 use crate::driver::{BoxFuture, Driver, Effect};
 use crate::error::{Error, ErrorKind};
-use crate::lease::Purpose;
-use crate::lease::flight::fly;
 use crate::lease::frame::{Frame, Kind};
-use crate::lease::turn::Turn;
+use crate::lease::{Hold, Purpose, Turn, statement};
+use crate::pool::Shared;
 use crate::report::{Line, Site};
-use crate::runtime::shared::Shared;
-use crate::scope::{checkout, context};
+use crate::rt;
+use crate::scope::ambient;
+use crate::scope::checkout::{self, Taker};
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ use std::sync::Arc;
 /// or transaction that it is in.
 #[must_use = "an operation does nothing until one of its steps is awaited"]
 pub struct Operation<D: Driver> {
-    // Before `source`, so that the turn is back by the time an unscoped handle ends the loan.
+    // Before `source`, so that the turn is back by the time an unscoped handle ends the lease.
     turn: Option<Turn<D>>,
     source: Source<D>,
     frame: Option<Arc<Frame>>,
@@ -35,6 +35,8 @@ pub struct Operation<D: Driver> {
     /// The last step succeeded and kept the turn, so the connection needs no new look.
     is_prepared: bool,
     is_in_step: bool,
+    /// It has had to give a checkout up, which it does only once so that it surely gets on.
+    was_released: bool,
 }
 
 enum Source<D: Driver> {
@@ -62,6 +64,7 @@ impl<D: Driver> Operation<D> {
             is_last: false,
             is_prepared: false,
             is_in_step: false,
+            was_released: false,
         }
     }
 
@@ -93,17 +96,12 @@ impl<D: Driver> Operation<D> {
             + 'static,
     {
         let turn = self.begin_step().await?;
-        let work = |mut turn: Turn<D>| async move {
-            let result = match turn.start() {
-                Ok((connection, supervisor)) => {
-                    let end = supervisor.run(step(connection), true).await;
-                    turn.conclude(turn.statement(), end).await
-                }
-                Err(error) => Err(error),
-            };
-            (turn, result)
-        };
-        let (turn, result) = fly(turn, work).await;
+        let Source::Conn(conn) = &self.source else { return Err(no_turn(self.site)) };
+        let is_lone = self.is_last && self.effect == Effect::Plain && !self.was_released;
+        let (turn, result) = statement::run(conn.lease(), is_lone, turn.run_owned(step)).await;
+        if turn.is_none() && is_lone && conn.lease().was_released() {
+            (self.source, self.was_released) = (Source::Pool(conn.lease().pool.clone()), true);
+        }
         self.end_step(turn, result)
     }
 
@@ -125,11 +123,7 @@ impl<D: Driver> Operation<D> {
     /// Until [`finish`](Self::finish), the scope's other statements fail at once. Dropping the
     /// operation before then counts as dropping a step.
     pub fn keep_streaming(&mut self) -> Result<(), Error> {
-        let turn = self.turn()?;
-        turn.hold.purpose = Purpose::Stream;
-        turn.link()?.session.unsettled = true;
-        turn.lease.gate.apply(|turns| turns.set_holder(turn.hold));
-        Ok(())
+        self.turn()?.keep_streaming()
     }
 
     /// Ends a stream, and shows the pool how it ended.
@@ -144,40 +138,48 @@ impl<D: Driver> Operation<D> {
     }
 
     fn turn(&mut self) -> Result<&mut Turn<D>, Error> {
-        let site = Line(self.site);
-        self.turn.as_mut().ok_or_else(|| {
-            Error::new(
-                ErrorKind::Misuse,
-                format!("the operation at {site} has run no step that could open a stream"),
-            )
-        })
+        self.turn.as_mut().ok_or_else(|| no_turn(self.site))
     }
 
+    /// Gets the turn, with the connection ready for use.
     async fn begin_step(&mut self) -> Result<Turn<D>, Error> {
         self.fail_if_dropped();
         self.is_in_step = true;
-        let turn = match self.turn.take() {
-            Some(turn) if self.is_prepared => return Ok(turn),
-            kept => self.prepared_turn(kept).await,
-        };
+        if let Some(turn) = self.turn.take_if(|_| self.is_prepared) {
+            return Ok(turn);
+        }
+        if let Source::Pool(pool) = &self.source {
+            // Known before the first await, in case the step is dropped there.
+            self.frame = ambient::frame(pool.id);
+            if self.writes {
+                let allowed = Box::pin(checkout::wait_to_write(pool)).await;
+                allowed.inspect_err(|_| self.is_in_step = false)?;
+            }
+            let conn = checkout::conn(pool, self.site, Taker::Library).await;
+            let conn = conn.inspect_err(|_| self.is_in_step = false)?;
+            // A scope would have a handle too.
+            self.is_last = Arc::strong_count(&conn.handle) == 1;
+            self.source = Source::Conn(conn);
+        }
+        let hold =
+            Hold { site: self.site, task: rt::task_id(), purpose: Purpose::Statement, depth: 0 };
+        if let Source::Conn(conn) = &self.source
+            && self.turn.is_none()
+            && self.frame.is_none()
+            && conn.is_outside_frames()
+            && let Some(turn) = conn.lease().try_turn(hold)
+        {
+            return self.record(turn);
+        }
+        let turn = Box::pin(self.wait_for_turn()).await;
         self.is_in_step = turn.is_ok();
-        turn
+        self.record(turn?)
     }
 
-    async fn prepared_turn(&mut self, kept: Option<Turn<D>>) -> Result<Turn<D>, Error> {
-        let conn = match &self.source {
-            Source::Conn(conn) => conn.clone(),
-            Source::Pool(shared) => {
-                // Known before the first await, in case the step is dropped there.
-                self.frame = context::frame(shared.id);
-                self.is_last = !context::is_scoped();
-                if self.writes {
-                    Box::pin(checkout::wait_to_write(shared)).await?;
-                }
-                let conn = Conn::check_out(shared, self.site, Taker::Library).await?;
-                self.source = Source::Conn(conn.clone());
-                conn
-            }
+    /// Finds the transaction that the statement belongs to, and a turn in it: its own, if it can.
+    async fn wait_for_turn(&mut self) -> Result<Turn<D>, Error> {
+        let (Source::Conn(conn), kept) = (&self.source, self.turn.take()) else {
+            return Err(no_turn(self.site));
         };
         self.frame = conn.frame(self.site)?;
         if let Some(frame) =
@@ -189,18 +191,19 @@ impl<D: Driver> Operation<D> {
             );
             return Err(Error::new(ErrorKind::Misuse, message));
         }
-        let kept = match kept {
-            Some(turn) => turn.prepare().await?,
-            None => None,
-        };
-        let mut turn = match kept {
-            Some(turn) => turn,
-            None => conn.take_turn(self.frame.clone(), self.site, Purpose::Statement).await?,
-        };
-        let link = turn.link()?;
-        link.session.record(self.effect);
+        if let Some(kept) = kept
+            && let Some(turn) = kept.prepare().await?
+        {
+            return Ok(turn);
+        }
+        conn.take_turn(self.frame.clone(), self.site, Purpose::Statement).await
+    }
+
+    #[inline(always)]
+    fn record(&self, mut turn: Turn<D>) -> Result<Turn<D>, Error> {
+        turn.link()?.session.record(self.effect);
         if self.is_last {
-            conn.loan.lease.shared.announce_last_use(link);
+            turn.announce_last_use();
         }
         Ok(turn)
     }
@@ -215,6 +218,13 @@ impl<D: Driver> Operation<D> {
             frame.fail_dropped(self.site);
         }
     }
+}
+
+#[cold]
+fn no_turn(site: Site) -> Error {
+    let message =
+        format!("the operation at {} has run no step that could open a stream", Line(site));
+    Error::new(ErrorKind::Misuse, message)
 }
 
 impl<D: Driver> Drop for Operation<D> {

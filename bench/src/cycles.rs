@@ -14,13 +14,46 @@ use tokio::task::coop::unconstrained;
 use tokio::task::yield_now;
 
 #[derive(Clone, Copy)]
-struct Load {
-    tasks: usize,
-    size: usize,
-    cycles_each: usize,
-    yields: bool,
+pub struct Load {
+    pub title: &'static str,
+    pub tasks: usize,
+    pub size: usize,
+    pub cycles_each: usize,
+    pub work: Work,
 }
 
+#[derive(Clone, Copy)]
+pub enum Work {
+    Cycle,
+    CycleWithYield,
+    Statement,
+}
+
+pub const ALONE: Load =
+    Load { title: "Cycle, 1 task", tasks: 1, size: 16, cycles_each: 300_000, work: Work::Cycle };
+const PAIR: Load =
+    Load { title: "Cycle, 2 tasks on 16 connections", tasks: 2, cycles_each: 100_000, ..ALONE };
+pub const CROWD: Load = Load {
+    title: "Cycle with a yield, 64 tasks on 8 connections",
+    tasks: 64,
+    size: 8,
+    cycles_each: 2000,
+    work: Work::CycleWithYield,
+};
+const THRONG: Load = Load {
+    title: "Cycle with a yield, 10,000 tasks on 8 connections",
+    tasks: 10_000,
+    cycles_each: 25,
+    ..CROWD
+};
+pub const STATEMENT: Load = Load {
+    title: "Statement that yields once, 1 task",
+    cycles_each: 50_000,
+    work: Work::Statement,
+    ..ALONE
+};
+
+#[macro_export]
 macro_rules! every_pool {
     ($measure:ident($($argument:expr),*)) => {
         vec![
@@ -36,26 +69,14 @@ macro_rules! every_pool {
 
 pub fn run(report: &mut Report) {
     let runtime = two_workers();
-    let alone = Load { tasks: 1, size: 16, cycles_each: 300_000, yields: false };
-    for (title, load) in [
-        ("Cycle, 1 task", alone),
-        ("Cycle, 2 tasks on 16 connections", Load { tasks: 2, cycles_each: 100_000, ..alone }),
-        (
-            "Cycle with a yield, 64 tasks on 8 connections",
-            Load { tasks: 64, size: 8, cycles_each: 2000, yields: true },
-        ),
-        (
-            "Cycle with a yield, 10,000 tasks on 8 connections",
-            Load { tasks: 10_000, size: 8, cycles_each: 25, yields: true },
-        ),
-    ] {
-        report.compare(title, "ns per cycle", every_pool!(contender(&runtime, load)));
+    for load in [ALONE, PAIR, CROWD, THRONG, STATEMENT] {
+        report.compare(load.title, "ns per cycle", every_pool!(contender(&runtime, load)));
     }
     let nested: Contender<'_> = (Scopepool::NAME, Box::new(|| nested(&runtime)));
     report.compare(
         "Nested conn() and lock()",
         "ns per call",
-        vec![nested, contender::<Floor>(&runtime, alone)],
+        vec![nested, contender::<Floor>(&runtime, ALONE)],
     );
 
     println!("\n### Overload, 1,000 tasks on 8 connections\n");
@@ -65,15 +86,15 @@ pub fn run(report: &mut Report) {
     println!("{}", every_pool!(overload(&runtime)).join("\n"));
 }
 
-fn contender<S: Subject>(runtime: &Runtime, load: Load) -> Contender<'_> {
+pub fn contender<S: Subject>(runtime: &Runtime, load: Load) -> Contender<'_> {
     let pool = runtime.block_on(async { S::with_size(load.size) });
     let measure = move || {
         let task = |pool: S| async move {
             for _ in 0..load.cycles_each {
-                if load.yields {
-                    pool.cycle(yield_now).await
-                } else {
-                    pool.cycle(|| ready(())).await
+                match load.work {
+                    Work::Cycle => pool.cycle(|| ready(())).await,
+                    Work::CycleWithYield => pool.cycle(yield_now).await,
+                    Work::Statement => pool.statement().await,
                 }
             }
         };
@@ -166,6 +187,6 @@ fn allocations<S: Subject>() -> u64 {
     allocation_counter::measure(|| runtime.block_on(unconstrained(cycles()))).count_total
 }
 
-fn one_thread() -> Runtime {
+pub fn one_thread() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
 }

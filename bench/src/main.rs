@@ -1,9 +1,10 @@
 //! Runs scopepool and its peers in turn, and prints Markdown tables.
 //!
-//! `cargo run --release -p bench [-- [--rounds N] [--chart FILE] [cycles|waiters|postgres|delayed|recovery]...]`
+//! `cargo run --release -p bench [-- [--rounds N] [--chart FILE] [PART]...]`
 
 mod chart;
 mod cycles;
+mod instructions;
 mod peers;
 mod postgres;
 mod recovery;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 use table::Report;
 use tokio::runtime::{Builder, Runtime};
 
-const PARTS: [&str; 5] = ["cycles", "waiters", "postgres", "delayed", "recovery"];
+const PARTS: [&str; 6] = ["cycles", "instructions", "waiters", "postgres", "delayed", "recovery"];
 
 fn main() -> ExitCode {
     let (mut report, mut chart, mut parts) = (Report::new(11), None, Vec::new());
@@ -25,6 +26,10 @@ fn main() -> ExitCode {
                 Some(rounds @ 1..) => report = Report::new(rounds),
                 _ => return usage(),
             },
+            "--counted" => {
+                let ran = instructions::run_counted(&arguments.collect::<Vec<_>>());
+                return ran.map_or_else(usage, |()| ExitCode::SUCCESS);
+            }
             "--chart" => chart = arguments.next(),
             part if PARTS.contains(&part) => parts.push(argument),
             _ => return usage(),
@@ -36,6 +41,12 @@ fn main() -> ExitCode {
     {
         match part {
             "cycles" => cycles::run(&mut report),
+            "instructions" => {
+                if let Err(error) = instructions::run() {
+                    eprintln!("{error}");
+                    return ExitCode::FAILURE;
+                }
+            }
             "waiters" => waiters::run(),
             "postgres" => postgres::run(&mut report, false),
             "delayed" => postgres::run(&mut report, true),

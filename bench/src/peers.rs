@@ -5,11 +5,13 @@
 
 #![expect(deprecated, reason = "fastpool is no longer maintained, but it is the fastest peer")]
 
+use scopepool::driver::Effect;
 use std::convert::Infallible;
 use std::hint::black_box;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Semaphore;
+use tokio::task::yield_now;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -22,6 +24,11 @@ pub trait Subject: Clone + Send + Sync + 'static {
         &self,
         held: impl FnOnce() -> F + Send,
     ) -> impl Future<Output = ()> + Send;
+
+    /// A cycle as applications make it: one statement, which has to wait once for its answer.
+    fn statement(&self) -> impl Future<Output = ()> + Send {
+        self.cycle(yield_now)
+    }
 }
 
 pub struct Nothing;
@@ -57,6 +64,20 @@ impl Subject for Scopepool {
             let mut guard = conn.lock().await.unwrap();
             touch(&mut guard);
             held().await;
+        })
+    }
+
+    fn statement(&self) -> impl Future<Output = ()> + Send {
+        scopepool::scope(async move {
+            let mut operation = self.operation(Effect::Plain);
+            let sent = operation.send(|connection| {
+                Box::pin(async move {
+                    touch(connection);
+                    yield_now().await;
+                    Ok(())
+                })
+            });
+            sent.await.unwrap();
         })
     }
 }

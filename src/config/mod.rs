@@ -2,6 +2,9 @@
 
 #[cfg(feature = "serde")]
 mod or_never;
+mod settings;
+
+pub use settings::Config;
 
 use crate::error::{Error, ErrorKind};
 use std::time::Duration;
@@ -34,111 +37,6 @@ pub enum Reset {
     /// Never. The pool still rolls back its own transactions and stops abandoned statements.
     #[cfg_attr(feature = "serde", serde(alias = "Never", alias = "NEVER"))]
     Never,
-}
-
-/// A pool's settings as plain data. Each has a [`Builder`](crate::Builder) method of the same
-/// name, which says what it does.
-///
-/// With the `serde` feature it loads from any format. Durations are written as `"5s"` or
-/// `"30min"`, and any optional setting is switched off by `"never"`. An unknown key is an error.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[cfg_attr(
-    feature = "serde",
-    derive(serde::Serialize, serde::Deserialize),
-    serde(default, deny_unknown_fields)
-)]
-#[non_exhaustive]
-pub struct Config {
-    /// Default: `"default"`.
-    pub name: String,
-    /// Default: 10.
-    pub max_size: usize,
-    /// Default: 0.
-    pub min_idle: usize,
-    /// Default: no cap.
-    #[cfg_attr(feature = "serde", serde(deserialize_with = "or_never::count"))]
-    pub max_waiters: Option<usize>,
-    /// Default: 5 s.
-    #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
-    pub checkout_timeout: Duration,
-    /// Default: 10 s.
-    #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
-    pub connect_timeout: Duration,
-    /// Default: 5 s.
-    #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
-    pub lock_timeout: Duration,
-    /// Default: none.
-    #[cfg_attr(feature = "serde", serde(with = "or_never"))]
-    pub statement_timeout: Option<Duration>,
-    /// Default: 2 s.
-    #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
-    pub ping_timeout: Duration,
-    /// Default: 5 s.
-    #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
-    pub cleanup_timeout: Duration,
-    /// Default: 30 min.
-    #[cfg_attr(feature = "serde", serde(with = "or_never"))]
-    pub max_lifetime: Option<Duration>,
-    /// Default: 10 min.
-    #[cfg_attr(feature = "serde", serde(with = "or_never"))]
-    pub idle_timeout: Option<Duration>,
-    /// Default: 1 s.
-    #[cfg_attr(feature = "serde", serde(with = "or_never"))]
-    pub ping_after: Option<Duration>,
-    /// Default: none.
-    #[cfg_attr(feature = "serde", serde(with = "or_never"))]
-    pub keepalive: Option<Duration>,
-    /// Default: [`Reset::Always`].
-    pub reset: Reset,
-    /// Default: false.
-    pub require_scope: bool,
-    /// Default: 1 s.
-    #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
-    pub guard_grace: Duration,
-    /// Default: 30 s.
-    #[cfg_attr(feature = "serde", serde(with = "or_never"))]
-    pub unused_timeout: Option<Duration>,
-    /// Default: false.
-    pub revoke_unused_sessions: bool,
-    /// Default: 1 s.
-    #[cfg_attr(feature = "serde", serde(with = "or_never"))]
-    pub report_wait_after: Option<Duration>,
-    /// Default: 30 s.
-    #[cfg_attr(feature = "serde", serde(with = "or_never"))]
-    pub report_hold_after: Option<Duration>,
-    /// Default: none.
-    #[cfg_attr(feature = "serde", serde(with = "or_never"))]
-    pub max_hold: Option<Duration>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        let seconds = Duration::from_secs;
-        Self {
-            name: "default".to_owned(),
-            max_size: 10,
-            min_idle: 0,
-            max_waiters: None,
-            checkout_timeout: seconds(5),
-            connect_timeout: seconds(10),
-            lock_timeout: seconds(5),
-            statement_timeout: None,
-            ping_timeout: seconds(2),
-            cleanup_timeout: seconds(5),
-            max_lifetime: Some(seconds(30 * 60)),
-            idle_timeout: Some(seconds(10 * 60)),
-            ping_after: Some(seconds(1)),
-            keepalive: None,
-            reset: Reset::Always,
-            require_scope: false,
-            guard_grace: seconds(1),
-            unused_timeout: Some(seconds(30)),
-            revoke_unused_sessions: false,
-            report_wait_after: Some(seconds(1)),
-            report_hold_after: Some(seconds(30)),
-            max_hold: None,
-        }
-    }
 }
 
 impl Config {

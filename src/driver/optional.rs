@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
-thread_local! {
+crate::rt::local! {
     /// Set by each poll of a [`Nothing`], which a wrapper's own future would otherwise hide.
     static DID_NOTHING: Cell<bool> = const { Cell::new(false) };
 }
@@ -27,7 +27,7 @@ impl<E> Future for Nothing<E> {
     type Output = Result<(), E>;
 
     fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Self::Output> {
-        DID_NOTHING.set(true);
+        DID_NOTHING.with(|it| it.set(true));
         Poll::Ready(Ok(()))
     }
 }
@@ -50,9 +50,9 @@ pub(crate) async fn ping<D: Driver>(
 ) -> Result<bool, D::Error> {
     let (mut ping, mut is_real) = (pin!(driver.ping(connection)), true);
     poll_fn(|cx| {
-        DID_NOTHING.set(false);
+        DID_NOTHING.with(|it| it.set(false));
         let poll = ping.as_mut().poll(cx);
-        is_real &= !DID_NOTHING.get();
+        is_real &= !DID_NOTHING.with(Cell::get);
         poll.map_ok(|()| is_real)
     })
     .await

@@ -6,8 +6,8 @@ use super::turn::Turn;
 use super::{Purpose, frame};
 use crate::driver::{Driver, Fault, optional};
 use crate::error::{Error, ErrorKind};
-use crate::handoff::queue::Host;
-use crate::runtime::{shielded, standby};
+use crate::pool::standby;
+use crate::shield::shielded;
 
 /// A call whose result does not go to its caller as it is.
 pub(super) struct Trouble<E> {
@@ -37,12 +37,10 @@ impl<D: Driver> Turn<D> {
         sent: Sent,
         end: End<T, D::Error>,
     ) -> Result<T, Error> {
-        let trouble = match self.sift(sent, end) {
-            Ok(value) => return Ok(value),
-            Err(trouble) => trouble,
-        };
-        let trouble = Box::pin(self.look_into(trouble)).await;
-        Err(self.fail(trouble))
+        match self.sift(sent, end) {
+            Ok(value) => Ok(value),
+            Err(trouble) => Err(Box::pin(self.look_into(trouble)).await),
+        }
     }
 
     /// For a stream, whose end cannot wait for I/O.
@@ -50,6 +48,7 @@ impl<D: Driver> Turn<D> {
         self.sift(self.statement(), End::Finished(result)).map_err(|trouble| self.fail(trouble))
     }
 
+    #[inline]
     pub(super) fn sift<T>(
         &mut self,
         sent: Sent,
@@ -57,8 +56,8 @@ impl<D: Driver> Turn<D> {
     ) -> Result<T, Trouble<D::Error>> {
         let trouble = |cause, timed_out| Err(Trouble { sent, cause, timed_out });
         // The server may open a stream after a cancel, and only then send the error.
-        let opened_late = self.timed_out && self.hold.purpose == Purpose::Stream;
-        let (result, timed_out, link) = match (end, &mut self.token) {
+        let opened_late = self.timed_out && self.purpose == Purpose::Stream;
+        let (result, timed_out, link) = match (end, &mut self.link) {
             (End::Finished(result), Some(link)) => (result, opened_late, link),
             (End::TimedOut(result), Some(link)) => (result, true, link),
             (End::Silent, _) => return trouble(Cause::Silent, true),
@@ -66,59 +65,57 @@ impl<D: Driver> Turn<D> {
             (End::Stuck { timed_out: false }, _) => return trouble(Cause::Dropped, false),
             (_, None) => return trouble(Cause::Stuck, false),
         };
-        let shared = &self.lease.shared;
-        let review =
-            || shared.driver.review(&mut link.connection, result.as_ref().err(), timed_out);
+        let pool = &self.lease.pool;
+        let review = || pool.driver.review(&mut link.connection, result.as_ref().err(), timed_out);
         let error = match (shielded(review), result) {
             (Some(None), Ok(value)) => {
                 debug_assert_eq!(decide(sent, Known::Success), Outcome::Done);
                 (link.session.unsettled, self.must_finish) = (false, false);
                 self.timed_out = timed_out;
-                shared.has_answered(link);
+                pool.has_answered(link);
                 return Ok(value);
             }
             (Some(Some(error)), _) | (Some(None), Err(error)) => error,
             (None, _) => return trouble(Cause::Stuck, timed_out),
         };
-        let fault = shared.classify(&error);
+        let fault = pool.classify(&error);
         trouble(Cause::Driver(error, fault), timed_out && fault != Fault::Harmless)
     }
 
-    /// Asks the server what an error alone cannot tell.
-    async fn look_into(&mut self, mut trouble: Trouble<D::Error>) -> Trouble<D::Error> {
+    /// Asks the server what an error alone cannot tell, and then fails the call.
+    pub(super) async fn look_into(&mut self, mut trouble: Trouble<D::Error>) -> Error {
         let asked_for_read_only = self.asked_for_read_only();
-        let (Cause::Driver(error, fault), Some(link)) = (&mut trouble.cause, &mut self.token)
-        else {
-            return trouble;
+        let (Cause::Driver(error, fault), Some(link)) = (&mut trouble.cause, &mut self.link) else {
+            return self.fail(trouble);
         };
-        let shared = &self.lease.shared;
+        let pool = &self.lease.pool;
         if *fault == Fault::Standby && !asked_for_read_only {
-            standby::look_again(shared).await;
-            *fault = shared.classify(error);
+            standby::look_again(pool).await;
+            *fault = pool.classify(error);
         }
         // A proxy that gives up on a COMMIT sends an error like the server's, and only then closes.
         let is_refused = decide(trouble.sent, Known::Error(*fault)) == Outcome::NotDone;
         if trouble.sent == Sent::Commit && is_refused && *fault != Fault::IdleTooLong {
-            let ping = optional::ping(&shared.driver, &mut link.connection);
-            match shared.executor.timeout(shared.config.ping_timeout, ping).await {
+            let ping = optional::ping(&pool.driver, &mut link.connection);
+            match pool.executor.timeout(pool.config.ping_timeout, ping).await {
                 Some(Ok(_)) => {}
                 Some(Err(_)) => *fault = Fault::Disconnected,
                 None => trouble.cause = Cause::Stuck,
             }
         }
-        trouble
+        self.fail(trouble)
     }
 
     pub(super) fn fail(&mut self, trouble: Trouble<D::Error>) -> Error {
         self.must_finish = false;
         let Trouble { sent, cause, timed_out } = trouble;
-        let shared = self.lease.shared.clone();
+        let pool = self.lease.pool.clone();
         if !matches!(cause, Cause::Driver(..))
             && let Some(unknown) = self.committed_unseen()
         {
             return self.lose(unknown);
         }
-        let too_slow = shared.config.statement_timeout.filter(|_| timed_out);
+        let too_slow = pool.config.statement_timeout.filter(|_| timed_out);
         let too_slow =
             too_slow.map(|limit| format!("the statement ran past statement_timeout ({limit:?})"));
         let (error, known) = match (cause, too_slow) {
@@ -128,7 +125,7 @@ impl<D: Driver> Turn<D> {
                     Some(too_slow) => (ErrorKind::StatementTimeout, too_slow.as_str()),
                     None => describe(fault),
                 };
-                (shared.driver_error(kind, context, error), Known::Error(fault))
+                (pool.driver_error(kind, context, error), Known::Error(fault))
             }
             (Cause::Silent, too_slow) => {
                 let too_slow = too_slow.unwrap_or_default();
@@ -140,7 +137,7 @@ impl<D: Driver> Turn<D> {
                 (Error::new(ErrorKind::StatementTimeout, words), Known::Nothing)
             }
             (Cause::Stuck, None) => (Error::new(ErrorKind::Disconnected, LOST), Known::Nothing),
-            (Cause::Dropped, _) => (frame::dropped(self.hold.site), Known::Nothing),
+            (Cause::Dropped, _) => (frame::dropped(self.site), Known::Nothing),
         };
         let error = match decide(sent, known) {
             Outcome::Unknown => unknown(sent, error),
@@ -151,7 +148,7 @@ impl<D: Driver> Turn<D> {
             (Fault::Disconnected | Fault::OutcomeUnknown, _) => return self.disconnected(error),
             (Fault::OverLimit | Fault::IdleTooLong, _) => return self.lose(error),
             (Fault::ReadOnly, _) => {
-                shared.apply(|machine, effects| machine.retire_all(effects));
+                pool.retire_all();
                 return self.lose(error);
             }
             (Fault::Conflict, Some(frame)) => frame.fail_transaction(&error),
@@ -164,22 +161,22 @@ impl<D: Driver> Turn<D> {
     /// Corrects a driver's error by what the connection shows.
     fn weigh(&mut self, error: D::Error, fault: Fault) -> (D::Error, Fault) {
         let asked_for_read_only = self.asked_for_read_only();
-        let (shared, Some(link)) = (&self.lease.shared, &mut self.token) else {
+        let (pool, Some(link)) = (&self.lease.pool, &mut self.link) else {
             return (error, Fault::Disconnected);
         };
         link.session.unsettled = false;
         let (error, fault) = match fault {
             Fault::OutcomeUnknown | Fault::OverLimit | Fault::IdleTooLong => (error, fault),
-            _ if fault == Fault::Disconnected || shared.is_closed(link) => {
-                let is_servers = shielded(|| shared.driver.sqlstate(&error)).flatten().is_some();
-                match shared.close_reason(link) {
+            _ if fault == Fault::Disconnected || pool.is_closed(link) => {
+                let is_servers = shielded(|| pool.driver.sqlstate(&error)).flatten().is_some();
+                match pool.close_reason(link) {
                     Some((reason, fault)) => (if is_servers { error } else { reason }, fault),
                     None => (error, Fault::Disconnected),
                 }
             }
             Fault::ReadOnly if asked_for_read_only => (error, Fault::Other),
             _ => {
-                shared.has_answered(link);
+                pool.has_answered(link);
                 (error, fault)
             }
         };
@@ -189,22 +186,21 @@ impl<D: Driver> Turn<D> {
 
     /// The error for a connection that is going with a transaction which may have been committed.
     pub(super) fn committed_unseen(&self) -> Option<Error> {
-        let shared = &self.lease.shared;
-        let (reason, fault) = shared.close_reason(self.token.as_ref()?)?;
+        let pool = &self.lease.pool;
+        let (reason, fault) = pool.close_reason(self.link.as_ref()?)?;
         let (kind, context) = describe(fault);
-        (fault == Fault::OutcomeUnknown).then(|| shared.driver_error(kind, context, reason))
+        (fault == Fault::OutcomeUnknown).then(|| pool.driver_error(kind, context, reason))
     }
 
     fn asked_for_read_only(&self) -> bool {
-        self.token.as_ref().is_some_and(|link| link.session.is_stateful())
+        self.link.as_ref().is_some_and(|link| link.session.is_stateful())
             || self.frame.as_ref().is_some_and(|frame| frame.read_only)
     }
 
     /// Loses the connection, and has its siblings checked.
     pub(super) fn disconnected(&mut self, error: Error) -> Error {
-        if let Some(link) = &self.token {
-            self.lease.shared.found_dead(link);
-            self.lease.shared.apply(|machine, effects| machine.suspect_all(effects));
+        if let Some(link) = &self.link {
+            self.lease.pool.lost_server(link);
         }
         self.lose(error)
     }

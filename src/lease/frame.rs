@@ -1,11 +1,10 @@
 //! One open transaction, savepoint or sandbox, as everything inside it sees it.
 
-use super::AnyLoan;
+use super::{AnyHandle, Level};
 use crate::driver::{BoxFuture, Isolation};
 use crate::error::{Error, ErrorKind};
-use crate::machine::turns::Level;
 use crate::report::{Line, Site};
-use crate::sync::Mutex;
+use crate::rt::Mutex;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,14 +23,12 @@ pub(crate) struct Hooks {
 
 /// What a frame has until it ends.
 pub(crate) struct Open {
-    pub(crate) loan: Arc<dyn AnyLoan>,
+    pub(crate) handle: Arc<dyn AnyHandle>,
     pub(crate) hooks: Hooks,
 }
 
 pub(crate) struct Frame {
     pub(crate) pool: u64,
-    /// The address of its lease, to tell its handles from those of other checkouts.
-    pub(crate) lease: usize,
     pub(crate) level: Level,
     /// 1 for the server's transaction, and one more for each savepoint.
     pub(crate) depth: u8,
@@ -55,9 +52,9 @@ impl Frame {
         self.outward().any(|frame| frame.kind == Kind::Sandbox)
     }
 
-    pub(crate) fn loan(&self) -> Result<Arc<dyn AnyLoan>, Error> {
-        let loan = self.open.lock().as_ref().map(|open| open.loan.clone());
-        loan.ok_or_else(|| self.ended())
+    pub(crate) fn handle(&self) -> Result<Arc<dyn AnyHandle>, Error> {
+        let handle = self.open.lock().as_ref().map(|open| open.handle.clone());
+        handle.ok_or_else(|| self.ended())
     }
 
     pub(crate) fn check_open(&self) -> Result<(), Error> {

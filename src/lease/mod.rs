@@ -1,45 +1,37 @@
 //! A connection while it is lent: taking turns on it, and mending what a turn leaves behind.
+//!
+//! A lease is one `State` behind one lock, which only this module takes. Having the turn is having
+//! the connection: a [`Turn`] or a guard takes it out of the lease, and puts it back afterwards.
+//! Whoever asks meanwhile waits in order. When the owner ends, the connection goes back to the
+//! pool, at once or as soon as it is put back.
 
-pub(crate) mod checkout;
 mod conclude;
-pub(crate) mod flight;
 pub(crate) mod frame;
-mod janitor;
+mod handle;
 mod outcome;
-mod patience;
 mod prepare;
+mod state;
+pub(crate) mod statement;
 mod supervise;
-pub(crate) mod turn;
+mod turn;
+mod wait;
+mod waiters;
+
+pub(crate) use handle::{AnyHandle, Handle};
+pub(crate) use state::Level;
+pub(crate) use turn::Turn;
 
 use crate::driver::Driver;
 use crate::error::{Error, ErrorKind};
-use crate::handoff::gate::{Gate, Shut};
-use crate::handoff::queue::Host;
-use crate::machine::slots::Stamp;
-use crate::machine::turns::{Ended, Level, Returned, TurnParts, Turns};
-use crate::report::{Line, Report, ReportKind, Site};
-use crate::runtime::link::Link;
-use crate::runtime::reaper::{Rest, Revocable};
-use crate::runtime::shared::Shared;
-use crate::runtime::who::Who;
-use crate::sync::Mutex;
-use flight::Flight;
-use std::any::Any;
-use std::marker::PhantomData;
+use crate::pool::{Link, Shared, Stamp};
+use crate::report::{Line, ReportKind, Site};
+use crate::rt::{AtomicBool, AtomicU32, Mutex};
+use state::{Ended, Returned, State};
+use std::ops::DerefMut;
 use std::panic::Location;
 use std::sync::Arc;
+use std::task::Waker;
 use tokio::task;
-
-/// `None` after the connection was lost, until a turn fetches another.
-pub(crate) type Token<D> = Option<Box<Link<D>>>;
-
-pub(crate) struct LeaseParts<D>(PhantomData<D>);
-
-impl<D: Driver> TurnParts for LeaseParts<D> {
-    type Token = Token<D>;
-    type Holder = Hold;
-    type Ending = Ending;
-}
 
 /// Who has a turn or asks for one.
 #[derive(Clone, Copy)]
@@ -59,250 +51,135 @@ pub(crate) enum Purpose {
     /// Beginning or ending a transaction.
     Transaction,
     /// The pool's own work, which has its own deadline.
-    Upkeep,
+    Cleanup,
 }
 
 impl Hold {
-    const JANITOR: Self =
-        Self { site: Location::caller(), task: None, purpose: Purpose::Upkeep, depth: 0 };
+    const CLEANUP: Self =
+        Self { site: Location::caller(), task: None, purpose: Purpose::Cleanup, depth: 0 };
 }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Ending {
+/// Why there will be no turn.
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
     ScopeEnded,
     Released,
     Detached,
     Reclaimed(ReportKind),
+    /// The lease goes on, but the caller's transaction has ended.
+    FrameEnded,
 }
 
-/// How a lease came to be without a connection.
-#[derive(Clone)]
-struct Loss {
-    cause: Error,
-    was_stateful: bool,
-    who: Who,
+/// A lease that nobody is using.
+#[derive(Clone, Copy)]
+pub(crate) struct Rest {
+    /// Changes with each use.
+    pub(crate) progress: u64,
+    pub(crate) is_plain: bool,
 }
 
 /// One owner's right to a connection. It is reused for the next owner only if no handle is left.
 pub(crate) struct Lease<D: Driver> {
-    pub(crate) shared: Arc<Shared<D>>,
-    pub(crate) gate: Gate<LeaseParts<D>>,
-    loss: Mutex<Option<Loss>>,
-    /// The latest operation, for waiters to check on.
-    flight: Mutex<Option<Arc<Flight>>>,
+    pub(crate) pool: Arc<Shared<D>>,
+    state: Mutex<State<D>>,
+    /// The thread that is polling the statement, or zero. Only the turn's holder writes these two.
+    polled_on: AtomicU32,
+    /// The statement that is being polled has lost its caller.
+    is_abandoned: AtomicBool,
 }
 
 impl<D: Driver> Lease<D> {
+    /// Runs one event, then wakes whom it concerns with the lock released.
+    #[inline(always)]
+    fn update<R>(&self, event: impl FnOnce(&mut State<D>) -> R) -> R {
+        #[cold]
+        fn wake<D: Driver>(mut state: impl DerefMut<Target = State<D>>) {
+            let woken = std::mem::take(&mut state.woken);
+            drop(state);
+            woken.into_iter().for_each(Waker::wake);
+        }
+        let mut state = self.state.lock();
+        let result = event(&mut state);
+        if !state.woken.is_empty() {
+            wake(state);
+        }
+        result
+    }
+
     /// Takes the turn if it is free, no transaction is open and the connection needs no care.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_take(self: &Arc<Self>, hold: Hold) -> Option<Box<Link<D>>> {
-        match self.gate.try_take(Level::BASE, hold)? {
-            Some(link) if !self.shared.is_closed(&link) => Some(link),
-            token => {
-                self.put_back(token);
-                None
+        let link = self.state.lock().take_at_once(hold)?;
+        if self.pool.is_closed(&link) {
+            self.put_back(Some(link));
+            return None;
+        }
+        Some(link)
+    }
+
+    /// Ends a turn. There is no `link` if the connection was lost in it.
+    #[inline(always)]
+    pub(crate) fn put_back(self: &Arc<Self>, link: Option<Box<Link<D>>>) {
+        match self.state.try_lock().filter(|state| state.is_simple()) {
+            Some(mut state) => state.store(link),
+            None => self.hand_on(link),
+        }
+    }
+
+    #[inline(never)]
+    fn hand_on(self: &Arc<Self>, link: Option<Box<Link<D>>>) {
+        match self.update(|state| state.put_back(link, Hold::CLEANUP)) {
+            Returned::Kept | Returned::Surrender(None) => {}
+            Returned::Surrender(Some(link)) => self.pool.recycle(link),
+            Returned::Unwind(link, depth) => {
+                Turn::new(self.clone(), link, None, Hold::CLEANUP).clean_up(Some(depth));
             }
         }
     }
 
-    #[inline]
-    pub(crate) fn put_back(self: &Arc<Self>, token: Token<D>) {
-        match self.gate.apply(|turns| turns.put_back(token, Hold::JANITOR)) {
-            Returned::Kept => {}
-            returned => self.pass_on(returned),
+    pub(crate) fn rest(&self) -> Option<Rest> {
+        self.state.lock().rest()
+    }
+
+    /// Ends the lease that the reaper saw, unless it has ended or been used since its `rest`.
+    pub(crate) fn revoke(&self, stamp: Stamp, why: ReportKind, rest: Option<Rest>) -> bool {
+        let ended = self.update(|state| {
+            let is_used = rest.is_some_and(|rest| rest.progress != state.progress);
+            let is_same = state.stamp == stamp && !is_used;
+            is_same.then(|| state.end(Ending::Reclaimed(why))).flatten()
+        });
+        ended.map(|ended| self.wind_up(ended)).is_some()
+    }
+
+    /// Gives back the connection of a lease that has ended, or starts the grace for its turn.
+    fn wind_up(&self, ended: Ended<D>) {
+        if let Some(link) = ended.link {
+            self.pool.recycle(link);
+        } else if ended.holder.is_some_and(|hold| hold.purpose != Purpose::Cleanup) {
+            self.pool.start_grace(ended.stamp);
         }
     }
 
-    #[cold]
-    fn pass_on(self: &Arc<Self>, returned: Returned<LeaseParts<D>>) {
-        match returned {
-            Returned::Kept | Returned::Surrender(None) => {}
-            Returned::Unwind(token, depth) => janitor::dispatch(
-                turn::Turn::new(self.clone(), token, None, Hold::JANITOR),
-                Some(depth),
-            ),
-            Returned::Surrender(Some(link)) => self.shared.recycle(link),
-        }
-    }
-
-    pub(crate) fn shut_error(&self, shut: Shut<Ending>, site: Site) -> Error {
-        let why = match shut {
-            Shut::LevelEnded => "the transaction that it belongs to has ended",
-            Shut::LoanEnded(Ending::ScopeEnded) => {
+    fn refusal(&self, ending: Ending, site: Site) -> Error {
+        let why = match ending {
+            Ending::FrameEnded => "the transaction that it belongs to has ended",
+            Ending::ScopeEnded => {
                 "the scope that owned it has ended. Keep the pool instead, and ask it for a handle when one is needed"
             }
-            Shut::LoanEnded(Ending::Released) => "its scope gave it back early. Ask the pool again",
-            Shut::LoanEnded(Ending::Detached) => "it was detached from the pool",
-            Shut::LoanEnded(Ending::Reclaimed(ReportKind::Unused)) => {
+            Ending::Released => "its scope gave it back early. Ask the pool again",
+            Ending::Detached => "it was detached from the pool",
+            Ending::Reclaimed(ReportKind::Unused) => {
                 "the reaper reclaimed it, because it lay unused while others waited"
             }
-            Shut::LoanEnded(Ending::Reclaimed(ReportKind::LongHold)) => {
+            Ending::Reclaimed(ReportKind::LongHold) => {
                 "the reaper reclaimed it, because it was held for longer than max_hold"
             }
-            Shut::LoanEnded(Ending::Reclaimed(_)) => {
+            Ending::Reclaimed(_) => {
                 "the reaper reclaimed it, because the task that checked it out has finished"
             }
         };
-        Error::new(
-            ErrorKind::Revoked,
-            format!(
-                "the connection of pool {:?} cannot be used at {}: {why}",
-                self.shared.config.name,
-                Line(site)
-            ),
-        )
-    }
-
-    /// Starts the grace for a turn that is still out after its owner has gone.
-    fn chase(&self, hold: Hold, stamp: Stamp) {
-        if hold.purpose != Purpose::Upkeep {
-            let grace = self.shared.config.guard_grace;
-            self.shared.apply_now(|machine, effects| machine.mark_overdue(stamp, grace, effects));
-        }
-    }
-
-    fn report(&self, kind: ReportKind, stamp: Stamp, taken_at: Option<Site>) -> Option<Report> {
-        let holder = self.shared.apply_now(|machine, _| {
-            machine.borrower(stamp).map(|(who, since)| who.holder(since, machine.now))
-        })?;
-        Some(Report { kind, holder, taken_at, revoked: true })
-    }
-}
-
-fn rest_of<D: Driver>(turns: &Turns<LeaseParts<D>>) -> Option<Rest> {
-    let link = turns.resting()?.as_ref()?;
-    Some(Rest { progress: turns.progress(), is_plain: link.session.usage.is_plain() })
-}
-
-impl<D: Driver> Revocable for Lease<D> {
-    fn rest(&self) -> Option<Rest> {
-        self.gate.apply(|turns| rest_of(turns))
-    }
-
-    fn revoke(self: Arc<Self>, stamp: Stamp, why: ReportKind, rest: Option<Rest>) -> bool {
-        let was_used =
-            |turns: &Turns<_>| rest.is_some_and(|rest| rest.progress != turns.progress());
-        match self.gate.revoke(stamp, Ending::Reclaimed(why), was_used) {
-            Ended::Already => return false,
-            Ended::Token(token) => token.into_iter().for_each(|link| self.shared.recycle(link)),
-            Ended::Held(hold, stamp) => self.chase(hold, stamp),
-        }
-        true
-    }
-}
-
-/// What handles point to. Only they and their scope do, so its count shows whether any is left.
-pub(crate) struct Loan<D: Driver> {
-    pub(crate) lease: Arc<Lease<D>>,
-}
-
-/// A loan of any pool, as a scope keeps it.
-pub(crate) trait AnyLoan: Any + Send + Sync {
-    /// Ends the loan with its scope. `last_handle` is where the latest `Conn` was taken.
-    fn end(self: Arc<Self>, last_handle: Option<Site>);
-    /// The scope is now polled by another task.
-    fn moved_to(&self, task: Option<task::Id>);
-}
-
-impl<D: Driver> Loan<D> {
-    #[inline]
-    pub(crate) fn downcast(loan: Arc<dyn Any + Send + Sync>) -> Option<Arc<Self>> {
-        loan.downcast().ok()
-    }
-
-    /// Gives the connection back now, unless someone has the turn or waits for it.
-    pub(crate) fn release(&self) -> bool {
-        let is_busy = |turns: &Turns<LeaseParts<D>>| {
-            !turns.is_ended()
-                && (!turns.is_quiet()
-                    || turns.holder().is_some_and(|hold| hold.purpose != Purpose::Upkeep))
-        };
-        let ended =
-            self.lease.gate.apply(|turns| (!is_busy(turns)).then(|| turns.end(Ending::Released)));
-        let is_released = ended.is_some();
-        if let Some(Ended::Token(Some(link))) = ended {
-            self.lease.shared.recycle(link);
-        }
-        is_released
-    }
-
-    #[cold]
-    fn end_untidily(
-        &self,
-        ended: Ended<LeaseParts<D>>,
-        has_handles: bool,
-        last_handle: Option<Site>,
-    ) {
-        let lease = &self.lease;
-        let leaked_handle = |stamp| {
-            has_handles
-                .then(|| lease.report(ReportKind::HandleLeaked, stamp, last_handle))
-                .flatten()
-        };
-        let report = match ended {
-            Ended::Already | Ended::Token(None) => None,
-            Ended::Token(Some(link)) => {
-                let report = leaked_handle(link.stamp);
-                lease.shared.recycle(link);
-                report
-            }
-            Ended::Held(hold, stamp) => {
-                lease.chase(hold, stamp);
-                match hold.purpose {
-                    Purpose::Lock | Purpose::Stream => {
-                        lease.report(ReportKind::GuardLeaked, stamp, Some(hold.site))
-                    }
-                    _ => leaked_handle(stamp),
-                }
-            }
-        };
-        report.inspect(|report| lease.shared.events.report(report));
-    }
-}
-
-impl<D: Driver> AnyLoan for Loan<D> {
-    fn end(self: Arc<Self>, last_handle: Option<Site>) {
-        // With no other handle left, nobody can make one.
-        let has_handles = Arc::strong_count(&self) > 1;
-        // Only the link leaves the lock, since copying a whole `Ended` out stalls the processor.
-        let end_tidily = |turns: &mut Turns<LeaseParts<D>>| {
-            turns.resting()?;
-            match turns.end(Ending::ScopeEnded) {
-                Ended::Token(link) => link,
-                Ended::Held(..) | Ended::Already => None,
-            }
-        };
-        if !has_handles && let Some(mut link) = self.lease.gate.apply(end_tidily) {
-            // The lease's count and not the pool's, which all threads would fight over.
-            let lease = self.lease.clone();
-            link.spare_loan = Some(self);
-            lease.shared.recycle(link);
-        } else {
-            let ended = self.lease.gate.apply(|turns| turns.end(Ending::ScopeEnded));
-            self.end_untidily(ended, has_handles, last_handle);
-        }
-    }
-
-    fn moved_to(&self, task: Option<task::Id>) {
-        if let Some(loss) = &mut *self.lease.loss.lock() {
-            loss.who.task = task;
-        }
-        let stamp = self.lease.gate.apply(|turns| turns.stamp());
-        self.lease
-            .shared
-            .apply(|machine, _| machine.update_borrower(stamp, |who| Who { task, ..who }));
-    }
-}
-
-/// An unscoped loan ends with its last handle. Any other has ended before.
-impl<D: Driver> Drop for Loan<D> {
-    fn drop(&mut self) {
-        match self.lease.gate.apply(|turns| turns.end(Ending::ScopeEnded)) {
-            Ended::Token(Some(mut link)) => {
-                link.spare_loan = Some(Arc::new(Self { lease: self.lease.clone() }));
-                self.lease.shared.recycle(link);
-            }
-            ended => self.end_untidily(ended, false, None),
-        }
+        let (name, site) = (&self.pool.config.name, Line(site));
+        let message = format!("the connection of pool {name:?} cannot be used at {site}: {why}");
+        Error::new(ErrorKind::Revoked, message)
     }
 }

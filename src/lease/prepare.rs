@@ -1,17 +1,17 @@
 //! What must be true of a connection before a turn may use it.
 
-use super::checkout;
-use super::flight::fly;
 use super::frame::{self, Frame, Kind};
-use super::turn::Turn;
-use super::{Loss, Purpose};
+use super::{Ending, Purpose, Turn, statement};
 use crate::driver::{Driver, Step};
 use crate::error::{Error, ErrorKind};
-use crate::handoff::gate::Shut;
-use futures::future::{Either, select};
+use crate::pool::Checkout;
+use crate::rt::Ordering;
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
+
+const STATE_LOST: &str = "the session was lost with state in it (a setting, a lock, a raw transaction, or a use of lock()), \
+                          so its owner gets no other connection until it ends or calls release()";
 
 impl<D: Driver> Turn<D> {
     /// `None` if the turn was given up meanwhile, and must be asked for again.
@@ -19,39 +19,40 @@ impl<D: Driver> Turn<D> {
         if !self.check()? {
             return Ok(Some(self));
         }
-        let work = |mut turn: Self| async move {
-            let result = match turn.frame.clone() {
-                Some(frame) => turn.tidy(&frame).await,
-                None => turn.refill().await,
+        let lease = self.lease.clone();
+        let work = async move {
+            let result = match self.frame.clone() {
+                Some(frame) => self.tidy(&frame).await,
+                None => self.refill().await,
             };
-            (turn, result)
+            (self, result)
         };
-        let (turn, result) = Box::pin(fly(self, work)).await;
+        let (turn, result) = statement::run(&lease, false, work).await;
         result.map(|()| turn)
     }
 
     /// Fails if nothing may be sent. Otherwise says whether there is I/O to do first.
     fn check(&mut self) -> Result<bool, Error> {
-        let shared = &self.lease.shared;
-        if let Some(link) = self.token.as_ref().filter(|link| shared.is_closed(link)) {
+        let pool = &self.lease.pool;
+        if let Some(link) = self.link.as_ref().filter(|link| pool.is_closed(link)) {
             let (kind, words) =
                 (ErrorKind::Disconnected, "the connection was lost before the statement was sent");
-            let error = match shared.close_reason(link) {
-                Some((reason, _)) => shared.driver_error(kind, words, reason),
+            let error = match pool.close_reason(link) {
+                Some((reason, _)) => pool.driver_error(kind, words, reason),
                 None => Error::new(kind, words),
             };
             let error = self.committed_unseen().unwrap_or(error);
             return Err(self.disconnected(error));
         }
-        let Some(frame) = &self.frame else { return Ok(self.token.is_none()) };
+        let Some(frame) = &self.frame else { return Ok(self.link.is_none()) };
         let depth = usize::from(frame.depth);
-        let Some(link) = &mut self.token else {
+        let Some(link) = &mut self.link else {
             frame.fail_all(&self.lease.loss_cause());
             return refuse_if_failed(frame).map(|()| false);
         };
         // Only the driver can tell a rollback from a commit that the pool did not see.
         if !link.session.unverified {
-            link.refresh_depth(&shared.driver);
+            link.refresh_depth(&pool.driver);
         }
         if link.session.depth < depth {
             frame.fail_all(&Error::new(
@@ -79,7 +80,7 @@ impl<D: Driver> Turn<D> {
             }
             self.unwind(depth).await;
         }
-        if self.hold.purpose != Purpose::Transaction {
+        if self.purpose != Purpose::Transaction {
             self.step(Step::Savepoint { depth: depth + 1, read_only: false }).await?;
             self.link()?.session.depth = depth + 1;
         }
@@ -89,31 +90,32 @@ impl<D: Driver> Turn<D> {
 
     /// Fetches a connection in place of a lost one, unless the owner would miss its state.
     async fn refill(&mut self) -> Result<(), Error> {
-        let lease = self.lease.clone();
-        let loss = lease.loss.lock().clone();
-        let Some(Loss { cause, was_stateful, who }) = loss else { return Err(lease.loss_cause()) };
-        if was_stateful {
-            let advice = "the session was lost with state in it (a setting, a lock, a raw transaction, or a use of lock()), \
-                          so its owner gets no other connection until it ends or calls release()";
-            return Err(cause.leads_to(ErrorKind::SessionLost, advice));
-        }
-        let flight = self.flight.clone();
-        let abandoned = poll_fn(|cx| {
-            flight.as_ref().map_or(std::task::Poll::Pending, |flight| flight.poll_abandoned(cx))
-        });
-        let Either::Left((link, _)) =
-            select(pin!(checkout::alone(&lease.shared, who)), abandoned).await
-        else {
-            return Err(frame::dropped(self.hold.site));
+        let (lease, site) = (&self.lease, self.site);
+        let owner = || {
+            lease.update(|state| match (&state.loss, state.ending) {
+                (Some(loss), None) => Ok((loss.owner, loss.was_stateful)),
+                (_, ending) => Err(ending.unwrap_or(Ending::ScopeEnded)),
+            })
         };
-        let link = self.token.insert(link?);
-        link.spare_loan = None;
-        checkout::tether(&lease, link);
-        let stamp = link.stamp;
-        lease
-            .gate
-            .apply(|turns| turns.restamp(stamp))
-            .map_err(|ending| lease.shut_error(Shut::LoanEnded(ending), self.hold.site))
+        let mut checkout = Checkout::new(&lease.pool);
+        let link = poll_fn(|cx| match owner() {
+            Err(ending) => Poll::Ready(Err(lease.refusal(ending, site))),
+            Ok((_, true)) => {
+                Poll::Ready(Err(lease.loss_cause().leads_to(ErrorKind::SessionLost, STATE_LOST)))
+            }
+            Ok(_) if lease.is_abandoned.load(Ordering::Relaxed) => {
+                Poll::Ready(Err(frame::dropped(site)))
+            }
+            Ok((owner, false)) => checkout.poll_alone(owner, cx),
+        });
+        let link = self.link.insert(link.await?);
+        link.spare = None;
+        lease.pool.attach(link.stamp, lease);
+        let ending = lease.update(|state| {
+            state.stamp = link.stamp;
+            state.ending
+        });
+        ending.map_or(Ok(()), |ending| Err(lease.refusal(ending, site)))
     }
 }
 

@@ -1,15 +1,13 @@
 //! Running one driver call: its deadline and its abandonment.
 
-use super::flight::{self, Flight};
 use super::outcome::Sent;
-use super::turn::Turn;
-use crate::driver::{Driver, Remote, Step};
+use super::{Lease, Turn, statement};
+use crate::driver::{BoxFuture, Driver, Remote, Step};
 use crate::error::Error;
-use crate::runtime::shared::Shared;
-use crate::runtime::stop::{BRIEF, stop};
-use crate::sync::{AtomicBool, Ordering};
+use crate::pool::Shared;
+use crate::pool::stop::{BRIEF, stop};
+use crate::rt::{AtomicBool, Ordering};
 use futures::FutureExt;
-use futures::future::OptionFuture;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::Poll;
@@ -30,10 +28,8 @@ pub(crate) enum End<T, E> {
 
 /// Watches over one call on a connection.
 pub(crate) struct Supervisor<'a, D: Driver> {
-    shared: &'a Shared<D>,
+    lease: &'a Lease<D>,
     remote: Option<&'a dyn Remote>,
-    /// `None` if nobody ever waited for the result.
-    flight: Option<&'a Flight>,
     /// Set before a cancel, which could hit a later statement unless it is seen through.
     must_finish: &'a mut bool,
 }
@@ -46,33 +42,38 @@ impl<D: Driver> Supervisor<'_, D> {
         may_be_cancelled: bool,
     ) -> End<T, D::Error> {
         let mut work = pin!(work);
-        let limit = self.shared.config.statement_timeout;
-        let mut timer =
-            pin!(OptionFuture::from(limit.map(|limit| self.shared.executor.sleep(limit))));
-        let race = poll_fn(|cx| {
-            if let Poll::Ready(result) = work.as_mut().poll(cx) {
-                Poll::Ready(Ok(result))
-            } else if self.flight.is_none_or(|flight| flight.poll_abandoned(cx).is_ready()) {
+        let Shared { executor, config, .. } = &*self.lease.pool;
+        let mut timer = config.statement_timeout.map(|limit| Box::pin(executor.sleep(limit)));
+        let finished = poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Pending if self.lease.is_abandoned.load(Ordering::Relaxed) => {
                 Poll::Ready(Err(false))
-            } else if let Poll::Ready(Some(())) = timer.as_mut().poll(cx) {
-                Poll::Ready(Err(true))
-            } else {
-                Poll::Pending
             }
+            Poll::Pending => {
+                timer.as_mut().map_or(Poll::Pending, |it| it.poll_unpin(cx).map(|()| Err(true)))
+            }
+            Poll::Ready(result) => Poll::Ready(Ok(result)),
         });
-        let result = race.await;
-        *self.must_finish |= result.is_err();
-        match result {
-            Ok(result) => End::Finished(result),
-            Err(true) => Box::pin(self.stop_late(work)).await,
-            Err(false) => {
-                let Shared { executor, config, .. } = self.shared;
-                let cancel = self.remote.filter(|_| may_be_cancelled).map(|it| || it.cancel());
-                let stopped = stop(executor, work, cancel, BRIEF);
-                let result = Box::pin(executor.timeout(config.cleanup_timeout, stopped)).await;
-                result.flatten().map_or(End::Stuck { timed_out: false }, End::Finished)
-            }
+        let is_late = match finished.await {
+            Ok(result) => return End::Finished(result),
+            Err(is_late) => is_late,
+        };
+        *self.must_finish = true;
+        if is_late {
+            Box::pin(self.stop_late(work)).await
+        } else {
+            Box::pin(self.stop_abandoned(work, may_be_cancelled)).await
         }
+    }
+
+    async fn stop_abandoned<T, F: Future<Output = Result<T, D::Error>>>(
+        &self,
+        work: Pin<&mut F>,
+        may_be_cancelled: bool,
+    ) -> End<T, D::Error> {
+        let Shared { executor, config, .. } = &*self.lease.pool;
+        let cancel = self.remote.filter(|_| may_be_cancelled).map(|remote| || remote.cancel());
+        let stopped = executor.timeout(config.cleanup_timeout, stop(executor, work, cancel, BRIEF));
+        stopped.await.flatten().map_or(End::Stuck { timed_out: false }, End::Finished)
     }
 
     /// The cancel doubles as a probe, which tells a slow statement from a dead network.
@@ -83,7 +84,7 @@ impl<D: Driver> Supervisor<'_, D> {
         let Some(remote) = self.remote else { return End::Stuck { timed_out: true } };
         let answered = AtomicBool::new(false);
         let cancel = || remote.cancel().inspect(|_| answered.store(true, Ordering::Relaxed));
-        let Shared { executor, config, .. } = self.shared;
+        let Shared { executor, config, .. } = &*self.lease.pool;
         let stopped = stop(executor, work, Some(cancel), Duration::ZERO);
         match executor.timeout(config.ping_timeout, stopped).await {
             Some(Some(result)) => End::TimedOut(result),
@@ -96,25 +97,44 @@ impl<D: Driver> Supervisor<'_, D> {
 impl<D: Driver> Turn<D> {
     /// Marks a call as begun. Its [`End`] must go to [`conclude`](Self::conclude).
     pub(crate) fn start(&mut self) -> Result<(&mut D::Connection, Supervisor<'_, D>), Error> {
-        let link = self.token.as_mut().ok_or_else(|| self.lease.loss_cause())?;
+        let link = self.link.as_mut().ok_or_else(|| self.lease.loss_cause())?;
         link.session.unsettled = true;
         let supervisor = Supervisor {
-            shared: &self.lease.shared,
+            lease: &self.lease,
             remote: link.remote.as_deref(),
-            flight: self.flight.as_deref(),
             must_finish: &mut self.must_finish,
         };
         Ok((&mut link.connection, supervisor))
     }
 
-    /// Runs a call that borrows from its caller. Dropping it leaves the rest to the janitor.
+    /// A call that owns its data, for [`statement::run`].
+    // Not an `async fn`, which would keep its arguments twice.
+    #[inline]
+    pub(crate) fn run_owned<T: Send>(
+        mut self,
+        work: impl for<'c> FnOnce(&'c mut D::Connection) -> BoxFuture<'c, Result<T, D::Error>> + Send,
+    ) -> impl Future<Output = (Self, Result<T, Error>)> + Send {
+        async move {
+            let end = match self.start() {
+                Ok((connection, supervisor)) => supervisor.run(work(connection), true).await,
+                Err(error) => return (self, Err(error)),
+            };
+            let result = match self.sift(self.statement(), end) {
+                Ok(value) => Ok(value),
+                Err(trouble) => Err(Box::pin(self.look_into(trouble)).await),
+            };
+            (self, result)
+        }
+    }
+
+    /// Runs a call that borrows from its caller. Dropping it leaves the rest to a clean-up.
     pub(crate) async fn run_borrowed<T>(
         &mut self,
         work: impl AsyncFnOnce(&mut D::Connection) -> Result<T, D::Error>,
     ) -> Result<T, Error> {
-        let watched = flight::watch(self);
+        let lease = self.lease.clone();
         let (connection, supervisor) = self.start()?;
-        let end = watched.run(supervisor.run(work(connection), true)).await;
+        let end = statement::in_view(&lease, supervisor.run(work(connection), true)).await;
         self.conclude(self.statement(), end).await
     }
 
@@ -132,7 +152,7 @@ impl<D: Driver> Turn<D> {
         // After a panic in it, nobody knows which levels the server has open.
         self.must_finish = true;
         let (connection, supervisor) = self.start()?;
-        let work = run(&supervisor.shared.driver, connection, step);
+        let work = run(&supervisor.lease.pool.driver, connection, step);
         Ok(supervisor.run(work, false).await)
     }
 }

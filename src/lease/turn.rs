@@ -1,55 +1,41 @@
-//! Having the turn on a lent connection.
+//! Having the turn on a lent connection, and cleaning up after a caller that was cancelled in it.
 
-use super::flight::Flight;
 use super::frame::{self, Frame};
-use super::{Hold, Lease, Loss, Purpose, Token, janitor, patience};
-use crate::driver::Driver;
+use super::outcome::Sent;
+use super::state::{Level, Loss, Returned};
+use super::supervise::End;
+use super::{Ending, Hold, Lease, Purpose, statement};
+use crate::driver::{Driver, Step, optional};
 use crate::error::{Error, ErrorKind};
-use crate::handoff::gate::Arrival;
-use crate::handoff::queue::Host;
-use crate::machine::lending::Condition;
-use crate::machine::turns::{Level, Returned};
-use crate::runtime::link::Link;
-use crate::runtime::who::Who;
+use crate::pool::tasks::Remembered;
+use crate::pool::{Link, Who};
+use crate::report::Site;
+use crate::rt;
 use std::sync::Arc;
+use tokio::task;
 
-/// Dropping it passes the turn on, by way of the janitor if a call was left unfinished.
+/// Dropping it passes the turn on, after a clean-up if a call was left unfinished.
 pub(crate) struct Turn<D: Driver> {
-    pub(crate) lease: Arc<Lease<D>>,
-    pub(super) token: Token<D>,
+    pub(super) lease: Arc<Lease<D>>,
+    /// `None` after the connection was lost.
+    pub(super) link: Option<Box<Link<D>>>,
     pub(crate) frame: Option<Arc<Frame>>,
-    pub(crate) hold: Hold,
-    pub(super) flight: Option<Arc<Flight>>,
-    pub(super) duty: Duty,
+    pub(super) site: Site,
+    pub(super) purpose: Purpose,
     /// If the current call does not finish, no ping can show that the connection is fit for use.
     pub(super) must_finish: bool,
     /// The last call succeeded, though it had been cancelled for running past `statement_timeout`.
     pub(super) timed_out: bool,
-}
-
-#[derive(PartialEq)]
-pub(super) enum Duty {
-    Ordinary,
-    /// The janitor has it. Whatever that leaves unfinished cannot be mended.
-    Mending,
-    /// The turn has been handed on by other means.
-    Discharged,
+    /// A guard has the turn now.
+    is_handed_on: bool,
 }
 
 impl<D: Driver> Lease<D> {
-    /// Waits for the turn. The connection may still need [`prepare`](Turn::prepare).
-    pub(crate) async fn wait_for_turn(
-        self: &Arc<Self>,
-        frame: Option<&Arc<Frame>>,
-        hold: Hold,
-    ) -> Result<Turn<D>, Error> {
-        let level = frame.map_or(Level::BASE, |frame| frame.level);
-        let token =
-            match self.gate.arrive(level, hold).map_err(|shut| self.shut_error(shut, hold.site))? {
-                Arrival::Admitted(token) => token,
-                Arrival::Waiting(waiting) => Box::pin(patience::wait(self, waiting, hold)).await?,
-            };
-        Ok(Turn::new(self.clone(), token, frame.cloned(), hold))
+    /// Like [`try_take`](Self::try_take), for a statement.
+    #[inline]
+    pub(crate) fn try_turn(self: &Arc<Self>, hold: Hold) -> Option<Turn<D>> {
+        let link = self.try_take(hold)?;
+        Some(Turn::new(self.clone(), Some(link), None, hold))
     }
 
     /// Waits for the turn, with the connection ready for use.
@@ -59,102 +45,221 @@ impl<D: Driver> Lease<D> {
         hold: Hold,
     ) -> Result<Turn<D>, Error> {
         loop {
-            if let Some(turn) = self.wait_for_turn(frame, hold).await?.prepare().await? {
+            let turn = self.wait_for_turn(frame, hold).await?;
+            if let Some(turn) = turn.prepare().await? {
                 return Ok(turn);
             }
         }
     }
 
     /// Ends a frame that will not commit. Returns the turn to roll it back with, if that is free.
-    /// If not, the janitor rolls back as soon as it is.
+    /// If not, it is rolled back as soon as it is.
     pub(crate) fn abandon(self: &Arc<Self>, frame: &Frame) -> Option<(Turn<D>, usize)> {
-        // Not the janitor's hold: the caller may leak this turn, and then the reaper must cut it.
-        let hold = Hold {
-            site: frame.site,
-            task: tokio::task::try_id(),
-            purpose: Purpose::Transaction,
-            depth: frame.depth - 1,
-        };
-        let Returned::Unwind(token, depth) =
-            self.gate.apply(|turns| turns.abandon_level(frame.level, hold))
-        else {
-            return None;
-        };
-        Some((Turn::new(self.clone(), token, frame.parent.clone(), hold), depth))
+        // Not the pool's own hold: the caller may leak this turn, and then the reaper must cut it.
+        let (site, depth) = (frame.site, frame.depth - 1);
+        let hold = Hold { site, task: rt::task_id(), purpose: Purpose::Transaction, depth };
+        match self.update(|state| state.abandon_level(frame.level, hold)) {
+            Returned::Unwind(link, depth) => {
+                Some((Turn::new(self.clone(), link, frame.parent.clone(), hold), depth))
+            }
+            Returned::Kept | Returned::Surrender(_) => None,
+        }
     }
 
+    pub(super) fn moved_to(&self, task: Option<task::Id>) {
+        let mut remembered = task.map(Remembered::new);
+        let stamp = self.update(|state| {
+            if let Some(loss) = &mut state.loss {
+                loss.owner.task = task;
+                std::mem::swap(&mut loss._task, &mut remembered);
+            }
+            state.stamp
+        });
+        self.pool.borrower_moved(stamp, task);
+    }
+
+    #[cold]
     pub(super) fn loss_cause(&self) -> Error {
-        let cause = self.loss.lock().as_ref().map(|loss| loss.cause.clone());
+        let cause = self.state.lock().loss.as_ref().map(|loss| loss.cause.clone());
         cause.unwrap_or_else(|| Error::new(ErrorKind::Disconnected, "the connection was lost"))
     }
 }
 
 impl<D: Driver> Turn<D> {
+    #[inline]
     pub(super) fn new(
         lease: Arc<Lease<D>>,
-        token: Token<D>,
+        link: Option<Box<Link<D>>>,
         frame: Option<Arc<Frame>>,
         hold: Hold,
     ) -> Self {
-        let (flight, duty) = (None, Duty::Ordinary);
-        Self { lease, token, frame, hold, flight, duty, must_finish: false, timed_out: false }
+        let Hold { site, purpose, .. } = hold;
+        Self {
+            lease,
+            link,
+            frame,
+            site,
+            purpose,
+            must_finish: false,
+            timed_out: false,
+            is_handed_on: false,
+        }
     }
 
+    /// How many transactions and savepoints it is inside.
+    pub(crate) fn depth(&self) -> u8 {
+        self.frame.as_ref().map_or(0, |frame| frame.depth)
+    }
+
+    fn hold(&self) -> Hold {
+        Hold { site: self.site, task: rt::task_id(), purpose: self.purpose, depth: self.depth() }
+    }
+
+    #[inline]
     pub(crate) fn link(&mut self) -> Result<&mut Link<D>, Error> {
-        self.token.as_deref_mut().ok_or_else(|| self.lease.loss_cause())
+        self.link.as_deref_mut().ok_or_else(|| self.lease.loss_cause())
     }
 
-    /// The caller takes over the duty to put the token back.
+    /// The next call is the owner's last.
+    pub(crate) fn announce_last_use(&mut self) {
+        self.link.iter_mut().for_each(|link| self.lease.pool.announce_last_use(link));
+    }
+
+    /// The caller takes over the duty to put the connection back.
     pub(crate) fn into_link(mut self) -> Result<Box<Link<D>>, Error> {
-        let link = self.token.take().ok_or_else(|| self.lease.loss_cause())?;
-        self.duty = Duty::Discharged;
+        let link = self.link.take().ok_or_else(|| self.lease.loss_cause())?;
+        self.is_handed_on = true;
         Ok(link)
     }
 
+    /// Ends the lease, and takes its connection out of the pool.
+    pub(crate) fn detach(self) -> Result<D::Connection, Error> {
+        let lease = self.lease.clone();
+        let ended = lease.update(|state| state.end(Ending::Detached));
+        ended.ok_or_else(|| lease.refusal(Ending::ScopeEnded, self.site))?;
+        let link = self.into_link()?;
+        lease.pool.detach(link.stamp);
+        Ok(link.connection)
+    }
+
+    /// The call that has just ended left a stream open.
+    pub(crate) fn keep_streaming(&mut self) -> Result<(), Error> {
+        self.purpose = Purpose::Stream;
+        self.link()?.session.unsettled = true;
+        self.lease.update(|state| state.set_holder(self.hold()));
+        Ok(())
+    }
+
+    /// Opens a level inside the turn's own.
+    pub(crate) fn push_level(&self) -> Result<Level, Error> {
+        let outer = self.frame.as_ref().map_or(Level::BASE, |frame| frame.level);
+        let level = self.lease.update(|state| state.push_level(outer, self.hold()));
+        level.ok_or_else(|| self.lease.refusal(Ending::FrameEnded, self.site))
+    }
+
+    /// Ends a level that the caller is about to commit.
+    pub(crate) fn pop_level(&self, level: Level) -> Result<(), Error> {
+        let was_open = self.lease.update(|state| state.pop_level(level));
+        if was_open { Ok(()) } else { Err(self.lease.refusal(Ending::FrameEnded, self.site)) }
+    }
+
     /// Gives the connection up, and with it any transaction. Returns `cause`.
-    pub(crate) fn lose(&mut self, cause: Error) -> Error {
+    pub(super) fn lose(&mut self, cause: Error) -> Error {
         if let Some(frame) = &self.frame {
             frame.fail_all(&cause);
         }
-        if let Some(link) = self.token.take() {
-            let shared = &self.lease.shared;
-            let who = shared
-                .apply(|machine, _| machine.borrower(link.stamp))
-                .map_or_else(|| Who::unscoped(self.hold.site), |(who, _)| who);
-            let loss = Loss { cause: cause.clone(), was_stateful: link.session.is_stateful(), who };
-            let earlier = self.lease.loss.lock().replace(loss);
-            drop(earlier);
-            shared.give_back(link.stamp, link, Condition::Broken);
+        if let Some(link) = self.link.take() {
+            let pool = &self.lease.pool;
+            let unknown = || Who::unscoped(self.site, rt::task_id());
+            let owner = pool.borrower(link.stamp).map_or_else(unknown, |(who, _)| who);
+            let (was_stateful, _task) =
+                (link.session.is_stateful(), owner.task.map(Remembered::new));
+            let loss = Box::new(Loss { cause: cause.clone(), was_stateful, owner, _task });
+            drop(self.lease.update(|state| state.loss.replace(loss)));
+            pool.discard(link);
         }
         cause
     }
 
-    /// Rolls back in the background, until `depth` levels are open.
-    pub(crate) fn unwind_later(self, depth: usize) {
-        self.lease.gate.apply(|turns| turns.set_holder(Hold::JANITOR));
-        janitor::dispatch(self, Some(depth));
+    /// In a task of its own: waits out a dropped call, if there was one, and rolls back until
+    /// `depth` levels are open.
+    pub(crate) fn clean_up(mut self, depth: Option<usize>) {
+        let Some(link) = &mut self.link else { return };
+        // Marked, so that the connection is closed if the task never gets to finish.
+        let was_unsettled = std::mem::replace(&mut link.session.unsettled, true);
+        self.must_finish = true;
+        let lease = self.lease.clone();
+        lease.update(|state| state.set_holder(Hold::CLEANUP));
+        statement::run_abandoned(&lease, async move {
+            if was_unsettled && !self.settle().await {
+                self.lose(frame::dropped(self.site));
+            }
+            self.link.iter_mut().for_each(|link| link.session.unsettled = false);
+            if let Some(depth) = depth {
+                self.unwind(depth).await;
+            }
+            (self, Ok(()))
+        });
+    }
+
+    /// A ping queues behind the dropped call, so stopping the one stops the other.
+    async fn settle(&mut self) -> bool {
+        let pool = self.lease.pool.clone();
+        let Some((connection, supervisor)) = self.start().ok().filter(|_| pool.has_ping) else {
+            return false;
+        };
+        let end = supervisor.run(optional::ping(&pool.driver, connection), true).await;
+        matches!(end, End::Finished(Ok(true)))
+    }
+
+    /// Before a rollback, finds out whether code that the pool could not see has committed.
+    pub(crate) async fn check_uncommitted(&mut self) -> Result<(), Error> {
+        if !self.link.as_mut().is_some_and(|link| std::mem::take(&mut link.session.unverified)) {
+            return Ok(());
+        }
+        let end = self.send_step(Step::Verify).await?;
+        match self.sift(Sent::Uncommitted, end) {
+            Ok(()) => Ok(()),
+            // A transaction that has merely failed is about to be rolled back anyway.
+            Err(trouble) if trouble.is_refusal() => {
+                self.link()?.session.unsettled = false;
+                Ok(())
+            }
+            Err(trouble) => Err(self.fail(trouble)),
+        }
+    }
+
+    /// Rolls back until `depth` levels are open. A connection that cannot is given up.
+    pub(crate) async fn unwind(&mut self, depth: usize) {
+        let Some(link) = &mut self.link else { return };
+        link.refresh_depth(&self.lease.pool.driver);
+        let Some(step) = link.session.unwinding_step(depth) else { return };
+        match self.step(step).await {
+            Ok(()) => self.link.iter_mut().for_each(|link| link.session.depth = depth),
+            Err(error) => drop(self.lose(error)),
+        }
+    }
+
+    #[cold]
+    fn drop_unfinished(&mut self) {
+        if self.must_finish {
+            self.lose(frame::dropped(self.site));
+            return self.lease.put_back(None);
+        }
+        self.link.iter_mut().for_each(|link| link.session.failed = true);
+        self.frame.iter().for_each(|frame| frame.fail_dropped(self.site));
+        let hold = self.hold();
+        Self::new(self.lease.clone(), self.link.take(), self.frame.take(), hold).clean_up(None);
     }
 }
 
 impl<D: Driver> Drop for Turn<D> {
+    #[inline]
     fn drop(&mut self) {
-        let unfinished = self.token.as_mut().filter(|link| link.session.unsettled);
-        match (&self.duty, unfinished) {
-            (Duty::Discharged, _) => return,
-            (_, None) => {}
-            (Duty::Ordinary, Some(link)) if !self.must_finish => {
-                link.session.failed = true;
-                if let Some(frame) = &self.frame {
-                    frame.fail_dropped(self.hold.site);
-                }
-                self.lease.gate.apply(|turns| turns.set_holder(Hold::JANITOR));
-                return janitor::dispatch(
-                    Self::new(self.lease.clone(), self.token.take(), self.frame.take(), self.hold),
-                    None,
-                );
-            }
-            (_, Some(_)) => drop(self.lose(frame::dropped(self.hold.site))),
+        if self.link.as_ref().is_some_and(|link| link.session.unsettled) {
+            self.drop_unfinished();
+        } else if !self.is_handed_on {
+            self.lease.put_back(self.link.take());
         }
-        self.lease.put_back(self.token.take());
     }
 }

@@ -1,250 +1,281 @@
 //! Finding the current scope's connection, and checking one out if it has none.
+//!
+//! The first branch to ask leaves its wait in the scope, and the others join that wait. A branch
+//! marks the scope's entry busy while it talks to the pool. So a branch on another thread never
+//! asks a second time, and no lock is held meanwhile.
 
-use super::context;
-use super::holdings::{Entry, Holdings, bit};
-use crate::driver::Driver;
-use crate::error::{Error, ErrorKind};
-use crate::handoff::first_use::{self, Borrower, Claim, Dead};
-use crate::lease::checkout::{link_of, open_loan};
-use crate::lease::frame::{Frame, Kind};
-use crate::lease::{AnyLoan, Loan};
-use crate::machine::lending::Grant;
-use crate::machine::line::WaiterId;
+use super::ambient;
+use super::context::{self, Context};
+use super::holdings::Claim;
+use super::order::{Order, Rank, poll_budget};
+use crate::lease::frame::Kind;
+use crate::lease::{AnyHandle, Handle};
+use crate::pool::{Checkout, Shared, Who};
 use crate::report::{Line, Site};
-use crate::runtime::hold_back::hold_back;
-use crate::runtime::meter::Stopwatch;
-use crate::runtime::shared::{PoolParts, Shared};
-use crate::runtime::who::{Origin, Who};
+use crate::{Conn, Driver, Error, ErrorKind, rt};
+use std::mem;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::pin::Pin;
 use std::sync::Arc;
-use tokio::task;
+use std::task::{self, Poll, ready};
 
-pub(crate) enum Found<D: Driver> {
-    Loan(Arc<Loan<D>>),
-    Frame(Arc<Frame>),
-    /// The scope has no connection of this pool, and must [`wait`] for one.
-    Nothing(Unserved<D>),
-    NoScope,
+/// Who will hold the `Conn`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Taker {
+    User,
+    /// One statement or one transaction, which cannot leak it.
+    Library,
 }
 
-/// A checkout that no idle connection could serve.
-pub(crate) struct Unserved<D: Driver> {
-    who: Who,
-    dead: Dead<Arc<Shared<D>>>,
-    started: Stopwatch,
-}
-
-/// The scope's connection, which it checks out if that needs no waiting.
-///
-/// `is_handle` says that the user will get a `Conn`, which could leak.
-pub(crate) fn find<D: Driver>(shared: &Arc<Shared<D>>, site: Site, is_handle: bool) -> Found<D> {
-    if context::has_frames()
-        && let Some(frame) = context::frame(shared.id)
-    {
-        return Found::Frame(frame);
-    }
-    let found = context::with_holdings(
-        #[inline(always)]
-        |holdings| {
-            let entry = holdings.touch(shared.id);
-            if is_handle {
-                entry.last_handle = Some(site);
-            }
-            (held(entry), holdings.task, holdings.origin)
-        },
-    );
-    match found {
-        Some((Some(loan), ..)) => Found::Loan(loan),
-        Some((None, task, origin)) => take_idle(shared, site, task, origin),
-        None => Found::NoScope,
-    }
-}
-
-/// Takes the parts of a `Who`, which travel in registers.
-#[inline(never)]
-fn take_idle<D: Driver>(
-    shared: &Arc<Shared<D>>,
-    site: Site,
-    task: Option<task::Id>,
-    origin: Origin,
-) -> Found<D> {
-    let (who, started) = (Who { site, task, origin }, Stopwatch::start());
-    match first_use::try_now(shared, &CurrentScope { shared, who: &who }) {
-        Ok(loan) => {
-            shared.events.meter.waited(&started);
-            Found::Loan(loan)
-        }
-        Err(dead) => Found::Nothing(Unserved { who, dead, started }),
-    }
-}
-
-/// Checks out for the current scope, sharing the wait with any of its branches that also ask.
+/// A handle to the current scope's connection, or else to a checkout of its own.
 #[inline]
-pub(crate) async fn wait<D: Driver>(
-    shared: &Arc<Shared<D>>,
-    unserved: &mut Unserved<D>,
-) -> Result<Arc<Loan<D>>, Error> {
-    let scope = CurrentScope { shared, who: &unserved.who };
-    let (loan, rank) = first_use::wait(shared, &scope, unserved.dead.take())
-        .await
-        .map_err(|refusal| shared.refusal(refusal))?;
-    let (task, mut seen) = scope.pass(rank, None);
-    // The scope may have moved to another task while it waited.
-    if task != scope.who.task {
-        loan.moved_to(task);
+pub(crate) fn conn<D: Driver>(pool: &Arc<Shared<D>>, site: Site, taker: Taker) -> Asking<'_, D> {
+    Asking { checkout: Checkout::new(pool), site, taker, is_first: true, rank: None }
+}
+
+pub(crate) struct Asking<'a, D: Driver> {
+    checkout: Checkout<'a, D>,
+    site: Site,
+    taker: Taker,
+    /// It has yet to look for a connection.
+    is_first: bool,
+    /// Its place among the branches that yielded, and later among those that wait.
+    rank: Option<Rank>,
+}
+
+type Answer<D> = Poll<Result<Conn<D>, Error>>;
+
+impl<D: Driver> Future for Asking<'_, D> {
+    type Output = Result<Conn<D>, Error>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Answer<D> {
+        let this = self.get_mut();
+        let is_first = this.is_first;
+        if is_first {
+            ready!(poll_budget(&mut this.rank, cx));
+            this.is_first = false;
+        }
+        let task = rt::task_id();
+        if is_first
+            && this.checkout.pool.may_have_idle()
+            && let Some(Some(handle)) = context::with(
+                task,
+                #[inline(always)]
+                |it| this.take_idle(it),
+            )
+        {
+            return Poll::Ready(Ok(Conn::new(handle)));
+        }
+        this.poll_in_full(task, cx)
     }
-    // The branches were woken together, and `join!` polls them in rotation. Each lets the earlier
-    // ones go first, for as long as those are seen to move.
-    while seen.is_some() {
-        Box::pin(task::yield_now()).await;
-        seen = scope.pass(rank, seen).1;
+}
+
+impl<D: Driver> Asking<'_, D> {
+    /// The commonest case, in a straight line: a scope's first use of a pool with a connection idle.
+    #[inline(always)]
+    fn take_idle(&mut self, context: &mut Context) -> Option<Arc<Handle<D>>> {
+        if !context.is_simple() || !context.own.first.is_unused() {
+            return None;
+        }
+        let (pool, holdings) = (self.checkout.pool, &mut context.own);
+        let who = Who { site: self.site, task: holdings.task, origin: holdings.origin };
+        let handle = Handle::open(pool, self.checkout.take_idle(who)?);
+        holdings.hold_first(
+            pool.id,
+            handle.clone(),
+            (self.taker == Taker::User).then_some(self.site),
+        );
+        Some(handle)
     }
-    shared.events.meter.waited(&unserved.started);
-    Ok(loan)
+
+    #[inline(never)]
+    fn poll_in_full(
+        &mut self,
+        task: Option<tokio::task::Id>,
+        cx: &mut task::Context<'_>,
+    ) -> Answer<D> {
+        let scoped = context::with(task, |context| self.poll_scoped(context, cx));
+        scoped.unwrap_or_else(|| self.poll_unscoped(Who::unscoped(self.site, task), cx))
+    }
+
+    #[inline(always)]
+    fn poll_scoped(&mut self, context: &mut Context, cx: &mut task::Context<'_>) -> Answer<D> {
+        let pool = self.checkout.pool;
+        if let Some(frame) = context.ambient.as_ref().and_then(|ambient| ambient.frame(pool.id)) {
+            return Poll::Ready(frame.handle().and_then(|it| Conn::of(it, Some(frame.clone()))));
+        }
+        let (who, sibling) = match self.look(context) {
+            Continue(asked) => asked,
+            Break(Ok(Some(handle))) => return Poll::Ready(Conn::of(handle, None)),
+            Break(Ok(None)) => return yield_now(cx),
+            Break(Err(error)) => return Poll::Ready(Err(error)),
+        };
+        let link = match self.checkout.poll(who, sibling, cx) {
+            Poll::Ready(Ok(link)) => link,
+            Poll::Ready(Err(error)) => return self.give_up(context, sibling, error),
+            Poll::Pending => return self.go_on_waiting(context, who, sibling),
+        };
+        // If the scope has ended meanwhile, dropping the handle gives the connection back.
+        let handle = Handle::open(pool, link);
+        let (owner, is_next) = context
+            .holdings(|holdings| {
+                let owner = (!holdings.is_ended).then_some(holdings.task)?;
+                let entry = holdings.entry(pool.id);
+                mem::forget(mem::replace(&mut entry.claim, Claim::Held(handle.clone())));
+                Some((owner, self.rank.as_mut().is_none_or(|rank| entry.order.resume(rank))))
+            })
+            .ok_or_else(|| owner_ended(self.site))?;
+        if owner != who.task {
+            handle.moved_to(owner);
+        }
+        if is_next { Poll::Ready(Ok(Conn::new(handle))) } else { yield_now(cx) }
+    }
+
+    /// Breaks with the scope's handle, or with `None` if the branch must yield. Otherwise the entry
+    /// is now busy, and the caller has who asks and the key of any wait that is going on.
+    #[inline(always)]
+    fn look(&mut self, context: &mut Context) -> ControlFlow<Found, (Who, Option<u32>)> {
+        context.holdings(
+            #[inline(always)]
+            |holdings| {
+                if holdings.is_ended {
+                    return Break(Err(owner_ended(self.site)));
+                }
+                let who = Who { site: self.site, task: holdings.task, origin: holdings.origin };
+                let entry = holdings.touch(self.checkout.pool.id);
+                if self.taker == Taker::User {
+                    entry.last_taken = Some(self.site);
+                }
+                let sibling = match &entry.claim {
+                    Claim::Vacant => None,
+                    Claim::Waiting(key) => Some(*key),
+                    Claim::Busy => return Break(Ok(None)),
+                    Claim::Held(handle) => {
+                        let is_next =
+                            self.rank.as_mut().is_none_or(|rank| entry.order.resume(rank));
+                        return Break(Ok(is_next.then(|| handle.clone())));
+                    }
+                };
+                mem::forget(mem::replace(&mut entry.claim, Claim::Busy));
+                Continue((who, sibling))
+            },
+        )
+    }
+
+    #[inline]
+    fn go_on_waiting(
+        &mut self,
+        context: &mut Context,
+        who: Who,
+        sibling: Option<u32>,
+    ) -> Answer<D> {
+        let key = self.checkout.waiter();
+        let has_others = context.holdings(|holdings| {
+            let entry = holdings.entry(self.checkout.pool.id);
+            entry.claim = key.map_or(Claim::Vacant, Claim::Waiting);
+            if self.rank.is_none() {
+                if key != sibling {
+                    entry.order = Order::default();
+                }
+                self.rank = Some(entry.order.arrive());
+            }
+            !holdings.others.is_empty()
+        });
+        // A scope that may hold a connection while it waits could be part of a cycle.
+        if has_others || context.ambient.is_some() {
+            self.checkout.blocks(who, context.ambient.as_ref().map_or(&[], |it| &it.enclosing));
+        }
+        Poll::Pending
+    }
+
+    #[cold]
+    fn give_up(&self, context: &mut Context, sibling: Option<u32>, error: Error) -> Answer<D> {
+        let claim = sibling.map_or(Claim::Vacant, Claim::Waiting);
+        context.holdings(|holdings| holdings.entry(self.checkout.pool.id).claim = claim);
+        Poll::Ready(Err(error))
+    }
+
+    #[inline(never)]
+    fn poll_unscoped(&mut self, who: Who, cx: &mut task::Context<'_>) -> Answer<D> {
+        let pool = self.checkout.pool;
+        if pool.config.require_scope && self.taker == Taker::User {
+            let (here, name) = (Line(self.site), &pool.config.name);
+            let message = format!(
+                "{here} asks pool {name:?} for a connection outside any scope, and require_scope is on. \
+                 Mark the function #[scopepool::scoped], or wrap the future in scopepool::scope()"
+            );
+            return Poll::Ready(Err(Error::new(ErrorKind::Misuse, message)));
+        }
+        self.checkout.poll_alone(who, cx).map_ok(|link| Conn::new(Handle::open(pool, link)))
+    }
+}
+
+type Found = Result<Option<Arc<dyn AnyHandle>>, Error>;
+
+#[cold]
+fn yield_now<T>(cx: &mut task::Context<'_>) -> Poll<T> {
+    rt::wake_later(cx);
+    Poll::Pending
+}
+
+#[cold]
+fn owner_ended(site: Site) -> Error {
+    let message = format!("{} runs in a lent scope whose owner has ended", Line(site));
+    Error::new(ErrorKind::Revoked, message)
 }
 
 /// Holds a writer back for as long as the driver says, unless it has its connection already.
-pub(crate) async fn wait_to_write<D: Driver>(shared: &Arc<Shared<D>>) -> Result<(), Error> {
-    let is_held = |holdings: &mut Holdings| {
-        holdings.index_of(shared.id).is_some()
-            && matches!(holdings.entry(shared.id).claim, Claim::Held(_))
-    };
-    if context::frame(shared.id).is_some() || with_holdings(is_held) == Some(true) {
+pub(crate) async fn wait_to_write<D: Driver>(pool: &Arc<Shared<D>>) -> Result<(), Error> {
+    let is_held = |context: &mut Context| context.holdings(|it| it.held(pool.id).is_some());
+    if ambient::frame(pool.id).is_some() || context::with(rt::task_id(), is_held) == Some(true) {
         return Ok(());
     }
-    hold_back(shared).await
+    pool.hold_back().await
 }
 
 /// Gives back the current scope's connection, if it has one that no caller of its has used.
-pub(crate) fn release<D: Driver>(shared: &Shared<D>, site: Site) -> Result<bool, Error> {
-    let refuse = |why| {
-        Err(Error::new(
-            ErrorKind::Misuse,
-            format!("the connection cannot be given back at {}: {why}", Line(site)),
-        ))
+pub(crate) fn release<D: Driver>(pool: &Shared<D>, site: Site) -> Result<bool, Error> {
+    let refuse = |why: &str| {
+        let message = format!("the connection cannot be given back at {}: {why}", Line(site));
+        Err(Error::new(ErrorKind::Misuse, message))
     };
-    match context::frame(shared.id) {
+    match ambient::frame(pool.id) {
         Some(frame) if frame.kind == Kind::Sandbox => return Ok(false),
         Some(frame) => {
-            return refuse(format!(
-                "the transaction begun at {} is open. Call release() after it",
-                Line(frame.site)
+            let at = Line(frame.site);
+            return refuse(&format!(
+                "the transaction begun at {at} is open. Call release() after it"
             ));
         }
         None => {}
     }
-    let own = context::with(|context| {
-        let barred = context.barred;
+    let own = context::with(rt::task_id(), |context| {
+        let not_own = context.not_own;
         context.holdings(|holdings| {
-            holdings.index_of(shared.id).filter(|&index| barred & bit(index) == 0)?;
-            held::<D>(holdings.entry(shared.id))
+            let (handle, bit) = holdings.held(pool.id)?;
+            (not_own & bit == 0).then(|| handle.clone())
         })
     });
-    let Some(loan) = own.flatten() else { return Ok(false) };
-    if !loan.release() {
+    let Some(handle) = own.flatten().and_then(Handle::<D>::downcast) else { return Ok(false) };
+    if !handle.release() {
         return refuse(
-            "a guard, a statement or a transaction of this scope is using it. Let that end first"
-                .to_owned(),
+            "a guard, a statement or a transaction of this scope is using it. Let that end first",
         );
     }
-    forget(&loan);
+    forget(&handle);
     Ok(true)
 }
 
-/// Lets the current scope check out again, if this ended loan is the one it has.
-pub(crate) fn forget<D: Driver>(loan: &Arc<Loan<D>>) {
-    // The caller's reference keeps the loan from being dropped in here.
-    with_entry(loan.lease.shared.id, |entry| {
-        if held(entry).is_some_and(|own| Arc::ptr_eq(&own, loan)) {
-            entry.claim = Claim::Vacant;
-        }
+/// Lets the current scope check out again, if this ended lease is the one it has.
+pub(crate) fn forget<D: Driver>(handle: &Arc<Handle<D>>) {
+    // The caller's reference keeps the handle from being dropped in here.
+    context::with(rt::task_id(), |context| {
+        context.holdings(|holdings| {
+            let entry = holdings.entry(handle.lease.pool.id);
+            if entry.handle().is_some_and(|own| handle.is(own)) {
+                entry.claim = Claim::Vacant;
+            }
+        });
     });
-}
-
-#[inline]
-fn held<D: Driver>(entry: &Entry) -> Option<Arc<Loan<D>>> {
-    match &entry.claim {
-        Claim::Held(loan) => Loan::downcast(loan.clone()),
-        _ => None,
-    }
-}
-
-/// `None` if there is no scope, or its owner has ended.
-#[inline]
-fn with_holdings<R>(f: impl FnOnce(&mut Holdings) -> R) -> Option<R> {
-    context::with_holdings(|holdings| (!holdings.is_ended).then(|| f(holdings)))?
-}
-
-#[inline]
-fn with_entry<R>(pool: u64, f: impl FnOnce(&mut Entry) -> R) -> Option<R> {
-    with_holdings(|holdings| f(holdings.entry(pool)))
-}
-
-struct CurrentScope<'a, D: Driver> {
-    shared: &'a Arc<Shared<D>>,
-    who: &'a Who,
-}
-
-impl<D: Driver> CurrentScope<'_, D> {
-    /// Counts this branch as gone on, or returns the count for it to wait on. Either way, it first
-    /// returns the task that the scope is in.
-    #[inline]
-    fn pass(&self, rank: usize, seen: Option<usize>) -> (Option<task::Id>, Option<usize>) {
-        let passed = with_holdings(|holdings| {
-            let task = holdings.task;
-            let entry = holdings.entry(self.shared.id);
-            let must_wait = entry.served < rank && seen != Some(entry.served);
-            entry.served += usize::from(!must_wait);
-            (task, must_wait.then_some(entry.served))
-        });
-        passed.unwrap_or((self.who.task, None))
-    }
-}
-
-impl<D: Driver> Borrower<Arc<Shared<D>>> for CurrentScope<'_, D> {
-    type Loan = Arc<Loan<D>>;
-
-    #[inline]
-    fn who(&self) -> Who {
-        *self.who
-    }
-
-    #[inline]
-    fn claim(&self) -> Result<Claim<Self::Loan>, Error> {
-        let claim = with_entry(self.shared.id, |entry| match entry.claim {
-            Claim::Vacant => Claim::Vacant,
-            Claim::Asking(id) => Claim::Asking(id),
-            Claim::Held(_) => held(entry).map_or(Claim::Vacant, Claim::Held),
-        });
-        let site = Line(self.who.site);
-        claim.ok_or_else(|| {
-            Error::new(
-                ErrorKind::Revoked,
-                format!("{site} runs in a lent scope whose owner has ended"),
-            )
-        })
-    }
-
-    fn record_wait(&self, seen: Option<WaiterId>, id: WaiterId) -> bool {
-        let recorded = with_entry(self.shared.id, |entry| {
-            let recorded = entry.claim.record_wait(seen, id);
-            entry.served = if recorded { 0 } else { entry.served };
-            recorded
-        });
-        recorded == Some(true)
-    }
-
-    #[inline]
-    fn is_dead(&self, grant: &Grant<PoolParts<D>>) -> bool {
-        self.shared.is_dead_grant(&grant.item)
-    }
-
-    #[inline]
-    fn accept(&self, grant: Grant<PoolParts<D>>) -> Option<(Self::Loan, Option<WaiterId>)> {
-        // If it is not taken, dropping it gives the connection back.
-        let loan = open_loan(self.shared, link_of(grant));
-        let replaced = with_entry(self.shared.id, |entry| {
-            entry.claim.hold(|| loan.clone() as Arc<dyn AnyLoan>)
-        })??;
-        Some((loan, replaced))
-    }
 }

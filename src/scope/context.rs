@@ -1,306 +1,245 @@
-//! The current scope: moved into a thread-local for each poll, and out again afterwards.
+//! The current scope: a pointer that moves into a thread-local for each poll, and out again.
 
-use super::holdings::{Holdings, Parting};
-use crate::lease::frame::Frame;
-use crate::sync::Mutex;
-use std::cell::RefCell;
-use std::future::poll_fn;
+use super::ambient::Ambient;
+use super::holdings::Holdings;
+use super::order::Order;
+use crate::pool::Origin;
+use crate::rt::{self, Mutex};
+use std::cell::Cell;
 use std::mem::{self, ManuallyDrop};
-use std::pin::pin;
 use std::sync::Arc;
 use tokio::task;
 
-thread_local! {
+const MOST_SPARES: u8 = 32;
+
+rt::local! {
     // Empty between polls, so it needs no destructor, and stays usable while a thread exits.
-    static CURRENT: ManuallyDrop<RefCell<Option<Context>>> = const { ManuallyDrop::new(RefCell::new(None)) };
+    static CURRENT: ManuallyDrop<Cell<Option<Box<Context>>>> = const { ManuallyDrop::new(Cell::new(None)) };
+    /// A list of the contexts of scopes that have ended, so that the next ones allocate nothing.
+    static SPARES: Cell<Option<Box<Context>>> = const { Cell::new(None) };
 }
 
-/// `LocalKey::with` is not inlined, which on this path costs more than the work inside.
-#[inline(always)]
-fn with_current<R>(f: impl FnOnce(&RefCell<Option<Context>>) -> R) -> R {
-    let result = CURRENT.try_with(|current| f(current));
-    result.expect("a thread-local with no destructor is always there")
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Role {
+    /// It joins the scope that it is entered in, and becomes an owner if there is none.
+    #[default]
+    Joining,
+    /// It becomes an owner wherever it is first entered.
+    Isolated,
+    Owner,
+    /// It stands in for a scope that lives elsewhere.
+    Guest,
+    /// It stands in for nothing, and at most joins.
+    Bystander,
 }
 
-/// The innermost open frame of each pool that has one.
-#[derive(Clone, Default)]
-pub(crate) struct Frames(Option<Arc<Vec<Arc<Frame>>>>);
-
-impl Frames {
-    fn iter(&self) -> impl Iterator<Item = &Arc<Frame>> {
-        self.0.iter().flat_map(|frames| frames.iter())
-    }
-
-    fn collect<'a>(frames: impl Iterator<Item = &'a Arc<Frame>>) -> Self {
-        let frames: Vec<_> = frames.cloned().collect();
-        Self((!frames.is_empty()).then(|| Arc::new(frames)))
-    }
-
-    #[inline]
-    pub(super) fn of(&self, pool: u64) -> Option<&Arc<Frame>> {
-        self.0.as_ref()?.iter().find(|frame| frame.pool == pool)
-    }
-}
-
-pub(super) enum Store {
-    /// Inline, so that a scope allocates nothing until it is lent.
-    Own(Holdings),
-    Shared(Arc<Mutex<Holdings>>),
-}
-
+#[derive(Default)]
 pub(super) struct Context {
+    pub(super) role: Role,
     /// Another task that is polled inside this one, as on a `LocalSet`, must not see it.
     task: Option<task::Id>,
-    store: Store,
-    pub(super) frames: Frames,
-    /// The connections that the innermost scope may not give back.
-    pub(super) barred: u64,
+    pub(super) own: Holdings,
+    /// The holdings move here when the scope is first lent.
+    pub(super) lent: Option<Arc<Mutex<Holdings>>>,
+    pub(super) ambient: Option<Arc<Ambient>>,
+    /// The connections that code outside the innermost scope has used, a bit for each.
+    pub(super) not_own: u64,
+    /// In a scope that joins another, that one's `uses` at the end of the last poll.
+    uses_seen: u64,
+    /// The branches that found the task's budget spent.
+    pub(super) yielded: Order,
+    /// While it is a spare: the next one, and how many follow in all.
+    next_spare: (Option<Box<Self>>, u8),
 }
 
 impl Context {
-    #[inline]
-    pub(super) fn new(task: Option<task::Id>, frames: Frames) -> Self {
-        Self { task, store: Store::Own(Holdings::new(task)), frames, barred: 0 }
+    #[inline(always)]
+    pub(super) fn new(role: Role) -> Box<Self> {
+        let spare = SPARES.try_with(|spares| {
+            let mut spare = spares.take()?;
+            mem::forget(spares.replace(spare.next_spare.0.take()));
+            Some(spare)
+        });
+        let mut context = spare.ok().flatten().unwrap_or_else(Self::allocate);
+        context.role = role;
+        context
     }
 
-    /// An isolated scope leaves its caller's transactions, but never a sandbox.
     #[cold]
-    pub(super) fn isolated(task: Option<task::Id>) -> Self {
-        let sandboxes = |outer: &mut Self| {
-            Frames::collect(outer.frames.iter().filter(|frame| frame.is_sandboxed()))
-        };
-        Self::new(task, with(sandboxes).unwrap_or_default())
+    fn allocate() -> Box<Self> {
+        Box::default()
     }
 
-    pub(super) fn guest(holdings: Arc<Mutex<Holdings>>, frames: Frames) -> Self {
-        Self { task: None, store: Store::Shared(holdings), frames, barred: u64::MAX }
+    /// Whether it is neither lent, isolated nor in a transaction.
+    #[inline]
+    pub(super) fn is_simple(&self) -> bool {
+        self.lent.is_none() && self.ambient.is_none()
     }
 
-    /// `f` must not drop a loan, which could run foreign code.
+    /// `f` must run no foreign code, such as a handle's destructor.
     #[inline(always)]
     pub(super) fn holdings<R>(&mut self, f: impl FnOnce(&mut Holdings) -> R) -> R {
         let mut guard;
-        f(match &mut self.store {
-            Store::Own(holdings) => holdings,
-            Store::Shared(holdings) => {
+        f(match &self.lent {
+            None => &mut self.own,
+            Some(lent) => {
                 std::hint::cold_path();
-                guard = holdings.lock();
+                guard = lent.lock();
                 &mut guard
             }
         })
     }
 
-    pub(super) fn share(&mut self) -> Arc<Mutex<Holdings>> {
-        let shared = match &mut self.store {
-            Store::Shared(shared) => return shared.clone(),
-            Store::Own(own) => Arc::new(Mutex::new(mem::replace(own, Holdings::new(None)))),
-        };
-        self.store = Store::Shared(shared.clone());
-        shared
+    pub(super) fn lend(&mut self) -> Arc<Mutex<Holdings>> {
+        self.lent.get_or_insert_with(|| Arc::new(Mutex::new(mem::take(&mut self.own)))).clone()
+    }
+
+    #[inline]
+    fn begin(&mut self, task: Option<task::Id>) {
+        (self.role, self.task, self.not_own) = (Role::Owner, task, 0);
+        (self.own.origin, self.own.task) = (Origin::new_scope(), task);
     }
 
     /// Follows the scope to another task, so that the end of the old one does not look like a leak.
-    #[inline]
-    pub(super) fn move_to(&mut self, task: Option<task::Id>, is_owner: bool) {
-        if mem::replace(&mut self.task, task) != task && is_owner {
-            self.move_loans();
+    fn move_to(&mut self, task: Option<task::Id>) {
+        if mem::replace(&mut self.task, task) != task && self.role == Role::Owner {
+            let handles: Vec<_> = self.holdings(|holdings| {
+                holdings.task = task;
+                holdings.entries().filter_map(|entry| entry.handle().cloned()).collect()
+            });
+            handles.iter().for_each(|handle| handle.moved_to(task));
         }
+    }
+
+    /// Gives back what the scope owns.
+    #[inline(always)]
+    pub(super) fn end(mut self: Box<Self>) {
+        if !self.is_simple() || !self.own.others.is_empty() {
+            return self.end_fully();
+        }
+        if let Some((handle, last_taken)) = self.own.first.vacate() {
+            handle.end(last_taken);
+        }
+        (self.not_own, self.uses_seen, self.yielded) = (0, 0, Order::default());
+        let Ok(next) = SPARES.try_with(Cell::take) else { return };
+        let count = next.as_ref().map_or(0, |next| next.next_spare.1 + 1);
+        mem::forget(mem::replace(&mut self.next_spare, (next, count)));
+        let first = if count < MOST_SPARES { Some(self) } else { self.next_spare.0.take() };
+        _ = SPARES.try_with(|spares| mem::forget(spares.replace(first)));
     }
 
     #[cold]
-    fn move_loans(&mut self) {
-        let task = self.task;
-        let loans = self.holdings(|holdings| {
-            holdings.task = task;
-            holdings.loans()
-        });
-        loans.iter().for_each(|loan| loan.moved_to(task));
-    }
-
-    pub(super) fn end(&mut self) {
-        while let Some((loan, last_handle)) = self.holdings(Holdings::drain) {
-            loan.end(last_handle);
+    fn end_fully(mut self: Box<Self>) {
+        if self.role == Role::Owner {
+            while let Some((handle, last_taken)) = self.holdings(Holdings::drain) {
+                handle.end(last_taken);
+            }
         }
     }
 }
 
-/// Runs `f` on the current scope, if this task has one. `f` must not run foreign code.
-#[inline]
-pub(super) fn with<R>(f: impl FnOnce(&mut Context) -> R) -> Option<R> {
-    with_current(|current| {
-        current.borrow_mut().as_mut().filter(|context| context.task == task::try_id()).map(f)
-    })
+#[inline(always)]
+fn swap_current(other: &mut Option<Box<Context>>) {
+    // Unlike `with`, `try_with` is inlined. It cannot fail where there is no destructor.
+    _ = CURRENT.try_with(|current| {
+        let before = current.replace(other.take());
+        mem::forget(mem::replace(other, before));
+    });
 }
 
-/// Like [`with`], for the scope's holdings. Inlined, so that the result need not pass through memory.
+/// Runs `f` on the current scope, if `task` has one. Whatever `f` calls sees no scope.
 #[inline(always)]
-pub(super) fn with_holdings<R>(f: impl FnOnce(&mut Holdings) -> R) -> Option<R> {
-    let task = task::try_id();
-    with_current(
+pub(super) fn with<R>(task: Option<task::Id>, f: impl FnOnce(&mut Context) -> R) -> Option<R> {
+    with_any(
         #[inline(always)]
-        |current| {
-            let mut current = current.borrow_mut();
-            Some(current.as_mut().filter(|context| context.task == task)?.holdings(f))
-        },
+        |current| Some(f(current.filter(|context| context.task == task)?)),
     )
 }
 
-/// The innermost transaction of a pool that the caller is inside.
-#[inline(never)]
-pub(crate) fn frame(pool: u64) -> Option<Arc<Frame>> {
-    with_current(|current| {
-        let current = current.borrow();
-        let context = current.as_ref()?;
-        context.frames.of(pool).filter(|_| context.task == task::try_id()).cloned()
-    })
+#[inline(always)]
+fn with_any<R>(f: impl FnOnce(Option<&mut Context>) -> R) -> R {
+    struct Taken(ManuallyDrop<Option<Box<Context>>>);
+    impl Drop for Taken {
+        #[inline(always)]
+        fn drop(&mut self) {
+            swap_current(&mut self.0);
+        }
+    }
+    let mut taken = Taken(ManuallyDrop::new(None));
+    swap_current(&mut taken.0);
+    f(taken.0.as_deref_mut())
 }
 
-/// Whether the caller may be inside a transaction, of any pool.
+/// If not, the caller is surely in no transaction, of any pool.
 #[inline]
-pub(crate) fn has_frames() -> bool {
-    with_current(|current| {
-        current.borrow().as_ref().is_some_and(|context| context.frames.0.is_some())
-    })
+pub(crate) fn has_ambient() -> bool {
+    with_any(|current| current.is_some_and(|context| context.ambient.is_some()))
 }
 
 pub(crate) fn is_scoped() -> bool {
-    with(|_| ()).is_some()
+    with(rt::task_id(), |_| ()).is_some()
 }
 
-/// Keeps a scope current until it is dropped. Meanwhile its place holds the outer one.
-pub(super) struct Installed<'a>(&'a mut Option<Context>);
-
-#[inline]
-pub(super) fn install(context: &mut Option<Context>) -> Installed<'_> {
-    exchange(context);
-    Installed(context)
+/// Keeps a scope current until it is dropped.
+pub(super) struct Visit<'a> {
+    /// The scope's place, which meanwhile holds the context that was current before.
+    place: &'a mut Option<Box<Context>>,
+    /// If the scope has only joined the current one, that one's own `not_own`.
+    joined: Option<u64>,
 }
 
-/// Makes a new scope current, if the thread has none. It is built in place, since one that ends
-/// in its first poll need never move.
-#[inline]
-pub(super) fn begin(task: Option<task::Id>) -> bool {
-    with_current(|current| {
-        let mut current = current.borrow_mut();
-        let is_free = current.is_none();
-        if is_free {
-            *current = Some(Context::new(task, Frames::default()));
+impl<'a> Visit<'a> {
+    #[inline(always)]
+    pub(super) fn new(place: &'a mut Option<Box<Context>>) -> Option<Self> {
+        let (context, task) = (place.as_deref_mut()?, rt::task_id());
+        match context.role {
+            Role::Owner if context.task == task => {}
+            Role::Joining if with_any(|outer| outer.is_none()) => context.begin(task),
+            _ => return Self::in_any_role(place, task),
         }
-        is_free
-    })
-}
-
-#[inline(never)]
-fn exchange(other: &mut Option<Context>) {
-    with_current(|current| mem::swap(&mut *current.borrow_mut(), other));
-}
-
-impl<'a> Installed<'a> {
-    /// For a scope that [`begin`] has made current.
-    #[inline]
-    pub(super) fn begun(place: &'a mut Option<Context>) -> Self {
-        Self(place)
+        swap_current(place);
+        Some(Self { place, joined: None })
     }
 
-    /// Leaves for the last time. The common scope is ended where it lies, and any other goes back
-    /// to its place for the caller to end.
-    #[inline]
-    pub(super) fn finish(self) {
-        if self.0.is_none()
-            && let Some(parting) = with_current(|current| dissolve(&mut current.borrow_mut()))
-        {
-            mem::forget(self);
-            if let Some((loan, last_handle)) = parting {
-                loan.end(last_handle);
+    fn in_any_role(place: &'a mut Option<Box<Context>>, task: Option<task::Id>) -> Option<Self> {
+        let context = place.as_deref_mut()?;
+        match context.role {
+            Role::Owner | Role::Guest => context.move_to(task),
+            Role::Isolated => {
+                context.ambient = with(task, Ambient::isolated_from);
+                context.begin(task);
             }
+            Role::Joining | Role::Bystander => match with(task, |outer| join(context, outer)) {
+                None if context.role == Role::Joining => context.begin(task),
+                joined => return joined.map(|_| Self { place, joined }),
+            },
         }
+        swap_current(place);
+        Some(Self { place, joined: None })
     }
 }
 
-/// Removes a scope that owns nothing but, at most, one loan.
-#[inline]
-fn dissolve(current: &mut Option<Context>) -> Option<Option<Parting>> {
-    let Some(Context { store: Store::Own(holdings), frames: Frames(None), .. }) = current else {
-        return None;
-    };
-    let parting = holdings.take_all()?;
-    // Nothing is left to leak, and the call to its destructor is saved.
-    mem::forget(current.take());
-    Some(parting)
+fn join(inner: &mut Context, outer: &mut Context) -> u64 {
+    outer.holdings(|holdings| holdings.mark_used_since(inner.uses_seen, &mut inner.not_own));
+    let not_own = outer.not_own | inner.not_own;
+    mem::replace(&mut outer.not_own, not_own)
 }
 
-impl Drop for Installed<'_> {
-    #[inline]
+impl Drop for Visit<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
-        exchange(self.0);
-    }
-}
-
-/// What a nested scope remembers between polls, to know which connections it alone has used.
-#[derive(Default)]
-pub(super) struct Nesting {
-    barred: u64,
-    uses_seen: u64,
-}
-
-pub(super) struct Joined<'a> {
-    nesting: &'a mut Nesting,
-    outer_barred: u64,
-}
-
-impl Nesting {
-    pub(super) const NEW: Self = Self { barred: 0, uses_seen: 0 };
-
-    #[inline]
-    pub(super) fn join(&mut self, task: Option<task::Id>) -> Option<Joined<'_>> {
-        let outer_barred = with_current(|current| {
-            let mut current = current.borrow_mut();
-            let context = current.as_mut().filter(|context| context.task == task)?;
-            context.holdings(|holdings| holdings.bar_used_since(self.uses_seen, &mut self.barred));
-            let barred = context.barred | self.barred;
-            Some(mem::replace(&mut context.barred, barred))
-        })?;
-        Some(Joined { nesting: self, outer_barred })
-    }
-}
-
-impl Drop for Joined<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        with_current(|current| {
-            if let Some(context) = &mut *current.borrow_mut() {
-                context.barred = self.outer_barred;
-                self.nesting.uses_seen = context.holdings(|holdings| holdings.uses);
-            }
-        });
-    }
-}
-
-/// Calls and polls `body` as part of a transaction. It must itself be polled inside a scope.
-pub(crate) async fn inside<F: Future>(frame: &Arc<Frame>, body: impl FnOnce() -> F) -> F::Output {
-    struct Swapped<'a>(&'a mut Frames);
-    impl Swapped<'_> {
-        fn swap(&mut self) {
-            with(|context| mem::swap(&mut context.frames, self.0));
+        match self.joined {
+            None => swap_current(self.place),
+            Some(not_own) => part(self.place, not_own),
         }
     }
-    impl Drop for Swapped<'_> {
-        fn drop(&mut self) {
-            self.swap();
-        }
-    }
+}
 
-    let add = |context: &mut Context| {
-        Frames::collect(
-            context.frames.iter().filter(|outer| outer.pool != frame.pool).chain([frame]),
-        )
-    };
-    let mut frames = with(add).unwrap_or_default();
-    let mut body = pin!(async { body().await });
-    poll_fn(|cx| {
-        let mut swapped = Swapped(&mut frames);
-        swapped.swap();
-        body.as_mut().poll(cx)
-    })
-    .await
+fn part(inner: &mut Option<Box<Context>>, not_own: u64) {
+    with_any(|outer| {
+        if let Some((outer, inner)) = outer.zip(inner.as_deref_mut()) {
+            outer.not_own = not_own;
+            inner.uses_seen = outer.holdings(|holdings| holdings.uses);
+        }
+    });
 }

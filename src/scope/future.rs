@@ -1,6 +1,6 @@
 //! A future or a stream together with its scope.
 
-use super::Scope;
+use super::{Scope, Visit};
 use futures::Stream;
 use futures::future::FusedFuture;
 use futures::stream::FusedStream;
@@ -14,9 +14,9 @@ use std::task::{Context, Poll, ready};
 /// The scope checks out on first use, and gives back when `inner` finishes, panics or is dropped.
 /// Inside another scope it joins that one. A task spawned from it inherits nothing: see
 /// [`lend`](crate::lend).
-#[inline]
+#[inline(always)]
 pub fn scope<T>(inner: T) -> Scoped<T> {
-    const { Scope::new_const() }.run(inner)
+    Scope::new().run(inner)
 }
 
 /// Like [`scope`], but with connections of its own even inside another scope or a transaction.
@@ -52,12 +52,14 @@ impl<T> Scoped<T> {
     ) -> Poll<Option<R>> {
         let mut this = self.project();
         let Some(inner) = this.inner.as_mut().as_pin_mut() else { return Poll::Ready(None) };
-        let visit = this.scope.visit();
+        let visit = Visit::new(&mut this.scope.context);
         let output = ready!(poll(inner));
         if is_over(&output) {
             this.inner.set(None);
-            visit.finish();
-            this.scope.end();
+            drop(visit);
+            if let Some(context) = this.scope.context.take() {
+                context.end();
+            }
         }
         Poll::Ready(Some(output))
     }

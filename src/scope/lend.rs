@@ -1,11 +1,11 @@
 //! Sharing a scope with another task, actor or thread.
 
-use super::context::{self, Context, Frames, Nesting};
+use super::ambient::Ambient;
+use super::context::{self, Context};
 use super::holdings::Holdings;
 use super::{Role, Scope, Scoped};
-use crate::sync::Mutex;
+use crate::rt::{self, Mutex};
 use std::fmt;
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 /// Lends the current scope, and the transactions that the caller is inside.
@@ -19,7 +19,7 @@ use std::sync::Arc;
 ///
 /// Outside a scope there is nothing to lend, and the borrower runs as it would have anyway.
 pub fn lend() -> Lent {
-    Lent(context::with(|context| (context.share(), context.frames.clone())))
+    Lent(context::with(rt::task_id(), |context| (context.lend(), context.ambient.clone())))
 }
 
 /// A scope on loan, made by [`lend`]. The default value lends nothing.
@@ -28,7 +28,7 @@ pub fn lend() -> Lent {
 /// once the owner or the transaction has ended, its calls fail with
 /// [`Revoked`](crate::ErrorKind::Revoked).
 #[derive(Clone, Default)]
-pub struct Lent(Option<(Arc<Mutex<Holdings>>, Frames)>);
+pub struct Lent(Option<(Arc<Mutex<Holdings>>, Option<Arc<Ambient>>)>);
 
 impl Lent {
     /// Runs a future or a stream in the lent scope. Dropping it does not end that scope.
@@ -43,12 +43,12 @@ impl Lent {
 
     /// A stand-in for the lent scope. Dropping it ends nothing.
     pub fn scope(&self) -> Scope {
-        let context = self.0.clone().map(|(holdings, frames)| Context::guest(holdings, frames));
-        Scope {
-            context: ManuallyDrop::new(context),
-            nesting: Nesting::default(),
-            role: Role::Guest,
+        let mut context = Context::new(Role::Bystander);
+        if let Some((holdings, ambient)) = self.0.clone() {
+            (context.role, context.not_own) = (Role::Guest, u64::MAX);
+            (context.lent, context.ambient) = (Some(holdings), ambient);
         }
+        Scope::of(context)
     }
 }
 

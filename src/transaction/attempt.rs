@@ -6,17 +6,36 @@ use super::ledger::{Ledger, Token};
 use super::open::OpenFrame;
 use crate::driver::Transactional;
 use crate::error::{Error, ErrorKind};
+use crate::lease::Turn;
 use crate::lease::frame::{Hooks, Kind};
-use crate::lease::turn::Turn;
 use crate::pool::Pool;
-use crate::scope::{Lent, context, lend, scope};
+use crate::scope::{Lent, ambient, context, lend, scope};
 use futures::future::OptionFuture;
 use std::pin::Pin;
 
 pub(super) struct Attempt<'a, D: Transactional> {
-    pub(super) pool: &'a Pool<D>,
-    pub(super) options: Options,
-    pub(super) ledger: Option<&'a Ledger<D>>,
+    pool: &'a Pool<D>,
+    options: Options,
+    ledger: Option<&'a Ledger<D>>,
+    is_outermost: bool,
+    /// The checkout exists for this transaction alone.
+    is_last: bool,
+    /// Keeps hooks that finish in the background inside the sandbox, if there is one.
+    sandbox: Lent,
+}
+
+impl<'a, D: Transactional> Attempt<'a, D> {
+    pub(super) fn new(pool: &'a Pool<D>, options: Options, ledger: Option<&'a Ledger<D>>) -> Self {
+        let outer = ambient::frame(pool.shared().id).map(|outer| outer.kind);
+        Self {
+            pool,
+            options,
+            ledger: ledger.filter(|_| outer.is_none()),
+            is_outermost: outer.is_none_or(|kind| kind == Kind::Sandbox),
+            is_last: !context::is_scoped(),
+            sandbox: if outer == Some(Kind::Sandbox) { lend() } else { Lent::default() },
+        }
+    }
 }
 
 /// An attempt that did not commit, or is not known to have.
@@ -61,27 +80,90 @@ impl<D: Transactional> Drop for OnInterrupt<'_, D> {
     fn drop(&mut self) {
         let hooks = self.open.close().after_rollback;
         if self.open.frame.kind == Kind::Transaction {
-            drop(Due::new(&self.open.conn.loan.lease.shared, hooks, self.sandbox));
+            drop(Due::new(&self.open.conn.lease().pool, hooks, self.sandbox));
         }
     }
 }
 
+// `run` and `transact` are on the stack once for each level of nesting. A debug build gives every
+// temporary its own room there, so all that comes before or after the body is done elsewhere.
 impl<D: Transactional> Attempt<'_, D> {
     pub(super) async fn run<T, E, Fut>(self, body: impl FnOnce() -> Fut) -> Result<T, Failure<D, E>>
     where
         Fut: Future<Output = Result<T, E>>,
         E: From<Error>,
     {
-        let shared = self.pool.shared();
-        let outer = context::frame(shared.id);
-        let is_outermost = outer.as_ref().is_none_or(|outer| outer.kind == Kind::Sandbox);
-        let ledger = self.ledger.filter(|_| outer.is_none());
-        let sandbox = if outer.is_some() && is_outermost { lend() } else { Lent::default() };
-        let is_last = !context::is_scoped();
-        let (end, hooks) = boxed(|| scope(self.transact(body, ledger, &sandbox, is_last))).await;
+        let ended = boxed(|| scope(self.transact(body))).await;
+        boxed(|| self.settle(ended)).await
+    }
 
-        let due = |hooks| if is_outermost { Due::new(shared, hooks, &sandbox) } else { None };
-        let end = match (end, ledger) {
+    async fn transact<T, E, Fut>(&self, body: impl FnOnce() -> Fut) -> Box<(End<T, E>, Hooks)>
+    where
+        Fut: Future<Output = Result<T, E>>,
+        E: From<Error>,
+    {
+        let open = match boxed(|| self.begin()).await {
+            Ok(open) => open,
+            Err(error) => return never_begun(error),
+        };
+        let _on_interrupt = OnInterrupt { open: &open, sandbox: &self.sandbox };
+        let result = ambient::inside(&open.frame, body).await;
+        boxed(|| self.finish(&open, result)).await
+    }
+
+    async fn begin(&self) -> Result<OpenFrame<D>, Error> {
+        if let Some(ledger) = self.ledger.filter(|_| !self.options.read_only) {
+            boxed(|| ledger.prepare(self.pool, self.options.site)).await?;
+        }
+        OpenFrame::begin(self.pool.shared(), self.options, false).await
+    }
+
+    /// Commits or rolls back.
+    async fn finish<T, E: From<Error>>(
+        &self,
+        open: &OpenFrame<D>,
+        result: Result<T, E>,
+    ) -> Box<(End<T, E>, Hooks)> {
+        let sealed = match result {
+            Ok(value) => self.seal(open).await.map(|sealed| (value, sealed)).map_err(E::from),
+            Err(error) => Err(error),
+        };
+        Box::new(match sealed {
+            Ok((value, (turn, token))) => {
+                // Out of the frame first: once COMMIT is sent, cancelling must run none of them.
+                let mut hooks = open.close();
+                let end = match open.commit(turn, &mut hooks, self.is_last).await {
+                    Ok(()) => End::Committed(value),
+                    Err(error)
+                        if error.kind() == ErrorKind::OutcomeUnknown && open.frame.depth == 1 =>
+                    {
+                        End::InDoubt(value, error, token)
+                    }
+                    Err(error) => failed(error),
+                };
+                (end, hooks)
+            }
+            Err(error) => {
+                let cause = open.frame.failure();
+                let rolled_back = open.roll_back().await;
+                (
+                    rolled_back.map_or_else(End::Unknown, |()| End::Failed(error, cause)),
+                    open.close(),
+                )
+            }
+        })
+    }
+
+    /// Asks the ledger about an outcome that is in doubt, and runs the hooks of a commit.
+    async fn settle<T, E: From<Error>>(
+        &self,
+        ended: Box<(End<T, E>, Hooks)>,
+    ) -> Result<T, Failure<D, E>> {
+        let (end, hooks) = *ended;
+        let shared = self.pool.shared();
+        let due =
+            |hooks| self.is_outermost.then(|| Due::new(shared, hooks, &self.sandbox)).flatten();
+        let end = match (end, self.ledger) {
             (End::InDoubt(value, error, token), Some(ledger)) => {
                 match boxed(|| ledger.has_committed(self.pool, token, self.options.site)).await {
                     Some(true) => End::Committed(value),
@@ -104,79 +186,18 @@ impl<D: Transactional> Attempt<'_, D> {
             }
             End::Failed(error, cause) => Err(Failure {
                 error,
-                cause: cause.filter(|_| is_outermost),
+                cause: cause.filter(|_| self.is_outermost),
                 after_rollback: due(hooks.after_rollback),
             }),
         }
     }
 
-    async fn transact<T, E, Fut>(
-        &self,
-        body: impl FnOnce() -> Fut,
-        ledger: Option<&Ledger<D>>,
-        sandbox: &Lent,
-        is_last: bool,
-    ) -> (End<T, E>, Hooks)
-    where
-        Fut: Future<Output = Result<T, E>>,
-        E: From<Error>,
-    {
-        let (site, ledger) = (self.options.site, ledger.filter(|_| !self.options.read_only));
-        let begin = || async {
-            if let Some(ledger) = ledger {
-                boxed(|| ledger.prepare(self.pool, site)).await?;
-            }
-            OpenFrame::begin(self.pool.shared(), self.options, false).await
-        };
-        let open = match boxed(begin).await {
-            Ok(open) => open,
-            Err(error) => return (failed(error), Hooks::default()),
-        };
-        let _on_interrupt = OnInterrupt { open: &open, sandbox };
-
-        let ready = match context::inside(&open.frame, body).await {
-            Ok(value) => boxed(|| self.seal(&open, ledger))
-                .await
-                .map(|sealed| (value, sealed))
-                .map_err(E::from),
-            Err(error) => Err(error),
-        };
-        match ready {
-            Ok((value, (turn, token))) => {
-                // Out of the frame first: once COMMIT is sent, cancelling must run none of them.
-                let mut hooks = open.close();
-                let end = match boxed(|| open.commit(turn, &mut hooks, is_last)).await {
-                    Ok(()) => End::Committed(value),
-                    Err(error)
-                        if error.kind() == ErrorKind::OutcomeUnknown && open.frame.depth == 1 =>
-                    {
-                        End::InDoubt(value, error, token)
-                    }
-                    Err(error) => failed(error),
-                };
-                (end, hooks)
-            }
-            Err(error) => {
-                let cause = open.frame.failure();
-                let end = match boxed(|| open.roll_back()).await {
-                    Ok(()) => End::Failed(error, cause),
-                    Err(unknown) => End::Unknown(unknown),
-                };
-                (end, open.close())
-            }
-        }
-    }
-
     /// Everything between a body's `Ok` and its COMMIT.
-    async fn seal(
-        &self,
-        open: &OpenFrame<D>,
-        ledger: Option<&Ledger<D>>,
-    ) -> Result<(Turn<D>, Option<Token>), Error> {
-        let token = match ledger {
+    async fn seal(&self, open: &OpenFrame<D>) -> Result<(Turn<D>, Option<Token>), Error> {
+        let token = match self.ledger.filter(|_| !self.options.read_only) {
             Some(ledger) if open.frame.failure().is_none() => {
                 let record = || ledger.record(self.pool, self.options.site);
-                Some(boxed(|| context::inside(&open.frame, record)).await?)
+                Some(ambient::inside(&open.frame, record).await?)
             }
             _ => None,
         };
@@ -186,10 +207,14 @@ impl<D: Transactional> Attempt<'_, D> {
 
 /// Builds a future in a stack frame of its own and moves it to the heap. Otherwise each level of
 /// nesting would carry the size of all its steps, which overflows the stack in a debug build.
-fn boxed<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+pub(super) fn boxed<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
     Box::pin(make())
 }
 
 fn failed<T, E: From<Error>>(error: Error) -> End<T, E> {
     End::Failed(error.clone().into(), Some(error))
+}
+
+fn never_begun<T, E: From<Error>>(error: Error) -> Box<(End<T, E>, Hooks)> {
+    Box::new((failed(error), Hooks::default()))
 }

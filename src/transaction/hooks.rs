@@ -5,9 +5,9 @@ use crate::driver::{BoxFuture, Driver, Transactional};
 use crate::error::Error;
 use crate::lease::frame::{Frame, Hooks, Kind};
 use crate::pool::Pool;
+use crate::pool::Shared;
 use crate::report::Site;
-use crate::runtime::shared::Shared;
-use crate::scope::{Lent, context};
+use crate::scope::{Lent, ambient};
 use futures::FutureExt;
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -52,7 +52,7 @@ impl<D: Transactional> Pool<D> {
         site: Site,
         list: fn(&mut Hooks) -> &mut Vec<Hook>,
     ) -> Result<(), Error> {
-        let frame = context::frame(self.shared().id)
+        let frame = ambient::frame(self.shared().id)
             .filter(|frame| frame.kind != Kind::Sandbox)
             .ok_or_else(|| outside_transaction(site))?;
         let mut open = frame.open.lock();

@@ -13,8 +13,8 @@ use crate::error::{Error, ErrorKind};
 use crate::lease::frame::Kind;
 use crate::pool::Pool;
 use crate::report::{Line, Site};
-use crate::scope::{context, scope};
-use attempt::Attempt;
+use crate::scope::{ambient, scope};
+use attempt::{Attempt, boxed};
 use ledger::Ledger;
 use open::OpenFrame;
 use std::fmt;
@@ -70,7 +70,7 @@ impl<D: Transactional> Pool<D> {
 
     /// Whether the caller is inside a transaction of this pool. A sandbox does not count.
     pub fn in_transaction(&self) -> bool {
-        context::frame(self.shared().id)
+        ambient::frame(self.shared().id)
             .is_some_and(|frame| frame.kind != Kind::Sandbox && frame.check_open().is_ok())
     }
 
@@ -90,11 +90,11 @@ impl<D: Transactional> Pool<D> {
     /// back. Cancelling rolls back too.
     #[track_caller]
     pub fn sandbox<F: Future>(&self, test: F) -> impl Future<Output = Result<F::Output, Error>> {
-        let options = self.transaction_with().options;
+        let (options, test) = (self.transaction_with().options, Box::pin(test));
         scope(async move {
-            let open = OpenFrame::begin(self.shared(), options, true).await?;
-            let output = context::inside(&open.frame, || test).await;
-            open.roll_back().await.map(|()| output)
+            let open = boxed(|| OpenFrame::begin(self.shared(), options, true)).await?;
+            let output = ambient::inside(&open.frame, || test).await;
+            boxed(|| open.roll_back()).await.map(|()| output)
         })
     }
 }
@@ -134,11 +134,10 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
             match failure.cause.as_ref().filter(|cause| self.retry.allows(number, cause)).cloned() {
                 Some(cause) => {
                     failure.forget();
-                    self.retry
-                        .back_off(self.pool.shared(), self.options.site, number, &cause)
-                        .await;
+                    let (shared, site) = (self.pool.shared(), self.options.site);
+                    boxed(|| self.retry.back_off(shared, site, number, &cause)).await;
                 }
-                None => return Err(failure.conclude().await),
+                None => return Err(boxed(|| failure.conclude()).await),
             }
             number += 1;
         }
@@ -146,18 +145,22 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
 
     /// Runs a body that consumes its inputs, once. Otherwise it is like [`run`](Self::run), also
     /// when cancelled.
-    pub async fn run_once<T, E: From<Error>>(
+    pub fn run_once<T, E: From<Error>>(
         self,
         body: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, E> {
-        match self.attempt().run(|| body).await {
-            Ok(value) => Ok(value),
-            Err(failure) => Err(failure.conclude().await),
+    ) -> impl Future<Output = Result<T, E>> {
+        // At once, or this future would keep room for it at every step on its way in.
+        let body = Box::pin(body);
+        async move {
+            match self.attempt().run(|| body).await {
+                Ok(value) => Ok(value),
+                Err(failure) => Err(boxed(|| failure.conclude()).await),
+            }
         }
     }
 
     fn attempt(&self) -> Attempt<'_, D> {
-        Attempt { pool: self.pool, options: self.options, ledger: self.ledger.as_ref() }
+        Attempt::new(self.pool, self.options, self.ledger.as_ref())
     }
 }
 

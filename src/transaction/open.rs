@@ -2,20 +2,15 @@
 
 use super::Options;
 use super::hooks::pass_on;
-use crate::conn::{Conn, Taker};
+use crate::conn::Conn;
 use crate::driver::{Isolation, Step, Transactional};
 use crate::error::{Error, ErrorKind};
-use crate::handoff::gate::Shut;
-use crate::lease::Purpose;
-use crate::lease::flight::fly;
 use crate::lease::frame::{self, Frame, Hooks, Kind, Open};
-use crate::lease::turn::Turn;
-use crate::machine::turns::Level;
+use crate::lease::{Purpose, Turn, statement};
+use crate::pool::{Control, Shared};
 use crate::report::Line;
-use crate::runtime::link::Control;
-use crate::runtime::shared::Shared;
-use crate::scope::checkout;
-use crate::sync::Mutex;
+use crate::rt::Mutex;
+use crate::scope::checkout::{self, Taker};
 use std::sync::Arc;
 
 const MAX_DEPTH: u8 = 64;
@@ -37,33 +32,25 @@ impl<D: Transactional> OpenFrame<D> {
         if !options.read_only {
             checkout::wait_to_write(shared).await?;
         }
-        let conn = Conn::check_out(shared, site, Taker::Library).await?;
+        let conn = checkout::conn(shared, site, Taker::Library).await?;
         let parent = conn.frame(site)?;
         let (kind, options) = nest(parent.as_deref(), options, is_sandbox)?;
         let mut turn = conn.take_turn(parent.clone(), site, Purpose::Transaction).await?;
-        let (lease, hold) = (&conn.loan.lease, turn.hold);
-        let depth = hold.depth + 1;
-
-        let link = turn.link()?;
-        if depth == 1 && shared.driver.in_transaction(&link.connection) == Some(true) {
+        let depth = turn.depth() + 1;
+        if depth == 1 && shared.driver.in_transaction(&turn.link()?.connection) == Some(true) {
             let message = format!(
                 "{} begins a transaction while a raw one is open on the connection. End that one first",
                 Line(site)
             );
             return Err(Error::new(ErrorKind::Misuse, message));
         }
-        let outer = parent.as_ref().map_or(Level::BASE, |parent| parent.level);
-        let level = lease
-            .gate
-            .apply(|turns| turns.push_level(outer, hold))
-            .ok_or_else(|| lease.shut_error(Shut::LevelEnded, site))?;
+        let (level, link) = (turn.push_level()?, turn.link()?);
         link.control.get_or_insert_with(Control::new);
         link.session.open_level();
 
         let Options { isolation, read_only, .. } = options;
         let frame = Arc::new(Frame {
             pool: shared.id,
-            lease: Arc::as_ptr(lease).addr(),
             level,
             depth,
             parent,
@@ -71,7 +58,7 @@ impl<D: Transactional> OpenFrame<D> {
             isolation,
             read_only,
             site,
-            open: Mutex::new(Some(Open { loan: conn.loan.clone(), hooks: Hooks::default() })),
+            open: Mutex::new(Some(Open { handle: conn.handle.clone(), hooks: Hooks::default() })),
             poison: Mutex::new(None),
         });
         turn.frame = Some(frame.clone());
@@ -82,11 +69,12 @@ impl<D: Transactional> OpenFrame<D> {
             Step::Savepoint { depth: depth.into(), read_only }
         };
         // Awaited before anything else is sent: if it failed, that would run in autocommit.
-        let work = |mut turn: Turn<D>| async move {
+        let work = async move {
             let result = turn.step(step).await;
             (turn, result)
         };
-        fly(turn, work).await.1.map(|()| open)
+        statement::run(open.conn.lease(), false, work).await.1?;
+        Ok(open)
     }
 
     /// Waits for the statements before it, and makes sure that the frame may commit.
@@ -111,20 +99,17 @@ impl<D: Transactional> OpenFrame<D> {
         hooks: &mut Hooks,
         is_last: bool,
     ) -> Result<(), Error> {
-        let (lease, depth) = (&self.conn.loan.lease, usize::from(self.frame.depth));
-        let link = turn.link()?;
-        if !lease.gate.apply(|turns| turns.pop_level(self.frame.level)) {
-            return Err(lease.shut_error(Shut::LevelEnded, self.frame.site));
-        }
+        let depth = usize::from(self.frame.depth);
+        turn.pop_level(self.frame.level)?;
         if depth == 1 {
-            link.session.keep_transaction_state();
+            turn.link()?.session.keep_transaction_state();
             if is_last {
-                lease.shared.announce_last_use(link);
+                turn.announce_last_use();
             }
         }
         let outer = self.frame.parent.clone().filter(|_| self.frame.kind == Kind::Savepoint);
         let bequest = outer.map(|outer| (std::mem::take(hooks), outer));
-        let work = |mut turn: Turn<D>| async move {
+        let work = async move {
             let result =
                 turn.step(if depth == 1 { Step::Commit } else { Step::Release { depth } }).await;
             let result =
@@ -135,7 +120,7 @@ impl<D: Transactional> OpenFrame<D> {
             turn.unwind(depth - 1).await;
             (turn, result)
         };
-        fly(turn, work).await.1
+        statement::run(self.conn.lease(), false, work).await.1
     }
 
     /// Returns once it is rolled back, unless something inside it still has the turn.
@@ -144,13 +129,13 @@ impl<D: Transactional> OpenFrame<D> {
     pub(super) async fn roll_back(&self) -> Result<(), Error> {
         let failure = self.frame.failure();
         let mut checked = Ok(());
-        if let Some((turn, depth)) = self.conn.loan.lease.abandon(&self.frame) {
-            let work = |mut turn: Turn<D>| async move {
+        if let Some((mut turn, depth)) = self.conn.lease().abandon(&self.frame) {
+            let work = async move {
                 let checked = turn.check_uncommitted().await;
                 turn.unwind(depth).await;
                 (turn, Ok(checked))
             };
-            checked = fly(turn, work).await.1.unwrap_or(Ok(()));
+            checked = statement::run(self.conn.lease(), false, work).await.1.unwrap_or(Ok(()));
         }
         let mut causes = failure.into_iter().chain(checked.err());
         causes.find(|cause| cause.kind() == ErrorKind::OutcomeUnknown).map_or(Ok(()), Err)
@@ -165,8 +150,8 @@ impl<D: Transactional> OpenFrame<D> {
 
 impl<D: Transactional> Drop for OpenFrame<D> {
     fn drop(&mut self) {
-        if let Some((turn, depth)) = self.conn.loan.lease.abandon(&self.frame) {
-            turn.unwind_later(depth);
+        if let Some((turn, depth)) = self.conn.lease().abandon(&self.frame) {
+            turn.clean_up(Some(depth));
         }
         self.close();
     }

@@ -3,9 +3,9 @@
 use crate::driver::Driver;
 use crate::error::{Error, ErrorKind};
 use crate::pool::Pool;
+use crate::pool::Shared;
 use crate::report::Site;
-use crate::runtime::shared::Shared;
-use crate::scope::context;
+use crate::scope::ambient;
 use std::panic::Location;
 use std::time::Duration;
 
@@ -92,7 +92,7 @@ impl<D: Driver> Pool<D> {
     {
         let site = Location::caller();
         async move {
-            let retry = if context::frame(self.shared().id).is_some() {
+            let retry = if ambient::frame(self.shared().id).is_some() {
                 Retry::never()
             } else {
                 Retry::default()

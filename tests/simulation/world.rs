@@ -92,10 +92,8 @@ impl World {
         ensure!(live <= status.size + status.written_off, "{live} are live, against {status:?}");
         ensure!(status.idle <= live, "only {live} are live, against {status:?}");
 
-        // One that was written off and then comes back counts again while it closes.
-        let returned = if self.pool.driver().abilities.has_remote { 0 } else { status.closing };
         let allowed = &mut self.books().allowed_size;
         *allowed = status.max_size.max(status.size.min(*allowed));
-        ensure!(status.size - returned <= *allowed, "{status:?} is above {allowed}");
+        ensure!(status.size <= *allowed, "{status:?} is above {allowed}");
     }
 }

@@ -7,11 +7,10 @@
 use super::Retry;
 use crate::driver::{BoxFuture, Driver, Effect, SqlDriver};
 use crate::error::{Error, ErrorKind};
-use crate::handoff::queue::Host;
 use crate::operation::Operation;
 use crate::pool::Pool;
+use crate::pool::Shared;
 use crate::report::Site;
-use crate::runtime::shared::Shared;
 use crate::scope::isolated;
 use futures::future::{Either, select};
 use std::pin::pin;
@@ -67,7 +66,7 @@ impl<D: Driver> Ledger<D> {
         if shared.ledger_due.lock().is_none() {
             self.create(shared, site).await?;
         }
-        let now = shared.now();
+        let now = shared.clock.now();
         let mut due = shared.ledger_due.lock();
         if due.is_none_or(|due| due <= now) {
             *due = Some(now + PRUNE_EVERY);

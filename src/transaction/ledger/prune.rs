@@ -6,8 +6,8 @@
 use super::{Ledger, TABLE, send};
 use crate::driver::Driver;
 use crate::error::Error;
+use crate::pool::Shared;
 use crate::report::Site;
-use crate::runtime::shared::Shared;
 use std::sync::Arc;
 use std::time::Duration;
 

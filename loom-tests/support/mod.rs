@@ -1,0 +1,84 @@
+//! What the models share: a fake server, tasks that are polled by hand, and the checks.
+//!
+//! Loom does not see their records, so those add no schedules.
+
+mod db;
+mod server;
+mod task;
+
+pub(crate) use crate::error::ErrorKind::*;
+pub(crate) use crate::rt::advance;
+pub(crate) use crate::scope::{Lent, Scope, lend, scope};
+pub(crate) use db::{
+    CHECKOUT_TIMEOUT, CLAIM_WITHIN, Db, GRACE, Handle, Statements, guard, id, statements, turn,
+};
+pub(crate) use server::{Failure, server};
+pub(crate) use task::Task;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::fmt::Debug;
+use std::sync::{Arc, Mutex};
+
+const PREEMPTIONS: usize = 3;
+/// In words. Loom's default is too small for a debug build of the real code.
+const STACK: usize = 0x10000;
+
+thread_local! {
+    static VIOLATION: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// Fails the model at its end. A panic would not do, since the pool catches some.
+pub(crate) fn violate(violation: String) {
+    VIOLATION.with_borrow_mut(|first| _ = first.get_or_insert(violation));
+}
+
+pub(crate) fn spawn<T: 'static>(work: impl FnOnce() -> T + 'static) -> Thread<T> {
+    // A model's threads all run on one of the system's, so nothing needs to be `Send`.
+    thread_local!(static NEXT: RefCell<Vec<Option<Box<dyn FnOnce()>>>> = RefCell::default());
+    let result = std::rc::Rc::new(RefCell::new(None));
+    let sink = result.clone();
+    let index = NEXT.with_borrow_mut(|next| {
+        if next.iter().all(Option::is_none) {
+            next.clear();
+        }
+        next.push(Some(Box::new(move || *sink.borrow_mut() = Some(work()))));
+        next.len() - 1
+    });
+    let run = move || NEXT.with_borrow_mut(|next| next[index].take()).unwrap()();
+    Thread(loom::thread::Builder::new().stack_size(STACK).spawn(run).unwrap(), result)
+}
+
+pub(crate) struct Thread<T>(loom::thread::JoinHandle<()>, std::rc::Rc<RefCell<Option<T>>>);
+
+impl<T> Thread<T> {
+    pub(crate) fn join(self) -> T {
+        self.0.join().unwrap();
+        self.1.take().unwrap()
+    }
+}
+
+/// Runs a model under every schedule within the bound, which `LOOM_MAX_PREEMPTIONS` overrides.
+pub(crate) fn explore(model: fn()) {
+    explore_outcomes([()], model);
+}
+
+/// Also demands that each outcome occurs and no other does, so that a race is known to be one.
+pub(crate) fn explore_outcomes<T: Ord + Debug + Send + 'static>(
+    expected: impl IntoIterator<Item = T>,
+    model: fn() -> T,
+) {
+    let seen = Arc::new(Mutex::new(BTreeSet::new()));
+    let record = seen.clone();
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(PREEMPTIONS);
+    builder.max_branches = 10_000;
+    builder.check(move || {
+        crate::rt::reset();
+        server::reset();
+        let outcome = spawn(model).join();
+        assert_eq!(VIOLATION.take(), None);
+        record.lock().unwrap().insert(outcome);
+    });
+    assert_eq!(*seen.lock().unwrap(), BTreeSet::from_iter(expected));
+}

@@ -1,0 +1,196 @@
+//! A driver whose server the model scripts and inspects. Connections are numbered from 1.
+
+use super::violate;
+use crate::driver::{BoxFuture, Driver, Fault, Remote, Step, Transactional, Usage};
+use crate::error::BoxError;
+use crate::rt::assert_unlocked;
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+thread_local! {
+    static SERVER: RefCell<Server> = RefCell::default();
+}
+
+pub(super) fn reset() {
+    SERVER.take().stalled.into_iter().for_each(std::mem::forget);
+}
+
+pub(crate) fn server<R>(f: impl FnOnce(&mut Server) -> R) -> R {
+    SERVER.with_borrow_mut(f)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Failure {
+    Refused,
+    WrongPassword,
+    Lost,
+    Cancelled,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self:?}")
+    }
+}
+
+impl std::error::Error for Failure {}
+
+#[derive(Default)]
+pub(crate) struct Server {
+    /// The next connect or statement waits for [`Failure::answer`].
+    pub(crate) stalls_next: bool,
+    pub(crate) needs_reset: bool,
+    pub(crate) has_no_remote: bool,
+    /// The connections that the driver knows to be dead.
+    pub(crate) dead: BTreeSet<usize>,
+    /// Who got a connection, and which statements ran, in order.
+    pub(crate) served: Vec<&'static str>,
+    pub(crate) statements: Vec<&'static str>,
+    pub(super) open: BTreeSet<usize>,
+    /// The latest connect failed or died, so the pool may hold back.
+    pub(super) has_failed: bool,
+    opened: usize,
+    answer: Option<Result<(), Failure>>,
+    stalled: Option<Waker>,
+}
+
+impl Failure {
+    /// Ends the call that has stalled, or will.
+    pub(crate) fn answer(answer: Result<(), Self>) {
+        let waker = server(|server| {
+            server.answer.get_or_insert(answer);
+            server.stalled.take()
+        });
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+async fn round_trip() -> Result<(), Failure> {
+    if !server(|server| std::mem::take(&mut server.stalls_next)) {
+        return Ok(());
+    }
+    poll_fn(|cx| {
+        let waker = cx.waker().clone();
+        let (answer, _old) = server(|it| (it.answer.take(), it.stalled.replace(waker)));
+        answer.map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
+}
+
+pub(crate) struct Fake;
+
+pub(crate) struct Connection {
+    pub(crate) id: usize,
+    /// How many transactions and savepoints are open.
+    depth: usize,
+    /// A statement has begun and has not ended.
+    is_busy: bool,
+    needs_reset: bool,
+}
+
+impl Connection {
+    /// `depth` is how many levels the statement belongs in.
+    pub(crate) async fn run(&mut self, name: &'static str, depth: usize) -> Result<usize, Failure> {
+        if std::mem::replace(&mut self.is_busy, true) {
+            violate(format!("{name} began while another statement ran"));
+        } else if self.depth != depth {
+            violate(format!("{name} ran {} levels deep, and not {depth}", self.depth));
+        }
+        server(|server| server.statements.push(name));
+        let answer = round_trip().await;
+        self.is_busy = false;
+        answer.map(|()| self.id)
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        assert_unlocked("a connection was dropped");
+        server(|server| server.open.remove(&self.id));
+    }
+}
+
+impl Driver for Fake {
+    type Connection = Connection;
+    type Error = Failure;
+
+    async fn connect(&self) -> Result<Connection, Failure> {
+        round_trip().await.inspect_err(|_| server(|server| server.has_failed = true))?;
+        server(|server| {
+            server.opened += 1;
+            server.open.insert(server.opened);
+            Ok(Connection { id: server.opened, depth: 0, is_busy: false, needs_reset: false })
+        })
+    }
+
+    async fn reset(&self, connection: &mut Connection, _: Usage) -> Result<(), Failure> {
+        connection.needs_reset = false;
+        Ok(())
+    }
+
+    fn needs_reset(&self, _: Usage) -> bool {
+        server(|server| server.needs_reset)
+    }
+
+    fn on_return(&self, connection: &mut Connection) -> Option<std::time::Duration> {
+        assert_unlocked("the driver was called");
+        connection.needs_reset = server(|server| server.needs_reset);
+        None
+    }
+
+    fn is_closed(&self, connection: &Connection) -> bool {
+        assert_unlocked("the driver was called");
+        if connection.needs_reset {
+            violate("a connection was lent before its reset".to_owned());
+        }
+        server(|server| server.dead.contains(&connection.id))
+    }
+
+    fn remote(&self, _: &Connection) -> Option<Arc<dyn Remote>> {
+        server(|server| !server.has_no_remote).then(|| Arc::new(Self) as _)
+    }
+
+    fn classify(&self, failure: &Failure) -> Fault {
+        match failure {
+            Failure::WrongPassword => Fault::Rejected,
+            Failure::Lost => Fault::Disconnected,
+            Failure::Refused | Failure::Cancelled => Fault::Other,
+        }
+    }
+}
+
+impl Transactional for Fake {
+    async fn step(&self, connection: &mut Connection, step: Step) -> Result<(), Failure> {
+        let (allowed, depth) = match step {
+            Step::Begin { .. } => (connection.depth == 0, 1),
+            Step::Savepoint { depth, .. } => (connection.depth == depth - 1, depth),
+            Step::Commit => (connection.depth == 1, 0),
+            Step::Release { depth } => (connection.depth == depth, depth - 1),
+            Step::RollbackTo { depth } => (connection.depth >= depth, depth - 1),
+            Step::Rollback => (true, 0),
+            Step::Verify => (true, connection.depth),
+        };
+        if !allowed || connection.is_busy {
+            violate(format!("{step:?} was sent {} levels deep", connection.depth));
+        }
+        connection.depth = depth;
+        Ok(())
+    }
+}
+
+impl Remote for Fake {
+    fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
+        Box::pin(async {
+            Failure::answer(Err(Failure::Cancelled));
+            Ok(())
+        })
+    }
+
+    fn cut(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+}

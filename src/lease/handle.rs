@@ -1,0 +1,128 @@
+//! The start and the end of a lease.
+
+use super::state::{Ended, State};
+use super::{Ending, Lease, Purpose};
+use crate::driver::Driver;
+use crate::pool::{Link, Shared};
+use crate::report::{Report, ReportKind, Site};
+use crate::rt::{AtomicBool, AtomicU32, Mutex};
+use std::any::Any;
+use std::sync::Arc;
+use tokio::task;
+
+/// What a `Conn` points to. Only those and their scope do, so its count shows whether any is left.
+/// The reaper, turns and wakers point to the lease.
+pub(crate) struct Handle<D: Driver> {
+    pub(crate) lease: Arc<Lease<D>>,
+}
+
+/// A handle of any pool, as a scope keeps it.
+pub(crate) trait AnyHandle: Any + Send + Sync {
+    /// Ends the lease with its scope. `last_taken` is where the latest `Conn` was taken.
+    fn end(self: Arc<Self>, last_taken: Option<Site>);
+    /// The owner is now polled by another task.
+    fn moved_to(&self, task: Option<task::Id>);
+}
+
+impl<D: Driver> Handle<D> {
+    /// Makes a lease of a connection that has been checked out.
+    #[inline(always)]
+    pub(crate) fn open(pool: &Arc<Shared<D>>, mut link: Box<Link<D>>) -> Arc<Self> {
+        let handle = link.spare.take().unwrap_or_else(|| Self::new(pool, &link));
+        handle.lease.state.lock().open(link);
+        handle
+    }
+
+    #[cold]
+    fn new(pool: &Arc<Shared<D>>, link: &Link<D>) -> Arc<Self> {
+        let lease = Arc::new(Lease {
+            pool: pool.clone(),
+            state: Mutex::new(State::new()),
+            polled_on: AtomicU32::new(0),
+            is_abandoned: AtomicBool::new(false),
+        });
+        pool.attach(link.stamp, &lease);
+        Arc::new(Self { lease })
+    }
+
+    #[inline]
+    pub(crate) fn downcast(handle: Arc<dyn AnyHandle>) -> Option<Arc<Self>> {
+        (handle as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    pub(crate) fn is(&self, other: &Arc<dyn AnyHandle>) -> bool {
+        std::ptr::addr_eq(self, Arc::as_ptr(other))
+    }
+
+    /// Gives the connection back now, unless someone has the turn or waits for it.
+    pub(crate) fn release(&self) -> bool {
+        let ended = self.lease.update(|state| {
+            let is_free = state.holder.is_none_or(|hold| hold.purpose == Purpose::Cleanup);
+            (state.ending.is_some() || (is_free && state.is_quiet()))
+                .then(|| state.end(Ending::Released))
+        });
+        ended.map(|ended| ended.map(|ended| self.lease.wind_up(ended))).is_some()
+    }
+
+    #[inline(never)]
+    fn end_untidily(self: Arc<Self>, last_taken: Option<Site>) {
+        let lease = self.lease.clone();
+        let (ended, is_leaked) =
+            lease.update(|state| (state.end(Ending::ScopeEnded), Arc::strong_count(&self) > 1));
+        if let Some(mut ended) = ended {
+            if let Some(link) = ended.link.as_mut().filter(|_| !is_leaked) {
+                link.spare = Some(self);
+            }
+            lease.report_and_wind_up(ended, is_leaked.then_some(last_taken));
+        }
+    }
+}
+
+impl<D: Driver> Lease<D> {
+    /// `leaked` says that a handle lives on, and where the latest was taken.
+    fn report_and_wind_up(&self, ended: Ended<D>, leaked: Option<Option<Site>>) {
+        let leak = match ended.holder {
+            Some(hold) if matches!(hold.purpose, Purpose::Lock | Purpose::Stream) => {
+                Some((ReportKind::GuardLeaked, Some(hold.site)))
+            }
+            None if ended.link.is_none() => None,
+            _ => leaked.map(|taken_at| (ReportKind::HandleLeaked, taken_at)),
+        };
+        let report = leak.and_then(|(kind, taken_at)| {
+            let (_, holder) = self.pool.borrower(ended.stamp)?;
+            Some(Report { kind, holder, taken_at, revoked: true })
+        });
+        self.wind_up(ended);
+        report.inspect(|report| self.pool.events.report(report));
+    }
+}
+
+impl<D: Driver> AnyHandle for Handle<D> {
+    fn end(self: Arc<Self>, last_taken: Option<Site>) {
+        let mut state = self.lease.state.lock();
+        // With no other handle left, nobody can make one.
+        let link = if Arc::strong_count(&self) == 1 { state.end_at_once() } else { None };
+        drop(state);
+        let Some(mut link) = link else { return self.end_untidily(last_taken) };
+        // The lease's count and not the pool's, which all threads would fight over.
+        let lease = self.lease.clone();
+        link.spare = Some(self);
+        lease.pool.recycle(link);
+    }
+
+    fn moved_to(&self, task: Option<task::Id>) {
+        self.lease.moved_to(task);
+    }
+}
+
+/// An unscoped lease ends with its last handle. Any other has ended before.
+impl<D: Driver> Drop for Handle<D> {
+    fn drop(&mut self) {
+        if let Some(mut ended) = self.lease.update(|state| state.end(Ending::ScopeEnded)) {
+            if let Some(link) = &mut ended.link {
+                link.spare = Some(Arc::new(Self { lease: self.lease.clone() }));
+            }
+            self.lease.report_and_wind_up(ended, None);
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Whose turn it is on one lent connection, as a plain state machine.
+//!
+//! Each open transaction or savepoint is a level, and only callers at the innermost get turns.
+
+use super::statement::{Answer, Parked};
+use super::waiters::Waiters;
+use super::{Ending, Hold, Rest};
+use crate::driver::Driver;
+use crate::error::Error;
+use crate::pool::tasks::Remembered;
+use crate::pool::{Link, Stamp, Who};
+use std::task::Waker;
+
+/// Names a transaction or savepoint. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Level(u64);
+
+impl Level {
+    /// Outside any transaction.
+    pub(super) const BASE: Self = Self(0);
+}
+
+/// What the caller must do with a connection that it tried to put back.
+pub(super) enum Returned<D: Driver> {
+    Kept,
+    /// Levels were abandoned meanwhile. Roll back until this many remain, then put it back again.
+    Unwind(Option<Box<Link<D>>>, usize),
+    /// The lease has ended, so the connection goes back to the pool.
+    Surrender(Option<Box<Link<D>>>),
+}
+
+/// What a lease had when it ended.
+pub(super) struct Ended<D: Driver> {
+    pub(super) link: Option<Box<Link<D>>>,
+    /// Who has the turn, and will surrender the connection.
+    pub(super) holder: Option<Hold>,
+    pub(super) stamp: Stamp,
+    /// To be dropped outside the lock.
+    _loss: Option<Box<Loss>>,
+}
+
+/// How a lease came to lose a connection.
+pub(super) struct Loss {
+    pub(super) cause: Error,
+    pub(super) was_stateful: bool,
+    pub(super) owner: Who,
+    pub(super) _task: Option<Remembered>,
+}
+
+pub(super) struct State<D: Driver> {
+    /// `None` while someone has the turn, and after a loss until a turn fetches another.
+    link: Option<Box<Link<D>>>,
+    pub(super) holder: Option<Hold>,
+    pub(super) stamp: Stamp,
+    pub(super) ending: Option<Ending>,
+    /// Goes up whenever anything moves.
+    pub(super) progress: u64,
+    /// Names the latest turn.
+    pub(super) turn: u64,
+    pub(super) levels: Vec<(Level, Hold)>,
+    must_unwind: bool,
+    /// `None` until this owner has had someone wait.
+    pub(super) waiters: Option<Box<Waiters>>,
+    /// Whether the waiters' timer is running.
+    pub(super) has_timer: bool,
+    pub(super) loss: Option<Box<Loss>>,
+    /// The turn's statement, between two polls.
+    pub(super) parked: Option<Parked<D>>,
+    /// The statement has been woken since its last poll began.
+    pub(super) is_woken: bool,
+    /// For each turn whose statement was taken over, where its caller will find the result.
+    pub(super) taken_over: Vec<(u64, Answer)>,
+    pub(super) last_taken_over: u64,
+    /// For the caller to wake once it has released the lock.
+    pub(super) woken: Vec<Waker>,
+}
+
+impl<D: Driver> State<D> {
+    pub(super) fn new() -> Self {
+        Self {
+            link: None,
+            holder: None,
+            stamp: Stamp::default(),
+            ending: Some(Ending::ScopeEnded),
+            progress: 0,
+            turn: 0,
+            levels: Vec::new(),
+            must_unwind: false,
+            waiters: None,
+            has_timer: false,
+            loss: None,
+            parked: None,
+            is_woken: false,
+            taken_over: Vec::new(),
+            last_taken_over: 0,
+            woken: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn open(&mut self, link: Box<Link<D>>) {
+        (self.stamp, self.ending) = (link.stamp, None);
+        self.store(Some(link));
+    }
+
+    /// Whether a turn that ends has nothing to do but to leave the connection here.
+    #[inline]
+    pub(super) fn is_simple(&self) -> bool {
+        self.ending.is_none() && self.waiters.is_none() && !self.must_unwind
+    }
+
+    /// Whether nobody waits, and no transaction is open.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.waiters.as_ref().is_none_or(|waiters| waiters.is_empty()) && self.levels.is_empty()
+    }
+
+    pub(super) fn rest(&self) -> Option<Rest> {
+        let link = self.link.as_ref().filter(|_| self.is_quiet())?;
+        Some(Rest { progress: self.progress, is_plain: link.session.usage.is_plain() })
+    }
+
+    #[inline]
+    pub(super) fn top(&self) -> Level {
+        self.levels.last().map_or(Level::BASE, |(level, _)| *level)
+    }
+
+    /// Takes the connection if it is here and there is nobody to consider.
+    #[inline]
+    pub(super) fn take_at_once(&mut self, hold: Hold) -> Option<Box<Link<D>>> {
+        let is_free = self.link.is_some() && self.waiters.is_none() && self.levels.is_empty();
+        if is_free { self.take(hold) } else { None }
+    }
+
+    /// Whether a caller that arrived as number `arrival` may have the turn now.
+    pub(super) fn may_take(&self, level: Level, arrival: u64) -> Result<bool, Ending> {
+        self.ending.map_or(Ok(()), Err)?;
+        if level != self.top() {
+            let is_open = level == Level::BASE || self.levels.iter().any(|(it, _)| *it == level);
+            return if is_open { Ok(false) } else { Err(Ending::FrameEnded) };
+        }
+        let next = self.waiters.as_ref().and_then(|waiters| waiters.next(level));
+        Ok(self.holder.is_none() && next.is_none_or(|(seat, _)| seat.arrival >= arrival))
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self, hold: Hold) -> Option<Box<Link<D>>> {
+        self.set_holder(hold);
+        (self.turn, self.is_woken) = (self.progress, false);
+        self.link.take()
+    }
+
+    #[inline]
+    pub(super) fn set_holder(&mut self, hold: Hold) {
+        self.holder = Some(hold);
+        self.progress += 1;
+    }
+
+    #[inline]
+    pub(super) fn store(&mut self, link: Option<Box<Link<D>>>) {
+        // There is none here, and this spares the check for one to drop.
+        std::mem::forget(std::mem::replace(&mut self.link, link));
+        self.holder = None;
+        self.progress += 1;
+    }
+
+    /// If levels were abandoned meanwhile, `unwinder` gets the turn before anyone else.
+    pub(super) fn put_back(&mut self, link: Option<Box<Link<D>>>, unwinder: Hold) -> Returned<D> {
+        if self.ending.is_some() {
+            self.holder = None;
+            return Returned::Surrender(link);
+        }
+        self.store(link);
+        if std::mem::take(&mut self.must_unwind) {
+            return Returned::Unwind(self.take(unwinder), self.levels.len());
+        }
+        self.offer();
+        Returned::Kept
+    }
+
+    /// Wakes whoever is next, if the turn is free.
+    pub(super) fn offer(&mut self) {
+        let top = self.top();
+        if let Some(waiters) = self.waiters.as_mut().filter(|_| self.holder.is_none()) {
+            self.progress += 1;
+            waiters.offer(top, &mut self.woken);
+        }
+    }
+
+    /// Opens a level inside `parent`, unless that has ended. Only the turn's holder may call it.
+    pub(super) fn push_level(&mut self, parent: Level, hold: Hold) -> Option<Level> {
+        (self.ending.is_none() && self.top() == parent).then(|| {
+            self.progress += 1;
+            self.levels.push((Level(self.progress), hold));
+            Level(self.progress)
+        })
+    }
+
+    /// Ends a level and those inside it, and returns whether it was open. The caller has the turn,
+    /// and finishes the transaction itself.
+    pub(super) fn pop_level(&mut self, level: Level) -> bool {
+        let Some(index) = self.levels.iter().position(|(open, _)| *open == level) else {
+            return false;
+        };
+        self.levels.truncate(index);
+        self.waiters.iter_mut().for_each(|waiters| waiters.turn_away(level, &mut self.woken));
+        true
+    }
+
+    /// Ends a level from outside. Nobody gets the turn until it has been rolled back.
+    pub(super) fn abandon_level(&mut self, level: Level, unwinder: Hold) -> Returned<D> {
+        self.must_unwind |= self.pop_level(level);
+        if self.holder.is_some() || !self.must_unwind {
+            return Returned::Kept;
+        }
+        let link = self.link.take();
+        self.put_back(link, unwinder)
+    }
+
+    /// Ends a lease that has nothing to clear away.
+    #[inline]
+    pub(super) fn end_at_once(&mut self) -> Option<Box<Link<D>>> {
+        let is_tidy = self.waiters.is_none() && self.levels.is_empty() && self.loss.is_none();
+        let link = self.link.take_if(|_| is_tidy)?;
+        self.ending = Some(Ending::ScopeEnded);
+        Some(link)
+    }
+
+    /// `None` if it has ended before.
+    pub(super) fn end(&mut self, ending: Ending) -> Option<Ended<D>> {
+        if self.ending.is_some() {
+            return None;
+        }
+        (self.ending, self.must_unwind) = (Some(ending), false);
+        self.levels.clear();
+        if let Some(mut waiters) = self.waiters.take() {
+            waiters.turn_away(Level::BASE, &mut self.woken);
+        }
+        let (link, _loss) = (self.link.take(), self.loss.take());
+        Some(Ended { link, holder: self.holder, stamp: self.stamp, _loss })
+    }
+}

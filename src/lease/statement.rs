@@ -1,0 +1,358 @@
+//! A statement in progress, where others can see whether it is being polled.
+//!
+//! Its caller polls it, with the lease as the waker, and parks it in the lease between polls. One
+//! that owns its data can be taken over by a task of its own: when its caller drops it, or stops
+//! polling it while someone waits.
+
+use super::state::State;
+use super::{Ending, Hold, Lease, Turn};
+use crate::driver::{BoxFuture, Driver};
+use crate::error::{Error, ErrorKind};
+use crate::pool::Origin;
+use crate::rt::Ordering;
+use futures::FutureExt;
+use futures::channel::oneshot;
+use futures::task::{ArcWake, waker_ref};
+use std::any::Any;
+use std::future::poll_fn;
+use std::marker::PhantomData;
+use std::mem::{self, ManuallyDrop};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+
+/// The `Result<T, Error>` of a statement that was taken over.
+type AnyResult = Box<dyn Any + Send>;
+pub(super) type Answer = oneshot::Receiver<AnyResult>;
+
+/// A future that has the turn, and ends with the turn and a result.
+trait Work<D: Driver>: Send {
+    /// `output` is an `Option` of the future's own output.
+    fn poll_into(self: Pin<&mut Self>, cx: &mut Context<'_>, output: &mut dyn Any);
+    fn erased(self: Pin<Box<Self>>) -> BoxFuture<'static, (Turn<D>, AnyResult)>;
+}
+
+impl<D, T, F> Work<D> for F
+where
+    D: Driver,
+    T: Send + 'static,
+    F: Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
+{
+    #[inline]
+    fn poll_into(self: Pin<&mut Self>, cx: &mut Context<'_>, output: &mut dyn Any) {
+        if let Poll::Ready(ready) = self.poll(cx)
+            && let Some(output) = output.downcast_mut::<Option<F::Output>>()
+        {
+            mem::forget(output.replace(ready));
+        }
+    }
+
+    fn erased(self: Pin<Box<Self>>) -> BoxFuture<'static, (Turn<D>, AnyResult)> {
+        Box::pin(self.map(|(turn, result)| (turn, Box::new(result) as AnyResult)))
+    }
+}
+
+/// A statement between two polls.
+pub(super) struct Parked<D: Driver> {
+    /// `None` if it borrows from its caller, and so cannot move.
+    work: Option<Pin<Box<dyn Work<D>>>>,
+    caller: Option<Waker>,
+    /// It is plain and its checkout exists for it alone, so the checkout may end with it.
+    is_lone: bool,
+    /// A waiter in the pool's queue wants to hear when it is woken.
+    is_watched: bool,
+    /// Such a waiter has seen it woken.
+    is_noted: bool,
+}
+
+impl<D: Driver> Parked<D> {
+    pub(super) fn can_move(&self) -> bool {
+        self.work.is_some()
+    }
+}
+
+/// A statement on its way to a task of its own.
+pub(super) struct TakenOver<D: Driver> {
+    work: Pin<Box<dyn Work<D>>>,
+    answer: oneshot::Sender<AnyResult>,
+    turn: u64,
+    is_lone: bool,
+}
+
+impl<D: Driver> State<D> {
+    /// The statement must have been woken, so that its caller comes back for the answer.
+    pub(super) fn take_over(&mut self) -> Option<TakenOver<D>> {
+        let Parked { work, caller, is_lone, .. } = self.parked.take_if(|it| it.can_move())?;
+        let (answer, receiver) = oneshot::channel();
+        self.woken.extend(caller);
+        self.taken_over.push((self.turn, receiver));
+        (self.last_taken_over, self.progress) = (self.turn, self.progress + 1);
+        Some(TakenOver { work: work?, answer, turn: self.turn, is_lone })
+    }
+
+    #[inline]
+    fn unpark(&mut self, turn: u64) -> Option<Parked<D>> {
+        if self.turn != turn || self.parked.is_none() {
+            return None;
+        }
+        (self.is_woken, self.progress) = (false, self.progress + 1);
+        self.parked.take()
+    }
+
+    fn claim_answer(&mut self, turn: u64) -> Option<Answer> {
+        let index = self.taken_over.iter().position(|(taken, _)| *taken == turn)?;
+        Some(self.taken_over.swap_remove(index).1)
+    }
+
+    /// Has the newest waiter look whether the statement, which has been woken, gets polled.
+    fn alert_waiters(&mut self) {
+        let holder = self.holder.filter(|_| self.parked.as_ref().is_some_and(Parked::can_move));
+        if let Some((waiters, holder)) = self.waiters.as_mut().zip(holder) {
+            waiters.alert(holder, &mut self.woken);
+        }
+    }
+}
+
+impl<D: Driver> ArcWake for Lease<D> {
+    fn wake_by_ref(lease: &Arc<Self>) {
+        let mut state = lease.state.lock();
+        state.is_woken = true;
+        let Some(parked) = &mut state.parked else { return };
+        let Some(caller) = parked.caller.take() else { return };
+        let (is_watched, stamp) = (parked.is_watched, state.stamp);
+        state.progress += 1;
+        let has_waiters = state.waiters.is_some();
+        drop(state);
+        caller.wake();
+        if has_waiters {
+            lease.update(State::alert_waiters);
+        } else if is_watched {
+            lease.pool.statement_woken(stamp);
+        }
+    }
+}
+
+impl<D: Driver> Lease<D> {
+    /// Runs one poll of the statement that has the turn.
+    #[inline]
+    fn poll_statement<R>(self: &Arc<Self>, poll: impl FnOnce(&mut Context<'_>) -> R) -> R {
+        struct Polling<'a, D: Driver>(&'a Lease<D>);
+        impl<D: Driver> Drop for Polling<'_, D> {
+            fn drop(&mut self) {
+                self.0.polled_on.store(0, Ordering::Relaxed);
+            }
+        }
+        self.polled_on.store(Origin::unscoped().thread(), Ordering::Relaxed);
+        let _polling = Polling(self);
+        poll(&mut Context::from_waker(&waker_ref(self)))
+    }
+
+    /// Leaves a statement to wait for its wake-up. Returns the name of its turn.
+    #[inline]
+    fn park(
+        self: &Arc<Self>,
+        work: Option<Pin<Box<dyn Work<D>>>>,
+        is_lone: bool,
+        caller: &Waker,
+    ) -> u64 {
+        let caller = Some(caller.clone());
+        let mut state = self.state.lock();
+        let parked = Parked { work, caller, is_lone, is_watched: false, is_noted: false };
+        // The place is empty, and this spares the check for something to drop.
+        mem::forget(state.parked.replace(parked));
+        let (turn, is_woken) = (state.turn, state.is_woken);
+        drop(state);
+        if is_woken {
+            // The wake-up came during the poll, when there was nobody to pass it on to.
+            Self::wake_by_ref(self);
+        }
+        turn
+    }
+
+    pub(super) fn finish_elsewhere(self: &Arc<Self>, statement: TakenOver<D>) {
+        let (lease, TakenOver { work, mut answer, turn: name, is_lone }) =
+            (self.clone(), statement);
+        self.pool.executor.spawn(async move {
+            let mut work = work.erased();
+            let polled = poll_fn(|cx| {
+                lease.is_abandoned.store(answer.poll_canceled(cx).is_ready(), Ordering::Relaxed);
+                let poll = work.poll_unpin(cx);
+                lease.is_abandoned.store(false, Ordering::Relaxed);
+                poll
+            });
+            let (turn, result) = in_view(&lease, polled).await;
+            // A caller that has stopped polling must not sit on the turn, nor on a checkout.
+            drop(lease.update(|state| {
+                let is_asleep = state.taken_over.iter().any(|(taken, _)| *taken == name);
+                (is_lone && is_asleep).then(|| state.end(Ending::Released))
+            }));
+            drop(turn);
+            drop(answer.send(result));
+        });
+    }
+
+    /// Whether a statement has this checkout to itself, and so will give it back by itself.
+    pub(crate) fn has_lone_statement(&self) -> bool {
+        self.state.lock().parked.as_ref().is_some_and(|parked| parked.is_lone)
+    }
+
+    /// Whether its lone statement was taken over, and the checkout ended with that.
+    pub(crate) fn was_released(&self) -> bool {
+        self.state.lock().ending == Some(Ending::Released)
+    }
+
+    /// Takes a lone statement over if that is allowed and it has not been polled since the last
+    /// probe saw it woken. Otherwise it tells the pool when it is next woken.
+    pub(crate) fn probe(self: &Arc<Self>, may_take: bool) -> bool {
+        let taken = self.update(|state| {
+            let parked = state.parked.as_mut().filter(|parked| parked.is_lone)?;
+            parked.is_watched = true;
+            let was_noted = mem::replace(&mut parked.is_noted, state.is_woken);
+            (was_noted && may_take).then(|| state.take_over())?
+        });
+        taken.map(|statement| self.finish_elsewhere(statement)).is_some()
+    }
+}
+
+/// Polls a future that has the turn and cannot move, so that waiters can see how it fares.
+pub(super) async fn in_view<D: Driver, F: Future>(lease: &Arc<Lease<D>>, future: F) -> F::Output {
+    struct Unpark<'a, D: Driver>(&'a Lease<D>, u64);
+    impl<D: Driver> Drop for Unpark<'_, D> {
+        fn drop(&mut self) {
+            let parked = self.0.state.lock().unpark(self.1);
+            drop(parked);
+        }
+    }
+    let (mut future, mut parked) = (pin!(future), None);
+    poll_fn(|cx| {
+        parked = None;
+        let poll = lease.poll_statement(|cx| future.as_mut().poll(cx));
+        parked = poll.is_pending().then(|| Unpark(lease, lease.park(None, false, cx.waker())));
+        poll
+    })
+    .await
+}
+
+/// Runs `work`, which has the lease's turn, to its end whatever the caller does. The turn comes
+/// back unless the work was taken over.
+#[inline]
+pub(crate) fn run<D, T, F>(lease: &Arc<Lease<D>>, is_lone: bool, work: F) -> Statement<'_, D, T>
+where
+    D: Driver,
+    T: Send + 'static,
+    F: Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
+{
+    Statement {
+        lease,
+        is_lone,
+        stage: ManuallyDrop::new(Stage::New(Box::pin(work))),
+        output: PhantomData,
+    }
+}
+
+/// Runs work that has the lease's turn and no caller.
+pub(super) fn run_abandoned<D: Driver>(
+    lease: &Arc<Lease<D>>,
+    work: impl Future<Output = (Turn<D>, Result<(), Error>)> + Send + 'static,
+) {
+    let (work, answer) = (Box::pin(work), oneshot::channel().0);
+    lease.finish_elsewhere(TakenOver { work, answer, turn: 0, is_lone: false });
+}
+
+pub(crate) struct Statement<'a, D: Driver, T> {
+    lease: &'a Arc<Lease<D>>,
+    is_lone: bool,
+    stage: ManuallyDrop<Stage<D>>,
+    output: PhantomData<fn() -> T>,
+}
+
+enum Stage<D: Driver> {
+    New(Pin<Box<dyn Work<D>>>),
+    /// It is in the lease, under the name of its turn, unless it has been taken over.
+    Parked(u64),
+    TakenOver(u64, Answer),
+    Done,
+}
+
+impl<D: Driver, T: Send + 'static> Future for Statement<'_, D, T> {
+    type Output = (Option<Turn<D>>, Result<T, Error>);
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let lease = self.lease;
+        let mut work = match mem::replace(&mut *self.stage, Stage::Done) {
+            Stage::New(work) => work,
+            Stage::Parked(turn) => {
+                let parked = lease.state.lock().unpark(turn);
+                match parked.and_then(|parked| parked.work) {
+                    Some(work) => work,
+                    None => return self.poll_answer(Stage::Parked(turn), cx),
+                }
+            }
+            stage => return self.poll_answer(stage, cx),
+        };
+        let mut output = None::<(Turn<D>, Result<T, Error>)>;
+        lease.poll_statement(|cx| work.as_mut().poll_into(cx, &mut output));
+        match output {
+            Some((turn, result)) => Poll::Ready((Some(turn), result)),
+            None => {
+                let turn = lease.park(Some(work), self.is_lone, cx.waker());
+                self.stage = ManuallyDrop::new(Stage::Parked(turn));
+                Poll::Pending
+            }
+        }
+    }
+}
+
+impl<D: Driver, T: Send + 'static> Statement<'_, D, T> {
+    #[cold]
+    fn poll_answer(
+        &mut self,
+        stage: Stage<D>,
+        cx: &mut Context<'_>,
+    ) -> Poll<<Self as Future>::Output> {
+        *self.stage = match stage {
+            Stage::Parked(turn) => {
+                let answer = self.lease.state.lock().claim_answer(turn);
+                answer.map_or(Stage::Done, |answer| Stage::TakenOver(turn, answer))
+            }
+            stage => stage,
+        };
+        let result = match &mut *self.stage {
+            Stage::TakenOver(_, answer) => ready!(answer.poll_unpin(cx)).ok(),
+            _ => None,
+        };
+        *self.stage = Stage::Done;
+        let lost = "outcome unknown: the task that was finishing the statement panicked, or its runtime ended";
+        let result = result.and_then(|result| result.downcast().ok()).map(|result| *result);
+        Poll::Ready((
+            None,
+            result.unwrap_or_else(|| Err(Error::new(ErrorKind::OutcomeUnknown, lost))),
+        ))
+    }
+}
+
+/// Hands the statement over to the pool if its caller is dropped before the end.
+impl<D: Driver, T> Drop for Statement<'_, D, T> {
+    #[inline]
+    fn drop(&mut self) {
+        if !matches!(*self.stage, Stage::Done) {
+            abandon(self.lease, mem::replace(&mut self.stage, Stage::Done));
+        }
+    }
+}
+
+#[cold]
+fn abandon<D: Driver>(lease: &Arc<Lease<D>>, stage: Stage<D>) {
+    let (Stage::Parked(turn) | Stage::TakenOver(turn, _)) = stage else { return };
+    let (taken, answer) = lease.update(|state| {
+        let has_turn = state.turn == turn && state.holder.is_some();
+        if has_turn {
+            state.set_holder(Hold::CLEANUP);
+        }
+        (has_turn.then(|| state.take_over()).flatten(), state.claim_answer(turn))
+    });
+    // The task that finishes it sees that nobody wants the answer.
+    drop(answer);
+    taken.into_iter().for_each(|statement| lease.finish_elsewhere(statement));
+}

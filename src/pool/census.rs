@@ -1,0 +1,101 @@
+//! Reading a pool's state.
+
+use super::shared::Shared;
+use super::slots::Phase;
+use super::state::State;
+use crate::driver::Driver;
+use crate::report::Holder;
+use crate::status::{Snapshot, Status, Waiters};
+use crate::time::Time;
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+impl<D: Driver> State<D> {
+    /// Who has the lent slots that are `Ready` or `WrittenOff`, oldest first.
+    pub(super) fn holders(&self, phase: Phase) -> Vec<Holder> {
+        let holders = self.slots.lent(phase).map(|(_, who, slot)| who.holder(slot.since, self.now));
+        let mut holders: Vec<_> = holders.collect();
+        holders.sort_by_key(|holder| Reverse(holder.age));
+        holders
+    }
+
+    /// Whether a keeper still has anything to do.
+    pub(super) fn is_alive(&self) -> bool {
+        !self.is_abandoned && (self.closed.is_none() || self.slots.total() > 0)
+    }
+}
+
+impl<D: Driver> Shared<D> {
+    pub(super) fn status(&self, state: &State<D>) -> Status {
+        let [timeouts, leaks, retries] = self.events.totals();
+        Status {
+            max_size: state.config.max_size,
+            size: state.slots.total(),
+            idle: state.idle.len(),
+            in_use: state.in_use(),
+            connecting: state.slots.count(Phase::Connecting),
+            checking: state.slots.count(Phase::Checking),
+            resetting: state.slots.count(Phase::Resetting),
+            closing: state.slots.count(Phase::Closing),
+            written_off: state.slots.count(Phase::WrittenOff),
+            waiting: state.waiting(),
+            paused: state.is_paused,
+            closed: state.closed.is_some(),
+            timeouts,
+            leaks,
+            retries,
+        }
+    }
+
+    pub(super) fn snapshot(self: &Arc<Self>) -> Snapshot {
+        self.update_now(|state| {
+            let mut waiters: Vec<Waiters> = Vec::new();
+            for (_, waiter) in state.waiters.iter() {
+                let (site, age) = (waiter.who.site, state.now.since(waiter.place.since));
+                match waiters.iter_mut().find(|group| group.site == site) {
+                    Some(group) => group.count += 1,
+                    None => waiters.push(Waiters { site, count: 1, age }),
+                }
+            }
+            Snapshot {
+                name: self.config.name.clone(),
+                status: self.status(state),
+                holders: state.holders(Phase::Ready),
+                written_off: state.holders(Phase::WrittenOff),
+                waiters,
+            }
+        })
+    }
+
+    /// Publishes the gauges, and says so if the oldest waiter has waited for long.
+    /// Returns when that wait will be long, if it is not yet.
+    pub(super) fn observe(self: &Arc<Self>) -> Time {
+        let (status, oldest, now) = self.update(|state| {
+            let oldest = state.waiters.iter().next().map(|(_, it)| (it.who.site, it.place.since));
+            (self.status(state), oldest, state.now)
+        });
+        self.events.meter.observe(Some((&status, self.config.min_idle)));
+        let Some((site, since)) = oldest else { return Time::NEVER };
+        let slow_at = since.after(self.config.report_wait_after);
+        if slow_at > now {
+            return slow_at;
+        }
+        self.events.slow_wait(site, now.since(since), &status);
+        Time::NEVER
+    }
+
+    /// Waits until a connection's opening or closing lets `answer` give one.
+    pub(super) async fn until<T>(self: &Arc<Self>, answer: impl Fn(&State<D>) -> Option<T>) -> T {
+        loop {
+            let change = self.on_change.notified();
+            let found = self.update(|state| {
+                // The keeper's runtime may have ended, and the wait may need its deadlines.
+                answer(state).ok_or_else(|| state.keep_ticking())
+            });
+            match found {
+                Ok(found) => return found,
+                Err(()) => change.await,
+            }
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Taking a connection back from its owner, alive or dead.
+
+use super::link::{Link, Session};
+use super::meter::Timing;
+use super::shared::Shared;
+use super::state::Condition;
+use crate::config::Reset;
+use crate::driver::{Driver, optional};
+use crate::error::{Error, ErrorKind};
+use crate::shield::shielded;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// An unused connection that is found dead later than this tells nothing about new ones.
+const SHORT_LIFE: Duration = Duration::from_secs(1);
+
+impl<D: Driver> Shared<D> {
+    #[inline]
+    pub(crate) fn recycle(self: &Arc<Self>, mut link: Box<Link<D>>) {
+        self.events.meter.time(Timing::Use, &link.lent);
+        let life_left = shielded(|| self.driver.on_return(&mut link.connection));
+        let condition = if link.session.unsettled {
+            Condition::Broken
+        } else if link.session.depth > 0 || self.resets(&link.session) {
+            Condition::Dirty
+        } else {
+            link.session = Session::default();
+            Condition::Clean
+        };
+        self.update(|state| {
+            if let Some(life_left) = life_left.unwrap_or(Some(Duration::ZERO)) {
+                link.life.retire_at = link.life.retire_at.min(state.now + life_left);
+            }
+            state.give_back(link, condition);
+        });
+    }
+
+    /// Closes a connection that is of no more use.
+    #[cold]
+    pub(crate) fn discard(self: &Arc<Self>, link: Box<Link<D>>) {
+        self.update(|state| state.give_back(link, Condition::Broken));
+    }
+
+    /// Whether the session is cleaned before the next owner gets it.
+    #[inline]
+    pub(super) fn resets(&self, session: &Session) -> bool {
+        let driver_would = || {
+            optional::has_reset::<D>()
+                && shielded(|| self.driver.needs_reset(session.usage)) != Some(false)
+        };
+        let is_wanted = match self.config.reset {
+            Reset::Always => session.used,
+            Reset::UnlessPlain => !session.usage.is_plain(),
+            Reset::Never => false,
+        };
+        is_wanted && (self.hooks.reset.is_some() || driver_would())
+    }
+
+    /// Lets the driver send its reset with the owner's last statement, if that reset is all there is.
+    pub(crate) fn announce_last_use(&self, link: &mut Link<D>) {
+        if self.hooks.reset.is_none()
+            && self.hooks.on_connect.is_none()
+            && self.resets(&link.session)
+        {
+            shielded(|| self.driver.expect_reset(&mut link.connection, link.session.usage));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_answered(&self, link: &mut Link<D>) {
+        if link.life.untried_since.is_some() {
+            link.life.untried_since = None;
+            self.lock().backoff.survived();
+        }
+    }
+
+    /// A connection has lost its server, so the others are checked before anyone gets them.
+    pub(crate) fn lost_server(self: &Arc<Self>, link: &Link<D>) {
+        self.found_dead(link);
+        self.update(|state| state.suspect_all(self.has_ping));
+    }
+
+    /// A connection that dies before its first answer counts as a connect that failed. This must
+    /// come before it is given back, which would have it replaced at once.
+    #[cold]
+    pub(super) fn found_dead(self: &Arc<Self>, link: &Link<D>) {
+        let is_young = |opened| self.clock.now().since(opened) <= SHORT_LIFE;
+        let jitter = fastrand::f64();
+        if link.life.untried_since.is_some_and(is_young)
+            && self.update_now(|state| state.backoff.died_young(state.now, jitter))
+        {
+            let error = self.hung_up(link);
+            self.events.connect_failed(&error);
+            let earlier = self.lock().connect_error.replace(error);
+            drop(earlier);
+        }
+    }
+
+    pub(super) fn hung_up(&self, link: &Link<D>) -> Error {
+        let words = "the server closed the connection just after the login";
+        match self.close_reason(link) {
+            Some((reason, _)) => self.driver_error(ErrorKind::Unreachable, words, reason),
+            None => Error::new(ErrorKind::Unreachable, words),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! One caller's request for a connection, from asking until it has one that is alive.
+
+use super::cycles::Blocked;
+use super::meter::{Stopwatch, Timing};
+use super::state::State;
+use super::waiters::Member;
+use super::{Link, Origin, Shared, Who};
+use crate::rt::Ordering;
+use crate::{Driver, Error};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+
+type Answer<D> = Poll<Result<Box<Link<D>>, Error>>;
+
+/// Dropping it leaves the queue, and passes on any grant.
+pub(crate) struct Checkout<'a, D: Driver> {
+    pub(crate) pool: &'a Arc<Shared<D>>,
+    member: Option<Member>,
+    /// What few checkouts have, kept apart so that the others have next to nothing to drop.
+    rare: ManuallyDrop<Option<Box<Rare<D>>>>,
+    started: Option<Stopwatch>,
+}
+
+struct Rare<D: Driver> {
+    /// A connection that proved dead, kept until its place in the queue has been taken up again.
+    dead: Option<Box<Link<D>>>,
+    blocked: Option<Blocked>,
+}
+
+impl<'a, D: Driver> Checkout<'a, D> {
+    pub(crate) fn new(pool: &'a Arc<Shared<D>>) -> Self {
+        Self { pool, member: None, rare: ManuallyDrop::new(None), started: None }
+    }
+
+    /// The key of the waiter, for the scope's other branches to join.
+    pub(crate) fn waiter(&self) -> Option<u32> {
+        self.member.map(|member| member.key)
+    }
+
+    /// Takes an idle connection if that leaves the pool nothing to do. If not, the caller must poll.
+    #[inline(always)]
+    pub(crate) fn take_idle(&mut self, who: Who) -> Option<Box<Link<D>>> {
+        self.started = Some(Stopwatch::start());
+        if self.pool.clock.is_tick_late() {
+            return None;
+        }
+        let link = self.pool.state.lock().take_spare(who)?;
+        self.check(link)
+    }
+
+    /// Takes an idle connection, or waits: with a `sibling` if that still does, or else by itself.
+    #[inline(always)]
+    pub(crate) fn poll(
+        &mut self,
+        who: Who,
+        sibling: Option<u32>,
+        cx: &mut Context<'_>,
+    ) -> Answer<D> {
+        self.started.get_or_insert_with(Stopwatch::start);
+        // After a pause of the whole process, the time that the keeper stored is far behind.
+        if self.member.is_none() && self.pool.clock.is_tick_late() {
+            self.pool.update_now(|_| ());
+        }
+        loop {
+            let (pool, mut is_lookout) = (self.pool, false);
+            let answer = pool.update(
+                #[inline(always)]
+                |state| {
+                    let shared = self.member.is_some() || sibling.is_some();
+                    let answer =
+                        shared.then(|| state.poll(&mut self.member, sibling, who, cx.waker()));
+                    let answer =
+                        answer.flatten().unwrap_or_else(|| self.ask(state, who, cx.waker()));
+                    is_lookout = answer.is_pending() && state.is_lookout(self.member);
+                    answer
+                },
+            );
+            if let Some(member) = self.member.filter(|_| is_lookout) {
+                pool.look_out(member.key, cx);
+            }
+            if let Some(link) = self.check(ready!(answer)?) {
+                return Poll::Ready(Ok(link));
+            }
+        }
+    }
+
+    /// Polls a checkout that no other branch can join.
+    pub(crate) fn poll_alone(&mut self, who: Who, cx: &mut Context<'_>) -> Answer<D> {
+        let answer = self.poll(who, None, cx);
+        if answer.is_pending() {
+            self.blocks(who, &[]);
+        }
+        answer
+    }
+
+    /// Lets a timeout elsewhere see that the caller waits here, and the `enclosing` scopes with it.
+    #[cold]
+    pub(crate) fn blocks(&mut self, who: Who, enclosing: &[Origin]) {
+        let pool = self.pool;
+        self.rare().blocked.get_or_insert_with(|| Blocked::new(pool, who, enclosing));
+    }
+
+    #[cold]
+    fn rare(&mut self) -> &mut Rare<D> {
+        self.rare.get_or_insert_with(|| Box::new(Rare { dead: None, blocked: None }))
+    }
+
+    #[inline(always)]
+    fn ask(&mut self, state: &mut State<D>, who: Who, waker: &Waker) -> Answer<D> {
+        let place =
+            self.rare.as_mut().and_then(|rare| rare.dead.take()).map(|dead| state.replace(dead));
+        let link = state.try_take(who, place);
+        self.pool.set_crowded(link.is_none());
+        if let Some(link) = link {
+            return Poll::Ready(Ok(link));
+        }
+        self.member = Some(state.enqueue(who, place, waker, || self.pool.clock.now())?);
+        Poll::Pending
+    }
+
+    /// Returns the connection if it is alive.
+    #[inline(always)]
+    fn check(&mut self, mut link: Box<Link<D>>) -> Option<Box<Link<D>>> {
+        if self.pool.is_closed(&link) {
+            self.pool.found_dead(&link);
+            self.rare().dead = Some(link);
+            return None;
+        }
+        link.lent = Stopwatch::start();
+        self.started.iter().for_each(|it| self.pool.events.meter.time(Timing::Wait, it));
+        Some(link)
+    }
+}
+
+impl<D: Driver> Shared<D> {
+    /// Only a hint, to spare a caller an attempt that will fail.
+    #[inline]
+    pub(crate) fn may_have_idle(&self) -> bool {
+        !self.is_crowded.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    fn set_crowded(&self, is_crowded: bool) {
+        // Written only to change it, since every thread reads it.
+        if self.may_have_idle() == is_crowded {
+            self.is_crowded.store(is_crowded, Ordering::Relaxed);
+        }
+    }
+}
+
+impl<D: Driver> Drop for Checkout<'_, D> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        fn leave<D: Driver>(checkout: &mut Checkout<'_, D>) {
+            if let Some(member) = checkout.member {
+                checkout.pool.update(|state| state.leave(member));
+            }
+            let dead = checkout.rare.take().and_then(|rare| rare.dead);
+            dead.into_iter().for_each(|dead| checkout.pool.discard(dead));
+        }
+        if self.member.is_some() || self.rare.is_some() {
+            leave(self);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! What the pool's rules leave to be done once its lock is released.
+
+use super::link::Link;
+use super::slots::Stamp;
+use crate::driver::{Driver, Remote};
+use std::sync::Arc;
+use std::task::Waker;
+
+/// Background work on one slot. Whoever runs it must report back under the same stamp.
+pub(super) enum Job<D: Driver> {
+    Connect,
+    Check(Box<Link<D>>),
+    Reset(Box<Link<D>>),
+    Close(Box<Link<D>>),
+    /// The borrower's grace ran out.
+    Cut(Arc<dyn Remote>),
+}
+
+pub(super) enum Effect<D: Driver> {
+    Wake(Waker),
+    Start(Stamp, Job<D>),
+    StartKeeper,
+    /// The keeper must tick sooner than it planned to.
+    WakeKeeper,
+    /// A connection opened, closed or failed to open.
+    Changed,
+    /// Its destructor may be a driver's or an executor's.
+    Drop(Box<dyn Send>),
+}
+
+pub(super) struct Effects<D: Driver> {
+    /// A hand-off wakes one waiter, and should not allocate for it.
+    pub(super) waker: Option<Waker>,
+    pub(super) others: Vec<Effect<D>>,
+}
+
+impl<D: Driver> Effects<D> {
+    #[inline]
+    pub(super) fn wake(&mut self, waker: Waker) {
+        match self.waker {
+            None => self.waker = Some(waker),
+            Some(_) => self.push(Effect::Wake(waker)),
+        }
+    }
+
+    #[cold]
+    pub(super) fn push(&mut self, effect: Effect<D>) {
+        self.others.push(effect);
+    }
+
+    pub(super) fn drop_later(&mut self, value: Option<impl Send + 'static>) {
+        self.others.extend(value.map(|value| Effect::Drop(Box::new(value))));
+    }
+}

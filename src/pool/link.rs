@@ -1,0 +1,147 @@
+//! A connection together with what the pool knows of its session.
+
+use super::meter::Stopwatch;
+use super::slots::Stamp;
+use super::waiters::Place;
+use crate::driver::{BoxFuture, Driver, Effect, Remote, Step, Transactional, Usage};
+use crate::lease::Handle;
+use crate::shield::shielded;
+use crate::time::{Span, Time};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) struct Link<D: Driver> {
+    pub(crate) connection: D::Connection,
+    pub(crate) remote: Option<Arc<dyn Remote>>,
+    pub(crate) stamp: Stamp,
+    pub(crate) session: Session,
+    /// Set by the first transaction.
+    pub(crate) control: Option<Control<D>>,
+    /// The last owner's handle and lease, kept so that the next checkout allocates nothing.
+    pub(crate) spare: Option<Arc<Handle<D>>>,
+    pub(super) life: Life,
+    /// The place in the queue of the checkout that got it.
+    pub(super) place: Place,
+    pub(super) lent: Stopwatch,
+}
+
+/// What decides whether a connection may be lent.
+#[derive(Default)]
+pub(super) struct Life {
+    /// The pool's serials when its connect began, its last check ended, and it was last found fit.
+    pub(super) opened: u64,
+    pub(super) checked: u64,
+    pub(super) examined: u64,
+    /// When it was opened, until the server has answered a call on it.
+    pub(super) untried_since: Option<Time>,
+    /// When it last showed that it was alive.
+    pub(super) verified: Time,
+    pub(super) unused_since: Time,
+    pub(super) retire_at: Time,
+    /// How long the server lets it lie idle.
+    pub(super) idle_limit: Option<Duration>,
+    /// How long it may lie idle, and be lent with no further look.
+    pub(super) fresh_for: Span,
+}
+
+impl Life {
+    pub(super) fn end(&self) -> Time {
+        self.retire_at.min(self.verified.after(self.idle_limit))
+    }
+
+    #[inline]
+    pub(super) fn is_fresh(&self, now: Time) -> bool {
+        now < self.verified + self.fresh_for && now < self.retire_at
+    }
+}
+
+/// Starts afresh with each owner.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Session {
+    pub(crate) used: bool,
+    pub(crate) usage: Usage,
+    stateful: bool,
+    /// State made in the open transaction. If that is lost, running it again makes the state again.
+    stateful_in_transaction: bool,
+    /// It was used in ways that the pool cannot see, so a statement may still be running.
+    pub(crate) opaque: bool,
+    /// Such use happened in the open transaction, and it has not been verified since.
+    pub(crate) unverified: bool,
+    /// An operation has started and has not been seen to end.
+    pub(crate) unsettled: bool,
+    /// The last operation failed or was dropped.
+    pub(crate) failed: bool,
+    /// How many of the pool's transactions and savepoints the server may have open.
+    pub(crate) depth: usize,
+}
+
+impl Session {
+    #[inline]
+    pub(crate) fn record(&mut self, effect: Effect) {
+        self.used = true;
+        if effect != Effect::Plain {
+            let in_transaction = self.depth > 0;
+            self.usage.changed = true;
+            self.stateful |= !in_transaction;
+            self.stateful_in_transaction |= effect == Effect::Session;
+            self.opaque |= effect == Effect::Unknown;
+            self.unverified |= effect == Effect::Unknown && in_transaction;
+        }
+    }
+
+    /// Whether it holds state that its owner would miss on another connection.
+    pub(crate) fn is_stateful(&self) -> bool {
+        self.stateful || (self.stateful_in_transaction && self.depth == 0)
+    }
+
+    pub(crate) fn keep_transaction_state(&mut self) {
+        self.stateful |= self.stateful_in_transaction;
+    }
+
+    pub(crate) fn open_level(&mut self) {
+        self.stateful = self.is_stateful();
+        (self.used, self.unverified) = (true, false);
+        self.depth += 1;
+    }
+
+    /// The step that leaves `depth` levels open, if more are.
+    pub(crate) fn unwinding_step(&self, depth: usize) -> Option<Step> {
+        (self.depth > depth).then_some(if depth == 0 {
+            Step::Rollback
+        } else {
+            Step::RollbackTo { depth: depth + 1 }
+        })
+    }
+}
+
+type StepFn<D> = for<'a> fn(
+    &'a D,
+    &'a mut <D as Driver>::Connection,
+    Step,
+) -> BoxFuture<'a, Result<(), <D as Driver>::Error>>;
+
+/// A driver's [`Transactional`] methods, for code that knows it only as a [`Driver`].
+pub(crate) struct Control<D: Driver> {
+    pub(crate) step: StepFn<D>,
+    in_transaction: fn(&D, &D::Connection) -> Option<bool>,
+}
+
+impl<D: Transactional> Control<D> {
+    pub(crate) fn new() -> Self {
+        Self {
+            step: |driver, connection, step| Box::pin(driver.step(connection, step)),
+            in_transaction: D::in_transaction,
+        }
+    }
+}
+
+impl<D: Driver> Link<D> {
+    /// Notices a transaction that the server has ended by itself.
+    pub(crate) fn refresh_depth(&mut self, driver: &D) {
+        if let Some(control) = &self.control
+            && shielded(|| (control.in_transaction)(driver, &self.connection)) == Some(Some(false))
+        {
+            self.session.depth = 0;
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The pool: its slots, its queue, and the background work that keeps them in order.
+//!
+//! All of a pool's state is one `State` behind one lock, which only this module takes. A checkout
+//! takes an idle connection or queues. A connection that comes back goes to the oldest waiter
+//! under that same lock. Jobs open, check, reset and close connections, and the keeper acts on
+//! every deadline.
+
+mod backoff;
+mod census;
+mod checkin;
+mod checkout;
+mod cycles;
+mod diagnosis;
+mod effects;
+mod events;
+mod hold_back;
+mod jobs;
+mod keeper;
+mod link;
+mod meter;
+mod reaper;
+mod shared;
+mod slots;
+mod stalls;
+pub(crate) mod standby;
+mod state;
+pub(crate) mod stop;
+pub(crate) mod tasks;
+mod upkeep;
+mod waiters;
+mod warm_up;
+mod who;
+
+pub(crate) use checkout::Checkout;
+pub(crate) use events::ReportHook;
+pub(crate) use link::{Control, Link};
+pub(crate) use shared::{Hooks, Shared};
+pub(crate) use slots::Stamp;
+pub(crate) use who::{Origin, Who};
+
+use crate::builder::Builder;
+use crate::conn::Conn;
+use crate::driver::{Driver, Effect};
+use crate::error::Error;
+use crate::operation::Operation;
+use crate::rt;
+use crate::scope::checkout::{self as scoped, Taker};
+use crate::status::{Snapshot, Status};
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+/// A pool of connections. Clones are cheap and share it.
+///
+/// Dropping the last clone closes the idle connections and ends the background work. Those that
+/// are checked out stay usable, and close when they come back.
+pub struct Pool<D: Driver> {
+    owner: Arc<Owner<D>>,
+}
+
+/// Counts the user's handles apart from the pool's own references.
+struct Owner<D: Driver>(Arc<Shared<D>>);
+
+impl<D: Driver> Drop for Owner<D> {
+    fn drop(&mut self) {
+        self.0.close(true);
+    }
+}
+
+impl<D: Driver> Pool<D> {
+    /// Starts to set a pool up.
+    pub fn builder(driver: D) -> Builder<D> {
+        Builder::new(driver)
+    }
+
+    pub(crate) fn new(shared: Arc<Shared<D>>) -> Self {
+        Self { owner: Arc::new(Owner(shared)) }
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Arc<Shared<D>> {
+        &self.owner.0
+    }
+
+    /// A handle to the current scope's connection, which is checked out if this is its first use.
+    ///
+    /// Outside any scope, each call is a checkout of its own. Waiters are served strictly in the
+    /// order in which they asked, and fail after `checkout_timeout`.
+    ///
+    /// Cancelling gives up the place in the queue, and passes on any connection that was granted.
+    #[track_caller]
+    #[inline]
+    pub fn conn(&self) -> impl Future<Output = Result<Conn<D>, Error>> + Send {
+        scoped::conn(self.shared(), Location::caller(), Taker::User)
+    }
+
+    /// [`Conn::run`] on the current scope's connection, or on a checkout for this call alone.
+    #[track_caller]
+    pub fn run<T, F>(&self, operation: F) -> impl Future<Output = Result<T, Error>> + use<D, T, F>
+    where
+        F: AsyncFnOnce(&mut D::Connection) -> Result<T, D::Error>,
+    {
+        let mut steps = self.operation(Effect::Unknown);
+        async move { steps.run(operation).await }
+    }
+
+    /// Starts a statement on the current scope's connection, or on a checkout for it alone. For
+    /// authors of drivers.
+    #[track_caller]
+    pub fn operation(&self, effect: Effect) -> Operation<D> {
+        Operation::on_pool(self.shared(), effect, Location::caller())
+    }
+
+    /// Gives the current scope's connection back early, as before a slow call to something else.
+    ///
+    /// Handles to it are revoked, and the scope's next use is a new checkout with a clean session.
+    /// Returns `false`, and does nothing, if the scope has no connection, or if this is a nested or
+    /// lent scope and code outside it has used the connection.
+    ///
+    /// # Errors
+    ///
+    /// [`Misuse`](crate::ErrorKind::Misuse) inside a transaction, or while the connection is in use.
+    #[track_caller]
+    pub fn release(&self) -> Result<bool, Error> {
+        scoped::release(self.shared(), Location::caller())
+    }
+
+    /// Opens the first connections, `min_idle` of them or at least one, and reports a bad URL or
+    /// password. It waits for at most `checkout_timeout` for the first, and as long for the rest.
+    /// If that is zero, `connect_timeout` takes its place.
+    ///
+    /// Cancelling it does not stop the connects.
+    pub fn ready(&self) -> impl Future<Output = Result<(), Error>> + Send {
+        warm_up::warm_up(self.shared())
+    }
+
+    /// Changes `max_size`. Idle connections above it close now, and others when they come back.
+    ///
+    /// # Errors
+    ///
+    /// [`Config`](crate::ErrorKind::Config) for zero, or for less than `min_idle`.
+    pub fn resize(&self, max_size: usize) -> Result<(), Error> {
+        self.shared().config.validate_size(max_size)?;
+        self.shared().update(|state| state.resize(max_size));
+        Ok(())
+    }
+
+    /// Replaces every connection: the idle ones now, and the others when they come back.
+    pub fn retire_all(&self) {
+        self.shared().retire_all();
+    }
+
+    /// Stops lending and retires every connection, as for a planned switchover.
+    ///
+    /// New checkouts wait for [`resume`](Self::resume), up to `checkout_timeout`. The pause starts
+    /// at the call. The future resolves when the last connection has closed or the pool is resumed,
+    /// and cancelling it does not end the pause. The calling scope's own connection is released
+    /// first, if it can be.
+    pub fn pause(&self) -> impl Future<Output = ()> + Send {
+        drop(self.release());
+        self.shared().update(|state| state.set_paused(true));
+        self.shared().until(|state| (!state.is_paused || state.slots.total() == 0).then_some(()))
+    }
+
+    /// Ends a [`pause`](Self::pause). Those who waited are served in order, on new connections.
+    pub fn resume(&self) {
+        self.shared().update(|state| state.set_paused(false));
+    }
+
+    /// Closes the pool. Waiters and later checkouts fail at once; owners keep what they have.
+    ///
+    /// The pool closes at the call. The future resolves when the last connection has closed, and
+    /// cancelling it only stops the wait. The calling scope's own connection is released first, if
+    /// it can be.
+    pub fn close(&self) -> impl Future<Output = ()> + Send {
+        self.shared().close(false);
+        drop(self.release());
+        self.shared().until(|state| (state.slots.total() == 0).then_some(()))
+    }
+
+    /// Runs a future to its end on a thread that may block: a plain one, or in `spawn_blocking`.
+    ///
+    /// Its checkouts wait in the same queue as everyone's. It sees the scope that the thread has
+    /// [entered](crate::Lent::enter). In async code it would stall the executor: await instead.
+    pub fn block_on<F: Future>(&self, future: F) -> F::Output {
+        rt::block_on(&self.shared().executor, future)
+    }
+
+    /// The pool's counts.
+    pub fn status(&self) -> Status {
+        self.shared().status(&self.shared().lock())
+    }
+
+    /// Who holds and who waits. It takes time in proportion to their number.
+    pub fn snapshot(&self) -> Snapshot {
+        self.shared().snapshot()
+    }
+
+    /// The driver that the pool was built with.
+    pub fn driver(&self) -> &D {
+        &self.shared().driver
+    }
+}
+
+impl<D: Driver> Clone for Pool<D> {
+    fn clone(&self) -> Self {
+        Self { owner: self.owner.clone() }
+    }
+}
+
+impl<D: Driver> fmt::Debug for Pool<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("name", &self.shared().config.name)
+            .field("status", &self.status())
+            .finish()
+    }
+}

@@ -1,0 +1,91 @@
+//! The keeper's round of the leases: what has been held too long, or by a task that has finished.
+
+use super::shared::Shared;
+use super::slots::{Phase, Stamp};
+use super::tasks;
+use super::who::Who;
+use crate::config::Config;
+use crate::driver::Driver;
+use crate::report::{Report, ReportKind};
+use crate::time::{TICK, Time};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// What the reaper remembers of a lease from one round to the next.
+#[derive(Default)]
+struct Notes {
+    /// The lease's progress while nobody used it, and when that was first seen.
+    unused: Option<(u64, Time)>,
+    reported: Vec<ReportKind>,
+}
+
+#[derive(Default)]
+pub(super) struct Reaper {
+    notes: HashMap<Stamp, Notes>,
+}
+
+impl Reaper {
+    pub(super) fn patrol<D: Driver>(&mut self, pool: &Arc<Shared<D>>) {
+        let (leases, now, others_wait) = pool.update(|state| {
+            let held = state.slots.lent(Phase::Ready);
+            let held =
+                held.filter(|(.., slot)| slot.cut_at == Time::NEVER && slot.since < state.now);
+            let leases = held.filter_map(|(stamp, who, slot)| {
+                Some((stamp, who, slot.since, slot.lease.clone()?))
+            });
+            (leases.collect::<Vec<_>>(), state.now, state.waiters.len() > 0)
+        });
+        let mut earlier = std::mem::take(&mut self.notes);
+        for (stamp, who, since, lease) in leases {
+            if others_wait && lease.probe(true) {
+                pool.update(|state| state.overslept(who.runner()));
+            }
+            let (mut notes, rest) = (earlier.remove(&stamp).unwrap_or_default(), lease.rest());
+            notes.unused = rest.map(|rest| {
+                let seen = notes.unused.filter(|(progress, _)| *progress == rest.progress);
+                seen.unwrap_or((rest.progress, now))
+            });
+            let unused = notes.unused.zip(rest).filter(|_| others_wait);
+            let unused = unused.map(|((_, since), rest)| (now.since(since), rest.is_plain));
+            if let Some((kind, revoked)) = judge(&pool.config, who, now.since(since), unused) {
+                let is_news = if revoked {
+                    lease.revoke(stamp, kind, rest.filter(|_| kind == ReportKind::Unused))
+                } else {
+                    !notes.reported.contains(&kind)
+                };
+                if is_news {
+                    notes.reported.push(kind);
+                    let holder = who.holder(since, now);
+                    pool.events.report(&Report { kind, holder, taken_at: None, revoked });
+                }
+            }
+            self.notes.insert(stamp, notes);
+        }
+    }
+}
+
+/// What to report of a lease, and whether to revoke it. `unused` is for how long it has lain so,
+/// and whether its session is plain, if others wait.
+fn judge(
+    config: &Config,
+    who: Who,
+    held_for: Duration,
+    unused: Option<(Duration, bool)>,
+) -> Option<(ReportKind, bool)> {
+    let reached = |time: Duration, limit: Option<Duration>| limit.is_some_and(|it| time >= it);
+    if who.task.is_some_and(tasks::has_finished) {
+        return Some((ReportKind::TaskFinished, true));
+    }
+    // A lease's start may be recorded a tick early, and nobody is revoked early.
+    if reached(held_for.saturating_sub(TICK), config.max_hold) {
+        return Some((ReportKind::LongHold, true));
+    }
+    match unused {
+        // A session that is not plain may hold a leader's lock, which is meant to lie unused.
+        Some((time, is_plain)) if !who.is_scoped() && reached(time, config.unused_timeout) => {
+            Some((ReportKind::Unused, is_plain || config.revoke_unused_sessions))
+        }
+        _ => reached(held_for, config.report_hold_after).then_some((ReportKind::LongHold, false)),
+    }
+}

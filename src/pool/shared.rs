@@ -1,0 +1,230 @@
+//! What all handles to one pool share: the driver, the settings, and the state behind its lock.
+
+use super::effects::Effect;
+use super::events::{Events, ReportHook};
+use super::link::Link;
+use super::slots::{Slot, Stamp, Use};
+use super::state::State;
+use super::who::Who;
+use super::{jobs, keeper, tasks};
+use crate::config::Config;
+use crate::driver::{BoxFuture, Driver, Fault};
+use crate::error::{Error, ErrorKind};
+use crate::lease::Lease;
+use crate::report::Holder;
+use crate::rt::{AtomicBool, Clock, Executor, Home, Mutex};
+use crate::shield::shielded;
+use crate::time::Time;
+use std::ops::DerefMut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Waker;
+use tokio::sync::Notify;
+
+pub(crate) type ConnectionHook<D> = Box<
+    dyn for<'c> Fn(
+            &'c mut <D as Driver>::Connection,
+        ) -> BoxFuture<'c, Result<(), <D as Driver>::Error>>
+        + Send
+        + Sync,
+>;
+
+pub(crate) struct Hooks<D: Driver> {
+    pub(crate) on_connect: Option<ConnectionHook<D>>,
+    pub(crate) reset: Option<ConnectionHook<D>>,
+}
+
+pub(crate) struct Shared<D: Driver> {
+    pub(crate) id: u64,
+    pub(crate) driver: D,
+    pub(crate) has_ping: bool,
+    pub(crate) config: Config,
+    pub(super) hooks: Hooks<D>,
+    pub(super) state: Mutex<State<D>>,
+    /// Whether the last caller had to wait.
+    pub(super) is_crowded: AtomicBool,
+    pub(crate) clock: Clock,
+    pub(crate) executor: Executor,
+    pub(crate) events: Events,
+    /// When the exactly-once ledger is next pruned. `None` until its table is known to exist.
+    pub(crate) ledger_due: Mutex<Option<Time>>,
+    /// Until when the looks at a standby so far have used up their allowance.
+    pub(super) standby_checks: Mutex<Time>,
+    pub(super) on_change: Notify,
+    /// Apart from `on_change`, since every connect waits for it.
+    pub(super) on_close: Notify,
+    pub(super) keeper_alarm: Notify,
+}
+
+impl<D: Driver> Shared<D> {
+    pub(crate) fn new(
+        driver: D,
+        mut config: Config,
+        hooks: Hooks<D>,
+        on_report: Option<ReportHook>,
+        home: Home,
+    ) -> Arc<Self> {
+        static POOLS_MADE: AtomicU64 = AtomicU64::new(1);
+        let has_ping = driver.has_ping();
+        if !has_ping {
+            (config.ping_after, config.keepalive) = (None, None);
+        }
+        let shared = Arc::new(Self {
+            id: POOLS_MADE.fetch_add(1, Ordering::Relaxed),
+            driver,
+            has_ping,
+            hooks,
+            state: Mutex::new(State::new(config.clone())),
+            is_crowded: AtomicBool::new(false),
+            clock: Clock::new(home.keeps_real_time()),
+            executor: Executor::new(home),
+            events: Events::new(&config.name, on_report),
+            ledger_due: Mutex::new(None),
+            standby_checks: Mutex::new(Time(0)),
+            on_change: Notify::new(),
+            on_close: Notify::new(),
+            keeper_alarm: Notify::new(),
+            config,
+        });
+        tasks::register(&shared);
+        shared
+    }
+
+    /// Locks the state, with its time brought up to date. The caller must see to the effects.
+    #[inline(always)]
+    pub(super) fn lock(&self) -> impl DerefMut<Target = State<D>> {
+        let mut state = self.state.lock();
+        if state.is_dozing() {
+            std::hint::cold_path();
+            state.advance(self.clock.now());
+        }
+        state
+    }
+
+    /// Runs one event, then carries out its effects with the lock released.
+    #[inline(always)]
+    pub(super) fn update<R>(self: &Arc<Self>, event: impl FnOnce(&mut State<D>) -> R) -> R {
+        let mut state = self.lock();
+        let result = event(&mut state);
+        let waker = state.effects.waker.take();
+        if state.effects.others.is_empty() {
+            drop(state);
+            if let Some(waker) = waker {
+                waker.wake();
+            }
+        } else {
+            let others = std::mem::take(&mut state.effects.others);
+            drop(state);
+            self.perform(waker, others);
+        }
+        result
+    }
+
+    /// Like [`update`](Self::update), for an event that needs the exact time.
+    pub(super) fn update_now<R>(self: &Arc<Self>, event: impl FnOnce(&mut State<D>) -> R) -> R {
+        let now = self.clock.now();
+        self.update(|state| {
+            state.advance(now);
+            event(state)
+        })
+    }
+
+    #[inline(never)]
+    fn perform(self: &Arc<Self>, waker: Option<Waker>, effects: Vec<Effect<D>>) {
+        for effect in waker.map(Effect::Wake).into_iter().chain(effects) {
+            match effect {
+                Effect::Wake(waker) => waker.wake(),
+                Effect::Start(stamp, job) => jobs::start(self, stamp, job),
+                Effect::StartKeeper => keeper::start(self),
+                Effect::WakeKeeper => self.keeper_alarm.notify_one(),
+                Effect::Changed => {
+                    self.on_change.notify_waiters();
+                    self.refresh_gauges();
+                }
+                Effect::Drop(value) => drop(value),
+            }
+        }
+    }
+
+    /// Has the keeper publish a change that would not wake it otherwise.
+    pub(super) fn refresh_gauges(&self) {
+        if cfg!(feature = "metrics") {
+            self.keeper_alarm.notify_one();
+        }
+    }
+
+    pub(super) fn close(self: &Arc<Self>, is_abandoned: bool) {
+        self.update(|state| {
+            state.is_abandoned |= is_abandoned;
+            state.close();
+        });
+        self.on_close.notify_waiters();
+    }
+
+    /// Resolves once the pool has been closed.
+    pub(super) async fn closed(&self) {
+        let closed = self.on_close.notified();
+        if self.state.lock().closed.is_none() {
+            closed.await;
+        }
+    }
+
+    pub(crate) fn retire_all(self: &Arc<Self>) {
+        self.update(State::retire_all);
+    }
+
+    /// Tells the reaper which lease has a connection.
+    pub(crate) fn attach(&self, stamp: Stamp, lease: &Arc<Lease<D>>) {
+        let earlier = self.lock().slots.find(stamp).and_then(|it| it.lease.replace(lease.clone()));
+        drop(earlier);
+    }
+
+    /// Frees the slot of a connection that is no longer the pool's.
+    pub(crate) fn detach(self: &Arc<Self>, stamp: Stamp) {
+        self.update(|state| state.free(stamp));
+    }
+
+    /// Has a connection cut unless it comes back within `guard_grace`.
+    pub(crate) fn start_grace(self: &Arc<Self>, stamp: Stamp) {
+        self.update_now(|state| state.start_grace(stamp));
+    }
+
+    pub(crate) fn borrower(self: &Arc<Self>, stamp: Stamp) -> Option<(Who, Holder)> {
+        self.update_now(|state| {
+            let slot = state.slots.find(stamp)?;
+            let Use::Lent(who) = slot.using else { return None };
+            Some((who, who.holder(slot.since, state.now)))
+        })
+    }
+
+    pub(crate) fn borrower_moved(&self, stamp: Stamp, task: Option<tokio::task::Id>) {
+        if let Some(Slot { using: Use::Lent(who), .. }) = self.lock().slots.find(stamp) {
+            who.task = task;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_closed(&self, link: &Link<D>) -> bool {
+        shielded(|| self.driver.is_closed(&link.connection)).unwrap_or(true)
+    }
+
+    pub(crate) fn classify(&self, error: &D::Error) -> Fault {
+        shielded(|| self.driver.classify(error)).unwrap_or(Fault::Disconnected)
+    }
+
+    pub(crate) fn driver_error(&self, kind: ErrorKind, context: &str, error: D::Error) -> Error {
+        let code = shielded(|| self.driver.sqlstate(&error)).flatten();
+        let will_recur = matches!(self.classify(&error), Fault::OverLimit | Fault::IdleTooLong);
+        Error::from_driver(kind, context, code, Box::new(error), will_recur)
+    }
+
+    /// The server's last words on a connection that is gone, and which kind of loss they tell of.
+    pub(crate) fn close_reason(&self, link: &Link<D>) -> Option<(D::Error, Fault)> {
+        let reason = shielded(|| self.driver.close_reason(&link.connection))??;
+        let fault = match self.classify(&reason) {
+            fault @ (Fault::OutcomeUnknown | Fault::OverLimit | Fault::IdleTooLong) => fault,
+            _ => Fault::Disconnected,
+        };
+        Some((reason, fault))
+    }
+}

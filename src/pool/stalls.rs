@@ -1,0 +1,198 @@
+//! Serving a task that has stopped polling some of its checkouts.
+//!
+//! While the body of a loop over `buffer_unordered` runs, nobody polls the stream. Its waiters
+//! claim no grant and its statements give nothing back, though the body needs a connection too.
+//! So a task with several waiters has a *lookout*: the newest of them, which is the one that is
+//! sure to be polled. It notes its siblings that have been woken, and yields twice. Those that
+//! have still not moved are asleep, and it passes their grants on or takes their statements over.
+
+use super::slots::{Phase, Slot, Use};
+use super::state::State;
+use super::waiters::{Member, Wait};
+use super::who::Runner;
+use super::{Link, Shared, Stamp};
+use crate::lease::Lease;
+use crate::{Driver, rt};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::task::Context;
+
+/// A lookout that has been alerted this often in vain is left alone, which bounds its polls.
+const LOOKS: u8 = 8;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Step {
+    #[default]
+    Rest,
+    /// Only the last of a burst of arrivals is still the lookout after a yield.
+    Arrive,
+    Note,
+    Yield,
+    Act,
+}
+
+/// One for each task that has had several waiters at once.
+pub(super) type Lookouts = BTreeMap<Runner, Lookout>;
+
+#[derive(Default)]
+pub(super) struct Lookout {
+    /// The waiter's key. The slab may have reused it.
+    key: u32,
+    next: Step,
+    looks_left: u8,
+    noted_grants: Vec<Stamp>,
+    /// The task has asked since the last tick.
+    is_recent: bool,
+}
+
+impl<D: Driver> State<D> {
+    /// Makes a new waiter its task's lookout, if the task needs one.
+    #[cold]
+    pub(super) fn appoint_lookout(&mut self, key: u32, follows_sibling: bool) {
+        let runner = self.waiters.at(key).who.runner();
+        if follows_sibling || self.sleeper.is_some() || self.lookouts.contains_key(&runner) {
+            let (next, noted_grants) = (Step::Arrive, Vec::new());
+            let lookout = Lookout { key, next, looks_left: LOOKS, noted_grants, is_recent: true };
+            self.lookouts.insert(runner, lookout);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_lookout(&mut self, member: Option<Member>) -> bool {
+        let first = member.filter(|member| member.number == 0 && !self.lookouts.is_empty());
+        first.is_some_and(|Member { key, .. }| {
+            let runner = self.waiters.at(key).who.runner();
+            self.lookout(runner).is_some_and(|it| it.key == key && it.next != Step::Rest)
+        })
+    }
+
+    /// Something of this task's has been woken, and may be asleep.
+    #[cold]
+    pub(super) fn alert(&mut self, runner: Runner) {
+        let newest = self.waiters.last().map(|(_, waiter)| waiter.who.runner());
+        let stranger = newest.filter(|newest| self.sleeper == Some(runner) && *newest != runner);
+        for runner in [runner].into_iter().chain(stranger) {
+            if let Some(lookout) = self.lookout(runner).filter(|it| it.looks_left > 0)
+                && !matches!(lookout.next, Step::Arrive | Step::Note)
+            {
+                (lookout.next, lookout.looks_left) = (Step::Note, lookout.looks_left - 1);
+                let key = lookout.key;
+                self.waiters.at(key).wake(&mut self.effects);
+            }
+        }
+    }
+
+    /// The keeper has caught a task asleep. Whoever that waits for may be in another task, so every
+    /// newest waiter looks out for it, until it has stopped asking.
+    pub(super) fn overslept(&mut self, runner: Runner) {
+        self.sleeper = Some(runner);
+        self.lookouts.entry(runner).or_default().is_recent = true;
+        if let Some((key, _)) = self.waiters.last() {
+            self.appoint_lookout(key, true);
+            self.waiters.at(key).wake(&mut self.effects);
+        }
+    }
+
+    pub(super) fn retire_lookouts(&mut self) {
+        self.lookouts.retain(|&runner, lookout| {
+            std::mem::take(&mut lookout.is_recent)
+                || self.waiters.get(lookout.key).is_some_and(|it| it.who.runner() == runner)
+        });
+        self.sleeper.take_if(|sleeper| !self.lookouts.contains_key(sleeper));
+    }
+
+    /// Takes a grant from a waiter that is asleep. It keeps its place for when it wakes.
+    pub(super) fn take_grant(&mut self, key: u32) -> Option<Box<Link<D>>> {
+        let waiter = self.waiters.at(key);
+        waiter.has_slept = true;
+        let Wait::Granted(link) = std::mem::replace(&mut waiter.state, Wait::Dormant) else {
+            return None;
+        };
+        Some(link)
+    }
+
+    fn lookout(&mut self, runner: Runner) -> Option<&mut Lookout> {
+        let lookout = self.lookouts.get_mut(&runner)?;
+        let waiter = self.waiters.get(lookout.key)?;
+        (waiter.who.runner() == runner && matches!(waiter.state, Wait::Queued)).then_some(lookout)
+    }
+
+    /// Moves a lookout on by one poll. Returns the step it took, and the leases that it concerns.
+    fn look(&mut self, key: u32) -> Option<(Step, Vec<Arc<Lease<D>>>)> {
+        let me = self.waiters.at(key).who.runner();
+        let lookout = self.lookout(me).filter(|lookout| lookout.key == key)?;
+        let (step, noted) = (lookout.next, std::mem::take(&mut lookout.noted_grants));
+        let may_sleep = |runner| runner == me || self.sleeper == Some(runner);
+        let (mut grants, mut leases) = (noted, Vec::new());
+        if matches!(step, Step::Note | Step::Act) {
+            let is_suspect =
+                |key| self.waiters.get(key).is_some_and(|it| may_sleep(it.who.runner()));
+            let unclaimed = self.slots.granted().filter(|(stamp, waiter, _)| {
+                is_suspect(*waiter) && (step == Step::Note || grants.contains(stamp))
+            });
+            grants = unclaimed.map(|(stamp, ..)| stamp).collect();
+            // A connection that is on its way back will do, and costs no statement its checkout.
+            if grants.is_empty() && self.in_use() >= self.config.max_size {
+                let lent = self.slots.lent(Phase::Ready);
+                let lent = lent.filter(|(_, who, _)| !who.is_scoped() && may_sleep(who.runner()));
+                leases.extend(lent.filter_map(|(.., slot)| slot.lease.clone()));
+            }
+        }
+        let sleeper = grants.first().copied().filter(|_| step == Step::Act);
+        let lookout = self.lookout(me)?;
+        (lookout.next, lookout.looks_left) = match step {
+            Step::Arrive => (Step::Note, lookout.looks_left),
+            Step::Note if !grants.is_empty() || !leases.is_empty() => {
+                (Step::Yield, lookout.looks_left)
+            }
+            Step::Yield => (Step::Act, lookout.looks_left),
+            Step::Act if sleeper.is_some() => (Step::Note, LOOKS),
+            // A statement that began during this look has yet to be noted.
+            Step::Act if !leases.is_empty() && lookout.looks_left > LOOKS / 2 => {
+                (Step::Note, LOOKS / 2)
+            }
+            Step::Rest | Step::Note | Step::Act => (Step::Rest, lookout.looks_left),
+        };
+        lookout.noted_grants = grants;
+        let goes_on = lookout.next != Step::Rest;
+        if let Some(stamp) = sleeper {
+            self.pass_on(stamp, key);
+        }
+        (goes_on || !leases.is_empty()).then_some((step, leases))
+    }
+
+    /// Gives an unclaimed grant to the next waiter that may be awake.
+    fn pass_on(&mut self, stamp: Stamp, lookout: u32) {
+        let Use::Granted(sleeper) = self.slots.at(stamp.key).using else { return };
+        let runner = self.waiters.at(sleeper).who.runner();
+        let next = self.waiters.iter().find(|(key, waiter)| {
+            *key == lookout || !(waiter.has_slept && waiter.who.runner() == runner)
+        });
+        match (next.map(|(key, _)| key), self.take_grant(sleeper)) {
+            (Some(next), Some(link)) if link.life.examined > self.changed_at => {
+                self.grant(link, next)
+            }
+            (_, link) => link.into_iter().for_each(|link| self.take_back(link)),
+        }
+    }
+}
+
+impl<D: Driver> Shared<D> {
+    /// Called on each poll of a lookout that has something to do.
+    #[cold]
+    pub(super) fn look_out(self: &Arc<Self>, key: u32, cx: &mut Context<'_>) {
+        if let Some((step, leases)) = self.update(|state| state.look(key)) {
+            leases.iter().for_each(|lease| _ = lease.probe(step == Step::Act));
+            rt::wake_later(cx);
+        }
+    }
+
+    /// A statement that has a checkout to itself has been woken, while a lookout watches it.
+    pub(crate) fn statement_woken(self: &Arc<Self>, stamp: Stamp) {
+        self.update(|state| {
+            if let Some(&mut Slot { using: Use::Lent(who), .. }) = state.slots.find(stamp) {
+                state.alert(who.runner());
+            }
+        });
+    }
+}

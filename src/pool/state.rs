@@ -1,0 +1,487 @@
+//! Who gets which connection: asking, granting, claiming and giving back.
+//!
+//! The rules are a plain state machine. Events and the time go in, and effects come out. Nothing
+//! here locks, reads a clock, does I/O, or runs a driver's code.
+
+use super::backoff::Backoff;
+use super::effects::{Effect, Effects, Job};
+use super::link::Link;
+use super::slots::{Phase, Slots, Stamp, Use};
+use super::stalls::Lookouts;
+use super::waiters::{Member, Place, Wait, Waiter, Waiters};
+use super::who::{Runner, Who};
+use crate::config::Config;
+use crate::driver::Driver;
+use crate::error::{Error, ErrorKind};
+use crate::time::{LATE, Span, TICK, Time};
+use std::task::{Poll, Waker};
+
+/// A queue that has served this many in one tick moves fast.
+const FAST_CLAIMS: u32 = 1000;
+
+/// The state of a connection that comes back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Condition {
+    Clean,
+    Dirty,
+    Broken,
+}
+
+// On cache lines of its own, so that those who spin on its lock do not slow the holder. What each
+// checkout writes comes first.
+#[repr(C, align(128))]
+pub(super) struct State<D: Driver> {
+    pub(super) waiters: Waiters<D>,
+    pub(super) effects: Effects<D>,
+    /// How many grants were claimed since the last tick.
+    pub(super) claims: u32,
+    /// The last is lent first, so that spare ones age out.
+    #[expect(clippy::vec_box, reason = "a connection moves as one pointer")]
+    pub(super) idle: Vec<Box<Link<D>>>,
+    pub(super) slots: Slots<D>,
+    /// The pool's settings, with `max_size` as last resized.
+    pub(super) config: Config,
+    /// That setting, in the clock's unit.
+    pub(super) checkout_timeout: Span,
+    pub(super) lookouts: Lookouts,
+    /// The task that the keeper last caught asleep.
+    pub(super) sleeper: Option<Runner>,
+    pub(super) backoff: Backoff,
+    /// At most one tick behind the real time, unless the pool `is_dozing`.
+    pub(super) now: Time,
+    /// When the keeper will tick next.
+    pub(super) alarm: Time,
+    pub(super) has_keeper: bool,
+    /// Something was asked for or given back since the last tick.
+    pub(super) is_active: bool,
+    /// The serial of the latest resize, or of either of the next two.
+    pub(super) changed_at: u64,
+    /// A connection that was opened before this serial is closed when the pool next has it.
+    pub(super) retired_before: u64,
+    /// One that last answered a check before this serial is checked again.
+    pub(super) suspect_before: u64,
+    /// Why the latest connect failed, until one succeeds.
+    pub(super) connect_error: Option<Error>,
+    /// How many callers wait for the pool to have a connection, without asking for it.
+    pub(super) warming_up: usize,
+    /// Writers that wait for the driver's word before they join the queue. They count as waiters.
+    pub(super) held_back: usize,
+    pub(super) is_paused: bool,
+    pub(super) closed: Option<Error>,
+    /// The last `Pool` has been dropped.
+    pub(super) is_abandoned: bool,
+}
+
+impl<D: Driver> State<D> {
+    pub(super) fn new(config: Config) -> Self {
+        Self {
+            checkout_timeout: config.checkout_timeout.into(),
+            config,
+            slots: Slots::new(),
+            waiters: Waiters::new(),
+            lookouts: Lookouts::default(),
+            sleeper: None,
+            idle: Vec::new(),
+            effects: Effects { waker: None, others: Vec::new() },
+            backoff: Backoff::new(),
+            now: Time(0),
+            alarm: Time::NEVER,
+            has_keeper: false,
+            is_active: false,
+            claims: 0,
+            changed_at: 0,
+            retired_before: 0,
+            suspect_before: 0,
+            connect_error: None,
+            warming_up: 0,
+            held_back: 0,
+            is_paused: false,
+            closed: None,
+            is_abandoned: false,
+        }
+    }
+
+    /// Whether `now` may be far behind, so that the caller must [`advance`](Self::advance) first.
+    #[inline]
+    pub(super) fn is_dozing(&self) -> bool {
+        !self.is_active && self.alarm > self.now + TICK
+    }
+
+    #[inline]
+    pub(super) fn advance(&mut self, now: Time) {
+        self.now = self.now.max(now);
+    }
+
+    /// Like [`try_take`](Self::try_take), only where that has no effects.
+    #[inline(always)]
+    pub(super) fn take_spare(&mut self, who: Who) -> Option<Box<Link<D>>> {
+        if self.is_active && self.idle.len() > self.config.min_idle { self.take(who) } else { None }
+    }
+
+    /// Lends an idle connection, unless someone is waiting for one.
+    pub(super) fn try_take(&mut self, who: Who, place: Option<Place>) -> Option<Box<Link<D>>> {
+        let mut link = self.take(who)?;
+        link.place = place.unwrap_or(link.place);
+        self.keep_ticking();
+        self.settle();
+        Some(link)
+    }
+
+    #[inline(always)]
+    fn take(&mut self, who: Who) -> Option<Box<Link<D>>> {
+        let is_free = self.waiters.first().is_none();
+        let mut link = self.idle.pop_if(|link| is_free && link.life.is_fresh(self.now))?;
+        self.lend(&mut link, who);
+        link.place = Place { order: link.stamp.serial, since: self.now };
+        Some(link)
+    }
+
+    /// Closes a connection that was dead when it was lent. Its caller keeps its place.
+    #[cold]
+    pub(super) fn replace(&mut self, dead: Box<Link<D>>) -> Place {
+        let place = dead.place;
+        self.give_back(dead, Condition::Broken);
+        place
+    }
+
+    /// Queues a checkout: at the back, or at the `place` that it held before.
+    #[inline]
+    pub(super) fn enqueue(
+        &mut self,
+        who: Who,
+        place: Option<Place>,
+        waker: &Waker,
+        clock: impl FnOnce() -> Time,
+    ) -> Result<Member, Error> {
+        if let Some(closed) = &self.closed {
+            return Err(closed.clone());
+        } else if place.is_none() {
+            self.check_room(self.waiters.len())?;
+        }
+        // In a queue that moves fast, a long timeout counts from the latest that it can be now.
+        // Reading the clock would take a fifth of the checkout's time.
+        let since = if self.claims > FAST_CLAIMS && self.config.checkout_timeout >= 10 * LATE {
+            self.now + LATE
+        } else {
+            self.advance(clock());
+            self.now
+        };
+        let follows_sibling =
+            self.waiters.last().is_some_and(|(_, it)| it.who.runner() == who.runner());
+        let at = place.unwrap_or_else(|| Place { order: self.slots.next_serial(), since });
+        let key = self.waiters.insert(who, at, place.is_some(), waker.clone());
+        if follows_sibling || !self.lookouts.is_empty() {
+            self.appoint_lookout(key, follows_sibling);
+        }
+        self.set_alarm(at.since + self.checkout_timeout);
+        self.keep_ticking();
+        self.settle();
+        Ok(Member { key, number: 0 })
+    }
+
+    /// Polls a wait, which the caller first joins if it is a `sibling`'s. `None` means that the wait
+    /// is over and the caller must ask by itself. Any answer but `Pending` ends the membership.
+    #[inline]
+    pub(super) fn poll(
+        &mut self,
+        member: &mut Option<Member>,
+        sibling: Option<u32>,
+        who: Who,
+        waker: &Waker,
+    ) -> Option<Poll<Result<Box<Link<D>>, Error>>> {
+        if let Some(Member { key, .. }) = *member
+            && let Waiter { members: 1, state: Wait::Granted(_), who: first, place, .. } =
+                *self.waiters.at(key)
+            && let Wait::Granted(link) = self.waiters.remove(key)
+        {
+            *member = None;
+            return Some(Poll::Ready(Ok(self.claim(link, Who { task: who.task, ..first }, place))));
+        }
+        self.poll_shared(member, sibling, who, waker)
+    }
+
+    #[inline(never)]
+    fn poll_shared(
+        &mut self,
+        member: &mut Option<Member>,
+        sibling: Option<u32>,
+        who: Who,
+        waker: &Waker,
+    ) -> Option<Poll<Result<Box<Link<D>>, Error>>> {
+        if let Some(over) = member.take_if(|it| matches!(self.waiters.at(it.key).state, Wait::Over))
+        {
+            self.leave(over);
+        }
+        let me = member.take().or_else(|| self.join(sibling?, who))?;
+        if matches!(self.waiters.at(me.key).state, Wait::Dormant) {
+            self.revive(me.key);
+        }
+        // This restarts the keeper if its runtime has ended.
+        self.keep_ticking();
+        let waiter = self.waiters.at(me.key);
+        let (who, place) = (Who { task: who.task, ..waiter.who }, waiter.place);
+        let answer = match std::mem::replace(&mut waiter.state, Wait::Over) {
+            Wait::Granted(link) => Ok(self.claim(link, who, place)),
+            Wait::Failed(error) => {
+                waiter.state = Wait::Failed(error.clone());
+                Err(error)
+            }
+            state => {
+                (waiter.state, *member) = (state, Some(me));
+                self.effects.drop_later(waiter.waker(me.number).replace(waker.clone()));
+                return Some(Poll::Pending);
+            }
+        };
+        self.leave(me);
+        Some(Poll::Ready(answer))
+    }
+
+    /// Adds a branch to its scope's wait, if that is still going on.
+    fn join(&mut self, key: u32, who: Who) -> Option<Member> {
+        let waiter = self.waiters.get(key).filter(|waiter| waiter.who.origin == who.origin)?;
+        let is_over = matches!(waiter.state, Wait::Over | Wait::Failed(_));
+        (!is_over).then(|| Member { key, number: self.waiters.at(key).admit() })
+    }
+
+    #[inline]
+    fn claim(&mut self, mut link: Box<Link<D>>, who: Who, place: Place) -> Box<Link<D>> {
+        self.lend(&mut link, who);
+        self.keep_ticking();
+        self.claims = self.claims.saturating_add(1);
+        link.place = place;
+        link
+    }
+
+    /// Puts a waiter whose grant was taken back in its old place, with a fresh deadline.
+    fn revive(&mut self, key: u32) {
+        if let Some(closed) = self.closed.clone() {
+            return self.fail(key, closed);
+        }
+        self.waiters.at(key).place.since = self.now;
+        self.waiters.requeue(key);
+        self.set_alarm(self.now + self.checkout_timeout);
+        self.settle();
+    }
+
+    /// One member stops waiting. The last to do so passes on any grant.
+    pub(super) fn leave(&mut self, member: Member) {
+        let waiter = self.waiters.at(member.key);
+        self.effects.drop_later(waiter.waker(member.number).take());
+        waiter.members -= 1;
+        if waiter.members == 0 {
+            match self.waiters.remove(member.key) {
+                Wait::Granted(link) => self.take_back(link),
+                Wait::Failed(error) => self.effects.drop_later(Some(error)),
+                Wait::Queued | Wait::Dormant | Wait::Over => {}
+            }
+        }
+    }
+
+    pub(super) fn fail(&mut self, key: u32, error: Error) {
+        self.waiters.at(key).wake(&mut self.effects);
+        match std::mem::replace(&mut self.waiters.at(key).state, Wait::Failed(error)) {
+            Wait::Queued => _ = self.waiters.dequeue(key),
+            Wait::Granted(link) => self.take_back(link),
+            Wait::Dormant | Wait::Over | Wait::Failed(_) => {}
+        }
+    }
+
+    /// Undoes a grant that will not be claimed.
+    pub(super) fn take_back(&mut self, link: Box<Link<D>>) {
+        self.slots.at(link.stamp.key).using = Use::Nothing;
+        self.examine(link, Condition::Clean);
+    }
+
+    /// A connection comes back from a borrower or from a job.
+    #[inline(always)]
+    pub(super) fn give_back(&mut self, mut link: Box<Link<D>>, condition: Condition) {
+        let slot = self.slots.find(link.stamp).filter(|slot| slot.phase != Phase::WrittenOff);
+        let Some(slot) = slot else {
+            // Its place has gone to another, so it must be neither lent nor counted again.
+            return self.effects.push(Effect::Start(link.stamp, Job::Close(link)));
+        };
+        slot.using = Use::Nothing;
+        link.life.verified = self.now;
+        // A keepalive is not a use, and must not hold off the idle timeout.
+        if slot.phase == Phase::Checking {
+            link.life.checked = self.slots.next_serial();
+            self.set_alarm(self.idle_alarm(&link));
+            return self.examine(link, condition);
+        }
+        link.life.unused_since = self.now;
+        let is_same = link.life.examined > self.changed_at && link.life.retire_at > self.now;
+        let is_usual = is_same && slot.phase == Phase::Ready && condition == Condition::Clean;
+        self.keep_ticking();
+        if is_usual { self.offer(link) } else { self.examine(link, condition) }
+    }
+
+    /// Finds a connection its next home, with every rule considered.
+    #[inline(never)]
+    fn examine(&mut self, mut link: Box<Link<D>>, condition: Condition) {
+        if condition == Condition::Broken || self.is_unwanted(&link) {
+            self.start(link, Phase::Closing, Job::Close);
+        } else if condition == Condition::Dirty {
+            return self.start(link, Phase::Resetting, Job::Reset);
+        } else if link.life.checked < self.suspect_before {
+            self.start(link, Phase::Checking, Job::Check);
+        } else {
+            link.life.examined = self.slots.next_serial();
+            self.slots.set_phase(link.stamp.key, Phase::Ready);
+            self.offer(link);
+        }
+        self.settle();
+    }
+
+    /// A waiter gets the connection before anyone can see it idle.
+    #[inline(always)]
+    fn offer(&mut self, link: Box<Link<D>>) {
+        match self.waiters.first() {
+            Some(key) => self.grant(link, key),
+            None => self.idle.push(link),
+        }
+    }
+
+    /// A slot's connection no longer exists, or is no longer the pool's.
+    pub(super) fn free(&mut self, stamp: Stamp) {
+        if self.slots.find(stamp).is_some() {
+            self.effects.drop_later(Some(self.slots.remove(stamp.key)));
+            self.effects.push(Effect::Changed);
+            self.settle();
+        }
+    }
+
+    #[inline]
+    pub(super) fn grant(&mut self, mut link: Box<Link<D>>, key: u32) {
+        let slot = self.slots.restamp(&mut link.stamp);
+        (slot.using, slot.since) = (Use::Granted(key), self.now);
+        let waiter = self.waiters.dequeue(key);
+        waiter.state = Wait::Granted(link);
+        waiter.wake(&mut self.effects);
+        if !self.lookouts.is_empty() {
+            let runner = waiter.who.runner();
+            self.alert(runner);
+        }
+        self.keep_ticking();
+    }
+
+    #[inline(always)]
+    fn lend(&mut self, link: &mut Link<D>, who: Who) {
+        let slot = self.slots.restamp(&mut link.stamp);
+        (slot.using, slot.since, slot.cut_at) = (Use::Lent(who), self.now, Time::NEVER);
+    }
+
+    #[cold]
+    pub(super) fn start(
+        &mut self,
+        mut link: Box<Link<D>>,
+        phase: Phase,
+        job: fn(Box<Link<D>>) -> Job<D>,
+    ) {
+        self.slots.set_phase(link.stamp.key, phase);
+        self.slots.restamp(&mut link.stamp);
+        self.effects.push(Effect::Start(link.stamp, job(link)));
+    }
+
+    /// Matches supply to demand: uses idle connections for the waiters, then opens more.
+    #[inline]
+    pub(super) fn settle(&mut self) {
+        if !self.idle.is_empty() {
+            self.serve_from_idle();
+        }
+        if self.slots.total() < self.config.max_size {
+            self.open_more();
+        }
+    }
+
+    fn serve_from_idle(&mut self) {
+        while let (Some(key), Some(link)) = (self.waiters.first(), self.idle.last()) {
+            let is_stale = link.life.verified.after(self.config.ping_after) <= self.now;
+            let has_enough = is_stale && self.slots.count(Phase::Checking) >= self.waiters.len();
+            match self.idle.pop_if(|_| !has_enough) {
+                Some(link) if self.is_retired(&link) => {
+                    self.start(link, Phase::Closing, Job::Close)
+                }
+                Some(link) if is_stale => self.start(link, Phase::Checking, Job::Check),
+                Some(link) => self.grant(link, key),
+                None => break,
+            }
+        }
+    }
+
+    fn open_more(&mut self) {
+        while self.wants_another() {
+            if self.backoff.retry_at() > self.now {
+                return self.set_alarm(self.backoff.retry_at());
+            }
+            self.effects.push(Effect::Start(self.slots.open(), Job::Connect));
+        }
+    }
+
+    fn wants_another(&self) -> bool {
+        if self.slots.total() >= self.config.max_size || self.is_paused || self.closed.is_some() {
+            return false;
+        }
+        let connecting = self.slots.count(Phase::Connecting);
+        let coming = self.idle.len() + self.slots.count(Phase::Checking) + connecting;
+        // Waiters do not count on a reset, which may be stuck behind the last owner's statement.
+        let spare = self.config.min_idle.saturating_sub(self.slots.count(Phase::Resetting));
+        let first = usize::from(self.warming_up > 0 && self.open_connections() == 0);
+        coming < self.waiting().saturating_add(spare).max(first)
+            && connecting < self.backoff.window()
+    }
+
+    pub(super) fn open_connections(&self) -> usize {
+        self.slots.total() - self.slots.count(Phase::Connecting) - self.slots.count(Phase::Closing)
+    }
+
+    pub(super) fn in_use(&self) -> usize {
+        self.slots.count(Phase::Ready) - self.idle.len()
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.waiters.len() + self.held_back
+    }
+
+    /// The cap is on waiters beyond those for whom a connection is on its way.
+    #[inline]
+    pub(super) fn check_room(&self, waiters: usize) -> Result<(), Error> {
+        let Some(cap) = self.config.max_waiters else { return Ok(()) };
+        if waiters < cap.saturating_add(self.config.max_size.saturating_sub(self.in_use())) {
+            return Ok(());
+        }
+        let name = &self.config.name;
+        let message = format!("the queue of pool {name:?} is full: max_waiters is {cap}");
+        Err(Error::new(ErrorKind::QueueFull, message))
+    }
+
+    #[inline]
+    fn is_retired(&self, link: &Link<D>) -> bool {
+        link.life.end() <= self.now || link.life.opened < self.retired_before
+    }
+
+    #[inline]
+    pub(super) fn is_unwanted(&self, link: &Link<D>) -> bool {
+        self.is_retired(link)
+            || self.slots.total() - self.slots.count(Phase::Closing) > self.config.max_size
+    }
+
+    /// Keeps `now` fresh for another tick, so that the next checkout need not read the clock.
+    #[inline]
+    pub(super) fn keep_ticking(&mut self) {
+        if !self.is_active {
+            std::hint::cold_path();
+            self.is_active = true;
+            self.set_alarm(self.now + TICK);
+        }
+    }
+
+    #[inline]
+    pub(super) fn set_alarm(&mut self, at: Time) {
+        if at < self.alarm {
+            std::hint::cold_path();
+            self.alarm = at;
+            let has_keeper = std::mem::replace(&mut self.has_keeper, true) || self.is_abandoned;
+            self.effects.push(if has_keeper { Effect::WakeKeeper } else { Effect::StartKeeper });
+        }
+    }
+}

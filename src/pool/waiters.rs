@@ -1,0 +1,219 @@
+//! The queue: the waiters in a slab, and their keys in the order of service.
+
+use super::effects::Effects;
+use super::link::Link;
+use super::who::Who;
+use crate::driver::Driver;
+use crate::error::Error;
+use crate::time::Time;
+use slab::Slab;
+use std::collections::VecDeque;
+use std::task::Waker;
+
+/// A slab above this size is given back once a burst has passed.
+const KEPT_CAPACITY: usize = 1024;
+
+/// A checkout's place in the queue, which it keeps if it has to wait again.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Place {
+    pub(super) order: u64,
+    pub(super) since: Time,
+}
+
+/// One branch's share of a waiter.
+#[derive(Clone, Copy)]
+pub(super) struct Member {
+    pub(super) key: u32,
+    pub(super) number: u32,
+}
+
+pub(super) enum Wait<D: Driver> {
+    Queued,
+    Granted(Box<Link<D>>),
+    /// Its grant was taken back. It rejoins the queue if it is polled again.
+    Dormant,
+    /// A member has claimed the grant, or the last has left.
+    Over,
+    Failed(Error),
+}
+
+/// One checkout. The branches of a scope share it, each as a numbered member, and it stays in the
+/// slab until the last of them has left.
+pub(super) struct Waiter<D: Driver> {
+    pub(super) who: Who,
+    pub(super) state: Wait<D>,
+    pub(super) place: Place,
+    /// It came back, perhaps with a fresh deadline, so those behind it may be due first.
+    pub(super) has_returned: bool,
+    /// It has let a grant go by.
+    pub(super) has_slept: bool,
+    pub(super) members: u32,
+    first_waker: Option<Waker>,
+    #[expect(clippy::box_collection, reason = "keeps the common lone waiter small")]
+    other_wakers: Option<Box<Vec<Option<Waker>>>>,
+}
+
+impl<D: Driver> Waiter<D> {
+    /// Adds a member and returns its number.
+    pub(super) fn admit(&mut self) -> u32 {
+        self.members += 1;
+        let others = self.other_wakers.get_or_insert_default();
+        others.push(None);
+        others.len() as u32
+    }
+
+    pub(super) fn waker(&mut self, member: u32) -> &mut Option<Waker> {
+        match (member.checked_sub(1), &mut self.other_wakers) {
+            (Some(index), Some(others)) => &mut others[index as usize],
+            _ => &mut self.first_waker,
+        }
+    }
+
+    #[inline]
+    pub(super) fn wake(&mut self, effects: &mut Effects<D>) {
+        if let Some(waker) = self.first_waker.take() {
+            effects.wake(waker);
+        }
+        if let Some(others) = &mut self.other_wakers {
+            std::hint::cold_path();
+            others.iter_mut().filter_map(Option::take).for_each(|waker| effects.wake(waker));
+        }
+    }
+}
+
+pub(super) struct Waiters<D: Driver> {
+    slab: Slab<Waiter<D>>,
+    /// The `Queued` ones, oldest first. One that is cancelled in the middle stays as `Over` until
+    /// it reaches an end or such are half of all, so that cancelling is O(1).
+    queue: VecDeque<u32>,
+    cancelled: usize,
+}
+
+impl<D: Driver> Waiters<D> {
+    pub(super) fn new() -> Self {
+        Self { slab: Slab::new(), queue: VecDeque::new(), cancelled: 0 }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.queue.len() - self.cancelled
+    }
+
+    pub(super) fn first(&self) -> Option<u32> {
+        self.queue.front().copied()
+    }
+
+    pub(super) fn last(&self) -> Option<(u32, &Waiter<D>)> {
+        self.queue.back().map(|&key| (key, &self.slab[key as usize]))
+    }
+
+    pub(super) fn get(&self, key: u32) -> Option<&Waiter<D>> {
+        self.slab.get(key as usize)
+    }
+
+    pub(super) fn at(&mut self, key: u32) -> &mut Waiter<D> {
+        &mut self.slab[key as usize]
+    }
+
+    /// The queued waiters, oldest first.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &Waiter<D>)> {
+        let all = self.queue.iter().map(|&key| (key, &self.slab[key as usize]));
+        all.filter(|(_, waiter)| matches!(waiter.state, Wait::Queued))
+    }
+
+    /// Adds a waiter at the back, or at its old place if it `has_returned`.
+    #[inline]
+    pub(super) fn insert(
+        &mut self,
+        who: Who,
+        place: Place,
+        has_returned: bool,
+        waker: Waker,
+    ) -> u32 {
+        let key = self.slab.insert(Waiter {
+            who,
+            state: Wait::Queued,
+            place,
+            has_returned,
+            has_slept: false,
+            members: 1,
+            first_waker: Some(waker),
+            other_wakers: None,
+        }) as u32;
+        if has_returned {
+            self.requeue(key)
+        } else {
+            self.queue.push_back(key)
+        }
+        key
+    }
+
+    #[cold]
+    pub(super) fn requeue(&mut self, key: u32) {
+        let waiter = self.at(key);
+        (waiter.state, waiter.has_returned) = (Wait::Queued, true);
+        self.queue.insert(self.position(key), key);
+    }
+
+    /// Takes a waiter out of the queue. The caller gives it its next state.
+    #[inline]
+    pub(super) fn dequeue(&mut self, key: u32) -> &mut Waiter<D> {
+        if self.queue.pop_front_if(|first| *first == key).is_none() {
+            std::hint::cold_path();
+            self.queue.remove(self.position(key));
+        }
+        if self.cancelled > 0 {
+            self.trim();
+        }
+        self.at(key)
+    }
+
+    /// Removes a waiter whose last member has left, and returns its last state.
+    #[inline]
+    pub(super) fn remove(&mut self, key: u32) -> Wait<D> {
+        let state = std::mem::replace(&mut self.at(key).state, Wait::Over);
+        if matches!(state, Wait::Queued) {
+            self.cancelled += 1;
+            self.trim();
+        } else {
+            self.slab.try_remove(key as usize);
+        }
+        state
+    }
+
+    pub(super) fn wake_all(&mut self, effects: &mut Effects<D>) {
+        self.slab.iter_mut().for_each(|(_, waiter)| waiter.wake(effects));
+    }
+
+    pub(super) fn shrink(&mut self) {
+        if self.slab.is_empty() && self.slab.capacity() > KEPT_CAPACITY {
+            *self = Self::new();
+        }
+    }
+
+    fn position(&self, key: u32) -> usize {
+        let order = |key: u32| self.slab[key as usize].place.order;
+        self.queue.partition_point(|&other| order(other) < order(key))
+    }
+
+    #[cold]
+    fn trim(&mut self) {
+        let is_sparse = self.cancelled > self.queue.len() / 2;
+        let mut clear = |key: &mut u32| {
+            let is_cancelled = matches!(self.slab[*key as usize].state, Wait::Over);
+            if is_cancelled {
+                self.slab.remove(*key as usize);
+                self.cancelled -= 1;
+            }
+            is_cancelled
+        };
+        while self
+            .queue
+            .pop_front_if(&mut clear)
+            .or_else(|| self.queue.pop_back_if(&mut clear))
+            .is_some()
+        {}
+        if is_sparse {
+            self.queue.retain_mut(|key| !clear(key));
+        }
+    }
+}

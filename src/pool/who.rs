@@ -1,0 +1,86 @@
+//! The identity of a borrower, cheap enough to record on every checkout.
+
+use crate::report::{Holder, Site};
+use crate::rt;
+use crate::time::Time;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU32, Ordering};
+use tokio::task;
+
+rt::local! {
+    static LAST_SCOPE: Cell<Origin> = const { Cell::new(Origin(0)) };
+}
+
+/// A thread's number in the low half. The high half numbers a scope that began there, or is zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Origin(u64);
+
+impl Origin {
+    const ONE_SCOPE: u64 = 1 << 32;
+
+    #[inline]
+    pub(crate) fn unscoped() -> Self {
+        Self(Self::last().thread().into())
+    }
+
+    #[inline]
+    pub(crate) fn new_scope() -> Self {
+        let last = Self::last();
+        let next = last.0.checked_add(Self::ONE_SCOPE);
+        let next = Self(next.unwrap_or(u64::from(last.thread()) + Self::ONE_SCOPE));
+        LAST_SCOPE.with(|last| last.set(next));
+        next
+    }
+
+    /// Never zero.
+    #[inline]
+    pub(crate) fn thread(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline]
+    fn last() -> Self {
+        static THREADS: AtomicU32 = AtomicU32::new(1);
+        LAST_SCOPE.with(|last| {
+            if last.get().0 == 0 {
+                std::hint::cold_path();
+                last.set(Self(THREADS.fetch_add(1, Ordering::Relaxed).into()));
+            }
+            last.get()
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Who {
+    pub(crate) site: Site,
+    pub(crate) task: Option<task::Id>,
+    pub(crate) origin: Origin,
+}
+
+/// A task, or a thread that is in none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Runner {
+    Task(task::Id),
+    Thread(u32),
+}
+
+impl Who {
+    #[inline]
+    pub(crate) fn unscoped(site: Site, task: Option<task::Id>) -> Self {
+        Self { site, task, origin: Origin::unscoped() }
+    }
+
+    pub(super) fn is_scoped(&self) -> bool {
+        self.origin.0 >= Origin::ONE_SCOPE
+    }
+
+    #[inline]
+    pub(super) fn runner(&self) -> Runner {
+        self.task.map_or(Runner::Thread(self.origin.thread()), Runner::Task)
+    }
+
+    pub(super) fn holder(&self, since: Time, now: Time) -> Holder {
+        Holder { site: self.site, task: self.task, age: now.since(since), scoped: self.is_scoped() }
+    }
+}

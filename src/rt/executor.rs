@@ -1,0 +1,125 @@
+//! Where a pool's background work runs.
+
+use crate::shield::shielded;
+use futures::future::{Either, select};
+use parking_lot::Mutex;
+use std::pin::pin;
+use std::time::Duration;
+use tokio::runtime::{Builder, Handle, RuntimeFlavor};
+use tokio::sync::oneshot;
+use tokio::time::Sleep;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Home {
+    /// The runtime of whoever caused the work, or the pool's thread if there is none.
+    Caller,
+    Runtime(Handle),
+    OwnThread,
+}
+
+impl Home {
+    /// Only a current-thread runtime can pause its time, and the pool's own never does.
+    pub(crate) fn keeps_real_time(&self) -> bool {
+        match self {
+            Self::Caller => false,
+            Self::Runtime(handle) => handle.runtime_flavor() != RuntimeFlavor::CurrentThread,
+            Self::OwnThread => true,
+        }
+    }
+}
+
+pub(crate) struct Executor {
+    home: Mutex<Home>,
+    /// Dropping the sender ends the thread.
+    thread: Mutex<Option<(Handle, oneshot::Sender<()>)>>,
+}
+
+impl Executor {
+    pub(crate) fn new(home: Home) -> Self {
+        Self { home: Mutex::new(home), thread: Mutex::new(None) }
+    }
+
+    /// `None` only if the system refuses a thread.
+    pub(crate) fn handle(&self) -> Option<Handle> {
+        let home = self.home.lock().clone();
+        let named = match home {
+            Home::Runtime(handle) => Some(handle),
+            Home::Caller => Handle::try_current().ok(),
+            Home::OwnThread => None,
+        };
+        named
+            .filter(|handle| self.timer_on(handle, Duration::ZERO).is_some())
+            .or_else(|| self.own_thread())
+    }
+
+    /// A runtime that is shutting down drops `work` unpolled, so its clean-up must be in `Drop`.
+    pub(crate) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        if let Some(handle) = self.handle() {
+            handle.spawn(work);
+        }
+    }
+
+    /// A timer that also works for a caller whose runtime has none, or who is outside any.
+    pub(crate) fn sleep(&self, duration: Duration) -> Sleep {
+        let has_own_thread = matches!(*self.home.lock(), Home::OwnThread);
+        let callers = Handle::try_current().ok().filter(|_| !has_own_thread);
+        callers.and_then(|handle| self.timer_on(&handle, duration)).unwrap_or_else(|| {
+            let handle = self.handle();
+            let _context = handle.as_ref().map(Handle::enter);
+            tokio::time::sleep(duration)
+        })
+    }
+
+    /// `None` if `work` takes longer than `limit`.
+    pub(crate) async fn timeout<F: Future>(&self, limit: Duration, work: F) -> Option<F::Output> {
+        match select(pin!(work), pin!(self.sleep(limit))).await {
+            Either::Left((output, _)) => Some(output),
+            Either::Right(_) => None,
+        }
+    }
+
+    /// tokio shows that a runtime has no timers only by panicking. The pool then leaves it for good.
+    fn timer_on(&self, runtime: &Handle, duration: Duration) -> Option<Sleep> {
+        let _context = runtime.enter();
+        let timer = shielded(|| tokio::time::sleep(duration));
+        if timer.is_none() {
+            self.move_on(true);
+            shielded(
+                || tracing::warn!(target: "scopepool", "a runtime has no timers, so the pool moves to a thread of its own. Call enable_time() on the runtime, or own_thread() on the pool's builder"),
+            );
+        }
+        timer
+    }
+
+    /// The runtime that hosted the keeper has ended, or `is_unfit` to.
+    pub(crate) fn move_on(&self, is_unfit: bool) {
+        let mut home = self.home.lock();
+        if is_unfit || matches!(*home, Home::Runtime(_)) {
+            let old = std::mem::replace(&mut *home, Home::OwnThread);
+            drop(home);
+            drop(old);
+        }
+    }
+
+    fn own_thread(&self) -> Option<Handle> {
+        let mut thread = self.thread.lock();
+        if thread.is_none() {
+            *thread = start_thread();
+        }
+        thread.as_ref().map(|(handle, _)| handle.clone())
+    }
+}
+
+fn start_thread() -> Option<(Handle, oneshot::Sender<()>)> {
+    let (stop, stopped) = oneshot::channel();
+    let (started, handle) = std::sync::mpsc::channel();
+    // Built on its own thread, because dropping a runtime inside another one panics.
+    let run = move || {
+        if let Ok(runtime) = Builder::new_current_thread().enable_all().build() {
+            let _ = started.send(runtime.handle().clone());
+            let _ = runtime.block_on(stopped);
+        }
+    };
+    std::thread::Builder::new().name("scopepool".to_owned()).spawn(run).ok()?;
+    Some((handle.recv().ok()?, stop))
+}
