@@ -8,18 +8,18 @@ fn a_taken_back_grant_against_its_late_poll() {
     let too_late = vec!["holder", "second", "late", "third"];
     explore_outcomes([in_time, too_late], || {
         let (db, held) = Db::exhausted();
-        let mut late = db.checkout("late").pending();
+        let mut late = db.hold("late").pending();
         let second = db.checkout("second").pending();
         let third = db.checkout("third").pending();
         drop(held);
         let keeper = spawn(|| advance(CLAIM_WITHIN));
         let polled = late.poll();
         keeper.join();
+        let is_too_late = polled.is_pending();
+        drop(polled);
         assert_eq!(second.finish(), Ok(1));
-        if polled.is_pending() {
-            assert_eq!(late.finish(), Ok(1));
-        } else {
-            drop(late);
+        if is_too_late {
+            late.finish().unwrap();
         }
         assert_eq!(third.finish(), Ok(1));
         let served = db.served();

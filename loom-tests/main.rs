@@ -29,11 +29,15 @@ mount! {
 }
 
 use builder::Builder;
+use config::{Config, Reset};
 use conn::Conn;
-use driver::Driver;
-use error::{Error, ErrorKind};
+use driver::{Driver, Isolation};
+use error::{BoxError, Error, ErrorKind};
 use pool::Pool;
-use status::Status;
+use report::{Holder, Report, ReportKind};
+use scope::{Lent, Scope, Scoped, isolated, lend, scope};
+use status::{Snapshot, Status};
+use transaction::Retry;
 
 mod rt;
 mod support;

@@ -31,7 +31,7 @@ fn two_releases_serve_two_waiters_at_once() {
         let releasers = held.map(|held| spawn(move || drop(held)));
         let second = db.take("second");
         let first = first.finish().unwrap();
-        releasers.map(Thread::join);
+        releasers.into_iter().for_each(Thread::join);
         assert_ne!(id(&first), id(&second));
         drop((first, second));
         assert_eq!(db.at_rest(), [1, 2]);

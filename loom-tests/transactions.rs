@@ -110,7 +110,7 @@ fn a_savepoint_and_its_transaction_are_cancelled_at_once() {
         let (savepoint, _, _release) = begin(&db, &within);
         let cancellers = [savepoint, outer].map(|open| spawn(move || drop(open)));
         assert_eq!(turn(&conn, "sibling").finish(), Ok(1));
-        cancellers.map(Thread::join);
+        cancellers.into_iter().for_each(Thread::join);
         drop((conn, owner));
         assert_eq!(db.at_rest(), [1]);
     });

@@ -1,35 +1,24 @@
 //! Setting a pool up.
 
-use crate::config::Config;
-use crate::driver::{BoxFuture, Driver, SqlDriver};
-use crate::error::Error;
-use crate::pool::{Hooks, Pool, ReportHook, Shared};
-use crate::report::Report;
+use crate::driver::{BoxFuture, SqlDriver};
+use crate::pool::{ConnectionHook, ReportHook};
 use crate::rt::Home;
+use crate::{Config, Driver, Error, Pool, Report};
 use std::fmt;
 use std::sync::Arc;
 
 /// Sets a [`Pool`] up. `None` switches an optional limit off.
 #[must_use = "call build() to get the pool"]
 pub struct Builder<D: Driver> {
-    driver: D,
+    pub(crate) driver: D,
     pub(crate) config: Config,
-    hooks: Hooks<D>,
-    on_report: Option<ReportHook>,
-    home: Home,
+    pub(crate) on_connect: Option<ConnectionHook<D>>,
+    pub(crate) reset: Option<ConnectionHook<D>>,
+    pub(crate) on_report: Option<ReportHook>,
+    pub(crate) home: Home,
 }
 
 impl<D: Driver> Builder<D> {
-    pub(crate) fn new(driver: D) -> Self {
-        Self {
-            driver,
-            config: Config::default(),
-            hooks: Hooks { on_connect: None, reset: None },
-            on_report: None,
-            home: Home::Caller,
-        }
-    }
-
     /// Replaces every setting of a [`Config`]. Call it first, and override after it.
     pub fn config(mut self, config: Config) -> Self {
         self.config = config;
@@ -48,7 +37,7 @@ impl<D: Driver> Builder<D> {
             + Sync
             + 'static,
     {
-        self.hooks.on_connect = Some(Box::new(hook));
+        self.on_connect = Some(Box::new(hook));
         self
     }
 
@@ -60,7 +49,7 @@ impl<D: Driver> Builder<D> {
             + Sync
             + 'static,
     {
-        self.hooks.reset = Some(Box::new(hook));
+        self.reset = Some(Box::new(hook));
         self
     }
 
@@ -93,7 +82,7 @@ impl<D: Driver> Builder<D> {
     /// [`Config`](crate::ErrorKind::Config), naming the setting that is wrong.
     pub fn build(self) -> Result<Pool<D>, Error> {
         self.config.validate()?;
-        Ok(Pool::new(Shared::new(self.driver, self.config, self.hooks, self.on_report, self.home)))
+        Ok(Pool::new(self))
     }
 }
 

@@ -1,18 +1,15 @@
 //! The handle to a checked-out connection, and the guard that locks it.
 
-use crate::driver::{BoxFuture, Driver, Effect};
-use crate::error::{Error, ErrorKind};
-use crate::lease::frame::Frame;
-use crate::lease::{AnyHandle, Handle, Hold, Lease, Purpose, Turn};
+use crate::driver::{BoxFuture, Effect};
+use crate::lease::{AnyHandle, Frame, Handle, Hold, Lease, Purpose, Turn};
 use crate::pool::Link;
-use crate::report::{Line, Site};
-use crate::rt;
+use crate::report::Site;
 use crate::scope::order::poll_budget;
 use crate::scope::{ambient, checkout, context};
+use crate::{Driver, Error, ErrorKind};
 use std::fmt;
 use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
-use std::panic::Location;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -58,7 +55,7 @@ impl<D: Driver> Conn<D> {
     #[track_caller]
     #[inline]
     pub fn lock(&self) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
-        let site = Location::caller();
+        let site = Site::caller();
         let (mut rank, mut waiting) = (None, None);
         poll_fn(
             #[inline(always)]
@@ -95,7 +92,8 @@ impl<D: Driver> Conn<D> {
         site: Site,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Box<Link<D>>, Error>> {
-        let turn = async move { self.take_turn(self.frame(site)?, site, Purpose::Lock).await };
+        let turn =
+            async move { self.lease().take_turn(&self.frame(site)?, site, Purpose::Lock).await };
         let turn = ready!(waiting.get_or_insert_with(|| Box::pin(turn)).as_mut().poll(cx));
         Poll::Ready(turn?.into_link())
     }
@@ -106,47 +104,32 @@ impl<D: Driver> Conn<D> {
     /// connection where it was.
     #[track_caller]
     pub fn detach(self) -> impl Future<Output = Result<D::Connection, Error>> + Send {
-        let site = Location::caller();
+        let site = Site::caller();
         async move {
             if self.frame(site)?.is_some() {
-                return Err(Error::new(
-                    ErrorKind::Misuse,
-                    format!("{} detaches a connection inside a transaction", Line(site)),
-                ));
+                let message = format!("{site} detaches a connection inside a transaction");
+                return Err(Error::misuse(message));
             }
-            let connection = self.take_turn(None, site, Purpose::Lock).await?.detach()?;
+            let connection = self.lease().take_turn(&None, site, Purpose::Lock).await?.detach()?;
             checkout::forget(&self.handle);
             Ok(connection)
         }
     }
 
-    pub(crate) async fn take_turn(
-        &self,
-        frame: Option<Arc<Frame>>,
-        site: Site,
-        purpose: Purpose,
-    ) -> Result<Turn<D>, Error> {
-        let depth = frame.as_ref().map_or(0, |frame| frame.depth);
-        let hold = Hold { site, task: rt::task_id(), purpose, depth };
-        self.lease().take_turn(frame.as_ref(), hold).await
-    }
-
     /// The transaction that a call through this handle belongs to.
     pub(crate) fn frame(&self, site: Site) -> Result<Option<Arc<Frame>>, Error> {
         let ambient = ambient::frame(self.lease().pool.id);
-        let frames = || self.frame.iter().chain(&ambient);
-        self.frame.iter().try_for_each(|frame| frame.check_open())?;
+        self.frame.iter().try_for_each(|frame| frame.handle().map(drop))?;
         if let Some(frame) = &ambient
             && !self.handle.is(&frame.handle()?)
         {
-            let (here, there) = (Line(site), Line(frame.site));
-            let message = format!(
-                "{here} uses a handle of another checkout inside the transaction begun at {there}, and would run outside it. \
+            let there = frame.site;
+            return Err(Error::misuse(format!(
+                "{site} uses a handle of another checkout inside the transaction begun at {there}, and would run outside it. \
                  Ask the pool for a handle inside the transaction, or put both in one scope"
-            );
-            return Err(Error::new(ErrorKind::Misuse, message));
+            )));
         }
-        Ok(frames().max_by_key(|frame| frame.depth).cloned())
+        Ok(self.frame.iter().chain(&ambient).max_by_key(|frame| frame.depth).cloned())
     }
 }
 

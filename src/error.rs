@@ -93,6 +93,10 @@ impl Error {
         matches!(self.kind(), Busy | Unreachable | Paused | QueueFull | Closed)
     }
 
+    pub(crate) fn misuse(message: String) -> Self {
+        Self::new(ErrorKind::Misuse, message)
+    }
+
     pub(crate) fn from_driver(
         kind: ErrorKind,
         context: &str,

@@ -1,17 +1,12 @@
 //! One statement's use of a connection, in full view of the pool.
 
-use crate::conn::Conn;
-use crate::driver::{BoxFuture, Driver, Effect};
-use crate::error::{Error, ErrorKind};
-use crate::lease::frame::{Frame, Kind};
-use crate::lease::{Hold, Purpose, Turn, statement};
+use crate::driver::{BoxFuture, Effect};
+use crate::lease::{Frame, Hold, Kind, Purpose, Turn, frame, statement};
 use crate::pool::Shared;
-use crate::report::{Line, Site};
-use crate::rt;
-use crate::scope::ambient;
-use crate::scope::checkout::{self, Taker};
+use crate::report::Site;
+use crate::scope::{Taker, ambient, checkout};
+use crate::{Conn, Driver, Error, rt};
 use std::fmt;
-use std::panic::Location;
 use std::sync::Arc;
 
 /// One statement, as a driver's statement method runs it. It comes from `operation` on a
@@ -39,21 +34,13 @@ pub struct Operation<D: Driver> {
     was_released: bool,
 }
 
-enum Source<D: Driver> {
+pub(crate) enum Source<D: Driver> {
     Pool(Arc<Shared<D>>),
     Conn(Conn<D>),
 }
 
 impl<D: Driver> Operation<D> {
-    pub(crate) fn on_pool(shared: &Arc<Shared<D>>, effect: Effect, site: Site) -> Self {
-        Self::new(Source::Pool(shared.clone()), effect, site)
-    }
-
-    pub(crate) fn on_conn(conn: &Conn<D>, effect: Effect, site: Site) -> Self {
-        Self::new(Source::Conn(conn.clone()), effect, site)
-    }
-
-    fn new(source: Source<D>, effect: Effect, site: Site) -> Self {
+    pub(crate) fn new(source: Source<D>, effect: Effect, site: Site) -> Self {
         Self {
             turn: None,
             source,
@@ -88,6 +75,9 @@ impl<D: Driver> Operation<D> {
     /// It always runs to its end: if its caller stops polling it while a sibling waits, or drops
     /// it, the pool takes it over. So it never blocks a sibling, and the driver's future need not
     /// be cancel-safe.
+    ///
+    /// Outside a scope, a plain step that is taken over also gives its checkout back, at most once
+    /// for each operation. The next step may then run on another connection.
     pub async fn send<T, F>(&mut self, step: F) -> Result<T, Error>
     where
         T: Send + 'static,
@@ -182,21 +172,18 @@ impl<D: Driver> Operation<D> {
             return Err(no_turn(self.site));
         };
         self.frame = conn.frame(self.site)?;
-        if let Some(frame) =
-            self.frame.as_ref().filter(|_| self.effect == Effect::TransactionControl)
-        {
-            let (here, there) = (Line(self.site), Line(frame.site));
-            let message = format!(
+        if let (Some(frame), Effect::TransactionControl) = (&self.frame, self.effect) {
+            let (here, there) = (self.site, frame.site);
+            return Err(Error::misuse(format!(
                 "the statement at {here} would begin or end a transaction inside the one begun at {there}. Nest transaction() instead, and return Err to roll back"
-            );
-            return Err(Error::new(ErrorKind::Misuse, message));
+            )));
         }
         if let Some(kept) = kept
             && let Some(turn) = kept.prepare().await?
         {
             return Ok(turn);
         }
-        conn.take_turn(self.frame.clone(), self.site, Purpose::Statement).await
+        conn.lease().take_turn(&self.frame, self.site, Purpose::Statement).await
     }
 
     #[inline(always)]
@@ -215,16 +202,14 @@ impl<D: Driver> Operation<D> {
 
     fn fail_if_dropped(&self) {
         if let Some(frame) = self.frame.as_ref().filter(|_| self.is_in_step) {
-            frame.fail_dropped(self.site);
+            frame.fail(&frame::dropped(self.site));
         }
     }
 }
 
 #[cold]
 fn no_turn(site: Site) -> Error {
-    let message =
-        format!("the operation at {} has run no step that could open a stream", Line(site));
-    Error::new(ErrorKind::Misuse, message)
+    Error::misuse(format!("the operation at {site} has run no step that could open a stream"))
 }
 
 impl<D: Driver> Drop for Operation<D> {
@@ -237,7 +222,7 @@ impl<D: Driver> fmt::Debug for Operation<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Operation")
             .field("effect", &self.effect)
-            .field("site", &self.site)
+            .field("site", &self.site.0)
             .finish_non_exhaustive()
     }
 }
@@ -262,6 +247,6 @@ impl<D: Driver> Conn<D> {
     /// Starts a statement on this connection. For authors of drivers.
     #[track_caller]
     pub fn operation(&self, effect: Effect) -> Operation<D> {
-        Operation::on_conn(self, effect, Location::caller())
+        Operation::new(Source::Conn(self.clone()), effect, Site::caller())
     }
 }

@@ -4,8 +4,6 @@ use std::fmt;
 use std::panic::Location;
 use std::time::Duration;
 
-pub(crate) type Site = &'static Location<'static>;
-
 /// Who has a connection.
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
@@ -26,7 +24,7 @@ pub struct Holder {
 
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (", Line(self.site))?;
+        write!(f, "{} (", Site(self.site))?;
         match self.task {
             Some(task) => write!(f, "task {task}")?,
             None => f.write_str("no task")?,
@@ -76,24 +74,35 @@ impl fmt::Display for Report {
         })?;
         write!(f, ": checked out at {}", self.holder)?;
         if let Some(site) = self.taken_at.filter(|site| *site != self.holder.site) {
-            write!(f, ", last taken at {}", Line(site))?;
+            write!(f, ", last taken at {}", Site(site))?;
         }
         f.write_str(if self.revoked { "; the pool reclaims it" } else { "; it is left alone" })
     }
 }
 
-/// A call site as `file:line`.
-pub(crate) struct Line(pub(crate) Site);
+/// Where a call was made. It displays as `file:line`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Site(pub(crate) &'static Location<'static>);
 
-impl fmt::Display for Line {
+impl Site {
+    #[track_caller]
+    pub(crate) const fn caller() -> Self {
+        Self(Location::caller())
+    }
+}
+
+impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.0.file(), self.0.line())
     }
 }
 
 #[cfg(feature = "serde")]
-pub(crate) fn as_text<S: serde::Serializer>(site: &Site, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&Line(site))
+pub(crate) fn as_text<S: serde::Serializer>(
+    site: &&'static Location<'static>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&Site(site))
 }
 
 #[cfg(feature = "serde")]

@@ -1,6 +1,7 @@
 //! Views of a pool for operators.
 
-use crate::report::{Holder, Line};
+use crate::Holder;
+use crate::report::Site;
 use std::fmt;
 use std::panic::Location;
 use std::time::Duration;
@@ -110,7 +111,7 @@ impl fmt::Display for Snapshot {
         for (state, holders) in [("holds", &self.holders), ("written off", &self.written_off)] {
             for holder in holders {
                 let task = holder.task.map_or("-".to_owned(), |task| task.to_string());
-                row(state, &1, &format!("{:.1?}", holder.age), &task, &Line(holder.site))?;
+                row(state, &1, &format!("{:.1?}", holder.age), &task, &Site(holder.site))?;
             }
         }
         for waiters in &self.waiters {
@@ -119,7 +120,7 @@ impl fmt::Display for Snapshot {
                 &waiters.count,
                 &format!("{:.1?}", waiters.age),
                 "-",
-                &Line(waiters.site),
+                &Site(waiters.site),
             )?;
         }
         Ok(())

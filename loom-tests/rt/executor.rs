@@ -88,6 +88,10 @@ impl Executor {
         timeout(limit, work).await.ok()
     }
 
+    pub(crate) fn block_on<F: Future>(&self, future: F) -> F::Output {
+        loom::future::block_on(future)
+    }
+
     pub(crate) fn move_on(&self, _: bool) {}
 }
 

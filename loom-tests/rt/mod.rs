@@ -47,7 +47,3 @@ pub(crate) fn must_yield() -> bool {
 pub(crate) fn is_in_runtime() -> bool {
     true
 }
-
-pub(crate) fn block_on<F: Future>(_: &Executor, future: F) -> F::Output {
-    loom::future::block_on(future)
-}

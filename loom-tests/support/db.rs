@@ -51,6 +51,7 @@ impl Db {
         let builder = Pool::builder(Fake).max_size(1).checkout_timeout(CHECKOUT_TIMEOUT);
         let builder = builder.guard_grace(GRACE).report_wait_after(None).report_hold_after(None);
         let db = Self { pool: settings(builder).build().unwrap(), records: Rc::default() };
+        db.records.borrow_mut().last = Some(db.status());
         let audited = db.clone();
         rt::on_unlock(Some(Rc::new(move || audited.audit())));
         db

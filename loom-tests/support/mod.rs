@@ -10,7 +10,7 @@ pub(crate) use crate::error::ErrorKind::*;
 pub(crate) use crate::rt::advance;
 pub(crate) use crate::scope::{Lent, Scope, lend, scope};
 pub(crate) use db::{
-    CHECKOUT_TIMEOUT, CLAIM_WITHIN, Db, GRACE, Handle, Statements, guard, id, statements, turn,
+    CHECKOUT_TIMEOUT, CLAIM_WITHIN, Db, GRACE, Statements, guard, id, statements, turn,
 };
 pub(crate) use server::{Failure, server};
 pub(crate) use task::Task;
@@ -24,7 +24,11 @@ const PREEMPTIONS: usize = 3;
 /// In words. Loom's default is too small for a debug build of the real code.
 const STACK: usize = 0x10000;
 
+type Work = Box<dyn FnOnce()>;
+
 thread_local! {
+    /// A model's threads all run on one of the system's, so their work need not be `Send`.
+    static STARTING: RefCell<Vec<Option<Work>>> = const { RefCell::new(Vec::new()) };
     static VIOLATION: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
@@ -34,18 +38,12 @@ pub(crate) fn violate(violation: String) {
 }
 
 pub(crate) fn spawn<T: 'static>(work: impl FnOnce() -> T + 'static) -> Thread<T> {
-    // A model's threads all run on one of the system's, so nothing needs to be `Send`.
-    thread_local!(static NEXT: RefCell<Vec<Option<Box<dyn FnOnce()>>>> = RefCell::default());
     let result = std::rc::Rc::new(RefCell::new(None));
     let sink = result.clone();
-    let index = NEXT.with_borrow_mut(|next| {
-        if next.iter().all(Option::is_none) {
-            next.clear();
-        }
-        next.push(Some(Box::new(move || *sink.borrow_mut() = Some(work()))));
-        next.len() - 1
-    });
-    let run = move || NEXT.with_borrow_mut(|next| next[index].take()).unwrap()();
+    let index = STARTING.with_borrow(Vec::len);
+    STARTING
+        .with_borrow_mut(|all| all.push(Some(Box::new(move || _ = sink.replace(Some(work()))))));
+    let run = move || STARTING.with_borrow_mut(|all| all[index].take()).unwrap()();
     Thread(loom::thread::Builder::new().stack_size(STACK).spawn(run).unwrap(), result)
 }
 
@@ -73,12 +71,19 @@ pub(crate) fn explore_outcomes<T: Ord + Debug + Send + 'static>(
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(PREEMPTIONS);
     builder.max_branches = 10_000;
+    // What a failed model leaves behind must not be dropped outside loom.
+    scopeguard::defer!(reset());
     builder.check(move || {
-        crate::rt::reset();
-        server::reset();
+        reset();
         let outcome = spawn(model).join();
         assert_eq!(VIOLATION.take(), None);
         record.lock().unwrap().insert(outcome);
     });
     assert_eq!(*seen.lock().unwrap(), BTreeSet::from_iter(expected));
+}
+
+fn reset() {
+    crate::rt::reset();
+    server::reset();
+    STARTING.take().into_iter().for_each(std::mem::forget);
 }

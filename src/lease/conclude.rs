@@ -1,30 +1,12 @@
 //! Acting on how a call ended, before anyone else can have the turn.
 
-use super::outcome::{Known, Outcome, Sent, decide};
-use super::supervise::End;
-use super::turn::Turn;
-use super::{Purpose, frame};
-use crate::driver::{Driver, Fault, optional};
-use crate::error::{Error, ErrorKind};
-use crate::pool::standby;
+use super::outcome::{explain, is_unknown};
+use super::{End, Purpose, Sent, Trouble, Turn, frame};
+use crate::driver::{Fault, optional};
 use crate::shield::shielded;
+use crate::{Driver, Error, ErrorKind};
 
-/// A call whose result does not go to its caller as it is.
-pub(super) struct Trouble<E> {
-    sent: Sent,
-    cause: Cause<E>,
-    timed_out: bool,
-}
-
-enum Cause<E> {
-    Driver(E, Fault),
-    /// The server answered nothing, not even the cancel.
-    Silent,
-    /// The call was not seen to end.
-    Stuck,
-    /// The same, after its caller had gone.
-    Dropped,
-}
+const LOST: &str = "the connection was lost";
 
 impl<D: Driver> Turn<D> {
     /// What a statement that is sent now could make permanent.
@@ -32,118 +14,90 @@ impl<D: Driver> Turn<D> {
         if self.frame.is_some() { Sent::Uncommitted } else { Sent::Statement }
     }
 
-    pub(crate) async fn conclude<T>(
+    pub(super) async fn conclude<T>(
         &mut self,
         sent: Sent,
         end: End<T, D::Error>,
     ) -> Result<T, Error> {
-        match self.sift(sent, end) {
+        match self.sift(end) {
             Ok(value) => Ok(value),
-            Err(trouble) => Err(Box::pin(self.look_into(trouble)).await),
+            Err(trouble) => Err(Box::pin(self.look_into(sent, trouble)).await),
         }
     }
 
     /// For a stream, whose end cannot wait for I/O.
     pub(crate) fn conclude_now<T>(&mut self, result: Result<T, D::Error>) -> Result<T, Error> {
-        self.sift(self.statement(), End::Finished(result)).map_err(|trouble| self.fail(trouble))
+        self.call.timed_out &= self.purpose == Purpose::Stream;
+        self.sift(Ok(result)).map_err(|trouble| self.fail(self.statement(), trouble))
     }
 
+    /// Lets the driver review a call, and returns the value of one that surely worked.
     #[inline]
-    pub(super) fn sift<T>(
-        &mut self,
-        sent: Sent,
-        end: End<T, D::Error>,
-    ) -> Result<T, Trouble<D::Error>> {
-        let trouble = |cause, timed_out| Err(Trouble { sent, cause, timed_out });
-        // The server may open a stream after a cancel, and only then send the error.
-        let opened_late = self.timed_out && self.purpose == Purpose::Stream;
-        let (result, timed_out, link) = match (end, &mut self.link) {
-            (End::Finished(result), Some(link)) => (result, opened_late, link),
-            (End::TimedOut(result), Some(link)) => (result, true, link),
-            (End::Silent, _) => return trouble(Cause::Silent, true),
-            (End::Stuck { timed_out: true }, _) => return trouble(Cause::Stuck, true),
-            (End::Stuck { timed_out: false }, _) => return trouble(Cause::Dropped, false),
-            (_, None) => return trouble(Cause::Stuck, false),
-        };
-        let pool = &self.lease.pool;
+    pub(super) fn sift<T>(&mut self, end: End<T, D::Error>) -> Result<T, Trouble<D::Error>> {
+        let (result, link) = (end?, self.link.as_mut().ok_or(Trouble::Stuck)?);
+        let (pool, timed_out) = (&self.lease.pool, self.call.timed_out);
         let review = || pool.driver.review(&mut link.connection, result.as_ref().err(), timed_out);
-        let error = match (shielded(review), result) {
-            (Some(None), Ok(value)) => {
-                debug_assert_eq!(decide(sent, Known::Success), Outcome::Done);
-                (link.session.unsettled, self.must_finish) = (false, false);
-                self.timed_out = timed_out;
+        let error = match (shielded(review).ok_or(Trouble::Stuck)?, result) {
+            (None, Ok(value)) => {
+                (link.session.unsettled, self.call.must_finish) = (false, false);
                 pool.has_answered(link);
                 return Ok(value);
             }
-            (Some(Some(error)), _) | (Some(None), Err(error)) => error,
-            (None, _) => return trouble(Cause::Stuck, timed_out),
+            (Some(error), _) | (None, Err(error)) => error,
         };
         let fault = pool.classify(&error);
-        trouble(Cause::Driver(error, fault), timed_out && fault != Fault::Harmless)
+        self.call.timed_out &= fault != Fault::Harmless;
+        Err(Trouble::Error(error, fault))
     }
 
     /// Asks the server what an error alone cannot tell, and then fails the call.
-    pub(super) async fn look_into(&mut self, mut trouble: Trouble<D::Error>) -> Error {
-        let asked_for_read_only = self.asked_for_read_only();
-        let (Cause::Driver(error, fault), Some(link)) = (&mut trouble.cause, &mut self.link) else {
-            return self.fail(trouble);
+    pub(super) async fn look_into(&mut self, sent: Sent, mut trouble: Trouble<D::Error>) -> Error {
+        let (asked_for_read_only, pool) = (self.asked_for_read_only(), &self.lease.pool);
+        let (Trouble::Error(error, fault), Some(link)) = (&mut trouble, &mut self.link) else {
+            return self.fail(sent, trouble);
         };
-        let pool = &self.lease.pool;
         if *fault == Fault::Standby && !asked_for_read_only {
-            standby::look_again(pool).await;
+            pool.look_for_primary().await;
             *fault = pool.classify(error);
         }
         // A proxy that gives up on a COMMIT sends an error like the server's, and only then closes.
-        let is_refused = decide(trouble.sent, Known::Error(*fault)) == Outcome::NotDone;
-        if trouble.sent == Sent::Commit && is_refused && *fault != Fault::IdleTooLong {
+        if sent == Sent::Commit && !is_unknown(sent, Some(*fault)) && *fault != Fault::IdleTooLong {
             let ping = optional::ping(&pool.driver, &mut link.connection);
             match pool.executor.timeout(pool.config.ping_timeout, ping).await {
                 Some(Ok(_)) => {}
                 Some(Err(_)) => *fault = Fault::Disconnected,
-                None => trouble.cause = Cause::Stuck,
+                None => trouble = Trouble::Stuck,
             }
         }
-        self.fail(trouble)
+        self.fail(sent, trouble)
     }
 
-    pub(super) fn fail(&mut self, trouble: Trouble<D::Error>) -> Error {
-        self.must_finish = false;
-        let Trouble { sent, cause, timed_out } = trouble;
-        let pool = self.lease.pool.clone();
-        if !matches!(cause, Cause::Driver(..))
-            && let Some(unknown) = self.committed_unseen()
-        {
-            return self.lose(unknown);
-        }
-        let too_slow = pool.config.statement_timeout.filter(|_| timed_out);
-        let too_slow =
-            too_slow.map(|limit| format!("the statement ran past statement_timeout ({limit:?})"));
-        let (error, known) = match (cause, too_slow) {
-            (Cause::Driver(error, fault), too_slow) => {
-                let (error, fault) = self.weigh(error, fault);
-                let (kind, context) = match &too_slow {
-                    Some(too_slow) => (ErrorKind::StatementTimeout, too_slow.as_str()),
-                    None => describe(fault),
-                };
-                (pool.driver_error(kind, context, error), Known::Error(fault))
+    pub(super) fn fail(&mut self, sent: Sent, trouble: Trouble<D::Error>) -> Error {
+        let (pool, timed_out) = (self.lease.pool.clone(), std::mem::take(&mut self.call).timed_out);
+        let limit = pool.config.statement_timeout.unwrap_or_default();
+        let too_slow = || format!("the statement ran past statement_timeout ({limit:?})");
+        let Trouble::Error(error, fault) = trouble else {
+            if let Some(unknown) = self.committed_unseen() {
+                return self.lose(unknown);
             }
-            (Cause::Silent, too_slow) => {
-                let too_slow = too_slow.unwrap_or_default();
-                let words = format!("{LOST}: {too_slow}, and the server answered nothing");
-                (self.disconnected(Error::new(ErrorKind::Disconnected, words)), Known::Nothing)
-            }
-            (Cause::Stuck, Some(too_slow)) => {
-                let words = format!("{too_slow}, and its connection was closed");
-                (Error::new(ErrorKind::StatementTimeout, words), Known::Nothing)
-            }
-            (Cause::Stuck, None) => (Error::new(ErrorKind::Disconnected, LOST), Known::Nothing),
-            (Cause::Dropped, _) => (frame::dropped(self.site), Known::Nothing),
+            let error = match trouble {
+                Trouble::Dropped => frame::dropped(self.site),
+                Trouble::Silent => {
+                    let words = format!("{LOST}: {}, and the server answered nothing", too_slow());
+                    self.disconnected(Error::new(ErrorKind::Disconnected, words))
+                }
+                _ if timed_out => {
+                    let words = too_slow() + ", and its connection was closed";
+                    Error::new(ErrorKind::StatementTimeout, words)
+                }
+                _ => Error::new(ErrorKind::Disconnected, LOST),
+            };
+            return self.lose(explain(sent, None, error));
         };
-        let error = match decide(sent, known) {
-            Outcome::Unknown => unknown(sent, error),
-            Outcome::Done | Outcome::NotDone => error,
-        };
-        let Known::Error(fault) = known else { return self.lose(error) };
+        let (error, fault) = self.weigh(error, fault);
+        let (kind, context) =
+            if timed_out { (ErrorKind::StatementTimeout, &*too_slow()) } else { describe(fault) };
+        let error = explain(sent, Some(fault), pool.driver_error(kind, context, error));
         match (fault, &self.frame) {
             (Fault::Disconnected | Fault::OutcomeUnknown, _) => return self.disconnected(error),
             (Fault::OverLimit | Fault::IdleTooLong, _) => return self.lose(error),
@@ -206,15 +160,6 @@ impl<D: Driver> Turn<D> {
     }
 }
 
-impl<E> Trouble<E> {
-    /// Whether the server has refused the call, and nothing else is wrong.
-    pub(super) fn is_refusal(&self) -> bool {
-        matches!(self.cause, Cause::Driver(_, Fault::Other | Fault::Harmless | Fault::Conflict))
-    }
-}
-
-const LOST: &str = "the connection was lost";
-
 fn describe(fault: Fault) -> (ErrorKind, &'static str) {
     match fault {
         Fault::Disconnected | Fault::OverLimit | Fault::IdleTooLong => {
@@ -227,17 +172,4 @@ fn describe(fault: Fault) -> (ErrorKind, &'static str) {
             (ErrorKind::Statement, "")
         }
     }
-}
-
-fn unknown(sent: Sent, error: Error) -> Error {
-    let what = match (sent, error.kind()) {
-        // `Disconnected` is how a lone statement says so, and `idempotent` retries on it.
-        (_, ErrorKind::OutcomeUnknown) | (Sent::Statement, ErrorKind::Disconnected) => {
-            return error;
-        }
-        (Sent::Commit, _) => "COMMIT",
-        (Sent::Statement | Sent::Uncommitted, _) => "the statement",
-    };
-    let words = format!("outcome unknown: {what} was sent, and may or may not have taken effect");
-    error.leads_to(ErrorKind::OutcomeUnknown, words)
 }

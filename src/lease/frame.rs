@@ -1,10 +1,10 @@
 //! One open transaction, savepoint or sandbox, as everything inside it sees it.
 
 use super::{AnyHandle, Level};
-use crate::driver::{BoxFuture, Isolation};
-use crate::error::{Error, ErrorKind};
-use crate::report::{Line, Site};
+use crate::driver::BoxFuture;
+use crate::report::Site;
 use crate::rt::Mutex;
+use crate::{Error, ErrorKind, Isolation};
 use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,17 +57,10 @@ impl Frame {
         handle.ok_or_else(|| self.ended())
     }
 
-    pub(crate) fn check_open(&self) -> Result<(), Error> {
-        let is_open = self.open.lock().is_some();
-        if is_open { Ok(()) } else { Err(self.ended()) }
-    }
-
     pub(crate) fn ended(&self) -> Error {
-        let site = Line(self.site);
-        Error::new(
-            ErrorKind::Revoked,
-            format!("the transaction begun at {site} has ended, and its handles with it"),
-        )
+        let site = self.site;
+        let message = format!("the transaction begun at {site} has ended, and its handles with it");
+        Error::new(ErrorKind::Revoked, message)
     }
 
     /// Why nothing more may run in this frame, if that is so.
@@ -94,10 +87,6 @@ impl Frame {
         self.outward().for_each(|frame| frame.poison_with(cause));
     }
 
-    pub(crate) fn fail_dropped(&self, site: Site) {
-        self.fail(&dropped(site));
-    }
-
     fn poison_with(&self, cause: &Error) {
         let mut poison = self.poison.lock();
         // "Rolled back" would be untrue of a transaction that may have been committed.
@@ -115,9 +104,7 @@ pub(crate) fn failed(cause: &Error, context: &str) -> Error {
     }
 }
 
-pub(super) fn dropped(site: Site) -> Error {
-    Error::new(
-        ErrorKind::RolledBack,
-        format!("the statement at {} was dropped before it finished", Line(site)),
-    )
+pub(crate) fn dropped(site: Site) -> Error {
+    let message = format!("the statement at {site} was dropped before it finished");
+    Error::new(ErrorKind::RolledBack, message)
 }

@@ -1,11 +1,11 @@
 //! The start and the end of a lease.
 
-use super::state::{Ended, State};
-use super::{Ending, Lease, Purpose};
-use crate::driver::Driver;
-use crate::pool::{Link, Shared};
-use crate::report::{Report, ReportKind, Site};
+use super::state::Ended;
+use super::{Ending, Lease, Purpose, State};
+use crate::pool::{Link, Remembered, Shared};
+use crate::report::Site;
 use crate::rt::{AtomicBool, AtomicU32, Mutex};
+use crate::{Driver, Report, ReportKind};
 use std::any::Any;
 use std::sync::Arc;
 use tokio::task;
@@ -90,7 +90,12 @@ impl<D: Driver> Lease<D> {
         };
         let report = leak.and_then(|(kind, taken_at)| {
             let (_, holder) = self.pool.borrower(ended.stamp)?;
-            Some(Report { kind, holder, taken_at, revoked: true })
+            Some(Report {
+                kind,
+                holder,
+                taken_at: taken_at.map(|site: Site| site.0),
+                revoked: true,
+            })
         });
         self.wind_up(ended);
         report.inspect(|report| self.pool.events.report(report));
@@ -111,7 +116,15 @@ impl<D: Driver> AnyHandle for Handle<D> {
     }
 
     fn moved_to(&self, task: Option<task::Id>) {
-        self.lease.moved_to(task);
+        let mut remembered = task.map(Remembered::new);
+        let stamp = self.lease.update(|state| {
+            if let Some(loss) = &mut state.loss {
+                loss.owner.task = task;
+                std::mem::swap(&mut loss._task, &mut remembered);
+            }
+            state.stamp
+        });
+        self.lease.pool.borrower_moved(stamp, task);
     }
 }
 

@@ -17,20 +17,21 @@ mod turn;
 mod wait;
 mod waiters;
 
+pub(crate) use frame::{Frame, Hooks, Kind};
 pub(crate) use handle::{AnyHandle, Handle};
 pub(crate) use state::Level;
 pub(crate) use turn::Turn;
 
-use crate::driver::Driver;
-use crate::error::{Error, ErrorKind};
 use crate::pool::{Link, Shared, Stamp};
-use crate::report::{Line, ReportKind, Site};
+use crate::report::Site;
 use crate::rt::{AtomicBool, AtomicU32, Mutex};
+use crate::{Driver, Error, ErrorKind, ReportKind};
+use outcome::Sent;
 use state::{Ended, Returned, State};
 use std::ops::DerefMut;
-use std::panic::Location;
 use std::sync::Arc;
 use std::task::Waker;
+use supervise::{Call, End, Trouble};
 use tokio::task;
 
 /// Who has a turn or asks for one.
@@ -56,7 +57,7 @@ pub(crate) enum Purpose {
 
 impl Hold {
     const CLEANUP: Self =
-        Self { site: Location::caller(), task: None, purpose: Purpose::Cleanup, depth: 0 };
+        Self { site: Site::caller(), task: None, purpose: Purpose::Cleanup, depth: 0 };
 }
 
 /// Why there will be no turn.
@@ -178,7 +179,7 @@ impl<D: Driver> Lease<D> {
                 "the reaper reclaimed it, because the task that checked it out has finished"
             }
         };
-        let (name, site) = (&self.pool.config.name, Line(site));
+        let name = &self.pool.config.name;
         let message = format!("the connection of pool {name:?} cannot be used at {site}: {why}");
         Error::new(ErrorKind::Revoked, message)
     }

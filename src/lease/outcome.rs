@@ -1,6 +1,7 @@
 //! Whether a call took effect. This is the only place that decides.
 
 use crate::driver::Fault;
+use crate::{Error, ErrorKind};
 
 /// What a call could make permanent.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,36 +13,32 @@ pub(crate) enum Sent {
     Commit,
 }
 
-/// What the pool has heard of a call.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Known {
-    /// The server said that it worked, and the driver has no doubt.
-    Success,
-    Error(Fault),
-    /// No answer came, so it may still be running.
-    Nothing,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Outcome {
-    Done,
-    NotDone,
-    Unknown,
-}
-
-pub(super) fn decide(sent: Sent, known: Known) -> Outcome {
+/// Whether a call that failed may have taken effect. There is no `fault` if no answer came.
+pub(super) fn is_unknown(sent: Sent, fault: Option<Fault>) -> bool {
     use Fault::{Conflict, Harmless, IdleTooLong, Other, ReadOnly, Rejected, Standby};
-    match (sent, known) {
-        (_, Known::Success) => Outcome::Done,
-        (_, Known::Error(Fault::OutcomeUnknown)) => Outcome::Unknown,
+    match (sent, fault) {
+        (_, Some(Fault::OutcomeUnknown)) => true,
         // Whatever became of the call, no COMMIT will follow it.
-        (Sent::Uncommitted, _) => Outcome::NotDone,
+        (Sent::Uncommitted, _) => false,
         // Only the server's own refusal shows that nothing was kept.
-        (_, Known::Error(Other | Conflict | ReadOnly | Standby | Rejected | IdleTooLong)) => {
-            Outcome::NotDone
-        }
+        (_, Some(Other | Conflict | ReadOnly | Standby | Rejected | IdleTooLong)) => false,
         // The client's complaint about a parameter or a row is the statement's whole answer.
-        (Sent::Statement, Known::Error(Harmless)) => Outcome::NotDone,
-        _ => Outcome::Unknown,
+        (Sent::Statement, Some(Harmless)) => false,
+        _ => true,
     }
+}
+
+/// The error of a call that failed, which says so if its outcome is unknown.
+pub(super) fn explain(sent: Sent, fault: Option<Fault>, error: Error) -> Error {
+    let what = match (sent, error.kind()) {
+        _ if !is_unknown(sent, fault) => return error,
+        // `Disconnected` is how a lone statement says so, and `idempotent` retries on it.
+        (_, ErrorKind::OutcomeUnknown) | (Sent::Statement, ErrorKind::Disconnected) => {
+            return error;
+        }
+        (Sent::Commit, _) => "COMMIT",
+        (Sent::Statement | Sent::Uncommitted, _) => "the statement",
+    };
+    let words = format!("outcome unknown: {what} was sent, and may or may not have taken effect");
+    error.leads_to(ErrorKind::OutcomeUnknown, words)
 }

@@ -1,11 +1,10 @@
 //! What must be true of a connection before a turn may use it.
 
-use super::frame::{self, Frame, Kind};
-use super::{Ending, Purpose, Turn, statement};
-use crate::driver::{Driver, Step};
-use crate::error::{Error, ErrorKind};
+use super::{Ending, Frame, Kind, Purpose, Turn, frame, statement};
+use crate::driver::Step;
 use crate::pool::Checkout;
 use crate::rt::Ordering;
+use crate::{Driver, Error, ErrorKind};
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
@@ -35,33 +34,28 @@ impl<D: Driver> Turn<D> {
     fn check(&mut self) -> Result<bool, Error> {
         let pool = &self.lease.pool;
         if let Some(link) = self.link.as_ref().filter(|link| pool.is_closed(link)) {
-            let (kind, words) =
-                (ErrorKind::Disconnected, "the connection was lost before the statement was sent");
-            let error = match pool.close_reason(link) {
-                Some((reason, _)) => pool.driver_error(kind, words, reason),
-                None => Error::new(kind, words),
-            };
+            let words = "the connection was lost before the statement was sent";
+            let error = pool.loss_error(link, ErrorKind::Disconnected, words);
             let error = self.committed_unseen().unwrap_or(error);
             return Err(self.disconnected(error));
         }
         let Some(frame) = &self.frame else { return Ok(self.link.is_none()) };
-        let depth = usize::from(frame.depth);
-        let Some(link) = &mut self.link else {
+        let mut is_untidy = false;
+        if let Some(link) = &mut self.link {
+            // Only the driver can tell a rollback from a commit that the pool did not see.
+            if !link.session.unverified {
+                link.refresh_depth(&pool.driver);
+            }
+            if link.session.depth < frame.depth.into() {
+                let words = "the server has ended the transaction";
+                frame.fail_all(&Error::new(ErrorKind::RolledBack, words));
+            }
+            is_untidy = link.session.unverified || frame.kind == Kind::Sandbox;
+        } else {
             frame.fail_all(&self.lease.loss_cause());
-            return refuse_if_failed(frame).map(|()| false);
-        };
-        // Only the driver can tell a rollback from a commit that the pool did not see.
-        if !link.session.unverified {
-            link.refresh_depth(&pool.driver);
         }
-        if link.session.depth < depth {
-            frame.fail_all(&Error::new(
-                ErrorKind::RolledBack,
-                "the server has ended the transaction",
-            ));
-        }
-        refuse_if_failed(frame)?;
-        Ok(link.session.unverified || frame.kind == Kind::Sandbox)
+        let refuse = |cause| frame::failed(&cause, "not sent, because the transaction has failed");
+        frame.failure().map(refuse).map_or(Ok(is_untidy), Err)
     }
 
     async fn tidy(&mut self, frame: &Arc<Frame>) -> Result<(), Error> {
@@ -98,15 +92,16 @@ impl<D: Driver> Turn<D> {
             })
         };
         let mut checkout = Checkout::new(&lease.pool);
-        let link = poll_fn(|cx| match owner() {
-            Err(ending) => Poll::Ready(Err(lease.refusal(ending, site))),
-            Ok((_, true)) => {
-                Poll::Ready(Err(lease.loss_cause().leads_to(ErrorKind::SessionLost, STATE_LOST)))
+        let link = poll_fn(|cx| {
+            let (owner, was_stateful) = owner().map_err(|ending| lease.refusal(ending, site))?;
+            if was_stateful {
+                return Poll::Ready(Err(lease
+                    .loss_cause()
+                    .leads_to(ErrorKind::SessionLost, STATE_LOST)));
+            } else if lease.is_abandoned.load(Ordering::Relaxed) {
+                return Poll::Ready(Err(frame::dropped(site)));
             }
-            Ok(_) if lease.is_abandoned.load(Ordering::Relaxed) => {
-                Poll::Ready(Err(frame::dropped(site)))
-            }
-            Ok((owner, false)) => checkout.poll_alone(owner, cx),
+            checkout.poll_alone(owner, cx)
         });
         let link = self.link.insert(link.await?);
         link.spare = None;
@@ -117,10 +112,4 @@ impl<D: Driver> Turn<D> {
         });
         ending.map_or(Ok(()), |ending| Err(lease.refusal(ending, site)))
     }
-}
-
-fn refuse_if_failed(frame: &Frame) -> Result<(), Error> {
-    frame.failure().map_or(Ok(()), |cause| {
-        Err(frame::failed(&cause, "not sent, because the transaction has failed"))
-    })
 }

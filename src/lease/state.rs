@@ -4,11 +4,10 @@
 
 use super::statement::{Answer, Parked};
 use super::waiters::Waiters;
-use super::{Ending, Hold, Rest};
-use crate::driver::Driver;
-use crate::error::Error;
-use crate::pool::tasks::Remembered;
-use crate::pool::{Link, Stamp, Who};
+use super::{Ending, Frame, Hold, Rest};
+use crate::pool::{Link, Remembered, Stamp, Who};
+use crate::{Driver, Error};
+use std::sync::Arc;
 use std::task::Waker;
 
 /// Names a transaction or savepoint. Never reused.
@@ -18,6 +17,10 @@ pub(crate) struct Level(u64);
 impl Level {
     /// Outside any transaction.
     pub(super) const BASE: Self = Self(0);
+
+    pub(super) fn of(frame: &Option<Arc<Frame>>) -> Self {
+        frame.as_ref().map_or(Self::BASE, |frame| frame.level)
+    }
 }
 
 /// What the caller must do with a connection that it tried to put back.
@@ -61,8 +64,8 @@ pub(super) struct State<D: Driver> {
     must_unwind: bool,
     /// `None` until this owner has had someone wait.
     pub(super) waiters: Option<Box<Waiters>>,
-    /// Whether the waiters' timer is running.
-    pub(super) has_timer: bool,
+    /// Names the waiters' timer while it runs. Each owner has its own, since runtimes may differ.
+    pub(super) timer: Option<u64>,
     pub(super) loss: Option<Box<Loss>>,
     /// The turn's statement, between two polls.
     pub(super) parked: Option<Parked<D>>,
@@ -87,7 +90,7 @@ impl<D: Driver> State<D> {
             levels: Vec::new(),
             must_unwind: false,
             waiters: None,
-            has_timer: false,
+            timer: None,
             loss: None,
             parked: None,
             is_woken: false,
@@ -230,7 +233,7 @@ impl<D: Driver> State<D> {
         if self.ending.is_some() {
             return None;
         }
-        (self.ending, self.must_unwind) = (Some(ending), false);
+        (self.ending, self.must_unwind, self.timer) = (Some(ending), false, None);
         self.levels.clear();
         if let Some(mut waiters) = self.waiters.take() {
             waiters.turn_away(Level::BASE, &mut self.woken);

@@ -4,15 +4,15 @@
 //! that owns its data can be taken over by a task of its own: when its caller drops it, or stops
 //! polling it while someone waits.
 
-use super::state::State;
-use super::{Ending, Hold, Lease, Turn};
-use crate::driver::{BoxFuture, Driver};
-use crate::error::{Error, ErrorKind};
+use super::{Ending, Hold, Lease, State, Turn};
+use crate::driver::BoxFuture;
 use crate::pool::Origin;
 use crate::rt::Ordering;
+use crate::{Driver, Error, ErrorKind};
 use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::task::{ArcWake, waker_ref};
+use scopeguard::{defer, guard};
 use std::any::Any;
 use std::future::poll_fn;
 use std::marker::PhantomData;
@@ -23,6 +23,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 /// The `Result<T, Error>` of a statement that was taken over.
 type AnyResult = Box<dyn Any + Send>;
+type Finished<D, T> = (Option<Turn<D>>, Result<T, Error>);
 pub(super) type Answer = oneshot::Receiver<AnyResult>;
 
 /// A future that has the turn, and ends with the turn and a result.
@@ -92,11 +93,9 @@ impl<D: Driver> State<D> {
 
     #[inline]
     fn unpark(&mut self, turn: u64) -> Option<Parked<D>> {
-        if self.turn != turn || self.parked.is_none() {
-            return None;
-        }
+        let parked = self.parked.take_if(|_| self.turn == turn)?;
         (self.is_woken, self.progress) = (false, self.progress + 1);
-        self.parked.take()
+        Some(parked)
     }
 
     fn claim_answer(&mut self, turn: u64) -> Option<Answer> {
@@ -136,14 +135,8 @@ impl<D: Driver> Lease<D> {
     /// Runs one poll of the statement that has the turn.
     #[inline]
     fn poll_statement<R>(self: &Arc<Self>, poll: impl FnOnce(&mut Context<'_>) -> R) -> R {
-        struct Polling<'a, D: Driver>(&'a Lease<D>);
-        impl<D: Driver> Drop for Polling<'_, D> {
-            fn drop(&mut self) {
-                self.0.polled_on.store(0, Ordering::Relaxed);
-            }
-        }
         self.polled_on.store(Origin::unscoped().thread(), Ordering::Relaxed);
-        let _polling = Polling(self);
+        defer!(self.polled_on.store(0, Ordering::Relaxed));
         poll(&mut Context::from_waker(&waker_ref(self)))
     }
 
@@ -176,9 +169,8 @@ impl<D: Driver> Lease<D> {
             let mut work = work.erased();
             let polled = poll_fn(|cx| {
                 lease.is_abandoned.store(answer.poll_canceled(cx).is_ready(), Ordering::Relaxed);
-                let poll = work.poll_unpin(cx);
-                lease.is_abandoned.store(false, Ordering::Relaxed);
-                poll
+                defer!(lease.is_abandoned.store(false, Ordering::Relaxed));
+                work.poll_unpin(cx)
             });
             let (turn, result) = in_view(&lease, polled).await;
             // A caller that has stopped polling must not sit on the turn, nor on a checkout.
@@ -216,18 +208,12 @@ impl<D: Driver> Lease<D> {
 
 /// Polls a future that has the turn and cannot move, so that waiters can see how it fares.
 pub(super) async fn in_view<D: Driver, F: Future>(lease: &Arc<Lease<D>>, future: F) -> F::Output {
-    struct Unpark<'a, D: Driver>(&'a Lease<D>, u64);
-    impl<D: Driver> Drop for Unpark<'_, D> {
-        fn drop(&mut self) {
-            let parked = self.0.state.lock().unpark(self.1);
-            drop(parked);
-        }
-    }
+    let unpark = |turn| drop(lease.update(|state| state.unpark(turn)));
     let (mut future, mut parked) = (pin!(future), None);
     poll_fn(|cx| {
         parked = None;
         let poll = lease.poll_statement(|cx| future.as_mut().poll(cx));
-        parked = poll.is_pending().then(|| Unpark(lease, lease.park(None, false, cx.waker())));
+        parked = poll.is_pending().then(|| guard(lease.park(None, false, cx.waker()), unpark));
         poll
     })
     .await
@@ -242,12 +228,8 @@ where
     T: Send + 'static,
     F: Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
 {
-    Statement {
-        lease,
-        is_lone,
-        stage: ManuallyDrop::new(Stage::New(Box::pin(work))),
-        output: PhantomData,
-    }
+    let stage = ManuallyDrop::new(Stage::New(Box::pin(work)));
+    Statement { lease, is_lone, stage, output: PhantomData }
 }
 
 /// Runs work that has the lease's turn and no caller.
@@ -275,7 +257,7 @@ enum Stage<D: Driver> {
 }
 
 impl<D: Driver, T: Send + 'static> Future for Statement<'_, D, T> {
-    type Output = (Option<Turn<D>>, Result<T, Error>);
+    type Output = Finished<D, T>;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
@@ -283,7 +265,10 @@ impl<D: Driver, T: Send + 'static> Future for Statement<'_, D, T> {
         let mut work = match mem::replace(&mut *self.stage, Stage::Done) {
             Stage::New(work) => work,
             Stage::Parked(turn) => {
-                let parked = lease.state.lock().unpark(turn);
+                let mut state = lease.state.lock();
+                // After a takeover, what is parked under this turn belongs to the other task.
+                let parked = if state.last_taken_over == turn { None } else { state.unpark(turn) };
+                drop(state);
                 match parked.and_then(|parked| parked.work) {
                     Some(work) => work,
                     None => return self.poll_answer(Stage::Parked(turn), cx),
@@ -306,29 +291,21 @@ impl<D: Driver, T: Send + 'static> Future for Statement<'_, D, T> {
 
 impl<D: Driver, T: Send + 'static> Statement<'_, D, T> {
     #[cold]
-    fn poll_answer(
-        &mut self,
-        stage: Stage<D>,
-        cx: &mut Context<'_>,
-    ) -> Poll<<Self as Future>::Output> {
-        *self.stage = match stage {
-            Stage::Parked(turn) => {
-                let answer = self.lease.state.lock().claim_answer(turn);
-                answer.map_or(Stage::Done, |answer| Stage::TakenOver(turn, answer))
-            }
-            stage => stage,
-        };
+    fn poll_answer(&mut self, stage: Stage<D>, cx: &mut Context<'_>) -> Poll<Finished<D, T>> {
+        *self.stage = stage;
+        if let Stage::Parked(turn) = *self.stage
+            && let Some(answer) = self.lease.update(|state| state.claim_answer(turn))
+        {
+            *self.stage = Stage::TakenOver(turn, answer);
+        }
         let result = match &mut *self.stage {
             Stage::TakenOver(_, answer) => ready!(answer.poll_unpin(cx)).ok(),
             _ => None,
         };
         *self.stage = Stage::Done;
         let lost = "outcome unknown: the task that was finishing the statement panicked, or its runtime ended";
-        let result = result.and_then(|result| result.downcast().ok()).map(|result| *result);
-        Poll::Ready((
-            None,
-            result.unwrap_or_else(|| Err(Error::new(ErrorKind::OutcomeUnknown, lost))),
-        ))
+        let lost = || Err(Error::new(ErrorKind::OutcomeUnknown, lost));
+        Poll::Ready((None, result.and_then(|it| it.downcast().ok()).map_or_else(lost, |it| *it)))
     }
 }
 

@@ -1,109 +1,104 @@
 //! Running one driver call: its deadline and its abandonment.
 
-use super::outcome::Sent;
-use super::{Lease, Turn, statement};
-use crate::driver::{BoxFuture, Driver, Remote, Step};
-use crate::error::Error;
-use crate::pool::Shared;
-use crate::pool::stop::{BRIEF, stop};
+use super::{Lease, Purpose, Sent, Turn, statement};
+use crate::driver::{BoxFuture, Fault, Remote, Step};
+use crate::pool::{BRIEF, Shared, stop};
 use crate::rt::{AtomicBool, Ordering};
+use crate::{Driver, Error};
 use futures::FutureExt;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
 
-/// How a call ended.
-pub(crate) enum End<T, E> {
-    Finished(Result<T, E>),
-    /// It ran past `statement_timeout`, and ended with this once it was cancelled.
-    TimedOut(Result<T, E>),
-    /// It ran past `statement_timeout`, and the server answered nothing, not even the cancel.
-    Silent,
-    /// It could not be stopped, and may still be running.
-    Stuck {
-        timed_out: bool,
-    },
+/// What a turn knows of its latest call.
+#[derive(Default)]
+pub(super) struct Call {
+    /// If it does not finish, no ping can show that the connection is fit for use.
+    pub(super) must_finish: bool,
+    /// It ran past `statement_timeout`, and was cancelled.
+    pub(super) timed_out: bool,
 }
 
+/// Why a call has no value for its caller.
+pub(super) enum Trouble<E> {
+    Error(E, Fault),
+    /// It ran past `statement_timeout`, and the server answered nothing, not even the cancel.
+    Silent,
+    /// It was not seen to end, and may still be running.
+    Stuck,
+    /// The same, after its caller had gone.
+    Dropped,
+}
+
+/// The driver's result, if one came.
+pub(super) type End<T, E> = Result<Result<T, E>, Trouble<E>>;
+
 /// Watches over one call on a connection.
-pub(crate) struct Supervisor<'a, D: Driver> {
+pub(super) struct Supervisor<'a, D: Driver> {
     lease: &'a Lease<D>,
     remote: Option<&'a dyn Remote>,
-    /// Set before a cancel, which could hit a later statement unless it is seen through.
-    must_finish: &'a mut bool,
+    call: &'a mut Call,
 }
 
 impl<D: Driver> Supervisor<'_, D> {
     /// Work whose caller has gone is cancelled if it `may_be_cancelled`, and else waited for.
-    pub(crate) async fn run<T>(
+    pub(super) async fn run<T>(
         self,
         work: impl Future<Output = Result<T, D::Error>>,
         may_be_cancelled: bool,
     ) -> End<T, D::Error> {
-        let mut work = pin!(work);
-        let Shared { executor, config, .. } = &*self.lease.pool;
+        let (mut work, Shared { executor, config, .. }) = (pin!(work), &*self.lease.pool);
         let mut timer = config.statement_timeout.map(|limit| Box::pin(executor.sleep(limit)));
         let finished = poll_fn(|cx| match work.as_mut().poll(cx) {
-            Poll::Pending if self.lease.is_abandoned.load(Ordering::Relaxed) => {
-                Poll::Ready(Err(false))
-            }
-            Poll::Pending => {
-                timer.as_mut().map_or(Poll::Pending, |it| it.poll_unpin(cx).map(|()| Err(true)))
-            }
             Poll::Ready(result) => Poll::Ready(Ok(result)),
+            _ if self.lease.is_abandoned.load(Ordering::Relaxed) => Poll::Ready(Err(false)),
+            _ => timer.as_mut().map_or(Poll::Pending, |it| it.poll_unpin(cx).map(|()| Err(true))),
         });
-        let is_late = match finished.await {
-            Ok(result) => return End::Finished(result),
-            Err(is_late) => is_late,
-        };
-        *self.must_finish = true;
-        if is_late {
-            Box::pin(self.stop_late(work)).await
-        } else {
-            Box::pin(self.stop_abandoned(work, may_be_cancelled)).await
+        match finished.await {
+            Ok(result) => Ok(result),
+            Err(is_late) => Box::pin(self.stop(work, is_late, may_be_cancelled)).await,
         }
     }
 
-    async fn stop_abandoned<T, F: Future<Output = Result<T, D::Error>>>(
-        &self,
+    async fn stop<T, F: Future<Output = Result<T, D::Error>>>(
+        self,
         work: Pin<&mut F>,
+        is_late: bool,
         may_be_cancelled: bool,
     ) -> End<T, D::Error> {
         let Shared { executor, config, .. } = &*self.lease.pool;
-        let cancel = self.remote.filter(|_| may_be_cancelled).map(|remote| || remote.cancel());
-        let stopped = executor.timeout(config.cleanup_timeout, stop(executor, work, cancel, BRIEF));
-        stopped.await.flatten().map_or(End::Stuck { timed_out: false }, End::Finished)
-    }
-
-    /// The cancel doubles as a probe, which tells a slow statement from a dead network.
-    async fn stop_late<T, F: Future<Output = Result<T, D::Error>>>(
-        &self,
-        work: Pin<&mut F>,
-    ) -> End<T, D::Error> {
-        let Some(remote) = self.remote else { return End::Stuck { timed_out: true } };
-        let answered = AtomicBool::new(false);
+        // A cancel could hit a later statement unless it is seen through.
+        *self.call = Call { must_finish: true, timed_out: is_late || self.call.timed_out };
+        if !is_late {
+            let cancel = self.remote.filter(|_| may_be_cancelled).map(|remote| || remote.cancel());
+            let stopped = stop(executor, work, cancel, BRIEF);
+            return executor
+                .timeout(config.cleanup_timeout, stopped)
+                .await
+                .flatten()
+                .ok_or(Trouble::Dropped);
+        }
+        // The cancel doubles as a probe, which tells a slow statement from a dead network.
+        let (remote, answered) = (self.remote.ok_or(Trouble::Stuck)?, AtomicBool::new(false));
         let cancel = || remote.cancel().inspect(|_| answered.store(true, Ordering::Relaxed));
-        let Shared { executor, config, .. } = &*self.lease.pool;
         let stopped = stop(executor, work, Some(cancel), Duration::ZERO);
         match executor.timeout(config.ping_timeout, stopped).await {
-            Some(Some(result)) => End::TimedOut(result),
-            None if !answered.load(Ordering::Relaxed) => End::Silent,
-            Some(None) | None => End::Stuck { timed_out: true },
+            None if !answered.load(Ordering::Relaxed) => Err(Trouble::Silent),
+            result => result.flatten().ok_or(Trouble::Stuck),
         }
     }
 }
 
 impl<D: Driver> Turn<D> {
     /// Marks a call as begun. Its [`End`] must go to [`conclude`](Self::conclude).
-    pub(crate) fn start(&mut self) -> Result<(&mut D::Connection, Supervisor<'_, D>), Error> {
+    pub(super) fn start(&mut self) -> Result<(&mut D::Connection, Supervisor<'_, D>), Error> {
         let link = self.link.as_mut().ok_or_else(|| self.lease.loss_cause())?;
         link.session.unsettled = true;
-        let supervisor = Supervisor {
-            lease: &self.lease,
-            remote: link.remote.as_deref(),
-            must_finish: &mut self.must_finish,
-        };
+        // The server may open a stream after a cancel, and only then send the error.
+        self.call.timed_out &= self.purpose == Purpose::Stream;
+        let supervisor =
+            Supervisor { lease: &self.lease, remote: link.remote.as_deref(), call: &mut self.call };
         Ok((&mut link.connection, supervisor))
     }
 
@@ -119,9 +114,9 @@ impl<D: Driver> Turn<D> {
                 Ok((connection, supervisor)) => supervisor.run(work(connection), true).await,
                 Err(error) => return (self, Err(error)),
             };
-            let result = match self.sift(self.statement(), end) {
+            let result = match self.sift(end) {
                 Ok(value) => Ok(value),
-                Err(trouble) => Err(Box::pin(self.look_into(trouble)).await),
+                Err(trouble) => Err(Box::pin(self.look_into(self.statement(), trouble)).await),
             };
             (self, result)
         }
@@ -147,10 +142,10 @@ impl<D: Driver> Turn<D> {
 
     pub(super) async fn send_step(&mut self, step: Step) -> Result<End<(), D::Error>, Error> {
         let Some(run) = self.link()?.control.as_ref().map(|control| control.step) else {
-            return Ok(End::Finished(Ok(())));
+            return Ok(Ok(Ok(())));
         };
         // After a panic in it, nobody knows which levels the server has open.
-        self.must_finish = true;
+        self.call.must_finish = true;
         let (connection, supervisor) = self.start()?;
         let work = run(&supervisor.lease.pool.driver, connection, step);
         Ok(supervisor.run(work, false).await)

@@ -1,18 +1,12 @@
 //! Having the turn on a lent connection, and cleaning up after a caller that was cancelled in it.
 
-use super::frame::{self, Frame};
-use super::outcome::Sent;
-use super::state::{Level, Loss, Returned};
-use super::supervise::End;
-use super::{Ending, Hold, Lease, Purpose, statement};
-use crate::driver::{Driver, Step, optional};
-use crate::error::{Error, ErrorKind};
-use crate::pool::tasks::Remembered;
-use crate::pool::{Link, Who};
+use super::state::{Loss, Returned};
+use super::{Call, Ending, Frame, Hold, Lease, Level, Purpose, Sent, Trouble, frame, statement};
+use crate::driver::{Fault, Step, optional};
+use crate::pool::{Link, Remembered, Who};
 use crate::report::Site;
-use crate::rt;
+use crate::{Driver, Error, ErrorKind, rt};
 use std::sync::Arc;
-use tokio::task;
 
 /// Dropping it passes the turn on, after a clean-up if a call was left unfinished.
 pub(crate) struct Turn<D: Driver> {
@@ -22,10 +16,7 @@ pub(crate) struct Turn<D: Driver> {
     pub(crate) frame: Option<Arc<Frame>>,
     pub(super) site: Site,
     pub(super) purpose: Purpose,
-    /// If the current call does not finish, no ping can show that the connection is fit for use.
-    pub(super) must_finish: bool,
-    /// The last call succeeded, though it had been cancelled for running past `statement_timeout`.
-    pub(super) timed_out: bool,
+    pub(super) call: Call,
     /// A guard has the turn now.
     is_handed_on: bool,
 }
@@ -41,11 +32,19 @@ impl<D: Driver> Lease<D> {
     /// Waits for the turn, with the connection ready for use.
     pub(crate) async fn take_turn(
         self: &Arc<Self>,
-        frame: Option<&Arc<Frame>>,
-        hold: Hold,
+        frame: &Option<Arc<Frame>>,
+        site: Site,
+        purpose: Purpose,
     ) -> Result<Turn<D>, Error> {
+        let depth = frame.as_ref().map_or(0, |frame| frame.depth);
+        let hold = Hold { site, task: rt::task_id(), purpose, depth };
         loop {
-            let turn = self.wait_for_turn(frame, hold).await?;
+            let turn = Turn::new(
+                self.clone(),
+                self.wait_for_turn(frame, hold).await?,
+                frame.clone(),
+                hold,
+            );
             if let Some(turn) = turn.prepare().await? {
                 return Ok(turn);
             }
@@ -66,18 +65,6 @@ impl<D: Driver> Lease<D> {
         }
     }
 
-    pub(super) fn moved_to(&self, task: Option<task::Id>) {
-        let mut remembered = task.map(Remembered::new);
-        let stamp = self.update(|state| {
-            if let Some(loss) = &mut state.loss {
-                loss.owner.task = task;
-                std::mem::swap(&mut loss._task, &mut remembered);
-            }
-            state.stamp
-        });
-        self.pool.borrower_moved(stamp, task);
-    }
-
     #[cold]
     pub(super) fn loss_cause(&self) -> Error {
         let cause = self.state.lock().loss.as_ref().map(|loss| loss.cause.clone());
@@ -94,16 +81,7 @@ impl<D: Driver> Turn<D> {
         hold: Hold,
     ) -> Self {
         let Hold { site, purpose, .. } = hold;
-        Self {
-            lease,
-            link,
-            frame,
-            site,
-            purpose,
-            must_finish: false,
-            timed_out: false,
-            is_handed_on: false,
-        }
+        Self { lease, link, frame, site, purpose, call: Call::default(), is_handed_on: false }
     }
 
     /// How many transactions and savepoints it is inside.
@@ -152,8 +130,8 @@ impl<D: Driver> Turn<D> {
 
     /// Opens a level inside the turn's own.
     pub(crate) fn push_level(&self) -> Result<Level, Error> {
-        let outer = self.frame.as_ref().map_or(Level::BASE, |frame| frame.level);
-        let level = self.lease.update(|state| state.push_level(outer, self.hold()));
+        let level =
+            self.lease.update(|state| state.push_level(Level::of(&self.frame), self.hold()));
         level.ok_or_else(|| self.lease.refusal(Ending::FrameEnded, self.site))
     }
 
@@ -187,7 +165,7 @@ impl<D: Driver> Turn<D> {
         let Some(link) = &mut self.link else { return };
         // Marked, so that the connection is closed if the task never gets to finish.
         let was_unsettled = std::mem::replace(&mut link.session.unsettled, true);
-        self.must_finish = true;
+        self.call.must_finish = true;
         let lease = self.lease.clone();
         lease.update(|state| state.set_holder(Hold::CLEANUP));
         statement::run_abandoned(&lease, async move {
@@ -209,7 +187,7 @@ impl<D: Driver> Turn<D> {
             return false;
         };
         let end = supervisor.run(optional::ping(&pool.driver, connection), true).await;
-        matches!(end, End::Finished(Ok(true)))
+        matches!(end, Ok(Ok(true)))
     }
 
     /// Before a rollback, finds out whether code that the pool could not see has committed.
@@ -218,15 +196,15 @@ impl<D: Driver> Turn<D> {
             return Ok(());
         }
         let end = self.send_step(Step::Verify).await?;
-        match self.sift(Sent::Uncommitted, end) {
-            Ok(()) => Ok(()),
+        match self.sift(end) {
+            Ok(()) => {}
             // A transaction that has merely failed is about to be rolled back anyway.
-            Err(trouble) if trouble.is_refusal() => {
+            Err(Trouble::Error(_, Fault::Other | Fault::Harmless | Fault::Conflict)) => {
                 self.link()?.session.unsettled = false;
-                Ok(())
             }
-            Err(trouble) => Err(self.fail(trouble)),
+            Err(trouble) => return Err(self.fail(Sent::Uncommitted, trouble)),
         }
+        Ok(())
     }
 
     /// Rolls back until `depth` levels are open. A connection that cannot is given up.
@@ -242,12 +220,12 @@ impl<D: Driver> Turn<D> {
 
     #[cold]
     fn drop_unfinished(&mut self) {
-        if self.must_finish {
+        if self.call.must_finish {
             self.lose(frame::dropped(self.site));
             return self.lease.put_back(None);
         }
         self.link.iter_mut().for_each(|link| link.session.failed = true);
-        self.frame.iter().for_each(|frame| frame.fail_dropped(self.site));
+        self.frame.iter().for_each(|frame| frame.fail(&frame::dropped(self.site)));
         let hold = self.hold();
         Self::new(self.lease.clone(), self.link.take(), self.frame.take(), hold).clean_up(None);
     }

@@ -3,17 +3,14 @@
 //! A waiter sleeps until it is woken: for its turn, as the lookout, or by the lease's one timer,
 //! which runs only while someone waits.
 
-use super::frame::Frame;
-use super::state::{Level, State};
 use super::statement::TakenOver;
 use super::waiters::{Seat, YIELDS};
-use super::{Ending, Hold, Lease, Purpose, Turn};
-use crate::driver::Driver;
-use crate::error::{Error, ErrorKind};
+use super::{Frame, Hold, Lease, Level, Purpose, State};
 use crate::pool::{Link, Origin};
-use crate::report::Line;
 use crate::rt::{self, Ordering};
 use crate::time::Time;
+use crate::{Config, Driver, Error, ErrorKind};
+use scopeguard::{ScopeGuard, guard};
 use std::future::{pending, poll_fn};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -21,6 +18,9 @@ use std::time::Duration;
 
 /// How long any task has to poll what was woken, before others may go past it.
 const LAPSE: Duration = Duration::from_millis(50);
+const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
+const FINISH_STREAM: &str = "Finish or drop the stream first, or collect its rows";
+const USE_RAW: &str = "Use the raw connection there";
 
 /// What keeps a waiter waiting.
 #[derive(Clone, Copy)]
@@ -29,21 +29,16 @@ enum Obstacle {
     Running,
     /// A guard, a stream, a transaction between its statements, or a step that cannot move.
     Held(Hold),
-    /// A statement that could move has been woken, and not polled.
-    Unpolled(Hold),
-    /// A waiter has been woken for the turn, and not polled.
-    Unclaimed(Hold),
+    /// A statement that could move, or the next waiter, has been woken and not polled.
+    Asleep(Hold),
 }
 
-enum Outcome<D: Driver> {
-    Yours(Option<Box<Link<D>>>),
+/// What a waiter does after a look at the lease.
+enum Next<D: Driver> {
     Sleep,
     Yield,
     TakeOver(TakenOver<D>),
-    Ended(Ending),
-    Stream(Hold),
-    Inside(Hold),
-    TimedOut(Hold),
+    Leave(Result<Option<Box<Link<D>>>, Error>),
 }
 
 /// Dropping it leaves, and passes on any offer.
@@ -55,21 +50,43 @@ struct Waiting<'a, D: Driver> {
 }
 
 impl<D: Driver> Lease<D> {
-    /// Waits for the turn. The connection may still need [`prepare`](Turn::prepare).
+    /// Waits for the turn, and returns the connection unless that has been lost.
     pub(super) async fn wait_for_turn(
         self: &Arc<Self>,
-        frame: Option<&Arc<Frame>>,
+        frame: &Option<Arc<Frame>>,
         me: Hold,
-    ) -> Result<Turn<D>, Error> {
-        let level = frame.map_or(Level::BASE, |frame| frame.level);
-        let free =
-            self.update(|it| (it.may_take(level, u64::MAX) == Ok(true)).then(|| it.take(me)));
+    ) -> Result<Option<Box<Link<D>>>, Error> {
+        let level = Level::of(frame);
         let mut waiting = Waiting { lease: self, level, me, seat: None };
-        let link = match free {
-            Some(link) => link,
-            None => poll_fn(|cx| waiting.poll(cx)).await?,
-        };
-        Ok(Turn::new(self.clone(), link, frame.cloned(), me))
+        match self.update(|it| (it.may_take(level, u64::MAX) == Ok(true)).then(|| it.take(me))) {
+            Some(link) => Ok(link),
+            None => poll_fn(|cx| waiting.poll(cx)).await,
+        }
+    }
+
+    fn start_timer(self: &Arc<Self>, name: u64) {
+        // If its runtime ends, the first waiter to be polled starts another.
+        let lease = guard(self.clone(), move |lease| {
+            lease.pool.executor.move_on(false);
+            lease.update(|State { timer, waiters, woken, .. }| {
+                timer.take_if(|timer| *timer == name);
+                waiters.iter_mut().for_each(|it| it.call_for_lookout(usize::MAX, woken));
+            });
+        });
+        self.pool.executor.spawn(async move {
+            loop {
+                let (now, limit) = (lease.pool.clock.now(), lease.pool.config.lock_timeout);
+                let is_polled = lease.polled_on.load(Ordering::Relaxed) != 0;
+                match lease.update(|it| {
+                    (it.timer == Some(name)).then(|| it.tick(now, is_polled, limit))?
+                }) {
+                    Some(sleep) => {
+                        _ = rt::timeout(sleep.max(SHORTEST_SLEEP), pending::<()>()).await
+                    }
+                    None => return drop(ScopeGuard::into_inner(lease)),
+                }
+            }
+        });
     }
 }
 
@@ -77,41 +94,23 @@ impl<D: Driver> Waiting<'_, D> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Box<Link<D>>>, Error>> {
         let (lease, mut waker) = (self.lease, Some(cx.waker().clone()));
         let (now, polled_on) = (lease.pool.clock.now(), lease.polled_on.load(Ordering::Relaxed));
-        let (outcome, left, needs_timer) = lease.update(|state| {
-            let outcome = self.advance(state, &mut waker, now, polled_on);
-            let stays = matches!(outcome, Outcome::Sleep | Outcome::Yield | Outcome::TakeOver(_));
-            let left = self.seat.take_if(|_| !stays).and_then(|seat| state.leave(seat));
-            (outcome, left, stays && !std::mem::replace(&mut state.has_timer, true))
+        let (next, left, timer) = lease.update(|state| {
+            let next = self.advance(state, &mut waker, now, polled_on);
+            let next = next.unwrap_or_else(|error| Next::Leave(Err(error)));
+            let left = self.seat.take_if(|_| matches!(next, Next::Leave(_)));
+            let needs_timer = self.seat.is_some() && state.timer.is_none();
+            let timer = needs_timer.then(|| *state.timer.insert(state.progress));
+            (next, left.and_then(|seat| state.leave(seat)), timer)
         });
         drop((waker, left));
-        if needs_timer {
-            lease.pool.executor.spawn(Timer(Some(lease.clone())).run());
+        timer.into_iter().for_each(|timer| lease.start_timer(timer));
+        match next {
+            Next::Leave(result) => return Poll::Ready(result),
+            Next::Sleep => {}
+            Next::Yield => rt::wake_later(cx),
+            Next::TakeOver(statement) => lease.finish_elsewhere(statement),
         }
-        let here = Line(self.me.site);
-        let why = match outcome {
-            Outcome::Yours(link) => return Poll::Ready(Ok(link)),
-            Outcome::Sleep => return Poll::Pending,
-            Outcome::Yield => {
-                rt::wake_later(cx);
-                return Poll::Pending;
-            }
-            Outcome::TakeOver(statement) => {
-                lease.finish_elsewhere(statement);
-                return Poll::Pending;
-            }
-            Outcome::Ended(ending) => return Poll::Ready(Err(lease.refusal(ending, self.me.site))),
-            Outcome::TimedOut(holder) => return Poll::Ready(Err(self.timed_out(holder))),
-            Outcome::Stream(holder) => format!(
-                "the stream opened at {} still has it. Finish or drop the stream first, or collect its rows",
-                Line(holder.site)
-            ),
-            Outcome::Inside(holder) => format!(
-                "the call is inside the operation at {}, which has it. Use the raw connection there",
-                Line(holder.site)
-            ),
-        };
-        let message = format!("the scope's connection cannot be used at {here}: {why}");
-        Poll::Ready(Err(Error::new(ErrorKind::Misuse, message)))
+        Poll::Pending
     }
 
     fn advance(
@@ -120,24 +119,19 @@ impl<D: Driver> Waiting<'_, D> {
         waker: &mut Option<Waker>,
         now: Time,
         polled_on: u32,
-    ) -> Outcome<D> {
+    ) -> Result<Next<D>, Error> {
         let top = state.top();
         if let Some((seat, waiters)) = self.seat.zip(state.waiters.as_mut()) {
             waiters.polled(seat, top, waker);
         }
-        match state.may_take(self.level, self.seat.map_or(u64::MAX, |seat| seat.arrival)) {
-            Ok(true) => return Outcome::Yours(state.take(self.me)),
-            Ok(false) => {}
-            Err(ending) => return Outcome::Ended(ending),
+        let may_take = state.may_take(self.level, self.seat.map_or(u64::MAX, |seat| seat.arrival));
+        if may_take.map_err(|ending| self.lease.refusal(ending, self.me.site))? {
+            return Ok(Next::Leave(Ok(state.take(self.me))));
         }
-        match state.holder {
-            Some(holder) if self.seat.is_none() && shuts_out(holder, self.me) => {
-                return Outcome::Stream(holder);
-            }
-            Some(holder) if polled_on == Origin::unscoped().thread() => {
-                return Outcome::Inside(holder);
-            }
-            _ => {}
+        let is_inside = polled_on == Origin::unscoped().thread();
+        let is_shut_out = |it: Hold| self.seat.is_none() && shuts_out(it, self.me);
+        if let Some(holder) = state.holder.filter(|holder| is_inside || is_shut_out(*holder)) {
+            return Err(self.misuse(holder));
         }
         let waiters = state.waiters.get_or_insert_default();
         let seat = *self.seat.get_or_insert_with(|| {
@@ -149,29 +143,39 @@ impl<D: Driver> Waiting<'_, D> {
         let (obstacle, still_since) = state.obstacle(self.level, polled_on != 0, now);
         let stalled = now.since(still_since.max(since));
         match obstacle {
-            Obstacle::Held(holder) if shuts_out(holder, self.me) && stalled >= LAPSE => {
-                Outcome::Stream(holder)
+            Obstacle::Held(it) if shuts_out(it, self.me) && stalled >= LAPSE => {
+                Err(self.misuse(it))
             }
-            Obstacle::Held(holder) if stalled >= self.lease.pool.config.lock_timeout => {
-                Outcome::TimedOut(holder)
+            Obstacle::Held(it) if stalled >= self.lease.pool.config.lock_timeout => {
+                Err(self.timed_out(it))
             }
-            Obstacle::Running | Obstacle::Held(_) => Outcome::Sleep,
-            Obstacle::Unpolled(sleeper) | Obstacle::Unclaimed(sleeper) => state.look(seat, sleeper),
+            Obstacle::Running | Obstacle::Held(_) => Ok(Next::Sleep),
+            Obstacle::Asleep(sleeper) => Ok(state.look(seat, sleeper).unwrap_or(Next::Sleep)),
         }
     }
 
+    fn misuse(&self, holder: Hold) -> Error {
+        let (here, there) = (self.me.site, holder.site);
+        let why = match shuts_out(holder, self.me) {
+            true => format!("the stream opened at {there} still has it. {FINISH_STREAM}"),
+            false => {
+                format!("the call is inside the operation at {there}, which has it. {USE_RAW}")
+            }
+        };
+        Error::misuse(format!("the scope's connection cannot be used at {here}: {why}"))
+    }
+
     fn timed_out(&self, holder: Hold) -> Error {
-        let config = &self.lease.pool.config;
+        let Config { lock_timeout, name, .. } = &self.lease.pool.config;
         let what = match holder.purpose {
             Purpose::Lock => "the lock taken",
             Purpose::Stream => "the stream opened",
             Purpose::Transaction => "the transaction begun",
             Purpose::Statement | Purpose::Cleanup => "an operation that nobody polls, started",
         };
-        let (timeout, name, here, there) =
-            (config.lock_timeout, &config.name, Line(self.me.site), Line(holder.site));
+        let (here, there) = (self.me.site, holder.site);
         let message = format!(
-            "{here} timed out after {timeout:?} waiting for a turn on its scope's connection of pool {name:?}: it is held by {what} at {there}"
+            "{here} timed out after {lock_timeout:?} waiting for a turn on its scope's connection of pool {name:?}: it is held by {what} at {there}"
         );
         Error::new(ErrorKind::LockTimeout, message)
     }
@@ -209,10 +213,10 @@ impl<D: Driver> State<D> {
             (Some(holder), _) if holder.purpose == Purpose::Cleanup => Obstacle::Running,
             (Some(_), _) if is_polled || self.last_taken_over == self.turn => Obstacle::Running,
             (Some(_), Some(_)) if !self.is_woken => Obstacle::Running,
-            (Some(holder), Some(parked)) if parked.can_move() => Obstacle::Unpolled(holder),
+            (Some(holder), Some(parked)) if parked.can_move() => Obstacle::Asleep(holder),
             (Some(holder), _) => Obstacle::Held(holder),
             (None, _) => match (next.filter(|_| level == self.top()), self.levels.last()) {
-                (Some((_, next)), _) => Obstacle::Unclaimed(next.hold),
+                (Some((_, next)), _) => Obstacle::Asleep(next.hold),
                 (None, Some(&(_, opener))) => Obstacle::Held(opener),
                 (None, None) => Obstacle::Running,
             },
@@ -225,33 +229,31 @@ impl<D: Driver> State<D> {
     }
 
     /// One poll of a waiter behind something that has been woken and not polled.
-    fn look(&mut self, seat: Seat, sleeper: Hold) -> Outcome<D> {
-        let Some(waiters) = &mut self.waiters else { return Outcome::Sleep };
-        let Some(yields) = waiters.look(seat, sleeper, self.progress) else {
-            return Outcome::Sleep;
-        };
+    fn look(&mut self, seat: Seat, sleeper: Hold) -> Option<Next<D>> {
+        let waiters = self.waiters.as_mut()?;
+        let yields = waiters.look(seat, sleeper, self.progress)?;
         if yields == YIELDS && self.holder.is_some() {
             waiters.reward(seat);
-            return self.take_over().map_or(Outcome::Sleep, Outcome::TakeOver);
+            return self.take_over().map(Next::TakeOver);
         } else if yields == YIELDS {
             waiters.call(seat, &mut self.woken);
         } else if yields == 2 * YIELDS {
             waiters.reward(seat);
             waiters.skip_sleepers(seat);
             self.offer();
-            return Outcome::Sleep;
+            return None;
         }
-        Outcome::Yield
+        Some(Next::Yield)
     }
 
     /// Wakes those whose time is up, and returns how long the timer may sleep.
     fn tick(&mut self, now: Time, is_polled: bool, lock_timeout: Duration) -> Option<Duration> {
-        self.has_timer = self.waiters.as_ref().is_some_and(|waiters| !waiters.is_empty());
-        let mut sleep = Some(LAPSE.min(lock_timeout)).filter(|_| self.has_timer)?;
+        self.timer.take_if(|_| self.waiters.as_ref().is_none_or(|waiters| waiters.is_empty()));
+        let mut sleep = self.timer.map(|_| LAPSE.min(lock_timeout))?;
         let (top, holder) = (self.top(), self.holder);
         let (obstacle, still_since) = self.obstacle(top, is_polled, now);
         let (waiters, still_for) = (self.waiters.as_mut()?, now.since(still_since));
-        if let Obstacle::Unpolled(sleeper) | Obstacle::Unclaimed(sleeper) = obstacle
+        if let Obstacle::Asleep(sleeper) = obstacle
             && let lapses @ 1.. = still_for.as_millis() / LAPSE.as_millis()
         {
             waiters.mark_branching(sleeper.task);
@@ -270,38 +272,5 @@ impl<D: Driver> State<D> {
             }
         }
         Some(sleep)
-    }
-}
-
-/// The waiters' timer. `None` once it has stopped by itself.
-struct Timer<D: Driver>(Option<Arc<Lease<D>>>);
-
-impl<D: Driver> Timer<D> {
-    async fn run(mut self) {
-        while let Some(lease) = &self.0 {
-            let (now, limit) = (lease.pool.clock.now(), lease.pool.config.lock_timeout);
-            let is_polled = lease.polled_on.load(Ordering::Relaxed) != 0;
-            match lease.update(|state| state.tick(now, is_polled, limit)) {
-                Some(sleep) => _ = rt::timeout(sleep.max(SHORTEST_SLEEP), pending::<()>()).await,
-                None => self.0 = None,
-            }
-        }
-    }
-}
-
-const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
-
-/// Its runtime has ended. The first waiter to be polled starts another.
-impl<D: Driver> Drop for Timer<D> {
-    fn drop(&mut self) {
-        let Some(lease) = &self.0 else { return };
-        lease.pool.executor.move_on(false);
-        lease.update(|state| {
-            state.has_timer = false;
-            state
-                .waiters
-                .iter_mut()
-                .for_each(|it| it.call_for_lookout(usize::MAX, &mut state.woken));
-        });
     }
 }

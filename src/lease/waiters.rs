@@ -4,10 +4,9 @@
 //! waits behind them. So when something is woken that may be asleep, the newest waiter is woken
 //! too, as the *lookout*. It yields twice. If nothing has moved by then, it takes the statement
 //! over, or calls the waiters before it and has those that do not answer skipped. They keep their
-//! order, and are served again as soon as the oldest is polled.
+//! order, and are served again as soon as they or an older one are polled.
 
-use super::Hold;
-use super::state::Level;
+use super::{Hold, Level};
 use crate::time::Time;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -98,6 +97,9 @@ impl Waiters {
     pub(super) fn polled(&mut self, seat: Seat, top: Level, waker: &mut Option<Waker>) {
         let oldest = self.seats.range(Seat::from(top, 0)).next();
         self.is_skipping &= oldest.is_none_or(|(oldest, _)| *oldest != seat);
+        if self.is_skipping && seat.level == top {
+            self.awake_from = self.awake_from.min(seat.arrival);
+        }
         if let Some(waiter) = self.seats.get_mut(&seat) {
             std::mem::swap(&mut waiter.waker, waker);
         }

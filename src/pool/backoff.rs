@@ -12,70 +12,49 @@ const LONG_OUTAGE: Duration = Duration::from_secs(30);
 /// One backoff for the whole pool, so that the attempts do not multiply with the callers.
 pub(super) struct Backoff {
     /// How many connects may run at once. Each success adds one, which doubles it per round.
-    window: usize,
-    failing_since: Option<Time>,
-    retry_at: Time,
-    deaths: Option<Deaths>,
+    pub(super) window: usize,
+    failures: Option<Outage>,
+    /// Connections that died before their first answer. Only an answer ends it, and no mere login.
+    pub(super) deaths: Option<Outage>,
+    jitter: fastrand::Rng,
 }
 
-/// A run of connections that died before their first answer. A mere login does not end it.
-struct Deaths {
+#[derive(Clone, Copy)]
+pub(super) struct Outage {
     since: Time,
     retry_at: Time,
 }
 
 impl Backoff {
     pub(super) fn new() -> Self {
-        Self { window: usize::MAX, failing_since: None, retry_at: Time(0), deaths: None }
-    }
-
-    pub(super) fn window(&self) -> usize {
-        self.window
+        Self { window: usize::MAX, failures: None, deaths: None, jitter: fastrand::Rng::new() }
     }
 
     pub(super) fn retry_at(&self) -> Time {
-        self.retry_at.max(self.deaths.as_ref().map_or(Time(0), |deaths| deaths.retry_at))
-    }
-
-    /// Allows one probe at a time until a connect succeeds.
-    pub(super) fn doubt(&mut self) {
-        self.window = 1;
+        self.failures.iter().chain(&self.deaths).map(|it| it.retry_at).max().unwrap_or_default()
     }
 
     pub(super) fn succeeded(&mut self) {
-        self.window = self.window.saturating_add(1);
-        self.failing_since = None;
-        self.retry_at = Time(0);
+        (self.window, self.failures) = (self.window.saturating_add(1), None);
     }
 
-    /// `jitter` is drawn from `0.0..1.0`.
-    pub(super) fn failed(&mut self, now: Time, jitter: f64) {
-        self.window = 1;
-        self.retry_at = now + pause(now.since(*self.failing_since.get_or_insert(now)), jitter);
+    pub(super) fn failed(&mut self, now: Time) {
+        self.failures = Some(self.pause(self.failures.map_or(now, |it| it.since), now));
     }
 
     /// Says whether it was one of a run. A single death is replaced at once.
-    pub(super) fn died_young(&mut self, now: Time, jitter: f64) -> bool {
-        match self.deaths.as_mut().filter(|deaths| now < deaths.retry_at + LONGEST_PAUSE) {
-            Some(deaths) => {
-                self.window = 1;
-                deaths.retry_at = now + pause(now.since(deaths.since), jitter);
-                true
-            }
-            None => {
-                self.deaths = Some(Deaths { since: now, retry_at: now });
-                false
-            }
-        }
+    pub(super) fn died_young(&mut self, now: Time) -> bool {
+        let run = self.deaths.filter(|deaths| now < deaths.retry_at + LONGEST_PAUSE);
+        let first = Outage { since: now, retry_at: now };
+        self.deaths = Some(run.map_or(first, |run| self.pause(run.since, now)));
+        run.is_some()
     }
 
-    /// A new connection has answered.
-    pub(super) fn survived(&mut self) {
-        self.deaths = None;
+    fn pause(&mut self, since: Time, now: Time) -> Outage {
+        self.window = 1;
+        let outage = now.since(since);
+        let longest = if outage < LONG_OUTAGE { LONGEST_EARLY_PAUSE } else { LONGEST_PAUSE };
+        let pause = outage.clamp(SHORTEST_PAUSE, longest).mul_f64(1.0 - self.jitter.f64() / 4.0);
+        Outage { since, retry_at: now + pause }
     }
-}
-
-fn pause(outage: Duration, jitter: f64) -> Duration {
-    let longest = if outage < LONG_OUTAGE { LONGEST_EARLY_PAUSE } else { LONGEST_PAUSE };
-    outage.clamp(SHORTEST_PAUSE, longest).mul_f64(1.0 - jitter / 4.0)
 }

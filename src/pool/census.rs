@@ -1,12 +1,9 @@
 //! Reading a pool's state.
 
-use super::shared::Shared;
-use super::slots::Phase;
-use super::state::State;
-use crate::driver::Driver;
-use crate::report::Holder;
-use crate::status::{Snapshot, Status, Waiters};
+use super::{Phase, Shared, State};
+use crate::status::Waiters;
 use crate::time::Time;
+use crate::{Driver, Holder, Snapshot, Status};
 use std::cmp::Reverse;
 use std::sync::Arc;
 
@@ -51,7 +48,7 @@ impl<D: Driver> Shared<D> {
         self.update_now(|state| {
             let mut waiters: Vec<Waiters> = Vec::new();
             for (_, waiter) in state.waiters.iter() {
-                let (site, age) = (waiter.who.site, state.now.since(waiter.place.since));
+                let (site, age) = (waiter.who.site.0, state.now.since(waiter.place.since));
                 match waiters.iter_mut().find(|group| group.site == site) {
                     Some(group) => group.count += 1,
                     None => waiters.push(Waiters { site, count: 1, age }),

@@ -1,18 +1,15 @@
 //! Taking a connection back from its owner, alive or dead.
 
-use super::link::{Link, Session};
-use super::meter::Timing;
-use super::shared::Shared;
-use super::state::Condition;
-use crate::config::Reset;
-use crate::driver::{Driver, optional};
-use crate::error::{Error, ErrorKind};
+use super::{Condition, Link, Session, Shared, Timing};
+use crate::driver::optional;
 use crate::shield::shielded;
+use crate::{Driver, ErrorKind, Reset};
 use std::sync::Arc;
 use std::time::Duration;
 
 /// An unused connection that is found dead later than this tells nothing about new ones.
 const SHORT_LIFE: Duration = Duration::from_secs(1);
+pub(super) const HUNG_UP: &str = "the server closed the connection just after the login";
 
 impl<D: Driver> Shared<D> {
     #[inline]
@@ -53,15 +50,12 @@ impl<D: Driver> Shared<D> {
             Reset::UnlessPlain => !session.usage.is_plain(),
             Reset::Never => false,
         };
-        is_wanted && (self.hooks.reset.is_some() || driver_would())
+        is_wanted && (self.reset.is_some() || driver_would())
     }
 
     /// Lets the driver send its reset with the owner's last statement, if that reset is all there is.
     pub(crate) fn announce_last_use(&self, link: &mut Link<D>) {
-        if self.hooks.reset.is_none()
-            && self.hooks.on_connect.is_none()
-            && self.resets(&link.session)
-        {
+        if self.reset.is_none() && self.on_connect.is_none() && self.resets(&link.session) {
             shielded(|| self.driver.expect_reset(&mut link.connection, link.session.usage));
         }
     }
@@ -70,7 +64,7 @@ impl<D: Driver> Shared<D> {
     pub(crate) fn has_answered(&self, link: &mut Link<D>) {
         if link.life.untried_since.is_some() {
             link.life.untried_since = None;
-            self.lock().backoff.survived();
+            self.lock().backoff.deaths = None;
         }
     }
 
@@ -85,22 +79,12 @@ impl<D: Driver> Shared<D> {
     #[cold]
     pub(super) fn found_dead(self: &Arc<Self>, link: &Link<D>) {
         let is_young = |opened| self.clock.now().since(opened) <= SHORT_LIFE;
-        let jitter = fastrand::f64();
         if link.life.untried_since.is_some_and(is_young)
-            && self.update_now(|state| state.backoff.died_young(state.now, jitter))
+            && self.update_now(|state| state.backoff.died_young(state.now))
         {
-            let error = self.hung_up(link);
+            let error = self.loss_error(link, ErrorKind::Unreachable, HUNG_UP);
             self.events.connect_failed(&error);
-            let earlier = self.lock().connect_error.replace(error);
-            drop(earlier);
-        }
-    }
-
-    pub(super) fn hung_up(&self, link: &Link<D>) -> Error {
-        let words = "the server closed the connection just after the login";
-        match self.close_reason(link) {
-            Some((reason, _)) => self.driver_error(ErrorKind::Unreachable, words, reason),
-            None => Error::new(ErrorKind::Unreachable, words),
+            drop(self.update(|state| state.connect_error.replace(error)));
         }
     }
 }

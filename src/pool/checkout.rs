@@ -1,10 +1,7 @@
 //! One caller's request for a connection, from asking until it has one that is alive.
 
 use super::cycles::Blocked;
-use super::meter::{Stopwatch, Timing};
-use super::state::State;
-use super::waiters::Member;
-use super::{Link, Origin, Shared, Who};
+use super::{Link, Member, Origin, Shared, State, Stopwatch, Timing, Who};
 use crate::rt::Ordering;
 use crate::{Driver, Error};
 use std::mem::ManuallyDrop;

@@ -3,11 +3,9 @@
 //! A waiter that may hold a connection notes its wait in one map for all pools. A search starts
 //! from one pool's holders and follows those notes, so unrelated pools cost it nothing.
 
-use super::shared::Shared;
-use super::slots::Phase;
-use super::who::{Origin, Runner, Who};
-use crate::driver::Driver;
-use crate::report::{Line, Site};
+use super::{Origin, Party, Phase, Shared, Who};
+use crate::Driver;
+use crate::report::Site;
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Weak};
 
@@ -18,21 +16,8 @@ const MOST_VISITS: usize = 32;
 static WAITS: LazyLock<scc::HashMap<Party, BTreeMap<u64, Waits>>> =
     LazyLock::new(scc::HashMap::new);
 
-/// Whoever must move on before a connection comes back.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Party {
-    Scope(Origin),
-    Unscoped(Runner),
-}
-
-impl Party {
-    pub(super) fn of(who: &Who) -> Self {
-        if who.is_scoped() { Self::Scope(who.origin) } else { Self::Unscoped(who.runner()) }
-    }
-
-    pub(super) fn waits_for(self, pool: u64) -> bool {
-        WAITS.read_sync(&self, |_, waits| waits.contains_key(&pool)) == Some(true)
-    }
+pub(super) fn is_waiting(who: &Who, pool: u64) -> bool {
+    WAITS.read_sync(&who.owner(), |_, waits| waits.contains_key(&pool)) == Some(true)
 }
 
 /// One party's waits for one pool.
@@ -52,7 +37,7 @@ pub(super) struct Blocked {
 impl Blocked {
     pub(super) fn new<D: Driver>(pool: &Arc<Shared<D>>, who: Who, enclosing: &[Origin]) -> Self {
         let first = || Waits { pool: Arc::<Shared<D>>::downgrade(pool), site: who.site, count: 0 };
-        let parties = enclosing.iter().map(|scope| Party::Scope(*scope)).chain([Party::of(&who)]);
+        let parties = enclosing.iter().map(|scope| Party::Scope(*scope)).chain([who.owner()]);
         let parties: Vec<_> = parties.collect();
         for &party in &parties {
             WAITS.entry_sync(party).or_default().entry(pool.id).or_insert_with(first).count += 1;
@@ -131,13 +116,11 @@ fn is_stuck(
         let some = |_: &_, waits: &BTreeMap<u64, Waits>| {
             Vec::from_iter(waits.iter().take(MOST_VISITS).map(|(id, it)| (*id, it.clone())))
         };
-        WAITS.read_sync(&Party::of(who), some).into_iter().flatten().any(|(id, waits)| {
+        WAITS.read_sync(&who.owner(), some).into_iter().flatten().any(|(id, waits)| {
             let Some(wanted) = waits.pool.upgrade() else { return false };
-            let (holds, held, at) = (Line(who.site), pool.name(), Line(waits.site));
-            let wanted_name = wanted.name();
-            stuck[index].1 = format!(
-                "\n  {holds} holds pool {held:?} and waits at {at} for pool {wanted_name:?}"
-            );
+            let (holds, held, at, next) = (who.site, pool.name(), waits.site, wanted.name());
+            stuck[index].1 =
+                format!("\n  {holds} holds pool {held:?} and waits at {at} for pool {next:?}");
             stuck.iter().any(|(stuck, _)| *stuck == id) || is_stuck(id, &*wanted, stuck, visits)
         })
     };

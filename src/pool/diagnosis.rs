@@ -1,14 +1,8 @@
 //! The error that a waiter gets when its time is up.
 
-use super::cycles::{self, AnyPool, Party};
-use super::meter::Total;
-use super::shared::Shared;
-use super::slots::Phase;
-use super::who::Runner;
-use crate::driver::Driver;
-use crate::error::{Error, ErrorKind};
-use crate::report::Holder;
-use crate::status::Status;
+use super::cycles::AnyPool;
+use super::{Party, Phase, Shared, Total, cycles};
+use crate::{Config, Driver, Error, ErrorKind, Holder};
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -21,33 +15,22 @@ pub(super) fn time_out<D: Driver>(shared: &Arc<Shared<D>>) {
         Some((shared.status(state), state.holders(Phase::Ready), state.connect_error.clone()))
     });
     let Some((status, holders, connect_error)) = picture else { return };
-    let holders = list(&holders);
-    let heading = format!(
-        "timed out after {:?} waiting for a connection of pool {:?}",
-        shared.config.checkout_timeout, shared.config.name
-    );
-
-    let busy = |reason: &str| {
-        Error::new(
-            ErrorKind::Busy,
-            format!("{heading}: all connections are busy ({status}){reason}{holders}"),
-        )
-    };
-    let general = match (unavailability(&status, connect_error.is_some()), connect_error) {
-        (ErrorKind::Paused, _) => Error::new(
-            ErrorKind::Paused,
-            format!("{heading}: the pool is paused ({status}){holders}"),
-        ),
-        (ErrorKind::Unreachable, Some(cause)) => cause.leads_to(
-            ErrorKind::Unreachable,
-            format!("{heading} ({status}): the server is unreachable"),
-        ),
-        (ErrorKind::Unreachable, None) => Error::new(
-            ErrorKind::Unreachable,
-            format!(
-                "{heading} ({status}): the server is unreachable or slow: it has not answered yet{holders}"
-            ),
-        ),
+    let (holders, Config { checkout_timeout, name, .. }) = (list(&holders), &shared.config);
+    let heading =
+        format!("timed out after {checkout_timeout:?} waiting for a connection of pool {name:?}");
+    let error = |kind, why: String| Error::new(kind, format!("{heading}{why}{holders}"));
+    let busy =
+        |why: &str| error(ErrorKind::Busy, format!(": all connections are busy ({status}){why}"));
+    let unreachable = format!(" ({status}): the server is unreachable");
+    let has_room = status.in_use < status.max_size;
+    let general = match connect_error {
+        _ if status.paused => error(ErrorKind::Paused, format!(": the pool is paused ({status})")),
+        Some(cause) if has_room => {
+            cause.leads_to(ErrorKind::Unreachable, format!("{heading}{unreachable}"))
+        }
+        None if has_room && status.connecting + status.checking > status.in_use => {
+            error(ErrorKind::Unreachable, unreachable + " or slow: it has not answered yet")
+        }
         _ => busy(&cycles::find(shared).unwrap_or_default()),
     };
     let own_fault = sole_holder(shared).map(|runner| (runner, busy(SELF_EXHAUSTED)));
@@ -64,26 +47,15 @@ pub(super) fn time_out<D: Driver>(shared: &Arc<Shared<D>>) {
 }
 
 /// The task that holds every connection, unless some are in scopes of their own that can go on.
-fn sole_holder<D: Driver>(shared: &Shared<D>) -> Option<Runner> {
+fn sole_holder<D: Driver>(shared: &Shared<D>) -> Option<Party> {
     let holders = shared.all_holders()?;
     let runner = holders.first()?.runner();
     let mut scopes = holders.iter().filter(|who| who.is_scoped());
-    let is_blocked = scopes.all(|who| Party::of(who).waits_for(shared.id));
+    let is_blocked = scopes.all(|who| cycles::is_waiting(who, shared.id));
     (is_blocked && holders.iter().all(|who| who.runner() == runner)).then_some(runner)
 }
 
 const SELF_EXHAUSTED: &str = ". This is a cycle: the task that waits holds every connection itself, and will deadlock unless one of its branches gives one back. Put the calls in one scope, which shares one connection";
-
-fn unavailability(status: &Status, connects_fail: bool) -> ErrorKind {
-    let has_room = status.in_use < status.max_size;
-    if status.paused {
-        ErrorKind::Paused
-    } else if has_room && (connects_fail || status.connecting + status.checking > status.in_use) {
-        ErrorKind::Unreachable
-    } else {
-        ErrorKind::Busy
-    }
-}
 
 fn list(holders: &[Holder]) -> String {
     let mut text = String::new();

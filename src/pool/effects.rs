@@ -1,17 +1,16 @@
 //! What the pool's rules leave to be done once its lock is released.
 
-use super::link::Link;
-use super::slots::Stamp;
-use crate::driver::{Driver, Remote};
+use super::{Link, Phase, Stamp};
+use crate::Driver;
+use crate::driver::Remote;
 use std::sync::Arc;
 use std::task::Waker;
 
 /// Background work on one slot. Whoever runs it must report back under the same stamp.
 pub(super) enum Job<D: Driver> {
     Connect,
-    Check(Box<Link<D>>),
-    Reset(Box<Link<D>>),
-    Close(Box<Link<D>>),
+    /// Checks, resets or closes a connection, as its phase says.
+    Tend(Box<Link<D>>, Phase),
     /// The borrower's grace ran out.
     Cut(Arc<dyn Remote>),
 }

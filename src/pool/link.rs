@@ -1,9 +1,8 @@
 //! A connection together with what the pool knows of its session.
 
-use super::meter::Stopwatch;
-use super::slots::Stamp;
-use super::waiters::Place;
-use crate::driver::{BoxFuture, Driver, Effect, Remote, Step, Transactional, Usage};
+use super::{Place, Stamp, Stopwatch};
+use crate::Driver;
+use crate::driver::{BoxFuture, Effect, Remote, Step, Transactional, Usage};
 use crate::lease::Handle;
 use crate::shield::shielded;
 use crate::time::{Span, Time};

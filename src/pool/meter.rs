@@ -91,7 +91,7 @@ mod imp {
         }
 
         pub(in crate::pool) fn time(&self, timing: Timing, since: &Stopwatch) {
-            self.timings[timing as usize].record(since.0.elapsed());
+            crate::shield::shielded(|| self.timings[timing as usize].record(since.0.elapsed()));
         }
     }
 

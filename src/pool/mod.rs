@@ -10,10 +10,10 @@ mod census;
 mod checkin;
 mod checkout;
 mod cycles;
+mod demand;
 mod diagnosis;
 mod effects;
 mod events;
-mod hold_back;
 mod jobs;
 mod keeper;
 mod link;
@@ -22,33 +22,38 @@ mod reaper;
 mod shared;
 mod slots;
 mod stalls;
-pub(crate) mod standby;
 mod state;
-pub(crate) mod stop;
+mod stop;
 pub(crate) mod tasks;
 mod upkeep;
 mod waiters;
-mod warm_up;
 mod who;
 
 pub(crate) use checkout::Checkout;
 pub(crate) use events::ReportHook;
 pub(crate) use link::{Control, Link};
-pub(crate) use shared::{Hooks, Shared};
+pub(crate) use shared::{ConnectionHook, Shared};
 pub(crate) use slots::Stamp;
+pub(crate) use stop::{BRIEF, stop};
+pub(crate) use tasks::Remembered;
 pub(crate) use who::{Origin, Who};
 
-use crate::builder::Builder;
-use crate::conn::Conn;
-use crate::driver::{Driver, Effect};
-use crate::error::Error;
-use crate::operation::Operation;
-use crate::rt;
-use crate::scope::checkout::{self as scoped, Taker};
-use crate::status::{Snapshot, Status};
+use crate::driver::{Effect, Operation};
+use crate::operation::Source;
+use crate::report::Site;
+use crate::rt::Home;
+use crate::scope::Taker;
+use crate::scope::checkout::{self as scoped};
+use crate::{Builder, Config, Conn, Driver, Error, Snapshot, Status};
+use effects::Job;
+use link::Session;
+use meter::{Stopwatch, Timing, Total};
+use slots::{Phase, Slot, Use};
+use state::{Condition, State};
 use std::fmt;
-use std::panic::Location;
 use std::sync::Arc;
+use waiters::{Member, Place, Wait};
+use who::Party;
 
 /// A pool of connections. Clones are cheap and share it.
 ///
@@ -70,11 +75,12 @@ impl<D: Driver> Drop for Owner<D> {
 impl<D: Driver> Pool<D> {
     /// Starts to set a pool up.
     pub fn builder(driver: D) -> Builder<D> {
-        Builder::new(driver)
+        let (config, home) = (Config::default(), Home::Caller);
+        Builder { driver, config, on_connect: None, reset: None, on_report: None, home }
     }
 
-    pub(crate) fn new(shared: Arc<Shared<D>>) -> Self {
-        Self { owner: Arc::new(Owner(shared)) }
+    pub(crate) fn new(builder: Builder<D>) -> Self {
+        Self { owner: Arc::new(Owner(Shared::new(builder))) }
     }
 
     #[inline]
@@ -91,7 +97,7 @@ impl<D: Driver> Pool<D> {
     #[track_caller]
     #[inline]
     pub fn conn(&self) -> impl Future<Output = Result<Conn<D>, Error>> + Send {
-        scoped::conn(self.shared(), Location::caller(), Taker::User)
+        scoped::conn(self.shared(), Site::caller(), Taker::User)
     }
 
     /// [`Conn::run`] on the current scope's connection, or on a checkout for this call alone.
@@ -108,7 +114,7 @@ impl<D: Driver> Pool<D> {
     /// authors of drivers.
     #[track_caller]
     pub fn operation(&self, effect: Effect) -> Operation<D> {
-        Operation::on_pool(self.shared(), effect, Location::caller())
+        Operation::new(Source::Pool(self.shared().clone()), effect, Site::caller())
     }
 
     /// Gives the current scope's connection back early, as before a slow call to something else.
@@ -122,7 +128,7 @@ impl<D: Driver> Pool<D> {
     /// [`Misuse`](crate::ErrorKind::Misuse) inside a transaction, or while the connection is in use.
     #[track_caller]
     pub fn release(&self) -> Result<bool, Error> {
-        scoped::release(self.shared(), Location::caller())
+        scoped::release(self.shared(), Site::caller())
     }
 
     /// Opens the first connections, `min_idle` of them or at least one, and reports a bad URL or
@@ -131,7 +137,7 @@ impl<D: Driver> Pool<D> {
     ///
     /// Cancelling it does not stop the connects.
     pub fn ready(&self) -> impl Future<Output = Result<(), Error>> + Send {
-        warm_up::warm_up(self.shared())
+        self.shared().warm_up()
     }
 
     /// Changes `max_size`. Idle connections above it close now, and others when they come back.
@@ -183,7 +189,7 @@ impl<D: Driver> Pool<D> {
     /// Its checkouts wait in the same queue as everyone's. It sees the scope that the thread has
     /// [entered](crate::Lent::enter). In async code it would stall the executor: await instead.
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
-        rt::block_on(&self.shared().executor, future)
+        self.shared().executor.block_on(future)
     }
 
     /// The pool's counts.

@@ -1,67 +1,53 @@
 //! The keeper's round of the leases: what has been held too long, or by a task that has finished.
 
-use super::shared::Shared;
-use super::slots::{Phase, Stamp};
-use super::tasks;
-use super::who::Who;
-use crate::config::Config;
-use crate::driver::Driver;
-use crate::report::{Report, ReportKind};
+use super::{Phase, Shared, Stamp, Who, tasks};
 use crate::time::{TICK, Time};
+use crate::{Config, Driver, Report, ReportKind};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 /// What the reaper remembers of a lease from one round to the next.
 #[derive(Default)]
-struct Notes {
+pub(super) struct Notes {
     /// The lease's progress while nobody used it, and when that was first seen.
     unused: Option<(u64, Time)>,
     reported: Vec<ReportKind>,
 }
 
-#[derive(Default)]
-pub(super) struct Reaper {
-    notes: HashMap<Stamp, Notes>,
-}
-
-impl Reaper {
-    pub(super) fn patrol<D: Driver>(&mut self, pool: &Arc<Shared<D>>) {
-        let (leases, now, others_wait) = pool.update(|state| {
-            let held = state.slots.lent(Phase::Ready);
-            let held =
-                held.filter(|(.., slot)| slot.cut_at == Time::NEVER && slot.since < state.now);
-            let leases = held.filter_map(|(stamp, who, slot)| {
-                Some((stamp, who, slot.since, slot.lease.clone()?))
-            });
-            (leases.collect::<Vec<_>>(), state.now, state.waiters.len() > 0)
-        });
-        let mut earlier = std::mem::take(&mut self.notes);
-        for (stamp, who, since, lease) in leases {
-            if others_wait && lease.probe(true) {
-                pool.update(|state| state.overslept(who.runner()));
-            }
-            let (mut notes, rest) = (earlier.remove(&stamp).unwrap_or_default(), lease.rest());
-            notes.unused = rest.map(|rest| {
-                let seen = notes.unused.filter(|(progress, _)| *progress == rest.progress);
-                seen.unwrap_or((rest.progress, now))
-            });
-            let unused = notes.unused.zip(rest).filter(|_| others_wait);
-            let unused = unused.map(|((_, since), rest)| (now.since(since), rest.is_plain));
-            if let Some((kind, revoked)) = judge(&pool.config, who, now.since(since), unused) {
-                let is_news = if revoked {
-                    lease.revoke(stamp, kind, rest.filter(|_| kind == ReportKind::Unused))
-                } else {
-                    !notes.reported.contains(&kind)
-                };
-                if is_news {
-                    notes.reported.push(kind);
-                    let holder = who.holder(since, now);
-                    pool.events.report(&Report { kind, holder, taken_at: None, revoked });
-                }
-            }
-            self.notes.insert(stamp, notes);
+pub(super) fn patrol<D: Driver>(pool: &Arc<Shared<D>>, all_notes: &mut HashMap<Stamp, Notes>) {
+    let (leases, now, others_wait) = pool.update(|state| {
+        let held = state.slots.lent(Phase::Ready);
+        let held = held.filter(|(.., slot)| slot.cut_at == Time::NEVER && slot.since < state.now);
+        let held =
+            held.filter_map(|(stamp, who, it)| Some((stamp, who, it.since, it.lease.clone()?)));
+        (Vec::from_iter(held), state.now, state.waiters.len() > 0)
+    });
+    let mut earlier = std::mem::take(all_notes);
+    for (stamp, who, since, lease) in leases {
+        if others_wait && lease.probe(true) {
+            pool.update(|state| state.overslept(who.runner()));
         }
+        let (mut notes, rest) = (earlier.remove(&stamp).unwrap_or_default(), lease.rest());
+        notes.unused = rest.map(|rest| {
+            let seen = notes.unused.filter(|(progress, _)| *progress == rest.progress);
+            seen.unwrap_or((rest.progress, now))
+        });
+        let unused = notes.unused.zip(rest).filter(|_| others_wait);
+        let unused = unused.map(|((_, since), rest)| (now.since(since), rest.is_plain));
+        if let Some((kind, revoked)) = judge(&pool.config, who, now.since(since), unused) {
+            let is_news = if revoked {
+                lease.revoke(stamp, kind, rest.filter(|_| kind == ReportKind::Unused))
+            } else {
+                !notes.reported.contains(&kind)
+            };
+            if is_news {
+                notes.reported.push(kind);
+                let holder = who.holder(since, now);
+                pool.events.report(&Report { kind, holder, taken_at: None, revoked });
+            }
+        }
+        all_notes.insert(stamp, notes);
     }
 }
 

@@ -1,45 +1,30 @@
 //! What all handles to one pool share: the driver, the settings, and the state behind its lock.
 
 use super::effects::Effect;
-use super::events::{Events, ReportHook};
-use super::link::Link;
-use super::slots::{Slot, Stamp, Use};
-use super::state::State;
-use super::who::Who;
-use super::{jobs, keeper, tasks};
-use crate::config::Config;
-use crate::driver::{BoxFuture, Driver, Fault};
-use crate::error::{Error, ErrorKind};
+use super::events::Events;
+use super::{Link, Slot, Stamp, State, Use, Who, jobs, keeper, tasks};
+use crate::driver::{BoxFuture, Fault};
 use crate::lease::Lease;
-use crate::report::Holder;
-use crate::rt::{AtomicBool, Clock, Executor, Home, Mutex};
+use crate::rt::{AtomicBool, Clock, Executor, Mutex};
 use crate::shield::shielded;
 use crate::time::Time;
+use crate::{Builder, Config, Driver, Error, ErrorKind, Holder};
 use std::ops::DerefMut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
 use tokio::sync::Notify;
 
-pub(crate) type ConnectionHook<D> = Box<
-    dyn for<'c> Fn(
-            &'c mut <D as Driver>::Connection,
-        ) -> BoxFuture<'c, Result<(), <D as Driver>::Error>>
-        + Send
-        + Sync,
->;
-
-pub(crate) struct Hooks<D: Driver> {
-    pub(crate) on_connect: Option<ConnectionHook<D>>,
-    pub(crate) reset: Option<ConnectionHook<D>>,
-}
+pub(crate) type ConnectionHook<D, C = <D as Driver>::Connection> =
+    Box<dyn Fn(&mut C) -> BoxFuture<'_, Result<(), <D as Driver>::Error>> + Send + Sync>;
 
 pub(crate) struct Shared<D: Driver> {
     pub(crate) id: u64,
     pub(crate) driver: D,
     pub(crate) has_ping: bool,
     pub(crate) config: Config,
-    pub(super) hooks: Hooks<D>,
+    pub(super) on_connect: Option<ConnectionHook<D>>,
+    pub(super) reset: Option<ConnectionHook<D>>,
     pub(super) state: Mutex<State<D>>,
     /// Whether the last caller had to wait.
     pub(super) is_crowded: AtomicBool,
@@ -48,8 +33,6 @@ pub(crate) struct Shared<D: Driver> {
     pub(crate) events: Events,
     /// When the exactly-once ledger is next pruned. `None` until its table is known to exist.
     pub(crate) ledger_due: Mutex<Option<Time>>,
-    /// Until when the looks at a standby so far have used up their allowance.
-    pub(super) standby_checks: Mutex<Time>,
     pub(super) on_change: Notify,
     /// Apart from `on_change`, since every connect waits for it.
     pub(super) on_close: Notify,
@@ -57,14 +40,9 @@ pub(crate) struct Shared<D: Driver> {
 }
 
 impl<D: Driver> Shared<D> {
-    pub(crate) fn new(
-        driver: D,
-        mut config: Config,
-        hooks: Hooks<D>,
-        on_report: Option<ReportHook>,
-        home: Home,
-    ) -> Arc<Self> {
+    pub(super) fn new(builder: Builder<D>) -> Arc<Self> {
         static POOLS_MADE: AtomicU64 = AtomicU64::new(1);
+        let Builder { driver, mut config, on_connect, reset, on_report, home } = builder;
         let has_ping = driver.has_ping();
         if !has_ping {
             (config.ping_after, config.keepalive) = (None, None);
@@ -73,14 +51,14 @@ impl<D: Driver> Shared<D> {
             id: POOLS_MADE.fetch_add(1, Ordering::Relaxed),
             driver,
             has_ping,
-            hooks,
+            on_connect,
+            reset,
             state: Mutex::new(State::new(config.clone())),
             is_crowded: AtomicBool::new(false),
             clock: Clock::new(home.keeps_real_time()),
             executor: Executor::new(home),
             events: Events::new(&config.name, on_report),
             ledger_due: Mutex::new(None),
-            standby_checks: Mutex::new(Time(0)),
             on_change: Notify::new(),
             on_close: Notify::new(),
             keeper_alarm: Notify::new(),
@@ -109,9 +87,7 @@ impl<D: Driver> Shared<D> {
         let waker = state.effects.waker.take();
         if state.effects.others.is_empty() {
             drop(state);
-            if let Some(waker) = waker {
-                waker.wake();
-            }
+            waker.into_iter().for_each(Waker::wake);
         } else {
             let others = std::mem::take(&mut state.effects.others);
             drop(state);
@@ -181,7 +157,7 @@ impl<D: Driver> Shared<D> {
 
     /// Frees the slot of a connection that is no longer the pool's.
     pub(crate) fn detach(self: &Arc<Self>, stamp: Stamp) {
-        self.update(|state| state.free(stamp));
+        self.update_now(|state| state.free(stamp));
     }
 
     /// Has a connection cut unless it comes back within `guard_grace`.
@@ -216,6 +192,12 @@ impl<D: Driver> Shared<D> {
         let code = shielded(|| self.driver.sqlstate(&error)).flatten();
         let will_recur = matches!(self.classify(&error), Fault::OverLimit | Fault::IdleTooLong);
         Error::from_driver(kind, context, code, Box::new(error), will_recur)
+    }
+
+    /// The error for a connection that is gone, with the server's last words if there are any.
+    pub(crate) fn loss_error(&self, link: &Link<D>, kind: ErrorKind, words: &str) -> Error {
+        let quote = |(reason, _)| self.driver_error(kind, words, reason);
+        self.close_reason(link).map_or_else(|| Error::new(kind, words), quote)
     }
 
     /// The server's last words on a connection that is gone, and which kind of loss they tell of.

@@ -1,14 +1,15 @@
 //! One slot for each connection. This is the only place where capacity is counted.
 
-use super::who::Who;
-use crate::driver::{Driver, Remote};
+use super::Who;
+use crate::Driver;
+use crate::driver::Remote;
 use crate::lease::Lease;
 use crate::time::Time;
 use slab::Slab;
 use std::sync::Arc;
 
 /// Names one checkout or job of one slot. An event under an older stamp changes nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Stamp {
     pub(super) key: u32,
     pub(super) serial: u64,

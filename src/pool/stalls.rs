@@ -6,11 +6,7 @@
 //! sure to be polled. It notes its siblings that have been woken, and yields twice. Those that
 //! have still not moved are asleep, and it passes their grants on or takes their statements over.
 
-use super::slots::{Phase, Slot, Use};
-use super::state::State;
-use super::waiters::{Member, Wait};
-use super::who::Runner;
-use super::{Link, Shared, Stamp};
+use super::{Link, Member, Party, Phase, Shared, Slot, Stamp, State, Use, Wait};
 use crate::lease::Lease;
 use crate::{Driver, rt};
 use std::collections::BTreeMap;
@@ -32,7 +28,7 @@ enum Step {
 }
 
 /// One for each task that has had several waiters at once.
-pub(super) type Lookouts = BTreeMap<Runner, Lookout>;
+pub(super) type Lookouts = BTreeMap<Party, Lookout>;
 
 #[derive(Default)]
 pub(super) struct Lookout {
@@ -68,7 +64,7 @@ impl<D: Driver> State<D> {
 
     /// Something of this task's has been woken, and may be asleep.
     #[cold]
-    pub(super) fn alert(&mut self, runner: Runner) {
+    pub(super) fn alert(&mut self, runner: Party) {
         let newest = self.waiters.last().map(|(_, waiter)| waiter.who.runner());
         let stranger = newest.filter(|newest| self.sleeper == Some(runner) && *newest != runner);
         for runner in [runner].into_iter().chain(stranger) {
@@ -84,7 +80,7 @@ impl<D: Driver> State<D> {
 
     /// The keeper has caught a task asleep. Whoever that waits for may be in another task, so every
     /// newest waiter looks out for it, until it has stopped asking.
-    pub(super) fn overslept(&mut self, runner: Runner) {
+    pub(super) fn overslept(&mut self, runner: Party) {
         self.sleeper = Some(runner);
         self.lookouts.entry(runner).or_default().is_recent = true;
         if let Some((key, _)) = self.waiters.last() {
@@ -111,7 +107,7 @@ impl<D: Driver> State<D> {
         Some(link)
     }
 
-    fn lookout(&mut self, runner: Runner) -> Option<&mut Lookout> {
+    fn lookout(&mut self, runner: Party) -> Option<&mut Lookout> {
         let lookout = self.lookouts.get_mut(&runner)?;
         let waiter = self.waiters.get(lookout.key)?;
         (waiter.who.runner() == runner && matches!(waiter.state, Wait::Queued)).then_some(lookout)
@@ -128,7 +124,7 @@ impl<D: Driver> State<D> {
             let is_suspect =
                 |key| self.waiters.get(key).is_some_and(|it| may_sleep(it.who.runner()));
             let unclaimed = self.slots.granted().filter(|(stamp, waiter, _)| {
-                is_suspect(*waiter) && (step == Step::Note || grants.contains(stamp))
+                is_suspect(*waiter) && (step == Step::Note || grants.binary_search(stamp).is_ok())
             });
             grants = unclaimed.map(|(stamp, ..)| stamp).collect();
             // A connection that is on its way back will do, and costs no statement its checkout.
@@ -138,7 +134,7 @@ impl<D: Driver> State<D> {
                 leases.extend(lent.filter_map(|(.., slot)| slot.lease.clone()));
             }
         }
-        let sleeper = grants.first().copied().filter(|_| step == Step::Act);
+        let asleep = if step == Step::Act { std::mem::take(&mut grants) } else { Vec::new() };
         let lookout = self.lookout(me)?;
         (lookout.next, lookout.looks_left) = match step {
             Step::Arrive => (Step::Note, lookout.looks_left),
@@ -146,7 +142,7 @@ impl<D: Driver> State<D> {
                 (Step::Yield, lookout.looks_left)
             }
             Step::Yield => (Step::Act, lookout.looks_left),
-            Step::Act if sleeper.is_some() => (Step::Note, LOOKS),
+            Step::Act if !asleep.is_empty() => (Step::Note, LOOKS),
             // A statement that began during this look has yet to be noted.
             Step::Act if !leases.is_empty() && lookout.looks_left > LOOKS / 2 => {
                 (Step::Note, LOOKS / 2)
@@ -155,14 +151,13 @@ impl<D: Driver> State<D> {
         };
         lookout.noted_grants = grants;
         let goes_on = lookout.next != Step::Rest;
-        if let Some(stamp) = sleeper {
-            self.pass_on(stamp, key);
-        }
+        asleep.into_iter().for_each(|stamp| self.pass_on(stamp, key));
         (goes_on || !leases.is_empty()).then_some((step, leases))
     }
 
-    /// Gives an unclaimed grant to the next waiter that may be awake.
+    /// Gives an unclaimed grant to the next waiter that may be awake, until the lookout has one.
     fn pass_on(&mut self, stamp: Stamp, lookout: u32) {
+        let Wait::Queued = self.waiters.at(lookout).state else { return };
         let Use::Granted(sleeper) = self.slots.at(stamp.key).using else { return };
         let runner = self.waiters.at(sleeper).who.runner();
         let next = self.waiters.iter().find(|(key, waiter)| {

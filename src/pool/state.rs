@@ -4,16 +4,13 @@
 //! here locks, reads a clock, does I/O, or runs a driver's code.
 
 use super::backoff::Backoff;
-use super::effects::{Effect, Effects, Job};
-use super::link::Link;
-use super::slots::{Phase, Slots, Stamp, Use};
+use super::effects::{Effect, Effects};
+use super::slots::Slots;
 use super::stalls::Lookouts;
-use super::waiters::{Member, Place, Wait, Waiter, Waiters};
-use super::who::{Runner, Who};
-use crate::config::Config;
-use crate::driver::Driver;
-use crate::error::{Error, ErrorKind};
+use super::waiters::{Waiter, Waiters};
+use super::{Job, Link, Member, Party, Phase, Place, Stamp, Use, Wait, Who};
 use crate::time::{LATE, Span, TICK, Time};
+use crate::{Config, Driver, Error, ErrorKind};
 use std::task::{Poll, Waker};
 
 /// A queue that has served this many in one tick moves fast.
@@ -45,7 +42,7 @@ pub(super) struct State<D: Driver> {
     pub(super) checkout_timeout: Span,
     pub(super) lookouts: Lookouts,
     /// The task that the keeper last caught asleep.
-    pub(super) sleeper: Option<Runner>,
+    pub(super) sleeper: Option<Party>,
     pub(super) backoff: Backoff,
     /// At most one tick behind the real time, unless the pool `is_dozing`.
     pub(super) now: Time,
@@ -66,6 +63,8 @@ pub(super) struct State<D: Driver> {
     pub(super) warming_up: usize,
     /// Writers that wait for the driver's word before they join the queue. They count as waiters.
     pub(super) held_back: usize,
+    /// Until when the looks for a primary so far have used up their allowance.
+    pub(super) looked_until: Time,
     pub(super) is_paused: bool,
     pub(super) closed: Option<Error>,
     /// The last `Pool` has been dropped.
@@ -95,6 +94,7 @@ impl<D: Driver> State<D> {
             connect_error: None,
             warming_up: 0,
             held_back: 0,
+            looked_until: Time(0),
             is_paused: false,
             closed: None,
             is_abandoned: false,
@@ -298,7 +298,7 @@ impl<D: Driver> State<D> {
         let slot = self.slots.find(link.stamp).filter(|slot| slot.phase != Phase::WrittenOff);
         let Some(slot) = slot else {
             // Its place has gone to another, so it must be neither lent nor counted again.
-            return self.effects.push(Effect::Start(link.stamp, Job::Close(link)));
+            return self.effects.push(Effect::Start(link.stamp, Job::Tend(link, Phase::Closing)));
         };
         slot.using = Use::Nothing;
         link.life.verified = self.now;
@@ -319,14 +319,16 @@ impl<D: Driver> State<D> {
     #[inline(never)]
     fn examine(&mut self, mut link: Box<Link<D>>, condition: Condition) {
         if condition == Condition::Broken || self.is_unwanted(&link) {
-            self.start(link, Phase::Closing, Job::Close);
+            self.start(link, Phase::Closing);
         } else if condition == Condition::Dirty {
-            return self.start(link, Phase::Resetting, Job::Reset);
+            return self.start(link, Phase::Resetting);
         } else if link.life.checked < self.suspect_before {
-            self.start(link, Phase::Checking, Job::Check);
+            self.start(link, Phase::Checking);
         } else {
             link.life.examined = self.slots.next_serial();
             self.slots.set_phase(link.stamp.key, Phase::Ready);
+            // From here on, the job that gave it back has no hold on the slot.
+            self.slots.restamp(&mut link.stamp);
             self.offer(link);
         }
         self.settle();
@@ -341,9 +343,13 @@ impl<D: Driver> State<D> {
         }
     }
 
-    /// A slot's connection no longer exists, or is no longer the pool's.
+    /// A slot's connection no longer exists, is no longer the pool's, or was never opened.
     pub(super) fn free(&mut self, stamp: Stamp) {
-        if self.slots.find(stamp).is_some() {
+        if let Some(slot) = self.slots.find(stamp) {
+            // Also if its runtime dropped the job, or the pool would spin on such a runtime.
+            if slot.phase == Phase::Connecting {
+                self.backoff.failed(self.now);
+            }
             self.effects.drop_later(Some(self.slots.remove(stamp.key)));
             self.effects.push(Effect::Changed);
             self.settle();
@@ -371,15 +377,10 @@ impl<D: Driver> State<D> {
     }
 
     #[cold]
-    pub(super) fn start(
-        &mut self,
-        mut link: Box<Link<D>>,
-        phase: Phase,
-        job: fn(Box<Link<D>>) -> Job<D>,
-    ) {
+    pub(super) fn start(&mut self, mut link: Box<Link<D>>, phase: Phase) {
         self.slots.set_phase(link.stamp.key, phase);
         self.slots.restamp(&mut link.stamp);
-        self.effects.push(Effect::Start(link.stamp, job(link)));
+        self.effects.push(Effect::Start(link.stamp, Job::Tend(link, phase)));
     }
 
     /// Matches supply to demand: uses idle connections for the waiters, then opens more.
@@ -398,10 +399,8 @@ impl<D: Driver> State<D> {
             let is_stale = link.life.verified.after(self.config.ping_after) <= self.now;
             let has_enough = is_stale && self.slots.count(Phase::Checking) >= self.waiters.len();
             match self.idle.pop_if(|_| !has_enough) {
-                Some(link) if self.is_retired(&link) => {
-                    self.start(link, Phase::Closing, Job::Close)
-                }
-                Some(link) if is_stale => self.start(link, Phase::Checking, Job::Check),
+                Some(link) if self.is_retired(&link) => self.start(link, Phase::Closing),
+                Some(link) if is_stale => self.start(link, Phase::Checking),
                 Some(link) => self.grant(link, key),
                 None => break,
             }
@@ -426,8 +425,7 @@ impl<D: Driver> State<D> {
         // Waiters do not count on a reset, which may be stuck behind the last owner's statement.
         let spare = self.config.min_idle.saturating_sub(self.slots.count(Phase::Resetting));
         let first = usize::from(self.warming_up > 0 && self.open_connections() == 0);
-        coming < self.waiting().saturating_add(spare).max(first)
-            && connecting < self.backoff.window()
+        coming < self.waiting().saturating_add(spare).max(first) && connecting < self.backoff.window
     }
 
     pub(super) fn open_connections(&self) -> usize {

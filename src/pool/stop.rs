@@ -1,6 +1,6 @@
 //! Stopping a statement so that the cancel cannot hit the next one.
 
-use crate::error::BoxError;
+use crate::BoxError;
 use crate::rt::Executor;
 use futures::future::{Either, select};
 use std::pin::{Pin, pin};

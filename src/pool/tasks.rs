@@ -2,11 +2,12 @@
 //!
 //! A finished task is remembered only for as long as a pool may still have to reclaim from it.
 
+use super::Shared;
 use super::cycles::AnyPool;
-use super::shared::Shared;
-use crate::driver::Driver;
+use crate::Driver;
 use futures::FutureExt;
 use parking_lot::Mutex;
+use scopeguard::guard;
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicIsize, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
@@ -48,16 +49,8 @@ where
     F: Future + Send + 'static,
     F::Output: Send + 'static,
 {
-    struct End;
-    impl Drop for End {
-        fn drop(&mut self) {
-            // tokio drops a task's future under that task's id, also when it is aborted.
-            if let Some(id) = task::try_id() {
-                note(id, |task| task.has_ended = true);
-            }
-        }
-    }
-    let end = End;
+    // tokio drops a task's future under that task's id, also when it is aborted.
+    let end = guard((), |()| _ = task::try_id().map(|id| note(id, |task| task.has_ended = true)));
     tokio::spawn(future.inspect(move |_| drop(end)))
 }
 

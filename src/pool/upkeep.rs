@@ -1,12 +1,9 @@
 //! The rules for the rest of a pool's life: connects, deadlines, resizing, pausing and closing.
 
-use super::effects::{Effect, Job};
-use super::link::Link;
-use super::slots::{Phase, Stamp, Use};
-use super::state::{Condition, State};
-use crate::driver::Driver;
-use crate::error::{Error, ErrorKind};
+use super::effects::Effect;
+use super::{Condition, Job, Link, Phase, Stamp, State, Use};
 use crate::time::{TICK, Time};
+use crate::{Driver, Error, ErrorKind};
 use std::time::Duration;
 
 /// How long a granted waiter has to claim its connection.
@@ -29,27 +26,23 @@ impl<D: Driver> State<D> {
         self.effects.push(Effect::Changed);
     }
 
-    /// A rejection fails the waiters at once, unless an open connection may yet serve them. There
-    /// is no `error` if the job's runtime dropped it.
-    pub(super) fn connect_failed(&mut self, stamp: Stamp, error: Option<&Error>, jitter: f64) {
-        self.backoff.failed(self.now, jitter);
-        if let Some(error) = error {
-            self.effects.drop_later(self.connect_error.replace(error.clone()));
-            if error.kind() == ErrorKind::Rejected && self.open_connections() == 0 {
-                self.fail_queued(error);
-            }
+    /// A rejection fails the waiters at once, unless an open connection may yet serve them.
+    pub(super) fn connect_failed(&mut self, stamp: Stamp, error: &Error) {
+        self.effects.drop_later(self.connect_error.replace(error.clone()));
+        if error.kind() == ErrorKind::Rejected && self.open_connections() == 0 {
+            self.fail_queued(error);
         }
         self.free(stamp);
     }
 
     /// One connection found its server gone, so the others are checked before anyone gets them.
     pub(super) fn suspect_all(&mut self, has_ping: bool) {
-        self.backoff.doubt();
+        self.backoff.window = 1;
         if has_ping {
             self.changed_at = self.slots.next_serial();
             self.suspect_before = self.changed_at;
             while let Some(link) = self.idle.pop() {
-                self.start(link, Phase::Checking, Job::Check);
+                self.start(link, Phase::Checking);
             }
         }
     }
@@ -166,9 +159,9 @@ impl<D: Driver> State<D> {
                 spare > 0 && link.life.unused_since.after(self.config.idle_timeout) <= self.now;
             if is_unneeded || self.is_unwanted(&link) {
                 spare = spare.saturating_sub(1);
-                self.start(link, Phase::Closing, Job::Close);
+                self.start(link, Phase::Closing);
             } else if link.life.verified.after(self.config.keepalive) <= self.now {
-                self.start(link, Phase::Checking, Job::Check);
+                self.start(link, Phase::Checking);
             } else {
                 self.idle.push(link);
             }

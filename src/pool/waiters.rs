@@ -1,11 +1,9 @@
 //! The queue: the waiters in a slab, and their keys in the order of service.
 
 use super::effects::Effects;
-use super::link::Link;
-use super::who::Who;
-use crate::driver::Driver;
-use crate::error::Error;
+use super::{Link, Who};
 use crate::time::Time;
+use crate::{Driver, Error};
 use slab::Slab;
 use std::collections::VecDeque;
 use std::task::Waker;

@@ -1,8 +1,8 @@
 //! The identity of a borrower, cheap enough to record on every checkout.
 
-use crate::report::{Holder, Site};
-use crate::rt;
+use crate::report::Site;
 use crate::time::Time;
+use crate::{Holder, rt};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering};
 use tokio::task;
@@ -12,7 +12,7 @@ rt::local! {
 }
 
 /// A thread's number in the low half. The high half numbers a scope that began there, or is zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Origin(u64);
 
 impl Origin {
@@ -58,9 +58,10 @@ pub(crate) struct Who {
     pub(crate) origin: Origin,
 }
 
-/// A task, or a thread that is in none.
+/// Whoever must move on before a connection comes back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) enum Runner {
+pub(super) enum Party {
+    Scope(Origin),
     Task(task::Id),
     Thread(u32),
 }
@@ -75,12 +76,18 @@ impl Who {
         self.origin.0 >= Origin::ONE_SCOPE
     }
 
+    pub(super) fn owner(&self) -> Party {
+        if self.is_scoped() { Party::Scope(self.origin) } else { self.runner() }
+    }
+
+    /// The task, or the thread if it is in none.
     #[inline]
-    pub(super) fn runner(&self) -> Runner {
-        self.task.map_or(Runner::Thread(self.origin.thread()), Runner::Task)
+    pub(super) fn runner(&self) -> Party {
+        self.task.map_or(Party::Thread(self.origin.thread()), Party::Task)
     }
 
     pub(super) fn holder(&self, since: Time, now: Time) -> Holder {
-        Holder { site: self.site, task: self.task, age: now.since(since), scoped: self.is_scoped() }
+        let (site, age) = (self.site.0, now.since(since));
+        Holder { site, task: self.task, age, scoped: self.is_scoped() }
     }
 }

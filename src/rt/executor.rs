@@ -4,9 +4,11 @@ use crate::shield::shielded;
 use futures::future::{Either, select};
 use parking_lot::Mutex;
 use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 use tokio::runtime::{Builder, Handle, RuntimeFlavor};
 use tokio::sync::oneshot;
+use tokio::task::coop;
 use tokio::time::Sleep;
 
 #[derive(Clone, Debug)]
@@ -40,7 +42,7 @@ impl Executor {
     }
 
     /// `None` only if the system refuses a thread.
-    pub(crate) fn handle(&self) -> Option<Handle> {
+    fn handle(&self) -> Option<Handle> {
         let home = self.home.lock().clone();
         let named = match home {
             Home::Runtime(handle) => Some(handle),
@@ -75,6 +77,19 @@ impl Executor {
         match select(pin!(work), pin!(self.sleep(limit))).await {
             Either::Left((output, _)) => Some(output),
             Either::Right(_) => None,
+        }
+    }
+
+    /// Unlike the `futures` executor it nests, as when a transaction's body calls a blocking helper.
+    pub(crate) fn block_on<F: Future>(&self, future: F) -> F::Output {
+        let (runtime, (parker, unparker)) = (self.handle(), parking::pair());
+        let _context = runtime.as_ref().map(Handle::enter);
+        let (mut future, waker) = (pin!(coop::unconstrained(future)), Waker::from(unparker));
+        loop {
+            match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+                Poll::Ready(output) => return output,
+                Poll::Pending => parker.park(),
+            }
         }
     }
 

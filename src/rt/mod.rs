@@ -3,12 +3,10 @@
 //!
 //! The models in `loom-tests/` compile the rest of the core, unchanged, over their own `rt`.
 
-mod blocking;
 mod clock;
 mod executor;
 mod mutex;
 
-pub(crate) use blocking::block_on;
 pub(crate) use clock::Clock;
 pub(crate) use executor::{Executor, Home};
 pub(crate) use mutex::Mutex;

@@ -1,12 +1,13 @@
 //! What a wrapper passes down to everything that it polls, besides the scope's connections.
 
 use super::context;
-use crate::lease::frame::Frame;
+use crate::lease::Frame;
 use crate::pool::Origin;
 use crate::rt;
-use std::pin::Pin;
+use scopeguard::defer;
+use std::future::poll_fn;
+use std::mem;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 /// Most scopes have none. It never changes: a wrapper puts a changed copy in its place.
 #[derive(Clone, Default)]
@@ -44,51 +45,25 @@ pub(crate) fn frame(pool: u64) -> Option<Arc<Frame>> {
 /// Calls `body`, and returns its future, as part of a transaction. Both must be inside a scope.
 ///
 /// The future goes to the heap here, so that no level of nesting carries its size on the stack.
-pub(crate) fn inside<F: Future>(frame: &Arc<Frame>, body: impl FnOnce() -> F) -> Inside<F> {
+pub(crate) fn inside<F: Future, B: FnOnce() -> F>(
+    frame: &Arc<Frame>,
+    body: B,
+) -> impl Future<Output = F::Output> + use<F, B> {
     let outer = context::with(rt::task_id(), |context| context.ambient.as_deref().cloned());
     let mut ambient = outer.flatten().unwrap_or_default();
     ambient.frames.retain(|outer| outer.pool != frame.pool);
     ambient.frames.push(frame.clone());
     let mut ambient = Some(Arc::new(ambient));
-    let body = {
-        let _current = Current::new(&mut ambient);
-        Box::pin(body())
+    let mut body = within(&mut ambient, || Box::pin(body()));
+    poll_fn(move |cx| within(&mut ambient, || body.as_mut().poll(cx)))
+}
+
+/// Runs `f` with an ambient current. Meanwhile its place holds the outer one.
+fn within<R>(ambient: &mut Option<Arc<Ambient>>, f: impl FnOnce() -> R) -> R {
+    let swap = |ambient: &mut _| {
+        _ = context::with(rt::task_id(), |it| mem::swap(&mut it.ambient, ambient))
     };
-    Inside { ambient, body }
-}
-
-pub(crate) struct Inside<F> {
-    ambient: Option<Arc<Ambient>>,
-    body: Pin<Box<F>>,
-}
-
-impl<F: Future> Future for Inside<F> {
-    type Output = F::Output;
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
-        let this = self.get_mut();
-        let _current = Current::new(&mut this.ambient);
-        this.body.as_mut().poll(cx)
-    }
-}
-
-/// Keeps an ambient current until it is dropped. Meanwhile its place holds the outer one.
-struct Current<'a>(&'a mut Option<Arc<Ambient>>);
-
-impl<'a> Current<'a> {
-    fn new(ambient: &'a mut Option<Arc<Ambient>>) -> Self {
-        let mut current = Self(ambient);
-        current.swap();
-        current
-    }
-
-    fn swap(&mut self) {
-        context::with(rt::task_id(), |context| std::mem::swap(&mut context.ambient, self.0));
-    }
-}
-
-impl Drop for Current<'_> {
-    fn drop(&mut self) {
-        self.swap();
-    }
+    swap(ambient);
+    defer!(swap(ambient));
+    f()
 }

@@ -4,14 +4,13 @@
 //! marks the scope's entry busy while it talks to the pool. So a branch on another thread never
 //! asks a second time, and no lock is held meanwhile.
 
-use super::ambient;
-use super::context::{self, Context};
+use super::context::Context;
 use super::holdings::Claim;
 use super::order::{Order, Rank, poll_budget};
-use crate::lease::frame::Kind;
-use crate::lease::{AnyHandle, Handle};
+use super::{ambient, context};
+use crate::lease::{AnyHandle, Handle, Kind};
 use crate::pool::{Checkout, Shared, Who};
-use crate::report::{Line, Site};
+use crate::report::Site;
 use crate::{Conn, Driver, Error, ErrorKind, rt};
 use std::mem;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -113,7 +112,11 @@ impl<D: Driver> Asking<'_, D> {
         };
         let link = match self.checkout.poll(who, sibling, cx) {
             Poll::Ready(Ok(link)) => link,
-            Poll::Ready(Err(error)) => return self.give_up(context, sibling, error),
+            Poll::Ready(Err(error)) => {
+                let claim = sibling.map_or(Claim::Vacant, Claim::Waiting);
+                context.holdings(|holdings| holdings.entry(pool.id).claim = claim);
+                return Poll::Ready(Err(error));
+            }
             Poll::Pending => return self.go_on_waiting(context, who, sibling),
         };
         // If the scope has ended meanwhile, dropping the handle gives the connection back.
@@ -189,23 +192,15 @@ impl<D: Driver> Asking<'_, D> {
         Poll::Pending
     }
 
-    #[cold]
-    fn give_up(&self, context: &mut Context, sibling: Option<u32>, error: Error) -> Answer<D> {
-        let claim = sibling.map_or(Claim::Vacant, Claim::Waiting);
-        context.holdings(|holdings| holdings.entry(self.checkout.pool.id).claim = claim);
-        Poll::Ready(Err(error))
-    }
-
     #[inline(never)]
     fn poll_unscoped(&mut self, who: Who, cx: &mut task::Context<'_>) -> Answer<D> {
         let pool = self.checkout.pool;
         if pool.config.require_scope && self.taker == Taker::User {
-            let (here, name) = (Line(self.site), &pool.config.name);
-            let message = format!(
+            let (here, name) = (self.site, &pool.config.name);
+            return Poll::Ready(Err(Error::misuse(format!(
                 "{here} asks pool {name:?} for a connection outside any scope, and require_scope is on. \
                  Mark the function #[scopepool::scoped], or wrap the future in scopepool::scope()"
-            );
-            return Poll::Ready(Err(Error::new(ErrorKind::Misuse, message)));
+            ))));
         }
         self.checkout.poll_alone(who, cx).map_ok(|link| Conn::new(Handle::open(pool, link)))
     }
@@ -221,8 +216,7 @@ fn yield_now<T>(cx: &mut task::Context<'_>) -> Poll<T> {
 
 #[cold]
 fn owner_ended(site: Site) -> Error {
-    let message = format!("{} runs in a lent scope whose owner has ended", Line(site));
-    Error::new(ErrorKind::Revoked, message)
+    Error::new(ErrorKind::Revoked, format!("{site} runs in a lent scope whose owner has ended"))
 }
 
 /// Holds a writer back for as long as the driver says, unless it has its connection already.
@@ -236,19 +230,12 @@ pub(crate) async fn wait_to_write<D: Driver>(pool: &Arc<Shared<D>>) -> Result<()
 
 /// Gives back the current scope's connection, if it has one that no caller of its has used.
 pub(crate) fn release<D: Driver>(pool: &Shared<D>, site: Site) -> Result<bool, Error> {
-    let refuse = |why: &str| {
-        let message = format!("the connection cannot be given back at {}: {why}", Line(site));
-        Err(Error::new(ErrorKind::Misuse, message))
-    };
-    match ambient::frame(pool.id) {
-        Some(frame) if frame.kind == Kind::Sandbox => return Ok(false),
-        Some(frame) => {
-            let at = Line(frame.site);
-            return refuse(&format!(
-                "the transaction begun at {at} is open. Call release() after it"
-            ));
-        }
-        None => {}
+    let refuse =
+        |why| Err(Error::misuse(format!("the connection cannot be given back at {site}: {why}")));
+    if let Some(frame) = ambient::frame(pool.id) {
+        let why =
+            format!("the transaction begun at {} is open. Call release() after it", frame.site);
+        return if frame.kind == Kind::Sandbox { Ok(false) } else { refuse(why) };
     }
     let own = context::with(rt::task_id(), |context| {
         let not_own = context.not_own;
@@ -259,9 +246,8 @@ pub(crate) fn release<D: Driver>(pool: &Shared<D>, site: Site) -> Result<bool, E
     });
     let Some(handle) = own.flatten().and_then(Handle::<D>::downcast) else { return Ok(false) };
     if !handle.release() {
-        return refuse(
-            "a guard, a statement or a transaction of this scope is using it. Let that end first",
-        );
+        let users = "a guard, a statement or a transaction";
+        return refuse(format!("{users} of this scope is using it. Let that end first"));
     }
     forget(&handle);
     Ok(true)

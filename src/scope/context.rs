@@ -5,6 +5,7 @@ use super::holdings::Holdings;
 use super::order::Order;
 use crate::pool::Origin;
 use crate::rt::{self, Mutex};
+use scopeguard::guard;
 use std::cell::Cell;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
@@ -79,13 +80,13 @@ impl Context {
     /// `f` must run no foreign code, such as a handle's destructor.
     #[inline(always)]
     pub(super) fn holdings<R>(&mut self, f: impl FnOnce(&mut Holdings) -> R) -> R {
-        let mut guard;
+        let mut locked;
         f(match &self.lent {
             None => &mut self.own,
             Some(lent) => {
                 std::hint::cold_path();
-                guard = lent.lock();
-                &mut guard
+                locked = lent.lock();
+                &mut locked
             }
         })
     }
@@ -158,16 +159,9 @@ pub(super) fn with<R>(task: Option<task::Id>, f: impl FnOnce(&mut Context) -> R)
 
 #[inline(always)]
 fn with_any<R>(f: impl FnOnce(Option<&mut Context>) -> R) -> R {
-    struct Taken(ManuallyDrop<Option<Box<Context>>>);
-    impl Drop for Taken {
-        #[inline(always)]
-        fn drop(&mut self) {
-            swap_current(&mut self.0);
-        }
-    }
-    let mut taken = Taken(ManuallyDrop::new(None));
-    swap_current(&mut taken.0);
-    f(taken.0.as_deref_mut())
+    let mut taken = guard(ManuallyDrop::new(None), |mut taken| swap_current(&mut taken));
+    swap_current(&mut taken);
+    f(taken.as_deref_mut())
 }
 
 /// If not, the caller is surely in no transaction, of any pool.

@@ -1,6 +1,7 @@
 //! A future or a stream together with its scope.
 
-use super::{Scope, Visit};
+use super::Visit;
+use crate::Scope;
 use futures::Stream;
 use futures::future::FusedFuture;
 use futures::stream::FusedStream;

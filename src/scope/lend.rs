@@ -1,10 +1,11 @@
 //! Sharing a scope with another task, actor or thread.
 
 use super::ambient::Ambient;
-use super::context::{self, Context};
+use super::context::Context;
 use super::holdings::Holdings;
-use super::{Role, Scope, Scoped};
+use super::{Role, context};
 use crate::rt::{self, Mutex};
+use crate::{Scope, Scoped};
 use std::fmt;
 use std::sync::Arc;
 

@@ -12,6 +12,7 @@ mod holdings;
 mod lend;
 pub(crate) mod order;
 
+pub(crate) use checkout::Taker;
 pub use future::{Scoped, isolated, scope};
 pub use lend::{Lent, lend};
 

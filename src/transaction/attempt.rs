@@ -1,21 +1,22 @@
 //! One run of a transaction's body, from BEGIN to its hooks.
 
-use super::Options;
-use super::hooks::Due;
+use super::hooks::{Due, Hook};
 use super::ledger::{Ledger, Token};
 use super::open::OpenFrame;
+use super::{Options, TransactionBuilder};
 use crate::driver::Transactional;
-use crate::error::{Error, ErrorKind};
-use crate::lease::Turn;
-use crate::lease::frame::{Hooks, Kind};
-use crate::pool::Pool;
-use crate::scope::{Lent, ambient, context, lend, scope};
+use crate::lease::{Hooks, Kind, Turn};
+use crate::scope::{ambient, context};
+use crate::{Error, ErrorKind, Lent, Pool, Retry, lend};
 use futures::future::OptionFuture;
+use scopeguard::defer;
 use std::pin::Pin;
 
 pub(super) struct Attempt<'a, D: Transactional> {
     pool: &'a Pool<D>,
     options: Options,
+    retry: Retry,
+    number: u32,
     ledger: Option<&'a Ledger<D>>,
     is_outermost: bool,
     /// The checkout exists for this transaction alone.
@@ -24,44 +25,7 @@ pub(super) struct Attempt<'a, D: Transactional> {
     sandbox: Lent,
 }
 
-impl<'a, D: Transactional> Attempt<'a, D> {
-    pub(super) fn new(pool: &'a Pool<D>, options: Options, ledger: Option<&'a Ledger<D>>) -> Self {
-        let outer = ambient::frame(pool.shared().id).map(|outer| outer.kind);
-        Self {
-            pool,
-            options,
-            ledger: ledger.filter(|_| outer.is_none()),
-            is_outermost: outer.is_none_or(|kind| kind == Kind::Sandbox),
-            is_last: !context::is_scoped(),
-            sandbox: if outer == Some(Kind::Sandbox) { lend() } else { Lent::default() },
-        }
-    }
-}
-
-/// An attempt that did not commit, or is not known to have.
-pub(super) struct Failure<D: Transactional, E> {
-    error: E,
-    /// What the pool saw go wrong, however the body wrapped it. `None` in a nested transaction.
-    pub(super) cause: Option<Error>,
-    after_rollback: Option<Due<D>>,
-}
-
-impl<D: Transactional, E> Failure<D, E> {
-    /// It is the last attempt.
-    pub(super) async fn conclude(self) -> E {
-        if let Some(hooks) = self.after_rollback {
-            hooks.run().await;
-        }
-        self.error
-    }
-
-    /// Another attempt follows.
-    pub(super) fn forget(self) {
-        self.after_rollback.into_iter().for_each(Due::discard);
-    }
-}
-
-enum End<T, E> {
+pub(super) enum End<T, E> {
     Committed(T),
     /// COMMIT was sent, so the ledger may know more.
     InDoubt(T, Error, Option<Token>),
@@ -70,45 +34,40 @@ enum End<T, E> {
     Failed(E, Option<Error>),
 }
 
-/// Runs the after-rollback hooks if the attempt is cancelled or panics while they are in the frame.
-struct OnInterrupt<'a, D: Transactional> {
-    open: &'a OpenFrame<D>,
-    sandbox: &'a Lent,
-}
-
-impl<D: Transactional> Drop for OnInterrupt<'_, D> {
-    fn drop(&mut self) {
-        let hooks = self.open.close().after_rollback;
-        if self.open.frame.kind == Kind::Transaction {
-            drop(Due::new(&self.open.conn.lease().pool, hooks, self.sandbox));
-        }
-    }
-}
-
-// `run` and `transact` are on the stack once for each level of nesting. A debug build gives every
-// temporary its own room there, so all that comes before or after the body is done elsewhere.
-impl<D: Transactional> Attempt<'_, D> {
-    pub(super) async fn run<T, E, Fut>(self, body: impl FnOnce() -> Fut) -> Result<T, Failure<D, E>>
-    where
-        Fut: Future<Output = Result<T, E>>,
-        E: From<Error>,
-    {
-        let ended = boxed(|| scope(self.transact(body))).await;
-        boxed(|| self.settle(ended)).await
+// `transact` is on the stack once for each level of nesting. A debug build gives every temporary
+// its own room there, so all that comes before or after the body is done elsewhere.
+impl<'a, D: Transactional> Attempt<'a, D> {
+    pub(super) fn new(builder: &'a TransactionBuilder<'a, D>, number: u32) -> Self {
+        let TransactionBuilder { pool, options, retry, .. } = *builder;
+        let outer = ambient::frame(pool.shared().id).map(|outer| outer.kind);
+        let ledger = builder.ledger.as_ref().filter(|_| outer.is_none());
+        let is_outermost = outer.is_none_or(|kind| kind == Kind::Sandbox);
+        let is_last = !context::is_scoped();
+        let sandbox = if outer == Some(Kind::Sandbox) { lend() } else { Lent::default() };
+        Self { pool, options, retry, number, ledger, is_outermost, is_last, sandbox }
     }
 
-    async fn transact<T, E, Fut>(&self, body: impl FnOnce() -> Fut) -> Box<(End<T, E>, Hooks)>
-    where
-        Fut: Future<Output = Result<T, E>>,
-        E: From<Error>,
-    {
+    pub(super) async fn transact<T, E: From<Error>, Fut: Future<Output = Result<T, E>>>(
+        &self,
+        body: impl FnOnce() -> Fut,
+    ) -> Box<(End<T, E>, Hooks)> {
         let open = match boxed(|| self.begin()).await {
             Ok(open) => open,
             Err(error) => return never_begun(error),
         };
-        let _on_interrupt = OnInterrupt { open: &open, sandbox: &self.sandbox };
+        // A cancellation or a panic leaves these in the frame, and they run in the background.
+        defer!(drop(self.due(open.close().after_rollback)));
         let result = ambient::inside(&open.frame, body).await;
         boxed(|| self.finish(&open, result)).await
+    }
+
+    fn due(&self, hooks: Vec<Hook>) -> Option<Due<D>> {
+        let (pool, is_due) = (self.pool.shared(), self.is_outermost && !hooks.is_empty());
+        is_due.then(|| Due {
+            hooks: hooks.into(),
+            pool: pool.clone(),
+            sandbox: self.sandbox.clone(),
+        })
     }
 
     async fn begin(&self) -> Result<OpenFrame<D>, Error> {
@@ -145,24 +104,19 @@ impl<D: Transactional> Attempt<'_, D> {
             }
             Err(error) => {
                 let cause = open.frame.failure();
-                let rolled_back = open.roll_back().await;
-                (
-                    rolled_back.map_or_else(End::Unknown, |()| End::Failed(error, cause)),
-                    open.close(),
-                )
+                let end = open.roll_back().await.map(|()| End::Failed(error, cause));
+                (end.unwrap_or_else(End::Unknown), open.close())
             }
         })
     }
 
-    /// Asks the ledger about an outcome that is in doubt, and runs the hooks of a commit.
-    async fn settle<T, E: From<Error>>(
+    /// Asks the ledger about an outcome that is in doubt, and runs the hooks. `None` calls for
+    /// another attempt.
+    pub(super) async fn settle<T, E: From<Error>>(
         &self,
         ended: Box<(End<T, E>, Hooks)>,
-    ) -> Result<T, Failure<D, E>> {
-        let (end, hooks) = *ended;
-        let shared = self.pool.shared();
-        let due =
-            |hooks| self.is_outermost.then(|| Due::new(shared, hooks, &self.sandbox)).flatten();
+    ) -> Option<Result<T, E>> {
+        let ((end, hooks), retry, number) = (*ended, self.retry, self.number);
         let end = match (end, self.ledger) {
             (End::InDoubt(value, error, token), Some(ledger)) => {
                 match boxed(|| ledger.has_committed(self.pool, token, self.options.site)).await {
@@ -176,20 +130,20 @@ impl<D: Transactional> Attempt<'_, D> {
             }
             (end, _) => end,
         };
-        match end {
-            End::Committed(value) => {
-                OptionFuture::from(due(hooks.after_commit).map(Due::run)).await;
-                Ok(value)
+        let (result, hooks) = match end {
+            End::Committed(value) => (Ok(value), hooks.after_commit),
+            End::InDoubt(_, error, _) | End::Unknown(error) => return Some(Err(error.into())),
+            End::Failed(error, Some(cause))
+                if self.is_outermost && retry.allows(number, &cause) =>
+            {
+                drop((error, hooks));
+                retry.back_off(self.pool.shared(), self.options.site, number, &cause).await;
+                return None;
             }
-            End::InDoubt(_, error, _) | End::Unknown(error) => {
-                Err(Failure { error: error.into(), cause: None, after_rollback: None })
-            }
-            End::Failed(error, cause) => Err(Failure {
-                error,
-                cause: cause.filter(|_| self.is_outermost),
-                after_rollback: due(hooks.after_rollback),
-            }),
-        }
+            End::Failed(error, _) => (Err(error), hooks.after_rollback),
+        };
+        OptionFuture::from(self.due(hooks).map(Due::run)).await;
+        Some(result)
     }
 
     /// Everything between a body's `Ok` and its COMMIT.

@@ -1,21 +1,20 @@
 //! Work that waits for a transaction's outcome.
 
 use super::outside_transaction;
-use crate::driver::{BoxFuture, Driver, Transactional};
-use crate::error::Error;
-use crate::lease::frame::{Frame, Hooks, Kind};
-use crate::pool::Pool;
+use crate::driver::{BoxFuture, Transactional};
+use crate::lease::{Frame, Hooks, Kind};
 use crate::pool::Shared;
 use crate::report::Site;
-use crate::scope::{Lent, ambient};
+use crate::scope::ambient;
+use crate::{Driver, Error, Lent, Pool};
 use futures::FutureExt;
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, Location};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::task::Poll;
 
-type Hook = BoxFuture<'static, ()>;
+pub(super) type Hook = BoxFuture<'static, ()>;
 
 impl<D: Transactional> Pool<D> {
     /// Runs `hook` once the outermost transaction has committed, before that returns.
@@ -32,7 +31,7 @@ impl<D: Transactional> Pool<D> {
         &self,
         hook: impl Future<Output = ()> + Send + 'static,
     ) -> Result<(), Error> {
-        self.add_hook(Box::pin(hook), Location::caller(), |hooks| &mut hooks.after_commit)
+        self.add_hook(Box::pin(hook), |hooks| &mut hooks.after_commit)
     }
 
     /// Runs `hook` once the outermost transaction has rolled back for good: after an error, a panic
@@ -43,18 +42,13 @@ impl<D: Transactional> Pool<D> {
         &self,
         hook: impl Future<Output = ()> + Send + 'static,
     ) -> Result<(), Error> {
-        self.add_hook(Box::pin(hook), Location::caller(), |hooks| &mut hooks.after_rollback)
+        self.add_hook(Box::pin(hook), |hooks| &mut hooks.after_rollback)
     }
 
-    fn add_hook(
-        &self,
-        hook: Hook,
-        site: Site,
-        list: fn(&mut Hooks) -> &mut Vec<Hook>,
-    ) -> Result<(), Error> {
-        let frame = ambient::frame(self.shared().id)
-            .filter(|frame| frame.kind != Kind::Sandbox)
-            .ok_or_else(|| outside_transaction(site))?;
+    #[track_caller]
+    fn add_hook(&self, hook: Hook, list: fn(&mut Hooks) -> &mut Vec<Hook>) -> Result<(), Error> {
+        let frame = ambient::frame(self.shared().id).filter(|frame| frame.kind != Kind::Sandbox);
+        let Some(frame) = frame else { return Err(outside_transaction(Site::caller())) };
         let mut open = frame.open.lock();
         list(&mut open.as_mut().ok_or_else(|| frame.ended())?.hooks).push(hook);
         Ok(())
@@ -71,21 +65,13 @@ pub(super) fn pass_on(mut hooks: Hooks, outer: &Frame) {
 
 /// Hooks whose time has come. Dropping this runs the rest of them in the background.
 pub(super) struct Due<D: Driver> {
-    hooks: VecDeque<Hook>,
-    shared: Arc<Shared<D>>,
+    pub(super) hooks: VecDeque<Hook>,
+    pub(super) pool: Arc<Shared<D>>,
     /// Keeps them inside a sandbox even then.
-    sandbox: Lent,
+    pub(super) sandbox: Lent,
 }
 
 impl<D: Driver> Due<D> {
-    pub(super) fn new(shared: &Arc<Shared<D>>, hooks: Vec<Hook>, sandbox: &Lent) -> Option<Self> {
-        (!hooks.is_empty()).then(|| Self {
-            hooks: hooks.into(),
-            shared: shared.clone(),
-            sandbox: sandbox.clone(),
-        })
-    }
-
     pub(super) async fn run(mut self) {
         poll_fn(|cx| {
             // Each is out of the list while it is polled, so one that panics is not polled again.
@@ -99,17 +85,13 @@ impl<D: Driver> Due<D> {
         })
         .await;
     }
-
-    pub(super) fn discard(mut self) {
-        self.hooks.clear();
-    }
 }
 
 impl<D: Driver> Drop for Due<D> {
     fn drop(&mut self) {
         let hooks = std::mem::take(&mut self.hooks);
         if !hooks.is_empty() {
-            self.shared.executor.spawn(self.sandbox.run(async move {
+            self.pool.executor.spawn(self.sandbox.run(async move {
                 for hook in hooks {
                     // One that panics must not take the rest with it.
                     drop(AssertUnwindSafe(hook).catch_unwind().await);

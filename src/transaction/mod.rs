@@ -8,17 +8,15 @@ mod retry;
 
 pub use retry::Retry;
 
-use crate::driver::{Isolation, SqlDriver, Transactional};
-use crate::error::{Error, ErrorKind};
-use crate::lease::frame::Kind;
-use crate::pool::Pool;
-use crate::report::{Line, Site};
-use crate::scope::{ambient, scope};
+use crate::driver::{SqlDriver, Transactional};
+use crate::lease::Kind;
+use crate::report::Site;
+use crate::scope::ambient;
+use crate::{Error, Isolation, Pool, scope};
 use attempt::{Attempt, boxed};
 use ledger::Ledger;
 use open::OpenFrame;
 use std::fmt;
-use std::panic::Location;
 
 /// A transaction's options, from [`Pool::transaction_with`].
 #[must_use = "call run() or run_once() to start the transaction"]
@@ -64,20 +62,20 @@ impl<D: Transactional> Pool<D> {
     /// A [`transaction`](Self::transaction) with options.
     #[track_caller]
     pub fn transaction_with(&self) -> TransactionBuilder<'_, D> {
-        let options = Options { site: Location::caller(), isolation: None, read_only: false };
+        let options = Options { site: Site::caller(), isolation: None, read_only: false };
         TransactionBuilder { pool: self, options, retry: Retry::default(), ledger: None }
     }
 
     /// Whether the caller is inside a transaction of this pool. A sandbox does not count.
     pub fn in_transaction(&self) -> bool {
         ambient::frame(self.shared().id)
-            .is_some_and(|frame| frame.kind != Kind::Sandbox && frame.check_open().is_ok())
+            .is_some_and(|frame| frame.kind != Kind::Sandbox && frame.handle().is_ok())
     }
 
     /// Fails with [`ErrorKind::Misuse`] unless the caller is [`in_transaction`](Self::in_transaction).
     #[track_caller]
     pub fn require_transaction(&self) -> Result<(), Error> {
-        if self.in_transaction() { Ok(()) } else { Err(outside_transaction(Location::caller())) }
+        if self.in_transaction() { Ok(()) } else { Err(outside_transaction(Site::caller())) }
     }
 
     /// Runs a test so that all it does through this pool is rolled back at the end.
@@ -127,17 +125,10 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
     {
         let mut number = 1;
         loop {
-            let failure = match self.attempt().run(&mut body).await {
-                Ok(value) => return Ok(value),
-                Err(failure) => failure,
-            };
-            match failure.cause.as_ref().filter(|cause| self.retry.allows(number, cause)).cloned() {
-                Some(cause) => {
-                    failure.forget();
-                    let (shared, site) = (self.pool.shared(), self.options.site);
-                    boxed(|| self.retry.back_off(shared, site, number, &cause)).await;
-                }
-                None => return Err(boxed(|| failure.conclude()).await),
+            let attempt = Attempt::new(&self, number);
+            let ended = boxed(|| scope(attempt.transact(&mut body))).await;
+            if let Some(result) = boxed(|| attempt.settle(ended)).await {
+                return result;
             }
             number += 1;
         }
@@ -150,17 +141,8 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
         body: impl Future<Output = Result<T, E>>,
     ) -> impl Future<Output = Result<T, E>> {
         // At once, or this future would keep room for it at every step on its way in.
-        let body = Box::pin(body);
-        async move {
-            match self.attempt().run(|| body).await {
-                Ok(value) => Ok(value),
-                Err(failure) => Err(boxed(|| failure.conclude()).await),
-            }
-        }
-    }
-
-    fn attempt(&self) -> Attempt<'_, D> {
-        Attempt::new(self.pool, self.options, self.ledger.as_ref())
+        let mut body = Some(Box::pin(body));
+        self.retry(Retry::never()).run(move || body.take().expect("there is only one attempt"))
     }
 }
 
@@ -186,11 +168,6 @@ impl<D: Transactional> fmt::Debug for TransactionBuilder<'_, D> {
 }
 
 fn outside_transaction(site: Site) -> Error {
-    Error::new(
-        ErrorKind::Misuse,
-        format!(
-            "{} must run inside a transaction. Wrap the call in pool.transaction(..)",
-            Line(site)
-        ),
-    )
+    let fix = "Wrap the call in pool.transaction(..)";
+    Error::misuse(format!("{site} must run inside a transaction. {fix}"))
 }

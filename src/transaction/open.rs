@@ -2,15 +2,13 @@
 
 use super::Options;
 use super::hooks::pass_on;
-use crate::conn::Conn;
-use crate::driver::{Isolation, Step, Transactional};
-use crate::error::{Error, ErrorKind};
-use crate::lease::frame::{self, Frame, Hooks, Kind, Open};
-use crate::lease::{Purpose, Turn, statement};
+use crate::driver::{Step, Transactional};
+use crate::lease::frame::Open;
+use crate::lease::{Frame, Hooks, Kind, Purpose, Turn, frame, statement};
 use crate::pool::{Control, Shared};
-use crate::report::Line;
 use crate::rt::Mutex;
-use crate::scope::checkout::{self, Taker};
+use crate::scope::{Taker, checkout};
+use crate::{Conn, Error, ErrorKind, Isolation};
 use std::sync::Arc;
 
 const MAX_DEPTH: u8 = 64;
@@ -35,14 +33,12 @@ impl<D: Transactional> OpenFrame<D> {
         let conn = checkout::conn(shared, site, Taker::Library).await?;
         let parent = conn.frame(site)?;
         let (kind, options) = nest(parent.as_deref(), options, is_sandbox)?;
-        let mut turn = conn.take_turn(parent.clone(), site, Purpose::Transaction).await?;
+        let mut turn = conn.lease().take_turn(&parent, site, Purpose::Transaction).await?;
         let depth = turn.depth() + 1;
         if depth == 1 && shared.driver.in_transaction(&turn.link()?.connection) == Some(true) {
-            let message = format!(
-                "{} begins a transaction while a raw one is open on the connection. End that one first",
-                Line(site)
-            );
-            return Err(Error::new(ErrorKind::Misuse, message));
+            return Err(Error::misuse(format!(
+                "{site} begins a transaction while a raw one is open on the connection. End that one first"
+            )));
         }
         let (level, link) = (turn.push_level()?, turn.link()?);
         link.control.get_or_insert_with(Control::new);
@@ -79,10 +75,8 @@ impl<D: Transactional> OpenFrame<D> {
 
     /// Waits for the statements before it, and makes sure that the frame may commit.
     pub(super) async fn last_turn(&self) -> Result<Turn<D>, Error> {
-        let turn = self
-            .conn
-            .take_turn(Some(self.frame.clone()), self.frame.site, Purpose::Transaction)
-            .await;
+        let frame = Some(self.frame.clone());
+        let turn = self.conn.lease().take_turn(&frame, self.frame.site, Purpose::Transaction).await;
         match self.frame.failure() {
             Some(cause) if cause.kind() == ErrorKind::Conflict => Err(cause),
             Some(cause) => Err(frame::failed(&cause, "the transaction was rolled back")),
@@ -163,9 +157,7 @@ fn nest(
     asked: Options,
     is_sandbox: bool,
 ) -> Result<(Kind, Options), Error> {
-    let refuse = |why: String| {
-        Err(Error::new(ErrorKind::Misuse, format!("the transaction at {} {why}", Line(asked.site))))
-    };
+    let refuse = |why| Err(Error::misuse(format!("the transaction at {} {why}", asked.site)));
     if parent.is_some_and(|parent| parent.depth >= MAX_DEPTH) {
         return refuse(format!("is nested too deeply: the limit is {MAX_DEPTH} levels"));
     }
@@ -173,19 +165,13 @@ fn nest(
         return Ok((if is_sandbox { Kind::Sandbox } else { Kind::Transaction }, asked));
     };
     // The server's default is not known here, so only the weakest level is sure to be met.
-    if let Some(wanted) = asked
-        .isolation
-        .filter(|wanted| *wanted > outer.isolation.unwrap_or(Isolation::ReadCommitted))
-    {
+    let Frame { isolation, site, .. } = *outer;
+    let promised = isolation.unwrap_or(Isolation::ReadCommitted);
+    if let Some(wanted) = asked.isolation.filter(|wanted| *wanted > promised) {
         return refuse(format!(
-            "asks for {wanted}, which is more than the one around it, begun at {}, has. Ask for it there",
-            Line(outer.site)
+            "asks for {wanted}, which is more than the one around it, begun at {site}, has. Ask for it there"
         ));
     }
-    let options = Options {
-        isolation: outer.isolation,
-        read_only: asked.read_only || outer.read_only,
-        ..asked
-    };
+    let options = Options { isolation, read_only: asked.read_only || outer.read_only, ..asked };
     Ok((if is_sandbox { Kind::Sandbox } else { Kind::Savepoint }, options))
 }

@@ -1,12 +1,9 @@
 //! When and how soon to run again.
 
-use crate::driver::Driver;
-use crate::error::{Error, ErrorKind};
-use crate::pool::Pool;
 use crate::pool::Shared;
 use crate::report::Site;
 use crate::scope::ambient;
-use std::panic::Location;
+use crate::{Driver, Error, ErrorKind, Pool};
 use std::time::Duration;
 
 /// How a transaction runs again after a conflict or a lost connection.
@@ -90,7 +87,7 @@ impl<D: Driver> Pool<D> {
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, Error>>,
     {
-        let site = Location::caller();
+        let site = Site::caller();
         async move {
             let retry = if ambient::frame(self.shared().id).is_some() {
                 Retry::never()

@@ -13,6 +13,7 @@ use futures::{Stream, StreamExt};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use tokio_postgres::{Client, Notification, SimpleQueryMessage, Statement};
 
@@ -30,6 +31,8 @@ pub struct PostgresConnection {
     /// One that the owner began by hand may be open.
     pub(super) in_raw_transaction: bool,
     pub(super) seen: Seen,
+    /// Tells it from the others, since an operation may move to another between its steps.
+    pub(super) number: u64,
 }
 
 impl PostgresConnection {
@@ -39,6 +42,7 @@ impl PostgresConnection {
         cache: usize,
         transaction_pooling: bool,
     ) -> Result<Self, PostgresError> {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
         let find_prepared = match transaction_pooling {
             true => None,
             false => Some(io.setting_up(client.prepare(FIND_PREPARED)).await?),
@@ -52,6 +56,7 @@ impl PostgresConnection {
             in_transaction: false,
             in_raw_transaction: false,
             seen: Seen::default(),
+            number: OPENED.fetch_add(1, Ordering::Relaxed),
         })
     }
 

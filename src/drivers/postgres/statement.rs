@@ -77,9 +77,10 @@ impl Request<'_> {
 
     /// Finds or prepares the statement, and encodes the parameters for it.
     pub(super) async fn bind(&mut self, params: Params<'_>) -> Result<Bound, Error> {
-        let (mut is_fresh, mut has_fresh_types) = (false, false);
+        let (mut prepared_on, mut has_fresh_types) = (None, false);
         loop {
             let connection = self.operation.connection().await?;
+            let is_fresh = prepared_on.replace(connection.number) == Some(connection.number);
             if self.reading.must_not_cache && !is_fresh {
                 // A call that was dropped after its prepare has left it there.
                 connection.cache.remove(self.sql);
@@ -100,7 +101,6 @@ impl Request<'_> {
             }
             let sql = self.sql.to_owned();
             self.operation.send(|connection| Box::pin(connection.learn(sql))).await?;
-            is_fresh = true;
         }
     }
 

@@ -4,18 +4,14 @@
 //! committed. The primary key lets only one of the two commit, on whichever node and in whichever
 //! order they arrive, so the row that exists afterwards is the answer and stays the answer.
 
-use super::Retry;
-use crate::driver::{BoxFuture, Driver, Effect, SqlDriver};
-use crate::error::{Error, ErrorKind};
-use crate::operation::Operation;
-use crate::pool::Pool;
+use crate::driver::{BoxFuture, Effect, Operation, SqlDriver};
+use crate::operation::Source;
 use crate::pool::Shared;
 use crate::report::Site;
-use crate::scope::isolated;
-use futures::future::{Either, select};
-use std::pin::pin;
+use crate::{Driver, Error, ErrorKind, Pool, Retry, isolated};
 use std::sync::Arc;
 use std::time::Duration;
+use uuid::Uuid;
 
 mod prune;
 
@@ -27,13 +23,7 @@ const PRUNE_EVERY: Duration = Duration::from_secs(10 * 60);
 const RESOLVE_WITHIN: Duration = Duration::from_secs(60);
 
 /// Hex digits only, so it is safe inside SQL text.
-pub(super) struct Token(uuid::fmt::Simple);
-
-impl Token {
-    fn new() -> Self {
-        Self(uuid::Uuid::new_v4().simple())
-    }
-}
+pub(super) type Token = uuid::fmt::Simple;
 
 type Answer<'c, D> = BoxFuture<'c, Result<Option<i64>, <D as Driver>::Error>>;
 type Runner<D> = for<'c> fn(&'c mut <D as Driver>::Connection, String) -> Answer<'c, D>;
@@ -80,36 +70,23 @@ impl<D: Driver> Ledger<D> {
 
     /// Looks before it creates, so that a role which may not create tables can use one made for it.
     async fn create(&self, shared: &Arc<Shared<D>>, site: Site) -> Result<(), Error> {
-        let probe = || {
-            send(
-                shared,
-                site,
-                self.query,
-                format!("SELECT committed FROM {TABLE} WHERE token = '' AND written_at = 0"),
-            )
-        };
+        let select = format!("SELECT committed FROM {TABLE} WHERE token = '' AND written_at = 0");
+        let probe = || send(shared, site, self.query, select.clone());
         match probe().await {
             Err(error) if error.kind() == ErrorKind::Statement => {}
             found => return found.map(drop),
         }
-        let created = send(
-            shared,
-            site,
-            self.execute,
-            format!("CREATE TABLE IF NOT EXISTS {TABLE} ({COLUMNS})"),
-        )
-        .await;
+        let create = format!("CREATE TABLE IF NOT EXISTS {TABLE} ({COLUMNS})");
+        let created = send(shared, site, self.execute, create).await;
         // Creating fails if another does so at the same moment, and then the table is there anyway.
         let found = probe().await.map(drop).map_err(|missing| created.err().unwrap_or(missing));
-        found.map_err(|cause| {
-            cause
-                .leads_to(cause.kind(), format_args!("exactly_once() cannot use the table {TABLE}"))
-        })
+        let words = format!("exactly_once() cannot use the table {TABLE}");
+        found.map_err(|cause| cause.leads_to(cause.kind(), words))
     }
 
     /// Writes a new token in the ambient transaction.
     pub(super) async fn record(&self, pool: &Pool<D>, site: Site) -> Result<Token, Error> {
-        let token = Token::new();
+        let token = Uuid::new_v4().simple();
         let written = send(pool.shared(), site, self.execute, self.insert(&token, true)).await;
         if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::Statement) {
             // The table may have been dropped.
@@ -138,10 +115,7 @@ impl<D: Driver> Ledger<D> {
                 attempt += 1;
             }
         };
-        match select(pin!(ask), pin!(shared.executor.sleep(RESOLVE_WITHIN))).await {
-            Either::Left((answer, _)) => answer,
-            Either::Right(_) => None,
-        }
+        shared.executor.timeout(RESOLVE_WITHIN, ask).await.flatten()
     }
 
     async fn fence(
@@ -153,22 +127,18 @@ impl<D: Driver> Ledger<D> {
         if send(shared, site, self.execute, self.insert(token, false)).await.is_ok() {
             return Ok(Some(false));
         }
-        let sql = format!("SELECT committed FROM {TABLE} WHERE token = '{}'", token.0);
+        let sql = format!("SELECT committed FROM {TABLE} WHERE token = '{token}'");
         let committed = send(shared, site, self.query, sql).await?.map(|committed| committed != 0);
         if committed == Some(true) {
             // The row shows only that this node has it. A standby that confirms a later write has it too.
-            send(shared, site, self.execute, self.insert(&Token::new(), false)).await?;
+            send(shared, site, self.execute, self.insert(&Uuid::new_v4().simple(), false)).await?;
         }
         Ok(committed)
     }
 
     fn insert(&self, token: &Token, committed: bool) -> String {
-        format!(
-            "INSERT INTO {TABLE} (token, committed, written_at) VALUES ('{}', {}, {})",
-            token.0,
-            u8::from(committed),
-            self.unix_time
-        )
+        let values = format!("'{token}', {}, {}", u8::from(committed), self.unix_time);
+        format!("INSERT INTO {TABLE} (token, committed, written_at) VALUES ({values})")
     }
 }
 
@@ -178,6 +148,6 @@ fn send<D: Driver>(
     runner: Runner<D>,
     sql: String,
 ) -> impl Future<Output = Result<Option<i64>, Error>> + Send + use<D> {
-    let mut operation = Operation::on_pool(shared, Effect::Plain, site);
+    let mut operation = Operation::new(Source::Pool(shared.clone()), Effect::Plain, site);
     async move { operation.send(move |connection| runner(connection, sql)).await }
 }

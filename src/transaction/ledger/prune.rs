@@ -4,10 +4,9 @@
 //! DELETE is held to a short range of the primary key.
 
 use super::{Ledger, TABLE, send};
-use crate::driver::Driver;
-use crate::error::Error;
 use crate::pool::Shared;
 use crate::report::Site;
+use crate::{Driver, Error};
 use std::sync::Arc;
 use std::time::Duration;
 
