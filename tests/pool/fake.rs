@@ -1,7 +1,7 @@
 //! A driver whose server the test scripts and inspects.
 
 use futures::FutureExt;
-use scopepool::driver::{BoxFuture, Effect, Fault, Operation, Remote, Usage};
+use scopepool::driver::{BoxFuture, Effect, Fault, Operation, Remote, Step, Transactional, Usage};
 use scopepool::{BoxError, Conn, Driver, Error, Pool};
 use std::future::pending;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -195,6 +195,12 @@ impl Driver for Fake {
             Failure::Lost => Fault::Disconnected,
             Failure::Refused | Failure::Cancelled | Failure::Syntax => Fault::Other,
         }
+    }
+}
+
+impl Transactional for Fake {
+    async fn step(&self, session: &mut Session, _: Step) -> Result<(), Failure> {
+        session.check_alive()
     }
 }
 

@@ -14,6 +14,7 @@ mod ownership;
 mod queue;
 mod reaper;
 mod runtimes;
+mod scaling;
 #[cfg(feature = "serde")]
 mod serde;
 mod sessions;
