@@ -10,6 +10,7 @@ mod lending;
 mod macros;
 #[cfg(feature = "metrics")]
 mod metrics;
+mod nesting;
 mod ownership;
 mod queue;
 mod reaper;
