@@ -20,6 +20,7 @@ mod scaling;
 mod serde;
 mod sessions;
 mod settings;
+mod stalls;
 mod support;
 mod turns;
 mod upkeep;
