@@ -108,6 +108,18 @@ async fn a_chain_of_waits_that_can_end_is_not_called_a_cycle() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn independent_scopes_in_one_task_are_not_called_a_cycle() {
+    let db = pool_of(2);
+    let results = join_all((0..100).map(|_| scope(db.slow_query(secs(60))))).await;
+    let (served, timed_out): (Vec<_>, Vec<_>) = results.into_iter().partition(Result::is_ok);
+    assert_eq!(served.len(), 2);
+    for result in timed_out {
+        let message = assert_fails(result, ErrorKind::Busy).to_string();
+        assert!(!message.contains("cycle"), "{message}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_snapshot_prints_holders_and_waiters_as_a_table() {
     let db = builder(1).name("orders").build().unwrap();
     let (_held, holds) = (db.conn().await.unwrap(), here());
