@@ -81,6 +81,28 @@ async fn a_connection_that_cannot_be_cut_is_written_off() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_written_off_connection_that_comes_back_is_closed_and_never_counted() {
+    let db = pool_of(1);
+    db.driver().script().has_no_remote = true;
+    let mut owner = scopepool::Scope::new();
+    let conn = owner.lend().run(db.conn()).await.unwrap();
+    let guard = conn.lock().await.unwrap();
+    drop(owner);
+    assert_eq!((db.query().await.unwrap(), db.status().written_off), (1, 1));
+
+    // A close that lasts leaves time to see it counted.
+    db.driver().script().never_answers = Some(Call::Close);
+    drop(guard);
+    for _ in 0..100 {
+        assert_eq!(db.status().size, 1, "{}", db.status());
+        assert_eq!(db.query().await.unwrap(), 1);
+        sleep(millis(100)).await;
+    }
+    assert_eq!((db.driver().count(Call::Close), db.driver().open_connections()), (1, 1));
+    assert_eq!(db.status().written_off, 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_handle_that_outlives_a_watched_task_is_reclaimed() {
     for is_spawned_by_us in [true, false] {
         let (db, reports) = reporting(builder(1));
@@ -132,6 +154,28 @@ async fn a_leak_is_still_found_after_many_other_spawns() {
     }
     assert_eq!(db.status().leaks, 0);
     assert_eq!(db.query().await.unwrap(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leak_that_replaces_its_lost_connection_after_many_other_spawns_is_reclaimed() {
+    let (db, reports) = reporting(builder(1));
+    let pool = db.clone();
+    let task = scopepool::spawn(async move {
+        let (conn, site) = (pool.conn().await.unwrap(), here());
+        pool.driver().kill_silently();
+        assert_fails(conn.query().await, ErrorKind::Disconnected);
+        (conn, site)
+    });
+    let (stale, site) = task.await.unwrap();
+    // The more that other tests hold, the more spawns it takes until finished tasks are pruned.
+    for _ in 0..20_000 {
+        scopepool::spawn(async {}).await.unwrap();
+    }
+    assert_eq!(stale.query().await.unwrap(), 1);
+    sleep(secs(1)).await;
+    assert_eq!(db.status().in_use, 0);
+    assert_reported(&reports, ReportKind::TaskFinished, &site, true);
+    assert_says(&assert_fails(stale.query().await, ErrorKind::Revoked), &["has finished"]);
 }
 
 #[tokio::test(start_paused = true)]
