@@ -1,10 +1,14 @@
 //! What the pool allocates. A target of its own, because counting replaces the global allocator.
 
 use allocation_counter::measure;
+use futures::future::join_all;
 use scopepool::{Driver, Pool, scope};
 use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Waker};
+use std::time::Duration;
 use tokio::runtime::{Builder, Runtime};
+use tokio::time::sleep;
 
 struct Free;
 
@@ -22,8 +26,15 @@ fn runtime() -> Runtime {
     Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
 }
 
+/// All threads share the lists of tasks and pools, so one test could pay for another's entries.
+fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 #[test]
 fn a_warm_scoped_cycle_allocates_nothing() {
+    let _alone = alone();
     let (runtime, pool) = (runtime(), Pool::builder(Free).build().unwrap());
     let cycles = async |count| {
         for _ in 0..count {
@@ -45,6 +56,7 @@ fn a_warm_scoped_cycle_allocates_nothing() {
 
 #[test]
 fn a_waiter_costs_at_most_128_bytes_which_come_back_after_the_burst() {
+    let _alone = alone();
     const WAITERS: usize = 100_000;
     let (runtime, pool) = (runtime(), Pool::builder(Free).max_size(1).build().unwrap());
     let _held = runtime.block_on(pool.conn()).unwrap();
@@ -57,13 +69,14 @@ fn a_waiter_costs_at_most_128_bytes_which_come_back_after_the_burst() {
     assert!(queued.bytes_current <= 128 * WAITERS as i64, "{queued:?}");
 
     drop(waiters);
-    let second = async { tokio::time::sleep(std::time::Duration::from_secs(1)).await };
+    let second = async { sleep(Duration::from_secs(1)).await };
     let freed = measure(|| runtime.block_on(second));
     assert!(queued.bytes_current + freed.bytes_current < 10_000, "{freed:?}");
 }
 
 #[test]
 fn finished_tasks_are_forgotten() {
+    let _alone = alone();
     let runtime = runtime();
     let spawns = async {
         for _ in 0..50_000 {
@@ -72,4 +85,45 @@ fn finished_tasks_are_forgotten() {
     };
     let kept = measure(|| runtime.block_on(spawns));
     assert!(kept.bytes_max < 500_000, "{kept:?}");
+}
+
+#[test]
+fn a_burst_of_tasks_is_freed_with_no_more_spawns() {
+    let _alone = alone();
+    let (runtime, alive) = (runtime(), Arc::new(()));
+    let burst = async {
+        for _ in 0..50_000 {
+            let (in_future, in_output) = (alive.clone(), alive.clone());
+            // All are spawned before any runs, so no spawn sees a finished task.
+            drop(scopepool::spawn(async move {
+                let _kept = (in_future, [0u8; 1000]);
+                sleep(Duration::from_secs(1)).await;
+                in_output
+            }));
+        }
+        sleep(Duration::from_secs(2)).await;
+    };
+    let kept = measure(|| runtime.block_on(burst));
+    assert_eq!(Arc::strong_count(&alive), 1);
+    // The run queue keeps its capacity, which is 8 bytes for each task.
+    assert!(kept.bytes_max > 50_000_000 && kept.bytes_current < 1_000_000, "{kept:?}");
+}
+
+#[test]
+fn a_timeout_allocates_no_more_among_many_saturated_pools() {
+    let _alone = alone();
+    let allocations_each = |count: u64| {
+        let pools = || (0..count).map(|_| Pool::builder(Free).max_size(1).build().unwrap());
+        let (runtime, pairs) = (runtime(), Vec::from_iter(pools().zip(pools())));
+        let _held = runtime.block_on(join_all(pairs.iter().map(|(_, wanted)| wanted.conn())));
+        let waits = pairs.iter().map(|(own, wanted)| {
+            scope(async {
+                own.conn().await.unwrap();
+                wanted.conn().await.unwrap_err();
+            })
+        });
+        measure(|| drop(runtime.block_on(join_all(waits)))).count_total / count
+    };
+    let (few, many) = (allocations_each(10), allocations_each(100));
+    assert!(many <= 2 * few, "{few} among 20 pools, and {many} among 200");
 }
