@@ -70,6 +70,11 @@ fn query_then_sleep(db: &Db) -> Answer {
     })
 }
 
+fn query_twice(db: &Db) -> Answer {
+    let (first, second) = (query(db), query(db));
+    Box::pin(async { first.await.and(second.await) })
+}
+
 fn query_in_a_borrower(db: &Db) -> Answer {
     let task = tokio::spawn(lend().run(query(db)));
     Box::pin(async { task.await.unwrap() })
@@ -124,4 +129,17 @@ async fn an_unscoped_loop_that_awaits_a_task_keeps_up_when_its_items_sleep_after
     for pool_size in [10, 1] {
         sleepy.assert_keeps_up_either_way(pool_size, 30).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unscoped_loop_that_awaits_a_task_keeps_up_when_its_items_never_queue() {
+    // With so few under way, each item finds the connection idle.
+    let sleepy = Loop { item: query_then_sleep, body: query_in_a_task, ..UNSCOPED };
+    sleepy.assert_keeps_up_either_way(1, 2).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unscoped_loop_that_awaits_a_task_keeps_up_when_its_items_query_twice() {
+    let twice = Loop { item: query_twice, body: query_in_a_task, ..UNSCOPED };
+    twice.assert_keeps_up_either_way(1, 30).await;
 }
