@@ -8,13 +8,17 @@
 
 use super::{Link, Member, Party, Phase, Shared, Slot, Stamp, State, Use, Wait};
 use crate::lease::Lease;
+use crate::time::{TICK, Time};
 use crate::{Driver, rt};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Context;
+use std::time::Duration;
 
 /// A lookout that has been alerted this often in vain is left alone, which bounds its polls.
 const LOOKS: u8 = 8;
+/// How long a task that was caught asleep stays under suspicion, once it is in nobody's way.
+const SUSPECT_FOR: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Step {
@@ -37,8 +41,8 @@ pub(super) struct Lookout {
     next: Step,
     looks_left: u8,
     noted_grants: Vec<Stamp>,
-    /// The task has asked since the last tick.
-    is_recent: bool,
+    /// When the task last asked, or was last found in someone's way.
+    seen_at: Time,
 }
 
 impl<D: Driver> State<D> {
@@ -47,8 +51,8 @@ impl<D: Driver> State<D> {
     pub(super) fn appoint_lookout(&mut self, key: u32, follows_sibling: bool) {
         let runner = self.waiters.at(key).who.runner();
         if follows_sibling || self.sleeper.is_some() || self.lookouts.contains_key(&runner) {
-            let (next, noted_grants) = (Step::Arrive, Vec::new());
-            let lookout = Lookout { key, next, looks_left: LOOKS, noted_grants, is_recent: true };
+            let (next, seen_at) = (Step::Arrive, self.now);
+            let lookout = Lookout { key, next, looks_left: LOOKS, noted_grants: vec![], seen_at };
             self.lookouts.insert(runner, lookout);
         }
     }
@@ -79,10 +83,10 @@ impl<D: Driver> State<D> {
     }
 
     /// The keeper has caught a task asleep. Whoever that waits for may be in another task, so every
-    /// newest waiter looks out for it, until it has stopped asking.
+    /// newest waiter looks out for it for a while.
     pub(super) fn overslept(&mut self, runner: Party) {
         self.sleeper = Some(runner);
-        self.lookouts.entry(runner).or_default().is_recent = true;
+        self.lookouts.entry(runner).or_default().seen_at = self.now;
         if let Some((key, _)) = self.waiters.last() {
             self.appoint_lookout(key, true);
             self.waiters.at(key).wake(&mut self.effects);
@@ -91,7 +95,8 @@ impl<D: Driver> State<D> {
 
     pub(super) fn retire_lookouts(&mut self) {
         self.lookouts.retain(|&runner, lookout| {
-            std::mem::take(&mut lookout.is_recent)
+            self.now
+                <= lookout.seen_at + if self.sleeper == Some(runner) { SUSPECT_FOR } else { TICK }
                 || self.waiters.get(lookout.key).is_some_and(|it| it.who.runner() == runner)
         });
         self.sleeper.take_if(|sleeper| !self.lookouts.contains_key(sleeper));
@@ -134,13 +139,15 @@ impl<D: Driver> State<D> {
                 leases.extend(lent.filter_map(|(.., slot)| slot.lease.clone()));
             }
         }
+        let is_in_the_way = !grants.is_empty() || !leases.is_empty();
+        if let Some(sleeper) = self.sleeper.filter(|_| is_in_the_way) {
+            self.lookouts.entry(sleeper).or_default().seen_at = self.now;
+        }
         let asleep = if step == Step::Act { std::mem::take(&mut grants) } else { Vec::new() };
         let lookout = self.lookout(me)?;
         (lookout.next, lookout.looks_left) = match step {
             Step::Arrive => (Step::Note, lookout.looks_left),
-            Step::Note if !grants.is_empty() || !leases.is_empty() => {
-                (Step::Yield, lookout.looks_left)
-            }
+            Step::Note if is_in_the_way => (Step::Yield, lookout.looks_left),
             Step::Yield => (Step::Act, lookout.looks_left),
             Step::Act if !asleep.is_empty() => (Step::Note, LOOKS),
             // A statement that began during this look has yet to be noted.
