@@ -138,6 +138,7 @@ impl<D: Driver> Operation<D> {
         if let Some(turn) = self.turn.take_if(|_| self.is_prepared) {
             return Ok(turn);
         }
+        let mut is_simple = self.turn.is_none();
         if let Source::Pool(pool) = &self.source {
             // Known before the first await, in case the step is dropped there.
             self.frame = ambient::frame(pool.id);
@@ -150,13 +151,12 @@ impl<D: Driver> Operation<D> {
             // A scope would have a handle too.
             self.is_last = Arc::strong_count(&conn.handle) == 1;
             self.source = Source::Conn(conn);
+        } else if let Source::Conn(conn) = &self.source {
+            is_simple &= conn.is_outside_frames();
         }
         let hold =
             Hold { site: self.site, task: rt::task_id(), purpose: Purpose::Statement, depth: 0 };
-        if let Source::Conn(conn) = &self.source
-            && self.turn.is_none()
-            && self.frame.is_none()
-            && conn.is_outside_frames()
+        if let (Source::Conn(conn), None, true) = (&self.source, &self.frame, is_simple)
             && let Some(turn) = conn.lease().try_turn(hold)
         {
             return self.record(turn);

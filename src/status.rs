@@ -77,11 +77,8 @@ pub struct Snapshot {
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} of {} connections in use, {} waiting",
-            self.in_use, self.max_size, self.waiting
-        )?;
+        let Self { in_use, max_size, waiting, .. } = self;
+        write!(f, "{in_use} of {max_size} connections in use, {waiting} waiting")?;
         let others = [
             (self.idle, "idle"),
             (self.connecting, "connecting"),
@@ -100,29 +97,18 @@ impl fmt::Display for Status {
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "pool {:?}: {}", self.name, self.status)?;
-        let mut row = |state: &str,
-                       count: &dyn fmt::Display,
-                       age: &str,
-                       task: &str,
-                       site: &dyn fmt::Display| {
+        let mut row = |state: &str, count: &str, age: &str, task: &str, site: &str| {
             writeln!(f, "{state:<11} {count:>6} {age:>8} {task:>8}  {site}")
         };
-        row("STATE", &"COUNT", "AGE", "TASK", &"CALL SITE")?;
+        row("STATE", "COUNT", "AGE", "TASK", "CALL SITE")?;
         for (state, holders) in [("holds", &self.holders), ("written off", &self.written_off)] {
-            for holder in holders {
-                let task = holder.task.map_or("-".to_owned(), |task| task.to_string());
-                row(state, &1, &format!("{:.1?}", holder.age), &task, &Site(holder.site))?;
+            for Holder { site, task, age, .. } in holders {
+                let task = task.map_or("-".to_owned(), |task| task.to_string());
+                row(state, "1", &format!("{age:.1?}"), &task, &Site(site).to_string())?;
             }
         }
-        for waiters in &self.waiters {
-            row(
-                "waits",
-                &waiters.count,
-                &format!("{:.1?}", waiters.age),
-                "-",
-                &Site(waiters.site),
-            )?;
-        }
-        Ok(())
+        self.waiters.iter().try_for_each(|Waiters { site, count, age }| {
+            row("waits", &count.to_string(), &format!("{age:.1?}"), "-", &Site(site).to_string())
+        })
     }
 }

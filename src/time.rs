@@ -27,23 +27,11 @@ impl Time {
     }
 }
 
-/// A duration in the clock's own unit, for the sums that every checkout makes.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Span(u64);
-
-impl From<Duration> for Span {
-    #[inline]
-    fn from(duration: Duration) -> Self {
-        let whole = duration.as_secs().saturating_mul(1_000_000_000);
-        Self(whole.saturating_add(duration.subsec_nanos().into()))
-    }
-}
-
-impl<S: Into<Span>> Add<S> for Time {
+impl Add<Duration> for Time {
     type Output = Self;
 
     #[inline]
-    fn add(self, span: S) -> Self {
-        Self(self.0.saturating_add(span.into().0))
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
     }
 }

@@ -73,11 +73,8 @@ impl Step {
         match self {
             Self::Begin { isolation, read_only } => {
                 let level = isolation.map(|level| format!(" ISOLATION LEVEL {level}"));
-                format!(
-                    "BEGIN{}{}",
-                    level.unwrap_or_default(),
-                    if read_only { " READ ONLY" } else { "" }
-                )
+                let access = if read_only { " READ ONLY" } else { "" };
+                format!("BEGIN{}{access}", level.unwrap_or_default())
             }
             Self::Commit => "COMMIT".to_owned(),
             Self::Rollback => "ROLLBACK".to_owned(),

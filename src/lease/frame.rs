@@ -21,12 +21,6 @@ pub(crate) struct Hooks {
     pub(crate) after_rollback: Vec<BoxFuture<'static, ()>>,
 }
 
-/// What a frame has until it ends.
-pub(crate) struct Open {
-    pub(crate) handle: Arc<dyn AnyHandle>,
-    pub(crate) hooks: Hooks,
-}
-
 pub(crate) struct Frame {
     pub(crate) pool: u64,
     pub(crate) level: Level,
@@ -37,7 +31,8 @@ pub(crate) struct Frame {
     pub(crate) isolation: Option<Isolation>,
     pub(crate) read_only: bool,
     pub(crate) site: Site,
-    pub(crate) open: Mutex<Option<Open>>,
+    /// `None` once it has ended.
+    pub(crate) open: Mutex<Option<(Arc<dyn AnyHandle>, Hooks)>>,
     /// The first thing that went wrong in it.
     pub(crate) poison: Mutex<Option<Error>>,
 }
@@ -53,7 +48,7 @@ impl Frame {
     }
 
     pub(crate) fn handle(&self) -> Result<Arc<dyn AnyHandle>, Error> {
-        let handle = self.open.lock().as_ref().map(|open| open.handle.clone());
+        let handle = self.open.lock().as_ref().map(|(handle, _)| handle.clone());
         handle.ok_or_else(|| self.ended())
     }
 

@@ -1,6 +1,5 @@
 //! The start and the end of a lease.
 
-use super::state::Ended;
 use super::{Ending, Lease, Purpose, State};
 use crate::pool::{Link, Remembered, Shared};
 use crate::report::Site;
@@ -64,23 +63,12 @@ impl<D: Driver> Handle<D> {
         ended.map(|ended| ended.map(|ended| self.lease.wind_up(ended))).is_some()
     }
 
+    /// Ends the lease with its owner, and reports any leak. `leaked` says that a handle lives on,
+    /// and where the latest was taken. If none does, the next owner may reuse the lease.
     #[inline(never)]
-    fn end_untidily(self: Arc<Self>, last_taken: Option<Site>) {
-        let lease = self.lease.clone();
-        let (ended, is_leaked) =
-            lease.update(|state| (state.end(Ending::ScopeEnded), Arc::strong_count(&self) > 1));
-        if let Some(mut ended) = ended {
-            if let Some(link) = ended.link.as_mut().filter(|_| !is_leaked) {
-                link.spare = Some(self);
-            }
-            lease.report_and_wind_up(ended, is_leaked.then_some(last_taken));
-        }
-    }
-}
-
-impl<D: Driver> Lease<D> {
-    /// `leaked` says that a handle lives on, and where the latest was taken.
-    fn report_and_wind_up(&self, ended: Ended<D>, leaked: Option<Option<Site>>) {
+    fn end_fully(&self, leaked: Option<Option<Site>>) {
+        let lease = &self.lease;
+        let Some(mut ended) = lease.update(|state| state.end(Ending::ScopeEnded)) else { return };
         let leak = match ended.holder {
             Some(hold) if matches!(hold.purpose, Purpose::Lock | Purpose::Stream) => {
                 Some((ReportKind::GuardLeaked, Some(hold.site)))
@@ -89,26 +77,24 @@ impl<D: Driver> Lease<D> {
             _ => leaked.map(|taken_at| (ReportKind::HandleLeaked, taken_at)),
         };
         let report = leak.and_then(|(kind, taken_at)| {
-            let (_, holder) = self.pool.borrower(ended.stamp)?;
-            Some(Report {
-                kind,
-                holder,
-                taken_at: taken_at.map(|site: Site| site.0),
-                revoked: true,
-            })
+            let (_, holder) = lease.pool.borrower(ended.stamp)?;
+            Some(Report { kind, holder, taken_at: taken_at.map(|site| site.0), revoked: true })
         });
-        self.wind_up(ended);
-        report.inspect(|report| self.pool.events.report(report));
+        if let (Some(link), None) = (&mut ended.link, leaked) {
+            link.spare = Some(Arc::new(Self { lease: lease.clone() }));
+        }
+        lease.wind_up(ended);
+        report.inspect(|report| lease.pool.events.report(report));
     }
 }
 
 impl<D: Driver> AnyHandle for Handle<D> {
     fn end(self: Arc<Self>, last_taken: Option<Site>) {
-        let mut state = self.lease.state.lock();
-        // With no other handle left, nobody can make one.
-        let link = if Arc::strong_count(&self) == 1 { state.end_at_once() } else { None };
-        drop(state);
-        let Some(mut link) = link else { return self.end_untidily(last_taken) };
+        if Arc::strong_count(&self) > 1 {
+            return self.end_fully(Some(last_taken));
+        }
+        // With no other handle left, nobody can make one. If this fails, the drop ends the lease.
+        let Some(mut link) = self.lease.state.lock().end_at_once() else { return };
         // The lease's count and not the pool's, which all threads would fight over.
         let lease = self.lease.clone();
         link.spare = Some(self);
@@ -131,11 +117,6 @@ impl<D: Driver> AnyHandle for Handle<D> {
 /// An unscoped lease ends with its last handle. Any other has ended before.
 impl<D: Driver> Drop for Handle<D> {
     fn drop(&mut self) {
-        if let Some(mut ended) = self.lease.update(|state| state.end(Ending::ScopeEnded)) {
-            if let Some(link) = &mut ended.link {
-                link.spare = Some(Arc::new(Self { lease: self.lease.clone() }));
-            }
-            self.lease.report_and_wind_up(ended, None);
-        }
+        self.end_fully(None);
     }
 }

@@ -71,14 +71,6 @@ enum Ending {
     FrameEnded,
 }
 
-/// A lease that nobody is using.
-#[derive(Clone, Copy)]
-pub(crate) struct Rest {
-    /// Changes with each use.
-    pub(crate) progress: u64,
-    pub(crate) is_plain: bool,
-}
-
 /// One owner's right to a connection. It is reused for the next owner only if no handle is left.
 pub(crate) struct Lease<D: Driver> {
     pub(crate) pool: Arc<Shared<D>>,
@@ -138,14 +130,15 @@ impl<D: Driver> Lease<D> {
         }
     }
 
-    pub(crate) fn rest(&self) -> Option<Rest> {
+    /// If nobody is using it: a number that changes with each use, and whether its session is plain.
+    pub(crate) fn rest(&self) -> Option<(u64, bool)> {
         self.state.lock().rest()
     }
 
     /// Ends the lease that the reaper saw, unless it has ended or been used since its `rest`.
-    pub(crate) fn revoke(&self, stamp: Stamp, why: ReportKind, rest: Option<Rest>) -> bool {
+    pub(crate) fn revoke(&self, stamp: Stamp, why: ReportKind, rest: Option<u64>) -> bool {
         let ended = self.update(|state| {
-            let is_used = rest.is_some_and(|rest| rest.progress != state.progress);
+            let is_used = rest.is_some_and(|rest| rest != state.progress);
             let is_same = state.stamp == stamp && !is_used;
             is_same.then(|| state.end(Ending::Reclaimed(why))).flatten()
         });

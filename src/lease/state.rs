@@ -4,7 +4,7 @@
 
 use super::statement::{Answer, Parked};
 use super::waiters::Waiters;
-use super::{Ending, Frame, Hold, Rest};
+use super::{Ending, Frame, Hold};
 use crate::pool::{Link, Remembered, Stamp, Who};
 use crate::{Driver, Error};
 use std::sync::Arc;
@@ -117,9 +117,9 @@ impl<D: Driver> State<D> {
         self.waiters.as_ref().is_none_or(|waiters| waiters.is_empty()) && self.levels.is_empty()
     }
 
-    pub(super) fn rest(&self) -> Option<Rest> {
+    pub(super) fn rest(&self) -> Option<(u64, bool)> {
         let link = self.link.as_ref().filter(|_| self.is_quiet())?;
-        Some(Rest { progress: self.progress, is_plain: link.session.usage.is_plain() })
+        Some((self.progress, link.session.usage.is_plain()))
     }
 
     #[inline]

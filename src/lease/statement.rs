@@ -15,15 +15,16 @@ use futures::task::{ArcWake, waker_ref};
 use scopeguard::{defer, guard};
 use std::any::Any;
 use std::future::poll_fn;
-use std::marker::PhantomData;
-use std::mem::{self, ManuallyDrop};
+use std::mem;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
+const TASK_LOST: &str =
+    "outcome unknown: the task that was finishing the statement panicked, or its runtime ended";
+
 /// The `Result<T, Error>` of a statement that was taken over.
 type AnyResult = Box<dyn Any + Send>;
-type Finished<D, T> = (Option<Turn<D>>, Result<T, Error>);
 pub(super) type Answer = oneshot::Receiver<AnyResult>;
 
 /// A future that has the turn, and ends with the turn and a result.
@@ -162,6 +163,46 @@ impl<D: Driver> Lease<D> {
         turn
     }
 
+    /// Gives a statement back to its caller, unless it has been taken over.
+    #[inline]
+    fn resume(&self, turn: u64) -> Option<Pin<Box<dyn Work<D>>>> {
+        let mut state = self.state.lock();
+        // After a takeover, what is parked under this turn belongs to the other task.
+        let parked = if state.last_taken_over == turn { None } else { state.unpark(turn) };
+        drop(state);
+        parked?.work
+    }
+
+    #[cold]
+    fn poll_answer<T: 'static>(
+        &self,
+        turn: Option<u64>,
+        answer: &mut Option<Answer>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<T, Error>> {
+        *answer = answer.take().or_else(|| self.update(|state| state.claim_answer(turn?)));
+        let result =
+            answer.as_mut().map_or(Poll::Ready(None), |it| it.poll_unpin(cx).map(Result::ok));
+        let lost = || Err(Error::new(ErrorKind::OutcomeUnknown, TASK_LOST));
+        result.map(|result| result.and_then(|it| it.downcast().ok()).map_or_else(lost, |it| *it))
+    }
+
+    /// The statement's caller has been dropped before the end.
+    #[cold]
+    fn abandon_statement(self: &Arc<Self>, turn: u64) {
+        let (taken, answer) = self.update(|state| {
+            let has_turn = state.turn == turn && state.holder.is_some();
+            let taken = has_turn.then(|| {
+                state.set_holder(Hold::CLEANUP);
+                state.take_over()
+            });
+            (taken.flatten(), state.claim_answer(turn))
+        });
+        // The task that finishes it sees that nobody wants the answer.
+        drop(answer);
+        taken.into_iter().for_each(|statement| self.finish_elsewhere(statement));
+    }
+
     pub(super) fn finish_elsewhere(self: &Arc<Self>, statement: TakenOver<D>) {
         let (lease, TakenOver { work, mut answer, turn: name, is_lone }) =
             (self.clone(), statement);
@@ -222,14 +263,38 @@ pub(super) async fn in_view<D: Driver, F: Future>(lease: &Arc<Lease<D>>, future:
 /// Runs `work`, which has the lease's turn, to its end whatever the caller does. The turn comes
 /// back unless the work was taken over.
 #[inline]
-pub(crate) fn run<D, T, F>(lease: &Arc<Lease<D>>, is_lone: bool, work: F) -> Statement<'_, D, T>
-where
-    D: Driver,
-    T: Send + 'static,
-    F: Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
-{
-    let stage = ManuallyDrop::new(Stage::New(Box::pin(work)));
-    Statement { lease, is_lone, stage, output: PhantomData }
+pub(crate) fn run<D: Driver, T: Send + 'static>(
+    lease: &Arc<Lease<D>>,
+    is_lone: bool,
+    work: impl Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
+) -> impl Future<Output = (Option<Turn<D>>, Result<T, Error>)> + Send {
+    let (mut work, mut answer) = (Some(Box::pin(work) as Pin<Box<dyn Work<D>>>), None);
+    // The name of the turn while the statement is in the lease or in another task.
+    let mut away = guard(None, |turn: Option<u64>| {
+        turn.into_iter().for_each(|it| lease.abandon_statement(it))
+    });
+    poll_fn(
+        #[inline(always)]
+        move |cx| {
+            let work = match *away {
+                None => work.take(),
+                Some(turn) => lease.resume(turn),
+            };
+            let Some(mut work) = work else {
+                let result = ready!(lease.poll_answer(*away, &mut answer, cx));
+                *away = None;
+                return Poll::Ready((None, result));
+            };
+            let mut output = None::<(Turn<D>, Result<T, Error>)>;
+            *away = None;
+            lease.poll_statement(|cx| work.as_mut().poll_into(cx, &mut output));
+            let Some((turn, result)) = output else {
+                *away = Some(lease.park(Some(work), is_lone, cx.waker()));
+                return Poll::Pending;
+            };
+            Poll::Ready((Some(turn), result))
+        },
+    )
 }
 
 /// Runs work that has the lease's turn and no caller.
@@ -239,97 +304,4 @@ pub(super) fn run_abandoned<D: Driver>(
 ) {
     let (work, answer) = (Box::pin(work), oneshot::channel().0);
     lease.finish_elsewhere(TakenOver { work, answer, turn: 0, is_lone: false });
-}
-
-pub(crate) struct Statement<'a, D: Driver, T> {
-    lease: &'a Arc<Lease<D>>,
-    is_lone: bool,
-    stage: ManuallyDrop<Stage<D>>,
-    output: PhantomData<fn() -> T>,
-}
-
-enum Stage<D: Driver> {
-    New(Pin<Box<dyn Work<D>>>),
-    /// It is in the lease, under the name of its turn, unless it has been taken over.
-    Parked(u64),
-    TakenOver(u64, Answer),
-    Done,
-}
-
-impl<D: Driver, T: Send + 'static> Future for Statement<'_, D, T> {
-    type Output = Finished<D, T>;
-
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let lease = self.lease;
-        let mut work = match mem::replace(&mut *self.stage, Stage::Done) {
-            Stage::New(work) => work,
-            Stage::Parked(turn) => {
-                let mut state = lease.state.lock();
-                // After a takeover, what is parked under this turn belongs to the other task.
-                let parked = if state.last_taken_over == turn { None } else { state.unpark(turn) };
-                drop(state);
-                match parked.and_then(|parked| parked.work) {
-                    Some(work) => work,
-                    None => return self.poll_answer(Stage::Parked(turn), cx),
-                }
-            }
-            stage => return self.poll_answer(stage, cx),
-        };
-        let mut output = None::<(Turn<D>, Result<T, Error>)>;
-        lease.poll_statement(|cx| work.as_mut().poll_into(cx, &mut output));
-        match output {
-            Some((turn, result)) => Poll::Ready((Some(turn), result)),
-            None => {
-                let turn = lease.park(Some(work), self.is_lone, cx.waker());
-                self.stage = ManuallyDrop::new(Stage::Parked(turn));
-                Poll::Pending
-            }
-        }
-    }
-}
-
-impl<D: Driver, T: Send + 'static> Statement<'_, D, T> {
-    #[cold]
-    fn poll_answer(&mut self, stage: Stage<D>, cx: &mut Context<'_>) -> Poll<Finished<D, T>> {
-        *self.stage = stage;
-        if let Stage::Parked(turn) = *self.stage
-            && let Some(answer) = self.lease.update(|state| state.claim_answer(turn))
-        {
-            *self.stage = Stage::TakenOver(turn, answer);
-        }
-        let result = match &mut *self.stage {
-            Stage::TakenOver(_, answer) => ready!(answer.poll_unpin(cx)).ok(),
-            _ => None,
-        };
-        *self.stage = Stage::Done;
-        let lost = "outcome unknown: the task that was finishing the statement panicked, or its runtime ended";
-        let lost = || Err(Error::new(ErrorKind::OutcomeUnknown, lost));
-        Poll::Ready((None, result.and_then(|it| it.downcast().ok()).map_or_else(lost, |it| *it)))
-    }
-}
-
-/// Hands the statement over to the pool if its caller is dropped before the end.
-impl<D: Driver, T> Drop for Statement<'_, D, T> {
-    #[inline]
-    fn drop(&mut self) {
-        if !matches!(*self.stage, Stage::Done) {
-            abandon(self.lease, mem::replace(&mut self.stage, Stage::Done));
-        }
-    }
-}
-
-#[cold]
-fn abandon<D: Driver>(lease: &Arc<Lease<D>>, stage: Stage<D>) {
-    let (Stage::Parked(turn) | Stage::TakenOver(turn, _)) = stage else { return };
-    let (taken, answer) = lease.update(|state| {
-        let has_turn = state.turn == turn && state.holder.is_some();
-        if has_turn {
-            state.set_holder(Hold::CLEANUP);
-        }
-        (has_turn.then(|| state.take_over()).flatten(), state.claim_answer(turn))
-    });
-    // The task that finishes it sees that nobody wants the answer.
-    drop(answer);
-    taken.into_iter().for_each(|statement| lease.finish_elsewhere(statement));
 }

@@ -232,7 +232,7 @@ impl<D: Driver> Turn<D> {
 }
 
 impl<D: Driver> Drop for Turn<D> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.link.as_ref().is_some_and(|link| link.session.unsettled) {
             self.drop_unfinished();

@@ -1,6 +1,6 @@
 //! Taking a connection back from its owner, alive or dead.
 
-use super::{Condition, Link, Session, Shared, Timing};
+use super::{Link, Phase, Session, Shared, Timing};
 use crate::driver::optional;
 use crate::shield::shielded;
 use crate::{Driver, ErrorKind, Reset};
@@ -12,30 +12,30 @@ const SHORT_LIFE: Duration = Duration::from_secs(1);
 pub(super) const HUNG_UP: &str = "the server closed the connection just after the login";
 
 impl<D: Driver> Shared<D> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn recycle(self: &Arc<Self>, mut link: Box<Link<D>>) {
         self.events.meter.time(Timing::Use, &link.lent);
         let life_left = shielded(|| self.driver.on_return(&mut link.connection));
-        let condition = if link.session.unsettled {
-            Condition::Broken
+        let next = if link.session.unsettled {
+            Phase::Closing
         } else if link.session.depth > 0 || self.resets(&link.session) {
-            Condition::Dirty
+            Phase::Resetting
         } else {
             link.session = Session::default();
-            Condition::Clean
+            Phase::Ready
         };
         self.update(|state| {
             if let Some(life_left) = life_left.unwrap_or(Some(Duration::ZERO)) {
                 link.life.retire_at = link.life.retire_at.min(state.now + life_left);
             }
-            state.give_back(link, condition);
+            state.give_back(link, next);
         });
     }
 
     /// Closes a connection that is of no more use.
     #[cold]
     pub(crate) fn discard(self: &Arc<Self>, link: Box<Link<D>>) {
-        self.update(|state| state.give_back(link, Condition::Broken));
+        self.update(|state| state.give_back(link, Phase::Closing));
     }
 
     /// Whether the session is cleaned before the next owner gets it.

@@ -38,7 +38,7 @@ impl<'a, D: Driver> Checkout<'a, D> {
     /// Takes an idle connection if that leaves the pool nothing to do. If not, the caller must poll.
     #[inline(always)]
     pub(crate) fn take_idle(&mut self, who: Who) -> Option<Box<Link<D>>> {
-        self.started = Some(Stopwatch::start());
+        self.started = Some(Stopwatch::now());
         if self.pool.clock.is_tick_late() {
             return None;
         }
@@ -54,7 +54,7 @@ impl<'a, D: Driver> Checkout<'a, D> {
         sibling: Option<u32>,
         cx: &mut Context<'_>,
     ) -> Answer<D> {
-        self.started.get_or_insert_with(Stopwatch::start);
+        self.started.get_or_insert_with(Stopwatch::now);
         // After a pause of the whole process, the time that the keeper stored is far behind.
         if self.member.is_none() && self.pool.clock.is_tick_late() {
             self.pool.update_now(|_| ());
@@ -124,7 +124,7 @@ impl<'a, D: Driver> Checkout<'a, D> {
             self.rare().dead = Some(link);
             return None;
         }
-        link.lent = Stopwatch::start();
+        link.lent = Stopwatch::now();
         self.started.iter().for_each(|it| self.pool.events.meter.time(Timing::Wait, it));
         Some(link)
     }

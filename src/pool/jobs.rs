@@ -2,10 +2,10 @@
 
 use super::checkin::HUNG_UP;
 use super::link::Life;
-use super::{Condition, Job, Link, Phase, Place, Session, Shared, Stamp, Stopwatch, Timing, stop};
+use super::{Job, Link, Phase, Place, Session, Shared, Stamp, Stopwatch, Timing, stop};
 use crate::driver::{Fault, Remote};
 use crate::shield::{bounded, shielded};
-use crate::time::TICK;
+use crate::time::{TICK, Time};
 use crate::{Driver, Error, ErrorKind, rt};
 use futures::FutureExt;
 use futures::future::{Either, select};
@@ -42,7 +42,7 @@ pub(super) fn start<D: Driver>(shared: &Arc<Shared<D>>, stamp: Stamp, job: Job<D
 }
 
 async fn connect<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) {
-    let (started, limit) = (Stopwatch::start(), pool.config.connect_timeout);
+    let (started, limit) = (Stopwatch::now(), pool.config.connect_timeout);
     let attempt = rt::timeout(limit, AssertUnwindSafe(open(pool, stamp)).catch_unwind());
     let failure = |words: String| Err(Error::new(ErrorKind::Unreachable, words));
     let result = match select(pin!(attempt), pin!(pool.closed())).await {
@@ -105,7 +105,7 @@ fn finish<D: Driver>(pool: &Arc<Shared<D>>, mut link: Box<Link<D>>, worked: Opti
         return pool.discard(link);
     }
     pool.has_answered(&mut link);
-    pool.update(|state| state.give_back(link, Condition::Clean));
+    pool.update(|state| state.give_back(link, Phase::Ready));
 }
 
 async fn close<D: Driver>(pool: &Shared<D>, link: Box<Link<D>>) {
@@ -145,7 +145,7 @@ async fn open<D: Driver>(pool: &Shared<D>, stamp: Stamp) -> Result<Box<Link<D>>,
     // Short of the server's own limit, so as not to race it.
     let idle_limit = driver.idle_limit(&connection).map(|limit| (limit - limit / 4).max(TICK));
     let fresh_for = idle_limit.into_iter().chain(pool.config.ping_after).min();
-    let fresh_for = fresh_for.unwrap_or(Duration::MAX).into();
+    let fresh_for = Time(0).after(fresh_for).0;
     let untried_since = Some(pool.clock.now());
     let life =
         Life { opened: stamp.serial, untried_since, idle_limit, fresh_for, ..Life::default() };
@@ -158,7 +158,7 @@ async fn open<D: Driver>(pool: &Shared<D>, stamp: Stamp) -> Result<Box<Link<D>>,
         spare: None,
         life,
         place: Place::default(),
-        lent: Stopwatch::start(),
+        lent: Stopwatch::now(),
     };
     if pool.is_closed(&link) {
         return Err(pool.loss_error(&link, ErrorKind::Unreachable, HUNG_UP));

@@ -5,7 +5,7 @@ use crate::Driver;
 use crate::driver::{BoxFuture, Effect, Remote, Step, Transactional, Usage};
 use crate::lease::Handle;
 use crate::shield::shielded;
-use crate::time::{Span, Time};
+use crate::time::Time;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,8 +39,8 @@ pub(super) struct Life {
     pub(super) retire_at: Time,
     /// How long the server lets it lie idle.
     pub(super) idle_limit: Option<Duration>,
-    /// How long it may lie idle, and be lent with no further look.
-    pub(super) fresh_for: Span,
+    /// For how many nanoseconds it may lie idle, and be lent with no further look.
+    pub(super) fresh_for: u64,
 }
 
 impl Life {
@@ -50,7 +50,7 @@ impl Life {
 
     #[inline]
     pub(super) fn is_fresh(&self, now: Time) -> bool {
-        now < self.verified + self.fresh_for && now < self.retire_at
+        now.0 - self.verified.0 < self.fresh_for && now < self.retire_at
     }
 }
 

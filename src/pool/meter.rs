@@ -22,18 +22,10 @@ mod imp {
     use crate::Status;
     use metrics::{Counter, Gauge, Histogram, Unit, counter, describe_histogram, gauge, histogram};
     use std::sync::atomic::{AtomicU32, Ordering};
-    use tokio::time::Instant;
+    pub(crate) use tokio::time::Instant as Stopwatch;
 
     const POOL: &str = "db.client.connection.pool.name";
     const STATE: &str = "db.client.connection.state";
-
-    pub(crate) struct Stopwatch(Instant);
-
-    impl Stopwatch {
-        pub(crate) fn start() -> Self {
-            Self(Instant::now())
-        }
-    }
 
     pub(crate) struct Meter {
         /// Each with this pool's part of it, since other pools of the same name add theirs.
@@ -69,20 +61,16 @@ mod imp {
 
         /// Takes the status and `min_idle`. `None` takes the pool out of the gauges.
         pub(crate) fn observe(&self, pool: Option<(&Status, usize)>) {
-            let values = pool.map_or([0; 10], |(status, min_idle)| {
+            let values = pool.map_or([0; 10], |(status, min)| {
                 let Status { idle, in_use, connecting, checking, resetting, closing, .. } = *status;
                 let Status { written_off: lost, max_size: max, waiting, .. } = *status;
-                [
-                    idle, in_use, connecting, checking, resetting, closing, lost, max, min_idle,
-                    waiting,
-                ]
+                [idle, in_use, connecting, checking, resetting, closing, lost, max, min, waiting]
             });
             for ((gauge, published), value) in self.gauges.iter().zip(values) {
                 // Small enough that the sums are exact.
                 let value = u32::try_from(value).unwrap_or(u32::MAX);
-                gauge.increment(
-                    f64::from(value) - f64::from(published.swap(value, Ordering::Relaxed)),
-                );
+                let before = published.swap(value, Ordering::Relaxed);
+                gauge.increment(f64::from(value) - f64::from(before));
             }
         }
 
@@ -91,7 +79,7 @@ mod imp {
         }
 
         pub(in crate::pool) fn time(&self, timing: Timing, since: &Stopwatch) {
-            crate::shield::shielded(|| self.timings[timing as usize].record(since.0.elapsed()));
+            crate::shield::shielded(|| self.timings[timing as usize].record(since.elapsed()));
         }
     }
 
@@ -107,7 +95,7 @@ mod imp {
     pub(crate) struct Stopwatch;
 
     impl Stopwatch {
-        pub(crate) fn start() -> Self {
+        pub(crate) fn now() -> Self {
             Self
         }
     }

@@ -49,7 +49,7 @@ use effects::Job;
 use link::Session;
 use meter::{Stopwatch, Timing, Total};
 use slots::{Phase, Slot, Use};
-use state::{Condition, State};
+use state::State;
 use std::fmt;
 use std::sync::Arc;
 use waiters::{Member, Place, Wait};

@@ -29,15 +29,17 @@ pub(super) fn patrol<D: Driver>(pool: &Arc<Shared<D>>, all_notes: &mut HashMap<S
             pool.update(|state| state.overslept(who.runner()));
         }
         let (mut notes, rest) = (earlier.remove(&stamp).unwrap_or_default(), lease.rest());
-        notes.unused = rest.map(|rest| {
-            let seen = notes.unused.filter(|(progress, _)| *progress == rest.progress);
-            seen.unwrap_or((rest.progress, now))
-        });
+        let same = notes.unused.filter(|(seen, _)| rest.is_some_and(|(it, _)| it == *seen));
+        notes.unused = same.or(rest.map(|(progress, _)| (progress, now)));
         let unused = notes.unused.zip(rest).filter(|_| others_wait);
-        let unused = unused.map(|((_, since), rest)| (now.since(since), rest.is_plain));
+        let unused = unused.map(|((_, since), (_, is_plain))| (now.since(since), is_plain));
         if let Some((kind, revoked)) = judge(&pool.config, who, now.since(since), unused) {
             let is_news = if revoked {
-                lease.revoke(stamp, kind, rest.filter(|_| kind == ReportKind::Unused))
+                lease.revoke(
+                    stamp,
+                    kind,
+                    rest.filter(|_| kind == ReportKind::Unused).map(|it| it.0),
+                )
             } else {
                 !notes.reported.contains(&kind)
             };

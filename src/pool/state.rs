@@ -9,20 +9,12 @@ use super::slots::Slots;
 use super::stalls::Lookouts;
 use super::waiters::{Waiter, Waiters};
 use super::{Job, Link, Member, Party, Phase, Place, Stamp, Use, Wait, Who};
-use crate::time::{LATE, Span, TICK, Time};
+use crate::time::{LATE, TICK, Time};
 use crate::{Config, Driver, Error, ErrorKind};
 use std::task::{Poll, Waker};
 
-/// A queue that has served this many in one tick moves fast.
-const FAST_CLAIMS: u32 = 1000;
-
-/// The state of a connection that comes back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Condition {
-    Clean,
-    Dirty,
-    Broken,
-}
+/// A queue that has served this many of late moves fast.
+pub(super) const FAST_CLAIMS: u32 = 1000;
 
 // On cache lines of its own, so that those who spin on its lock do not slow the holder. What each
 // checkout writes comes first.
@@ -30,7 +22,7 @@ pub(super) enum Condition {
 pub(super) struct State<D: Driver> {
     pub(super) waiters: Waiters<D>,
     pub(super) effects: Effects<D>,
-    /// How many grants were claimed since the last tick.
+    /// How many grants were claimed of late. Each tick at least halves it.
     pub(super) claims: u32,
     /// The last is lent first, so that spare ones age out.
     #[expect(clippy::vec_box, reason = "a connection moves as one pointer")]
@@ -38,8 +30,6 @@ pub(super) struct State<D: Driver> {
     pub(super) slots: Slots<D>,
     /// The pool's settings, with `max_size` as last resized.
     pub(super) config: Config,
-    /// That setting, in the clock's unit.
-    pub(super) checkout_timeout: Span,
     pub(super) lookouts: Lookouts,
     /// The task that the keeper last caught asleep.
     pub(super) sleeper: Option<Party>,
@@ -74,7 +64,6 @@ pub(super) struct State<D: Driver> {
 impl<D: Driver> State<D> {
     pub(super) fn new(config: Config) -> Self {
         Self {
-            checkout_timeout: config.checkout_timeout.into(),
             config,
             slots: Slots::new(),
             waiters: Waiters::new(),
@@ -140,7 +129,7 @@ impl<D: Driver> State<D> {
     #[cold]
     pub(super) fn replace(&mut self, dead: Box<Link<D>>) -> Place {
         let place = dead.place;
-        self.give_back(dead, Condition::Broken);
+        self.give_back(dead, Phase::Closing);
         place
     }
 
@@ -173,7 +162,7 @@ impl<D: Driver> State<D> {
         if follows_sibling || !self.lookouts.is_empty() {
             self.appoint_lookout(key, follows_sibling);
         }
-        self.set_alarm(at.since + self.checkout_timeout);
+        self.set_alarm(at.since + self.config.checkout_timeout);
         self.keep_ticking();
         self.settle();
         Ok(Member { key, number: 0 })
@@ -259,7 +248,7 @@ impl<D: Driver> State<D> {
         }
         self.waiters.at(key).place.since = self.now;
         self.waiters.requeue(key);
-        self.set_alarm(self.now + self.checkout_timeout);
+        self.set_alarm(self.now + self.config.checkout_timeout);
         self.settle();
     }
 
@@ -289,12 +278,12 @@ impl<D: Driver> State<D> {
     /// Undoes a grant that will not be claimed.
     pub(super) fn take_back(&mut self, link: Box<Link<D>>) {
         self.slots.at(link.stamp.key).using = Use::Nothing;
-        self.examine(link, Condition::Clean);
+        self.examine(link, Phase::Ready);
     }
 
-    /// A connection comes back from a borrower or from a job.
+    /// A connection comes back from a borrower or from a job: `Ready`, or for a reset or a close.
     #[inline(always)]
-    pub(super) fn give_back(&mut self, mut link: Box<Link<D>>, condition: Condition) {
+    pub(super) fn give_back(&mut self, mut link: Box<Link<D>>, next: Phase) {
         let slot = self.slots.find(link.stamp).filter(|slot| slot.phase != Phase::WrittenOff);
         let Some(slot) = slot else {
             // Its place has gone to another, so it must be neither lent nor counted again.
@@ -306,21 +295,21 @@ impl<D: Driver> State<D> {
         if slot.phase == Phase::Checking {
             link.life.checked = self.slots.next_serial();
             self.set_alarm(self.idle_alarm(&link));
-            return self.examine(link, condition);
+            return self.examine(link, next);
         }
         link.life.unused_since = self.now;
         let is_same = link.life.examined > self.changed_at && link.life.retire_at > self.now;
-        let is_usual = is_same && slot.phase == Phase::Ready && condition == Condition::Clean;
+        let is_usual = is_same && slot.phase == Phase::Ready && next == Phase::Ready;
         self.keep_ticking();
-        if is_usual { self.offer(link) } else { self.examine(link, condition) }
+        if is_usual { self.offer(link) } else { self.examine(link, next) }
     }
 
     /// Finds a connection its next home, with every rule considered.
     #[inline(never)]
-    fn examine(&mut self, mut link: Box<Link<D>>, condition: Condition) {
-        if condition == Condition::Broken || self.is_unwanted(&link) {
+    fn examine(&mut self, mut link: Box<Link<D>>, next: Phase) {
+        if next == Phase::Closing || self.is_unwanted(&link) {
             self.start(link, Phase::Closing);
-        } else if condition == Condition::Dirty {
+        } else if next == Phase::Resetting {
             return self.start(link, Phase::Resetting);
         } else if link.life.checked < self.suspect_before {
             self.start(link, Phase::Checking);

@@ -1,7 +1,8 @@
 //! The rules for the rest of a pool's life: connects, deadlines, resizing, pausing and closing.
 
 use super::effects::Effect;
-use super::{Condition, Job, Link, Phase, Stamp, State, Use};
+use super::state::FAST_CLAIMS;
+use super::{Job, Link, Phase, Stamp, State, Use};
 use crate::time::{TICK, Time};
 use crate::{Driver, Error, ErrorKind};
 use std::time::Duration;
@@ -22,7 +23,7 @@ impl<D: Driver> State<D> {
         if let Some(slot) = self.slots.find(link.stamp) {
             slot.remote.clone_from(&link.remote);
         }
-        self.give_back(link, Condition::Clean);
+        self.give_back(link, Phase::Ready);
         self.effects.push(Effect::Changed);
     }
 
@@ -103,7 +104,7 @@ impl<D: Driver> State<D> {
 
     /// The waiters whose time is up, oldest first.
     pub(super) fn expired(&self) -> impl Iterator<Item = u32> {
-        let is_due = |since: Time| since + self.checkout_timeout <= self.now;
+        let is_due = |since: Time| since + self.config.checkout_timeout <= self.now;
         self.waiters
             .iter()
             .take_while(move |(_, waiter)| waiter.has_returned || is_due(waiter.place.since))
@@ -126,7 +127,7 @@ impl<D: Driver> State<D> {
         self.retire_lookouts();
         self.waiters.shrink();
         self.alarm = self.next_deadline();
-        (self.is_active, self.claims) = (false, 0);
+        (self.is_active, self.claims) = (false, (self.claims / 2).min(FAST_CLAIMS + 1));
     }
 
     /// The waiters whose grants were to be claimed by `time`.
@@ -190,7 +191,7 @@ impl<D: Driver> State<D> {
         let tick = is_busy.then(|| self.now + TICK);
         let mut next = idle.chain(lent).chain(retry).chain(tick).min().unwrap_or(Time::NEVER);
         for (_, waiter) in self.waiters.iter() {
-            next = next.min(waiter.place.since + self.checkout_timeout);
+            next = next.min(waiter.place.since + self.config.checkout_timeout);
             if !waiter.has_returned {
                 break;
             }

@@ -155,7 +155,9 @@ impl<D: Driver> Waiters<D> {
     /// Takes a waiter out of the queue. The caller gives it its next state.
     #[inline]
     pub(super) fn dequeue(&mut self, key: u32) -> &mut Waiter<D> {
-        if self.queue.pop_front_if(|first| *first == key).is_none() {
+        if self.first() == Some(key) {
+            self.queue.pop_front();
+        } else {
             std::hint::cold_path();
             self.queue.remove(self.position(key));
         }

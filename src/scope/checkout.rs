@@ -74,17 +74,17 @@ impl<D: Driver> Asking<'_, D> {
     /// The commonest case, in a straight line: a scope's first use of a pool with a connection idle.
     #[inline(always)]
     fn take_idle(&mut self, context: &mut Context) -> Option<Arc<Handle<D>>> {
-        if !context.is_simple() || !context.own.first.is_unused() {
+        if !context.is_simple() || context.own.first.pool != 0 {
             return None;
         }
         let (pool, holdings) = (self.checkout.pool, &mut context.own);
         let who = Who { site: self.site, task: holdings.task, origin: holdings.origin };
         let handle = Handle::open(pool, self.checkout.take_idle(who)?);
-        holdings.hold_first(
-            pool.id,
-            handle.clone(),
-            (self.taker == Taker::User).then_some(self.site),
-        );
+        holdings.uses += 1;
+        let first = &mut holdings.first;
+        (first.pool, first.last_use) = (pool.id, holdings.uses);
+        first.last_taken = (self.taker == Taker::User).then_some(self.site);
+        mem::forget(mem::replace(&mut first.claim, Claim::Held(handle.clone())));
         Some(handle)
     }
 

@@ -23,22 +23,17 @@ pub(super) enum Claim {
 #[derive(Default)]
 pub(super) struct Entry {
     /// The pool's id, or zero for none yet.
-    pool: u64,
+    pub(super) pool: u64,
     pub(super) claim: Claim,
     /// Where the latest `Conn` was taken.
     pub(super) last_taken: Option<Site>,
     /// The value of `Holdings::uses` when this pool was last asked for.
-    last_use: u64,
+    pub(super) last_use: u64,
     /// The branches that share the latest wait.
     pub(super) order: Order,
 }
 
 impl Entry {
-    #[inline]
-    pub(super) fn is_unused(&self) -> bool {
-        self.pool == 0
-    }
-
     #[inline]
     pub(super) fn handle(&self) -> Option<&Arc<dyn AnyHandle>> {
         match &self.claim {
@@ -102,20 +97,6 @@ impl Holdings {
         &mut others[index]
     }
 
-    /// Fills the first entry, which must be unused.
-    #[inline(always)]
-    pub(super) fn hold_first(
-        &mut self,
-        pool: u64,
-        handle: Arc<dyn AnyHandle>,
-        taken: Option<Site>,
-    ) {
-        self.uses += 1;
-        let first = &mut self.first;
-        (first.pool, first.last_use, first.last_taken) = (pool, self.uses, taken);
-        mem::forget(mem::replace(&mut first.claim, Claim::Held(handle)));
-    }
-
     /// The entry, marked as used by whichever nested scope is being polled.
     #[inline]
     pub(super) fn touch(&mut self, pool: u64) -> &mut Entry {
@@ -141,12 +122,7 @@ impl Holdings {
     /// Ends the scope. Each call takes out one more handle, for the caller to end.
     pub(super) fn drain(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
         self.is_ended = true;
-        while let Some(mut entry) = self.others.pop() {
-            if let Some(taken) = entry.vacate() {
-                return Some(taken);
-            }
-        }
-        self.first.vacate()
+        self.others.iter_mut().rev().chain([&mut self.first]).find_map(Entry::vacate)
     }
 }
 

@@ -50,16 +50,17 @@ impl<D: Transactional> Pool<D> {
         let frame = ambient::frame(self.shared().id).filter(|frame| frame.kind != Kind::Sandbox);
         let Some(frame) = frame else { return Err(outside_transaction(Site::caller())) };
         let mut open = frame.open.lock();
-        list(&mut open.as_mut().ok_or_else(|| frame.ended())?.hooks).push(hook);
+        let (_, hooks) = open.as_mut().ok_or_else(|| frame.ended())?;
+        list(hooks).push(hook);
         Ok(())
     }
 }
 
 /// A released savepoint's hooks share the fate of the frame around it.
 pub(super) fn pass_on(mut hooks: Hooks, outer: &Frame) {
-    if let Some(open) = &mut *outer.open.lock() {
-        open.hooks.after_commit.append(&mut hooks.after_commit);
-        open.hooks.after_rollback.append(&mut hooks.after_rollback);
+    if let Some((_, outer)) = &mut *outer.open.lock() {
+        outer.after_commit.append(&mut hooks.after_commit);
+        outer.after_rollback.append(&mut hooks.after_rollback);
     }
 }
 

@@ -3,7 +3,6 @@
 use super::Options;
 use super::hooks::pass_on;
 use crate::driver::{Step, Transactional};
-use crate::lease::frame::Open;
 use crate::lease::{Frame, Hooks, Kind, Purpose, Turn, frame, statement};
 use crate::pool::{Control, Shared};
 use crate::rt::Mutex;
@@ -54,7 +53,7 @@ impl<D: Transactional> OpenFrame<D> {
             isolation,
             read_only,
             site,
-            open: Mutex::new(Some(Open { handle: conn.handle.clone(), hooks: Hooks::default() })),
+            open: Mutex::new(Some((conn.handle.clone(), Hooks::default()))),
             poison: Mutex::new(None),
         });
         turn.frame = Some(frame.clone());
@@ -138,7 +137,7 @@ impl<D: Transactional> OpenFrame<D> {
     /// Revokes the frame's handles, and returns its hooks.
     pub(super) fn close(&self) -> Hooks {
         let open = self.frame.open.lock().take();
-        open.map(|open| open.hooks).unwrap_or_default()
+        open.map(|(_, hooks)| hooks).unwrap_or_default()
     }
 }
 
