@@ -24,6 +24,39 @@ fn a_takeover_against_its_callers_late_poll() {
 }
 
 #[test]
+fn a_takeover_that_has_to_wait_against_its_callers_late_poll() {
+    explore(|| {
+        let (db, held) = Db::exhausted();
+        let mut operation = held.start();
+        let late = Task::new(async move {
+            let sent = operation.send(|connection| {
+                Box::pin(async {
+                    for name in ["prepare", "execute"] {
+                        server(|server| server.stalls_next = true);
+                        connection.run(name, 0).await?;
+                    }
+                    Ok(())
+                })
+            });
+            sent.await.is_ok()
+        });
+        let late = late.pending();
+        let next = turn(&held, "next").beside(&late).pending();
+        Failure::answer(Ok(()));
+        // Its third look is the one that takes over.
+        let next = next.pending().pending();
+        let next = spawn(|| next.pending());
+        let (late, next) = (late.pending(), next.join());
+        Failure::answer(Ok(()));
+        assert!(late.finish());
+        assert_eq!(next.finish(), Ok(1));
+        assert_eq!(statements(), ["prepare", "execute", "next"]);
+        drop(held);
+        assert_eq!(db.at_rest(), [1]);
+    });
+}
+
+#[test]
 fn one_that_nobody_polls_is_taken_over() {
     explore(|| {
         let (db, held) = Db::exhausted();

@@ -102,6 +102,24 @@ fn a_cancellation_against_a_savepoint() {
 }
 
 #[test]
+fn no_savepoint_outlives_a_cancellation() {
+    explore(|| {
+        let db = Db::with_idle_connections(1);
+        let (mut owner, conn) = db.owner();
+        let (open, within, _commit) = begin(&db, &owner.lend());
+        let (pool, endless) = (db.clone(), std::future::pending::<Result<(), crate::Error>>());
+        let savepoint = async move { pool.transaction_with().run_once(endless).await };
+        let mut savepoint = Task::new(within.run(savepoint));
+        let opener = spawn(move || (savepoint.poll(), savepoint));
+        drop(open);
+        let savepoint = opener.join();
+        assert_eq!(turn(&conn, "sibling").finish(), Ok(1));
+        drop((savepoint, conn, owner));
+        assert_eq!(db.at_rest(), [1]);
+    });
+}
+
+#[test]
 fn a_savepoint_and_its_transaction_are_cancelled_at_once() {
     explore(|| {
         let db = Db::with_idle_connections(1);

@@ -68,6 +68,32 @@ fn a_sibling_that_is_never_polled_is_skipped() {
 }
 
 #[test]
+fn one_that_was_skipped_is_served_once_it_wakes() {
+    explore(|| {
+        let (db, held) = Db::exhausted();
+        let first = guard(&held);
+        let forgotten = turn(&held, "forgotten").pending();
+        let slow = turn(&held, "slow").pending();
+        let mut eager = guard(&held).beside(&forgotten);
+        drop(first);
+        // It looks, skips both, and takes the turn.
+        advance(CLAIM_WITHIN);
+        advance(CLAIM_WITHIN);
+        for _ in 0..8 {
+            eager = eager.pending();
+        }
+        let slow = slow.pending();
+        let newcomer = turn(&held, "newcomer").pending().spawn();
+        drop(eager);
+        assert_eq!(slow.finish(), Ok(1));
+        assert_eq!(newcomer.join(), Ok(1));
+        assert_eq!(statements(), ["slow", "newcomer"]);
+        drop((forgotten, held));
+        assert_eq!(db.at_rest(), [1]);
+    });
+}
+
+#[test]
 fn one_in_another_task_is_skipped_after_a_while() {
     explore(|| {
         let (db, held) = Db::exhausted();

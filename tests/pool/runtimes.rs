@@ -190,3 +190,18 @@ fn a_runtime_without_timers_still_has_its_statements_timed_out() {
     let endless = db.run(async |_| std::future::pending::<Result<(), Failure>>().await);
     assert_fails(runtime.block_on(endless), ErrorKind::OutcomeUnknown);
 }
+
+#[test]
+fn lock_timeout_does_not_depend_on_the_last_owners_runtime() {
+    let (db, resting) =
+        (builder(1).reset(scopepool::Reset::Never).build().unwrap(), paused_runtime());
+    resting.block_on(scope(async {
+        futures::try_join!(db.slow_query(millis(1)), db.query()).unwrap();
+    }));
+    paused_runtime().block_on(scope(async {
+        let conn = db.conn().await.unwrap();
+        let _guard = conn.lock().await.unwrap();
+        let blocked = tokio::time::timeout(secs(60), db.query()).await;
+        assert_fails(blocked.expect("it should have timed out by itself"), ErrorKind::LockTimeout);
+    }));
+}

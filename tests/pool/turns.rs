@@ -168,3 +168,14 @@ async fn a_statement_from_inside_an_operation_fails_at_once() {
     let inner = scope(db.run(async |_| Ok(db.query().await))).await.unwrap();
     assert_says(&assert_fails(inner, ErrorKind::Misuse), &["inside the operation"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_scope_goes_on_after_its_driver_panics_while_stopping_a_dropped_statement() {
+    let db = pool_of(1);
+    db.driver().script().panics_in = Some(Call::Cancel);
+    scope(async {
+        tokio::time::timeout(secs(1), db.slow_query(secs(60))).await.unwrap_err();
+        assert_eq!(db.query().await.unwrap(), 1);
+    })
+    .await;
+}
