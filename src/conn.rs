@@ -28,19 +28,16 @@ pub struct Conn<D: Driver> {
 }
 
 impl<D: Driver> Conn<D> {
-    #[inline]
     pub(crate) fn new(handle: Arc<Handle<D>>) -> Self {
         Self { handle, frame: None }
     }
 
     /// From what a scope or a frame keeps under the id of this driver's pool.
-    #[inline]
     pub(crate) fn of(handle: Arc<dyn AnyHandle>, frame: Option<Arc<Frame>>) -> Result<Self, Error> {
         let mixed_up = || Error::new(ErrorKind::Misuse, "the handle belongs to another pool");
         Ok(Self { handle: Handle::downcast(handle).ok_or_else(mixed_up)?, frame })
     }
 
-    #[inline]
     pub(crate) fn lease(&self) -> &Arc<Lease<D>> {
         &self.handle.lease
     }
@@ -53,7 +50,6 @@ impl<D: Driver> Conn<D> {
     ///
     /// Cancelling gives up the place in line, and nothing else.
     #[track_caller]
-    #[inline]
     pub fn lock(&self) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
         let site = Site::caller();
         let (mut rank, mut waiting) = (None, None);
@@ -74,13 +70,11 @@ impl<D: Driver> Conn<D> {
         )
     }
 
-    #[inline]
     fn guard(&self, mut link: Box<Link<D>>) -> Guard<'_, D> {
         link.session.record(Effect::Unknown);
         Guard { lease: self.lease(), link: Some(link) }
     }
 
-    #[inline]
     pub(crate) fn is_outside_frames(&self) -> bool {
         self.frame.is_none() && !context::has_ambient()
     }
@@ -158,14 +152,12 @@ const HELD: &str = "a guard has its connection until it is dropped";
 impl<D: Driver> Deref for Guard<'_, D> {
     type Target = D::Connection;
 
-    #[inline]
     fn deref(&self) -> &D::Connection {
         &self.link.as_ref().expect(HELD).connection
     }
 }
 
 impl<D: Driver> DerefMut for Guard<'_, D> {
-    #[inline]
     fn deref_mut(&mut self) -> &mut D::Connection {
         &mut self.link.as_mut().expect(HELD).connection
     }

@@ -32,7 +32,6 @@ impl<D: Driver> Turn<D> {
     }
 
     /// Lets the driver review a call, and returns the value of one that surely worked.
-    #[inline]
     pub(super) fn sift<T>(&mut self, end: End<T, D::Error>) -> Result<T, Trouble<D::Error>> {
         let (result, link) = (end?, self.link.as_mut().ok_or(Trouble::Stuck)?);
         let (pool, timed_out) = (&self.lease.pool, self.call.timed_out);

@@ -44,7 +44,6 @@ impl<D: Driver> Handle<D> {
         Arc::new(Self { lease })
     }
 
-    #[inline]
     pub(crate) fn downcast(handle: Arc<dyn AnyHandle>) -> Option<Arc<Self>> {
         (handle as Arc<dyn Any + Send + Sync>).downcast().ok()
     }

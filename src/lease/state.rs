@@ -100,14 +100,12 @@ impl<D: Driver> State<D> {
         }
     }
 
-    #[inline]
     pub(super) fn open(&mut self, link: Box<Link<D>>) {
         (self.stamp, self.ending) = (link.stamp, None);
         self.store(Some(link));
     }
 
     /// Whether a turn that ends has nothing to do but to leave the connection here.
-    #[inline]
     pub(super) fn is_simple(&self) -> bool {
         self.ending.is_none() && self.waiters.is_none() && !self.must_unwind
     }
@@ -122,13 +120,11 @@ impl<D: Driver> State<D> {
         Some((self.progress, link.session.usage.is_plain()))
     }
 
-    #[inline]
     pub(super) fn top(&self) -> Level {
         self.levels.last().map_or(Level::BASE, |(level, _)| *level)
     }
 
     /// Takes the connection if it is here and there is nobody to consider.
-    #[inline]
     pub(super) fn take_at_once(&mut self, hold: Hold) -> Option<Box<Link<D>>> {
         let is_free = self.link.is_some() && self.waiters.is_none() && self.levels.is_empty();
         if is_free { self.take(hold) } else { None }
@@ -145,20 +141,17 @@ impl<D: Driver> State<D> {
         Ok(self.holder.is_none() && next.is_none_or(|(seat, _)| seat.arrival >= arrival))
     }
 
-    #[inline]
     pub(super) fn take(&mut self, hold: Hold) -> Option<Box<Link<D>>> {
         self.set_holder(hold);
         (self.turn, self.is_woken) = (self.progress, false);
         self.link.take()
     }
 
-    #[inline]
     pub(super) fn set_holder(&mut self, hold: Hold) {
         self.holder = Some(hold);
         self.progress += 1;
     }
 
-    #[inline]
     pub(super) fn store(&mut self, link: Option<Box<Link<D>>>) {
         // There is none here, and this spares the check for one to drop.
         std::mem::forget(std::mem::replace(&mut self.link, link));
@@ -220,7 +213,6 @@ impl<D: Driver> State<D> {
     }
 
     /// Ends a lease that has nothing to clear away.
-    #[inline]
     pub(super) fn end_at_once(&mut self) -> Option<Box<Link<D>>> {
         let is_tidy = self.waiters.is_none() && self.levels.is_empty() && self.loss.is_none();
         let link = self.link.take_if(|_| is_tidy)?;

@@ -40,7 +40,6 @@ where
     T: Send + 'static,
     F: Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
 {
-    #[inline]
     fn poll_into(self: Pin<&mut Self>, cx: &mut Context<'_>, output: &mut dyn Any) {
         if let Poll::Ready(ready) = self.poll(cx)
             && let Some(output) = output.downcast_mut::<Option<F::Output>>()
@@ -92,7 +91,6 @@ impl<D: Driver> State<D> {
         Some(TakenOver { work: work?, answer, turn: self.turn, is_lone })
     }
 
-    #[inline]
     fn unpark(&mut self, turn: u64) -> Option<Parked<D>> {
         let parked = self.parked.take_if(|_| self.turn == turn)?;
         (self.is_woken, self.progress) = (false, self.progress + 1);
@@ -134,7 +132,6 @@ impl<D: Driver> ArcWake for Lease<D> {
 
 impl<D: Driver> Lease<D> {
     /// Runs one poll of the statement that has the turn.
-    #[inline]
     fn poll_statement<R>(self: &Arc<Self>, poll: impl FnOnce(&mut Context<'_>) -> R) -> R {
         self.polled_on.store(Origin::unscoped().thread(), Ordering::Relaxed);
         defer!(self.polled_on.store(0, Ordering::Relaxed));
@@ -142,7 +139,6 @@ impl<D: Driver> Lease<D> {
     }
 
     /// Leaves a statement to wait for its wake-up. Returns the name of its turn.
-    #[inline]
     fn park(
         self: &Arc<Self>,
         work: Option<Pin<Box<dyn Work<D>>>>,
@@ -164,7 +160,6 @@ impl<D: Driver> Lease<D> {
     }
 
     /// Gives a statement back to its caller, unless it has been taken over.
-    #[inline]
     fn resume(&self, turn: u64) -> Option<Pin<Box<dyn Work<D>>>> {
         let mut state = self.state.lock();
         // After a takeover, what is parked under this turn belongs to the other task.
@@ -262,7 +257,6 @@ pub(super) async fn in_view<D: Driver, F: Future>(lease: &Arc<Lease<D>>, future:
 
 /// Runs `work`, which has the lease's turn, to its end whatever the caller does. The turn comes
 /// back unless the work was taken over.
-#[inline]
 pub(crate) fn run<D: Driver, T: Send + 'static>(
     lease: &Arc<Lease<D>>,
     is_lone: bool,

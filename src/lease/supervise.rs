@@ -104,7 +104,6 @@ impl<D: Driver> Turn<D> {
 
     /// A call that owns its data, for [`statement::run`].
     // Not an `async fn`, which would keep its arguments twice.
-    #[inline]
     pub(crate) fn run_owned<T: Send>(
         mut self,
         work: impl for<'c> FnOnce(&'c mut D::Connection) -> BoxFuture<'c, Result<T, D::Error>> + Send,

@@ -23,7 +23,6 @@ pub(crate) struct Turn<D: Driver> {
 
 impl<D: Driver> Lease<D> {
     /// Like [`try_take`](Self::try_take), for a statement.
-    #[inline]
     pub(crate) fn try_turn(self: &Arc<Self>, hold: Hold) -> Option<Turn<D>> {
         let link = self.try_take(hold)?;
         Some(Turn::new(self.clone(), Some(link), None, hold))
@@ -73,7 +72,6 @@ impl<D: Driver> Lease<D> {
 }
 
 impl<D: Driver> Turn<D> {
-    #[inline]
     pub(super) fn new(
         lease: Arc<Lease<D>>,
         link: Option<Box<Link<D>>>,
@@ -93,7 +91,6 @@ impl<D: Driver> Turn<D> {
         Hold { site: self.site, task: rt::task_id(), purpose: self.purpose, depth: self.depth() }
     }
 
-    #[inline]
     pub(crate) fn link(&mut self) -> Result<&mut Link<D>, Error> {
         self.link.as_deref_mut().ok_or_else(|| self.lease.loss_cause())
     }

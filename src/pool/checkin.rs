@@ -39,7 +39,6 @@ impl<D: Driver> Shared<D> {
     }
 
     /// Whether the session is cleaned before the next owner gets it.
-    #[inline]
     pub(super) fn resets(&self, session: &Session) -> bool {
         let driver_would = || {
             optional::has_reset::<D>()
@@ -60,7 +59,6 @@ impl<D: Driver> Shared<D> {
         }
     }
 
-    #[inline]
     pub(crate) fn has_answered(&self, link: &mut Link<D>) {
         if link.life.untried_since.is_some() {
             link.life.untried_since = None;

@@ -132,12 +132,10 @@ impl<'a, D: Driver> Checkout<'a, D> {
 
 impl<D: Driver> Shared<D> {
     /// Only a hint, to spare a caller an attempt that will fail.
-    #[inline]
     pub(crate) fn may_have_idle(&self) -> bool {
         !self.is_crowded.load(Ordering::Relaxed)
     }
 
-    #[inline]
     fn set_crowded(&self, is_crowded: bool) {
         // Written only to change it, since every thread reads it.
         if self.may_have_idle() == is_crowded {

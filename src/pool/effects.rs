@@ -34,7 +34,6 @@ pub(super) struct Effects<D: Driver> {
 }
 
 impl<D: Driver> Effects<D> {
-    #[inline]
     pub(super) fn wake(&mut self, waker: Waker) {
         match self.waker {
             None => self.waker = Some(waker),

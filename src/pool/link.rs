@@ -48,7 +48,6 @@ impl Life {
         self.retire_at.min(self.verified.after(self.idle_limit))
     }
 
-    #[inline]
     pub(super) fn is_fresh(&self, now: Time) -> bool {
         now.0 - self.verified.0 < self.fresh_for && now < self.retire_at
     }
@@ -75,7 +74,6 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    #[inline]
     pub(crate) fn record(&mut self, effect: Effect) {
         self.used = true;
         if effect != Effect::Plain {

@@ -83,7 +83,6 @@ impl<D: Driver> Pool<D> {
         Self { owner: Arc::new(Owner(Shared::new(builder))) }
     }
 
-    #[inline]
     pub(crate) fn shared(&self) -> &Arc<Shared<D>> {
         &self.owner.0
     }

@@ -201,7 +201,9 @@ fn lock_timeout_does_not_depend_on_the_last_owners_runtime() {
     paused_runtime().block_on(scope(async {
         let conn = db.conn().await.unwrap();
         let _guard = conn.lock().await.unwrap();
-        let blocked = tokio::time::timeout(secs(60), db.query()).await;
-        assert_fails(blocked.expect("it should have timed out by itself"), ErrorKind::LockTimeout);
+        let started = Instant::now();
+        let blocked = tokio::time::timeout(secs(60), db.query()).await.unwrap();
+        assert_fails(blocked, ErrorKind::LockTimeout);
+        assert!(started.elapsed() < secs(6), "{:?}", started.elapsed());
     }));
 }
