@@ -1,7 +1,7 @@
 //! The handle to a checked-out connection, and the guard that locks it.
 
-use crate::driver::{BoxFuture, Effect};
-use crate::lease::{AnyHandle, Frame, Handle, Hold, Lease, Purpose, Turn};
+use crate::driver::Effect;
+use crate::lease::{AnyHandle, Frame, Handle, Hold, Lease, Purpose};
 use crate::pool::Link;
 use crate::report::Site;
 use crate::scope::order::poll_budget;
@@ -11,7 +11,6 @@ use std::fmt;
 use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 
 /// A revocable handle to a checked-out connection.
 ///
@@ -52,44 +51,27 @@ impl<D: Driver> Conn<D> {
     #[track_caller]
     pub fn lock(&self) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
         let site = Site::caller();
-        let (mut rank, mut waiting) = (None, None);
-        poll_fn(
-            #[inline(always)]
-            move |cx| {
-                if waiting.is_none() {
-                    ready!(poll_budget(&mut rank, cx));
-                    let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0 };
-                    if self.is_outside_frames()
-                        && let Some(link) = self.lease().try_take(hold)
-                    {
-                        return Poll::Ready(Ok(self.guard(link)));
-                    }
-                }
-                self.poll_lock(&mut waiting, site, cx).map_ok(|link| self.guard(link))
-            },
-        )
+        #[inline(always)]
+        async move {
+            let mut rank = None;
+            poll_fn(move |cx| poll_budget(&mut rank, cx)).await;
+            let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0 };
+            let free = if self.is_outside_frames() { self.lease().try_take(hold) } else { None };
+            let mut link = match free {
+                Some(link) => link,
+                None => Box::pin(self.wait_for_lock(site)).await?,
+            };
+            link.session.record(Effect::Unknown);
+            Ok(Guard { lease: self.lease(), link: Some(link) })
+        }
     }
 
-    fn guard(&self, mut link: Box<Link<D>>) -> Guard<'_, D> {
-        link.session.record(Effect::Unknown);
-        Guard { lease: self.lease(), link: Some(link) }
+    async fn wait_for_lock(&self, site: Site) -> Result<Box<Link<D>>, Error> {
+        self.lease().take_turn(&self.frame(site)?, site, Purpose::Lock).await?.into_link()
     }
 
     pub(crate) fn is_outside_frames(&self) -> bool {
         self.frame.is_none() && !context::has_ambient()
-    }
-
-    #[cold]
-    fn poll_lock<'a>(
-        &'a self,
-        waiting: &mut Option<BoxFuture<'a, Result<Turn<D>, Error>>>,
-        site: Site,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Box<Link<D>>, Error>> {
-        let turn =
-            async move { self.lease().take_turn(&self.frame(site)?, site, Purpose::Lock).await };
-        let turn = ready!(waiting.get_or_insert_with(|| Box::pin(turn)).as_mut().poll(cx));
-        Poll::Ready(turn?.into_link())
     }
 
     /// Takes the connection out of the pool for good, as for `LISTEN`, and frees its place.

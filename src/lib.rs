@@ -66,27 +66,7 @@ pub use builder::Builder;
 pub use config::{Config, Reset};
 pub use conn::{Conn, Guard};
 pub use driver::{Driver, Isolation};
-#[cfg(feature = "diesel")]
-pub use drivers::diesel;
-#[cfg(feature = "mysql")]
-pub use drivers::mysql;
-#[cfg(feature = "postgres")]
-pub use drivers::postgres;
-#[cfg(feature = "redis")]
-pub use drivers::redis;
-#[cfg(feature = "sqlite")]
-pub use drivers::sqlite;
-#[cfg(feature = "sqlx")]
-pub use drivers::sqlx;
 pub use error::{BoxError, Error, ErrorKind};
-#[cfg(feature = "actix")]
-pub use integrations::actix;
-#[cfg(feature = "kameo")]
-pub use integrations::kameo;
-#[cfg(feature = "ractor")]
-pub use integrations::ractor;
-#[cfg(feature = "tower")]
-pub use integrations::tower;
 pub use pool::Pool;
 pub use pool::tasks::{spawn, watch};
 pub use report::{Holder, Report, ReportKind};
@@ -95,6 +75,8 @@ pub use scope::{Lent, Scope, Scoped, isolated, lend, scope};
 pub use scopepool_macros::{scoped, transactional};
 pub use status::{Snapshot, Status, Waiters};
 pub use transaction::{Retry, TransactionBuilder};
+#[allow(unused_imports, unreachable_pub, reason = "each module is behind its feature")]
+pub use {drivers::*, integrations::*};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -157,9 +157,9 @@ impl<D: Driver> Operation<D> {
         let hold =
             Hold { site: self.site, task: rt::task_id(), purpose: Purpose::Statement, depth: 0 };
         if let (Source::Conn(conn), None, true) = (&self.source, &self.frame, is_simple)
-            && let Some(turn) = conn.lease().try_turn(hold)
+            && let Some(link) = conn.lease().try_take(hold)
         {
-            return self.record(turn);
+            return self.record(Turn::new(conn.lease(), Some(link), None, hold));
         }
         let turn = Box::pin(self.wait_for_turn()).await;
         self.is_in_step = turn.is_ok();
@@ -207,7 +207,6 @@ impl<D: Driver> Operation<D> {
     }
 }
 
-#[cold]
 fn no_turn(site: Site) -> Error {
     Error::misuse(format!("the operation at {site} has run no step that could open a stream"))
 }

@@ -30,7 +30,6 @@ impl Time {
 impl Add<Duration> for Time {
     type Output = Self;
 
-    #[inline]
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
     }

@@ -6,7 +6,7 @@ use crate::peers::{Bb8, Deadpool, Fastpool, Floor, Mobc, Scopepool, Subject};
 use std::process::Command;
 
 const LOADS: [Load; 3] = [ALONE, CROWD, STATEMENT];
-const CYCLES: usize = 64_000;
+const CYCLES: usize = 32_000;
 
 pub fn run() -> Result<(), String> {
     let names = every_pool!(name());

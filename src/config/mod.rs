@@ -7,7 +7,6 @@ mod settings;
 pub use settings::Config;
 
 use crate::error::{Error, ErrorKind};
-use std::time::Duration;
 
 /// The pool starts `min_idle` connects at once, and a host has no more ports than this.
 const MOST_IDLE: usize = u16::MAX as usize;
@@ -40,27 +39,6 @@ pub enum Reset {
 }
 
 impl Config {
-    pub(crate) fn validate(&self) -> Result<(), Error> {
-        self.validate_size(self.max_size)?;
-        let must_be_positive = [
-            ("connect_timeout", Some(self.connect_timeout)),
-            ("statement_timeout", self.statement_timeout),
-            ("ping_timeout", Some(self.ping_timeout)),
-            ("cleanup_timeout", Some(self.cleanup_timeout)),
-            ("max_lifetime", self.max_lifetime),
-            ("idle_timeout", self.idle_timeout),
-            ("keepalive", self.keepalive),
-            ("unused_timeout", self.unused_timeout),
-            ("max_hold", self.max_hold),
-        ];
-        match must_be_positive.iter().find(|(_, value)| *value == Some(Duration::ZERO)) {
-            Some((name, _)) => {
-                Err(Error::new(ErrorKind::Config, format!("{name} must be longer than zero")))
-            }
-            None => Ok(()),
-        }
-    }
-
     pub(crate) fn validate_size(&self, max_size: usize) -> Result<(), Error> {
         let complaint = if max_size == 0 {
             "max_size must be at least 1".to_owned()

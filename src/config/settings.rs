@@ -3,17 +3,16 @@
 use super::Reset;
 #[cfg(feature = "serde")]
 use super::or_never;
-use crate::builder::Builder;
-use crate::driver::Driver;
+use crate::{Builder, Driver, Error, ErrorKind};
 use std::time::Duration;
 
-/// A row has the setting's docs, how serde reads it, its type, and its default as a value and in
-/// words. The method of one marked `into` takes a value or an `Option`.
+/// A row has a setting's docs, how serde reads it, its type, its default as a value and in words,
+/// and `> ZERO` if zero is refused. The method of one marked `into` takes a value or an `Option`.
 macro_rules! settings {
     ($(
         $(#[$doc:meta])*
         $([$($serde:tt)*])?
-        $name:ident: $(into $loose:ty)? $(as $exact:ty)? = $default:expr, $words:literal;
+        $name:ident: $(into $loose:ty)? $(as $exact:ty)? = $default:expr, $words:literal $(, > $zero:ident)?;
     )*) => {
         /// A pool's settings as plain data. Each has a [`Builder`] method of the same name.
         ///
@@ -38,6 +37,17 @@ macro_rules! settings {
         impl Default for Config {
             fn default() -> Self {
                 Self { $($name: $default),* }
+            }
+        }
+
+        impl Config {
+            pub(crate) fn validate(&self) -> Result<(), Error> {
+                self.validate_size(self.max_size)?;
+                $($(if Option::from(self.$name) == Some(Duration::$zero) {
+                    let complaint = concat!(stringify!($name), " must be longer than zero");
+                    return Err(Error::new(ErrorKind::Config, complaint));
+                })?)*
+                Ok(())
             }
         }
 
@@ -69,7 +79,7 @@ settings! {
     checkout_timeout: as Duration = Duration::from_secs(5), "Default: 5 s.";
     /// How long opening a connection may take, with its `on_connect` hook.
     [with = "humantime_serde"]
-    connect_timeout: as Duration = Duration::from_secs(10), "Default: 10 s.";
+    connect_timeout: as Duration = Duration::from_secs(10), "Default: 10 s.", > ZERO;
     /// How long a branch of a scope waits for its turn on the connection. It starts again at each
     /// hand-off, and does not count a running statement.
     [with = "humantime_serde"]
@@ -79,26 +89,26 @@ settings! {
     /// [`lock`](crate::Conn::lock), or the time for which a stream is open. It starts again for the
     /// end of a COPY.
     [with = "or_never"]
-    statement_timeout: into Option<Duration> = None, "Default: none.";
+    statement_timeout: into Option<Duration> = None, "Default: none.", > ZERO;
     /// How long the server has to show that it is alive, when it is pinged or sent a cancel.
     [with = "humantime_serde"]
-    ping_timeout: as Duration = Duration::from_secs(2), "Default: 2 s.";
+    ping_timeout: as Duration = Duration::from_secs(2), "Default: 2 s.", > ZERO;
     /// How long a reset, a close or the stopping of an abandoned statement may take.
     [with = "humantime_serde"]
-    cleanup_timeout: as Duration = Duration::from_secs(5), "Default: 5 s.";
+    cleanup_timeout: as Duration = Duration::from_secs(5), "Default: 5 s.", > ZERO;
     /// Retires a connection at this age, less up to 10% drawn once for each. One that is in use
     /// then is retired when it comes back.
     [with = "or_never"]
-    max_lifetime: into Option<Duration> = Some(Duration::from_secs(30 * 60)), "Default: 30 min.";
+    max_lifetime: into Option<Duration> = Some(Duration::from_secs(30 * 60)), "Default: 30 min.", > ZERO;
     /// Closes a connection that has been idle for this long, down to `min_idle`.
     [with = "or_never"]
-    idle_timeout: into Option<Duration> = Some(Duration::from_secs(10 * 60)), "Default: 10 min.";
+    idle_timeout: into Option<Duration> = Some(Duration::from_secs(10 * 60)), "Default: 10 min.", > ZERO;
     /// Pings a connection before lending it, if it has been idle for this long.
     [with = "or_never"]
     ping_after: into Option<Duration> = Some(Duration::from_secs(1)), "Default: 1 s.";
     /// Pings idle connections this often, so that firewalls keep them open.
     [with = "or_never"]
-    keepalive: into Option<Duration> = None, "Default: none.";
+    keepalive: into Option<Duration> = None, "Default: none.", > ZERO;
     /// When sessions are cleaned between owners.
     reset: as Reset = Reset::Always, "Default: [`Reset::Always`].";
     /// Makes [`Pool::conn`](crate::Pool::conn) an error outside a scope. Statement methods and
@@ -110,7 +120,7 @@ settings! {
     /// Revokes an unscoped handle that lies unused for this long while others wait, if its session
     /// is plain. Any other is only reported.
     [with = "or_never"]
-    unused_timeout: into Option<Duration> = Some(Duration::from_secs(30)), "Default: 30 s.";
+    unused_timeout: into Option<Duration> = Some(Duration::from_secs(30)), "Default: 30 s.", > ZERO;
     /// Lets `unused_timeout` also revoke a session with state in it, such as an advisory lock.
     revoke_unused_sessions: as bool = false, "Default: false.";
     /// Logs a warning when the oldest waiter has waited for this long.
@@ -121,5 +131,5 @@ settings! {
     report_hold_after: into Option<Duration> = Some(Duration::from_secs(30)), "Default: 30 s.";
     /// Revokes a connection that has been held for this long, whoever has it.
     [with = "or_never"]
-    max_hold: into Option<Duration> = None, "Default: none.";
+    max_hold: into Option<Duration> = None, "Default: none.", > ZERO;
 }

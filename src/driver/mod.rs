@@ -17,6 +17,7 @@ use std::time::Duration;
 /// The two types and [`connect`](Self::connect) make a working driver. The pool runs each async
 /// method in a task of its own, under a deadline, and drops the future when that passes. A
 /// connection whose method failed, timed out or panicked is closed.
+#[expect(unused_variables, reason = "the defaults name their parameters for the docs")]
 pub trait Driver: Send + Sync + 'static {
     /// What a borrower gets.
     type Connection: Send + 'static;
@@ -35,7 +36,6 @@ pub trait Driver: Send + Sync + 'static {
         &self,
         connection: &mut Self::Connection,
     ) -> impl Future<Output = Result<(), Self::Error>> + Send {
-        let _ = connection;
         Nothing::new()
     }
 
@@ -53,28 +53,23 @@ pub trait Driver: Send + Sync + 'static {
         connection: &mut Self::Connection,
         usage: Usage,
     ) -> impl Future<Output = Result<(), Self::Error>> + Send {
-        let _ = (connection, usage);
         Nothing::new()
     }
 
     /// Whether a connection that was used this way needs [`reset`](Self::reset) at all.
     fn needs_reset(&self, usage: Usage) -> bool {
-        let _ = usage;
         true
     }
 
     /// Says that the next statement or COMMIT is the owner's last and that `reset` follows, so
     /// that the driver may send both in one flight. `reset` must still report whether it worked.
-    fn expect_reset(&self, connection: &mut Self::Connection, usage: Usage) {
-        let _ = (connection, usage);
-    }
+    fn expect_reset(&self, connection: &mut Self::Connection, usage: Usage) {}
 
     /// Called as an owner gives the connection back, so it must do no I/O.
     ///
     /// `Some` has the pool retire the connection within that time, as when only closing it would
     /// free a large buffer.
     fn on_return(&self, connection: &mut Self::Connection) -> Option<Duration> {
-        let _ = connection;
         None
     }
 
@@ -94,7 +89,6 @@ pub trait Driver: Send + Sync + 'static {
 
     /// Whether the connection is known to be dead. Called on each checkout, so it must do no I/O.
     fn is_closed(&self, connection: &Self::Connection) -> bool {
-        let _ = connection;
         false
     }
 
@@ -102,7 +96,6 @@ pub trait Driver: Send + Sync + 'static {
     /// "connection closed". It also asks when it gives a connection up, and a
     /// [`Fault::OutcomeUnknown`] then says that the open transaction may have been committed.
     fn close_reason(&self, connection: &Self::Connection) -> Option<Self::Error> {
-        let _ = connection;
         None
     }
 
@@ -116,31 +109,26 @@ pub trait Driver: Send + Sync + 'static {
         error: Option<&Self::Error>,
         was_cancelled: bool,
     ) -> Option<Self::Error> {
-        let _ = (connection, error, was_cancelled);
         None
     }
 
     /// A way to reach a new connection while a borrower has it.
     fn remote(&self, connection: &Self::Connection) -> Option<Arc<dyn Remote>> {
-        let _ = connection;
         None
     }
 
     /// How long the server lets this connection lie idle. The pool closes it before then.
     fn idle_limit(&self, connection: &Self::Connection) -> Option<Duration> {
-        let _ = connection;
         None
     }
 
     /// What an error means for the connection and its transaction.
     fn classify(&self, error: &Self::Error) -> Fault {
-        let _ = error;
         Fault::Other
     }
 
     /// The error's SQLSTATE, for [`Error::sqlstate`](crate::Error::sqlstate).
     fn sqlstate(&self, error: &Self::Error) -> Option<String> {
-        let _ = error;
         None
     }
 }

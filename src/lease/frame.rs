@@ -43,10 +43,6 @@ impl Frame {
         std::iter::successors(Some(self), |frame| frame.parent.as_deref())
     }
 
-    pub(crate) fn is_sandboxed(&self) -> bool {
-        self.outward().any(|frame| frame.kind == Kind::Sandbox)
-    }
-
     pub(crate) fn handle(&self) -> Result<Arc<dyn AnyHandle>, Error> {
         let handle = self.open.lock().as_ref().map(|(handle, _)| handle.clone());
         handle.ok_or_else(|| self.ended())
@@ -65,25 +61,22 @@ impl Frame {
 
     /// Dooms this savepoint or transaction. A sandbox goes on, as a session in autocommit would.
     pub(crate) fn fail(&self, cause: &Error) {
-        if self.kind != Kind::Sandbox {
-            self.poison_with(cause);
-        }
+        poison(self.outward().take(1).filter(|frame| frame.kind != Kind::Sandbox), cause);
     }
 
     /// Dooms the user's whole transaction.
     pub(crate) fn fail_transaction(&self, cause: &Error) {
-        self.outward()
-            .take_while(|frame| frame.kind != Kind::Sandbox)
-            .for_each(|frame| frame.poison_with(cause));
+        poison(self.outward().take_while(|frame| frame.kind != Kind::Sandbox), cause);
     }
 
     /// The server's transaction is gone, and any sandbox with it.
     pub(crate) fn fail_all(&self, cause: &Error) {
-        self.outward().for_each(|frame| frame.poison_with(cause));
+        poison(self.outward(), cause);
     }
+}
 
-    fn poison_with(&self, cause: &Error) {
-        let mut poison = self.poison.lock();
+fn poison<'a>(frames: impl Iterator<Item = &'a Frame>, cause: &Error) {
+    for mut poison in frames.map(|frame| frame.poison.lock()) {
         // "Rolled back" would be untrue of a transaction that may have been committed.
         let earlier = poison.take_if(|_| cause.kind() == ErrorKind::OutcomeUnknown);
         poison.get_or_insert_with(|| cause.clone());

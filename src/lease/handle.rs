@@ -32,7 +32,6 @@ impl<D: Driver> Handle<D> {
         handle
     }
 
-    #[cold]
     fn new(pool: &Arc<Shared<D>>, link: &Link<D>) -> Arc<Self> {
         let lease = Arc::new(Lease {
             pool: pool.clone(),
@@ -64,7 +63,6 @@ impl<D: Driver> Handle<D> {
 
     /// Ends the lease with its owner, and reports any leak. `leaked` says that a handle lives on,
     /// and where the latest was taken. If none does, the next owner may reuse the lease.
-    #[inline(never)]
     fn end_fully(&self, leaked: Option<Option<Site>>) {
         let lease = &self.lease;
         let Some(mut ended) = lease.update(|state| state.end(Ending::ScopeEnded)) else { return };

@@ -27,8 +27,7 @@ use crate::report::Site;
 use crate::rt::{AtomicBool, AtomicU32, Mutex};
 use crate::{Driver, Error, ErrorKind, ReportKind};
 use outcome::Sent;
-use state::{Ended, Returned, State};
-use std::ops::DerefMut;
+use state::{Ended, State};
 use std::sync::Arc;
 use std::task::Waker;
 use supervise::{Call, End, Trouble};
@@ -83,19 +82,12 @@ pub(crate) struct Lease<D: Driver> {
 
 impl<D: Driver> Lease<D> {
     /// Runs one event, then wakes whom it concerns with the lock released.
-    #[inline(always)]
     fn update<R>(&self, event: impl FnOnce(&mut State<D>) -> R) -> R {
-        #[cold]
-        fn wake<D: Driver>(mut state: impl DerefMut<Target = State<D>>) {
-            let woken = std::mem::take(&mut state.woken);
-            drop(state);
-            woken.into_iter().for_each(Waker::wake);
-        }
         let mut state = self.state.lock();
         let result = event(&mut state);
-        if !state.woken.is_empty() {
-            wake(state);
-        }
+        let woken = std::mem::take(&mut state.woken);
+        drop(state);
+        woken.into_iter().for_each(Waker::wake);
         result
     }
 
@@ -119,20 +111,21 @@ impl<D: Driver> Lease<D> {
         }
     }
 
-    #[inline(never)]
     fn hand_on(self: &Arc<Self>, link: Option<Box<Link<D>>>) {
-        match self.update(|state| state.put_back(link, Hold::CLEANUP)) {
-            Returned::Kept | Returned::Surrender(None) => {}
-            Returned::Surrender(Some(link)) => self.pool.recycle(link),
-            Returned::Unwind(link, depth) => {
-                Turn::new(self.clone(), link, None, Hold::CLEANUP).clean_up(Some(depth));
+        match self.update(|state| (state.put_back(link), state.unwind(Hold::CLEANUP))) {
+            (Some(link), _) => self.pool.recycle(link),
+            (_, Some((link, depth))) => {
+                Turn::new(self, link, None, Hold::CLEANUP).clean_up(Some(depth));
             }
+            (None, None) => {}
         }
     }
 
     /// If nobody is using it: a number that changes with each use, and whether its session is plain.
     pub(crate) fn rest(&self) -> Option<(u64, bool)> {
-        self.state.lock().rest()
+        let state = self.state.lock();
+        let link = state.link.as_ref().filter(|_| state.is_quiet())?;
+        Some((state.progress, link.session.usage.is_plain()))
     }
 
     /// Ends the lease that the reaper saw, unless it has ended or been used since its `rest`.

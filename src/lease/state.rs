@@ -23,15 +23,6 @@ impl Level {
     }
 }
 
-/// What the caller must do with a connection that it tried to put back.
-pub(super) enum Returned<D: Driver> {
-    Kept,
-    /// Levels were abandoned meanwhile. Roll back until this many remain, then put it back again.
-    Unwind(Option<Box<Link<D>>>, usize),
-    /// The lease has ended, so the connection goes back to the pool.
-    Surrender(Option<Box<Link<D>>>),
-}
-
 /// What a lease had when it ended.
 pub(super) struct Ended<D: Driver> {
     pub(super) link: Option<Box<Link<D>>>,
@@ -52,7 +43,7 @@ pub(super) struct Loss {
 
 pub(super) struct State<D: Driver> {
     /// `None` while someone has the turn, and after a loss until a turn fetches another.
-    link: Option<Box<Link<D>>>,
+    pub(super) link: Option<Box<Link<D>>>,
     pub(super) holder: Option<Hold>,
     pub(super) stamp: Stamp,
     pub(super) ending: Option<Ending>,
@@ -61,14 +52,15 @@ pub(super) struct State<D: Driver> {
     /// Names the latest turn.
     pub(super) turn: u64,
     pub(super) levels: Vec<(Level, Hold)>,
-    must_unwind: bool,
+    /// A level has ended from outside, and nobody gets the turn until it has been rolled back.
+    pub(super) must_unwind: bool,
     /// `None` until this owner has had someone wait.
     pub(super) waiters: Option<Box<Waiters>>,
     /// Names the waiters' timer while it runs. Each owner has its own, since runtimes may differ.
     pub(super) timer: Option<u64>,
     pub(super) loss: Option<Box<Loss>>,
     /// The turn's statement, between two polls.
-    pub(super) parked: Option<Parked<D>>,
+    pub(super) parked: Option<Parked>,
     /// The statement has been woken since its last poll began.
     pub(super) is_woken: bool,
     /// For each turn whose statement was taken over, where its caller will find the result.
@@ -115,11 +107,6 @@ impl<D: Driver> State<D> {
         self.waiters.as_ref().is_none_or(|waiters| waiters.is_empty()) && self.levels.is_empty()
     }
 
-    pub(super) fn rest(&self) -> Option<(u64, bool)> {
-        let link = self.link.as_ref().filter(|_| self.is_quiet())?;
-        Some((self.progress, link.session.usage.is_plain()))
-    }
-
     pub(super) fn top(&self) -> Level {
         self.levels.last().map_or(Level::BASE, |(level, _)| *level)
     }
@@ -159,24 +146,22 @@ impl<D: Driver> State<D> {
         self.progress += 1;
     }
 
-    /// If levels were abandoned meanwhile, `unwinder` gets the turn before anyone else.
-    pub(super) fn put_back(&mut self, link: Option<Box<Link<D>>>, unwinder: Hold) -> Returned<D> {
+    /// Ends a turn. Returns the connection if the lease has ended, so that it goes back to the pool.
+    pub(super) fn put_back(&mut self, link: Option<Box<Link<D>>>) -> Option<Box<Link<D>>> {
         if self.ending.is_some() {
             self.holder = None;
-            return Returned::Surrender(link);
+            return link;
         }
         self.store(link);
-        if std::mem::take(&mut self.must_unwind) {
-            return Returned::Unwind(self.take(unwinder), self.levels.len());
-        }
         self.offer();
-        Returned::Kept
+        None
     }
 
     /// Wakes whoever is next, if the turn is free.
     pub(super) fn offer(&mut self) {
         let top = self.top();
-        if let Some(waiters) = self.waiters.as_mut().filter(|_| self.holder.is_none()) {
+        let is_free = self.holder.is_none() && !self.must_unwind;
+        if let Some(waiters) = self.waiters.as_mut().filter(|_| is_free) {
             self.progress += 1;
             waiters.offer(top, &mut self.woken);
         }
@@ -202,14 +187,11 @@ impl<D: Driver> State<D> {
         true
     }
 
-    /// Ends a level from outside. Nobody gets the turn until it has been rolled back.
-    pub(super) fn abandon_level(&mut self, level: Level, unwinder: Hold) -> Returned<D> {
-        self.must_unwind |= self.pop_level(level);
-        if self.holder.is_some() || !self.must_unwind {
-            return Returned::Kept;
-        }
-        let link = self.link.take();
-        self.put_back(link, unwinder)
+    /// If a level was abandoned and the turn is free, takes it to roll back to the depth returned.
+    /// Whatever frees the turn or abandons a level must call this before it releases the lock.
+    pub(super) fn unwind(&mut self, hold: Hold) -> Option<(Option<Box<Link<D>>>, usize)> {
+        let is_due = self.holder.is_none() && std::mem::take(&mut self.must_unwind);
+        is_due.then(|| (self.take(hold), self.levels.len()))
     }
 
     /// Ends a lease that has nothing to clear away.

@@ -7,13 +7,14 @@
 use super::{Ending, Hold, Lease, State, Turn};
 use crate::driver::BoxFuture;
 use crate::pool::Origin;
-use crate::rt::Ordering;
+use crate::rt::{self, Ordering};
 use crate::{Driver, Error, ErrorKind};
 use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::task::{ArcWake, waker_ref};
 use scopeguard::{defer, guard};
 use std::any::Any;
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::mem;
 use std::pin::{Pin, pin};
@@ -23,23 +24,24 @@ use std::task::{Context, Poll, Waker, ready};
 const TASK_LOST: &str =
     "outcome unknown: the task that was finishing the statement panicked, or its runtime ended";
 
-/// The `Result<T, Error>` of a statement that was taken over.
-type AnyResult = Box<dyn Any + Send>;
-pub(super) type Answer = oneshot::Receiver<AnyResult>;
-
-/// A future that has the turn, and ends with the turn and a result.
-trait Work<D: Driver>: Send {
-    /// `output` is an `Option` of the future's own output.
-    fn poll_into(self: Pin<&mut Self>, cx: &mut Context<'_>, output: &mut dyn Any);
-    fn erased(self: Pin<Box<Self>>) -> BoxFuture<'static, (Turn<D>, AnyResult)>;
+rt::local! {
+    /// The latest statement that finished on this thread. The next of its type takes over its box.
+    static SPARE: Cell<Option<Pin<Box<dyn Work>>>> = const { Cell::new(None) };
 }
 
-impl<D, T, F> Work<D> for F
-where
-    D: Driver,
-    T: Send + 'static,
-    F: Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
-{
+type Erased = Box<dyn Any + Send>;
+pub(super) type Answer = oneshot::Receiver<Erased>;
+
+/// A future that has the turn, and ends with the turn and a result.
+pub(super) trait Work: Send {
+    /// `output` is an `Option` of the future's own output.
+    fn poll_into(self: Pin<&mut Self>, cx: &mut Context<'_>, output: &mut dyn Any);
+    /// Moves the box to `place`, if that is an `Option` of its type.
+    fn reuse(self: Pin<Box<Self>>, place: &mut dyn Any);
+    fn erased(self: Pin<Box<Self>>) -> BoxFuture<'static, (Erased, Erased)>;
+}
+
+impl<U: Any + Send, R: Any + Send, F: Future<Output = (U, R)> + Any + Send> Work for F {
     fn poll_into(self: Pin<&mut Self>, cx: &mut Context<'_>, output: &mut dyn Any) {
         if let Poll::Ready(ready) = self.poll(cx)
             && let Some(output) = output.downcast_mut::<Option<F::Output>>()
@@ -48,15 +50,19 @@ where
         }
     }
 
-    fn erased(self: Pin<Box<Self>>) -> BoxFuture<'static, (Turn<D>, AnyResult)> {
-        Box::pin(self.map(|(turn, result)| (turn, Box::new(result) as AnyResult)))
+    fn reuse(self: Pin<Box<Self>>, place: &mut dyn Any) {
+        place.downcast_mut::<Option<_>>().map(|place| place.replace(self));
+    }
+
+    fn erased(self: Pin<Box<Self>>) -> BoxFuture<'static, (Erased, Erased)> {
+        Box::pin(self.map(|(turn, result)| (Box::new(turn) as _, Box::new(result) as _)))
     }
 }
 
 /// A statement between two polls.
-pub(super) struct Parked<D: Driver> {
+pub(super) struct Parked {
     /// `None` if it borrows from its caller, and so cannot move.
-    work: Option<Pin<Box<dyn Work<D>>>>,
+    pub(super) work: Option<Pin<Box<dyn Work>>>,
     caller: Option<Waker>,
     /// It is plain and its checkout exists for it alone, so the checkout may end with it.
     is_lone: bool,
@@ -66,24 +72,18 @@ pub(super) struct Parked<D: Driver> {
     is_noted: bool,
 }
 
-impl<D: Driver> Parked<D> {
-    pub(super) fn can_move(&self) -> bool {
-        self.work.is_some()
-    }
-}
-
 /// A statement on its way to a task of its own.
-pub(super) struct TakenOver<D: Driver> {
-    work: Pin<Box<dyn Work<D>>>,
-    answer: oneshot::Sender<AnyResult>,
+pub(super) struct TakenOver {
+    work: Pin<Box<dyn Work>>,
+    answer: oneshot::Sender<Erased>,
     turn: u64,
     is_lone: bool,
 }
 
 impl<D: Driver> State<D> {
     /// The statement must have been woken, so that its caller comes back for the answer.
-    pub(super) fn take_over(&mut self) -> Option<TakenOver<D>> {
-        let Parked { work, caller, is_lone, .. } = self.parked.take_if(|it| it.can_move())?;
+    pub(super) fn take_over(&mut self) -> Option<TakenOver> {
+        let Parked { work, caller, is_lone, .. } = self.parked.take_if(|it| it.work.is_some())?;
         let (answer, receiver) = oneshot::channel();
         self.woken.extend(caller);
         self.taken_over.push((self.turn, receiver));
@@ -91,7 +91,7 @@ impl<D: Driver> State<D> {
         Some(TakenOver { work: work?, answer, turn: self.turn, is_lone })
     }
 
-    fn unpark(&mut self, turn: u64) -> Option<Parked<D>> {
+    fn unpark(&mut self, turn: u64) -> Option<Parked> {
         let parked = self.parked.take_if(|_| self.turn == turn)?;
         (self.is_woken, self.progress) = (false, self.progress + 1);
         Some(parked)
@@ -104,7 +104,8 @@ impl<D: Driver> State<D> {
 
     /// Has the newest waiter look whether the statement, which has been woken, gets polled.
     fn alert_waiters(&mut self) {
-        let holder = self.holder.filter(|_| self.parked.as_ref().is_some_and(Parked::can_move));
+        let holder =
+            self.holder.filter(|_| self.parked.as_ref().is_some_and(|it| it.work.is_some()));
         if let Some((waiters, holder)) = self.waiters.as_mut().zip(holder) {
             waiters.alert(holder, &mut self.woken);
         }
@@ -141,7 +142,7 @@ impl<D: Driver> Lease<D> {
     /// Leaves a statement to wait for its wake-up. Returns the name of its turn.
     fn park(
         self: &Arc<Self>,
-        work: Option<Pin<Box<dyn Work<D>>>>,
+        work: Option<Pin<Box<dyn Work>>>,
         is_lone: bool,
         caller: &Waker,
     ) -> u64 {
@@ -160,7 +161,7 @@ impl<D: Driver> Lease<D> {
     }
 
     /// Gives a statement back to its caller, unless it has been taken over.
-    fn resume(&self, turn: u64) -> Option<Pin<Box<dyn Work<D>>>> {
+    fn resume(&self, turn: u64) -> Option<Pin<Box<dyn Work>>> {
         let mut state = self.state.lock();
         // After a takeover, what is parked under this turn belongs to the other task.
         let parked = if state.last_taken_over == turn { None } else { state.unpark(turn) };
@@ -168,7 +169,6 @@ impl<D: Driver> Lease<D> {
         parked?.work
     }
 
-    #[cold]
     fn poll_answer<T: 'static>(
         &self,
         turn: Option<u64>,
@@ -183,7 +183,6 @@ impl<D: Driver> Lease<D> {
     }
 
     /// The statement's caller has been dropped before the end.
-    #[cold]
     fn abandon_statement(self: &Arc<Self>, turn: u64) {
         let (taken, answer) = self.update(|state| {
             let has_turn = state.turn == turn && state.holder.is_some();
@@ -198,7 +197,7 @@ impl<D: Driver> Lease<D> {
         taken.into_iter().for_each(|statement| self.finish_elsewhere(statement));
     }
 
-    pub(super) fn finish_elsewhere(self: &Arc<Self>, statement: TakenOver<D>) {
+    pub(super) fn finish_elsewhere(self: &Arc<Self>, statement: TakenOver) {
         let (lease, TakenOver { work, mut answer, turn: name, is_lone }) =
             (self.clone(), statement);
         self.pool.executor.spawn(async move {
@@ -257,38 +256,43 @@ pub(super) async fn in_view<D: Driver, F: Future>(lease: &Arc<Lease<D>>, future:
 
 /// Runs `work`, which has the lease's turn, to its end whatever the caller does. The turn comes
 /// back unless the work was taken over.
+#[inline(always)]
 pub(crate) fn run<D: Driver, T: Send + 'static>(
     lease: &Arc<Lease<D>>,
     is_lone: bool,
     work: impl Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
 ) -> impl Future<Output = (Option<Turn<D>>, Result<T, Error>)> + Send {
-    let (mut work, mut answer) = (Some(Box::pin(work) as Pin<Box<dyn Work<D>>>), None);
+    let mut boxed = None::<Pin<Box<_>>>;
+    _ = SPARE.try_with(|spare| spare.take().map(|spare| spare.reuse(&mut boxed)));
+    match &mut boxed {
+        None => boxed = Some(Box::pin(work)),
+        Some(boxed) => boxed.set(work),
+    }
+    let (mut work, mut answer) = (boxed.map(|it| it as Pin<Box<dyn Work>>), None);
     // The name of the turn while the statement is in the lease or in another task.
     let mut away = guard(None, |turn: Option<u64>| {
         turn.into_iter().for_each(|it| lease.abandon_statement(it))
     });
-    poll_fn(
-        #[inline(always)]
-        move |cx| {
-            let work = match *away {
-                None => work.take(),
-                Some(turn) => lease.resume(turn),
-            };
-            let Some(mut work) = work else {
-                let result = ready!(lease.poll_answer(*away, &mut answer, cx));
-                *away = None;
-                return Poll::Ready((None, result));
-            };
-            let mut output = None::<(Turn<D>, Result<T, Error>)>;
+    poll_fn(move |cx| {
+        let work = match *away {
+            None => work.take(),
+            Some(turn) => lease.resume(turn),
+        };
+        let Some(mut work) = work else {
+            let result = ready!(lease.poll_answer(*away, &mut answer, cx));
             *away = None;
-            lease.poll_statement(|cx| work.as_mut().poll_into(cx, &mut output));
-            let Some((turn, result)) = output else {
-                *away = Some(lease.park(Some(work), is_lone, cx.waker()));
-                return Poll::Pending;
-            };
-            Poll::Ready((Some(turn), result))
-        },
-    )
+            return Poll::Ready((None, result));
+        };
+        let mut output = None::<(Turn<D>, Result<T, Error>)>;
+        *away = None;
+        lease.poll_statement(|cx| work.as_mut().poll_into(cx, &mut output));
+        let Some((turn, result)) = output else {
+            *away = Some(lease.park(Some(work), is_lone, cx.waker()));
+            return Poll::Pending;
+        };
+        _ = SPARE.try_with(|spare| spare.set(Some(work)));
+        Poll::Ready((Some(turn), result))
+    })
 }
 
 /// Runs work that has the lease's turn and no caller.

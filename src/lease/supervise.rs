@@ -103,7 +103,7 @@ impl<D: Driver> Turn<D> {
     }
 
     /// A call that owns its data, for [`statement::run`].
-    // Not an `async fn`, which would keep its arguments twice.
+    #[expect(clippy::manual_async_fn, reason = "that would keep its arguments twice")]
     pub(crate) fn run_owned<T: Send>(
         mut self,
         work: impl for<'c> FnOnce(&'c mut D::Connection) -> BoxFuture<'c, Result<T, D::Error>> + Send,

@@ -1,6 +1,6 @@
 //! Having the turn on a lent connection, and cleaning up after a caller that was cancelled in it.
 
-use super::state::{Loss, Returned};
+use super::state::Loss;
 use super::{Call, Ending, Frame, Hold, Lease, Level, Purpose, Sent, Trouble, frame, statement};
 use crate::driver::{Fault, Step, optional};
 use crate::pool::{Link, Remembered, Who};
@@ -22,12 +22,6 @@ pub(crate) struct Turn<D: Driver> {
 }
 
 impl<D: Driver> Lease<D> {
-    /// Like [`try_take`](Self::try_take), for a statement.
-    pub(crate) fn try_turn(self: &Arc<Self>, hold: Hold) -> Option<Turn<D>> {
-        let link = self.try_take(hold)?;
-        Some(Turn::new(self.clone(), Some(link), None, hold))
-    }
-
     /// Waits for the turn, with the connection ready for use.
     pub(crate) async fn take_turn(
         self: &Arc<Self>,
@@ -38,13 +32,8 @@ impl<D: Driver> Lease<D> {
         let depth = frame.as_ref().map_or(0, |frame| frame.depth);
         let hold = Hold { site, task: rt::task_id(), purpose, depth };
         loop {
-            let turn = Turn::new(
-                self.clone(),
-                self.wait_for_turn(frame, hold).await?,
-                frame.clone(),
-                hold,
-            );
-            if let Some(turn) = turn.prepare().await? {
+            let link = self.wait_for_turn(frame, hold).await?;
+            if let Some(turn) = Turn::new(self, link, frame.clone(), hold).prepare().await? {
                 return Ok(turn);
             }
         }
@@ -56,15 +45,13 @@ impl<D: Driver> Lease<D> {
         // Not the pool's own hold: the caller may leak this turn, and then the reaper must cut it.
         let (site, depth) = (frame.site, frame.depth - 1);
         let hold = Hold { site, task: rt::task_id(), purpose: Purpose::Transaction, depth };
-        match self.update(|state| state.abandon_level(frame.level, hold)) {
-            Returned::Unwind(link, depth) => {
-                Some((Turn::new(self.clone(), link, frame.parent.clone(), hold), depth))
-            }
-            Returned::Kept | Returned::Surrender(_) => None,
-        }
+        let (link, depth) = self.update(|state| {
+            state.must_unwind |= state.pop_level(frame.level);
+            state.unwind(hold)
+        })?;
+        Some((Turn::new(self, link, frame.parent.clone(), hold), depth))
     }
 
-    #[cold]
     pub(super) fn loss_cause(&self) -> Error {
         let cause = self.state.lock().loss.as_ref().map(|loss| loss.cause.clone());
         cause.unwrap_or_else(|| Error::new(ErrorKind::Disconnected, "the connection was lost"))
@@ -72,13 +59,13 @@ impl<D: Driver> Lease<D> {
 }
 
 impl<D: Driver> Turn<D> {
-    pub(super) fn new(
-        lease: Arc<Lease<D>>,
+    pub(crate) fn new(
+        lease: &Arc<Lease<D>>,
         link: Option<Box<Link<D>>>,
         frame: Option<Arc<Frame>>,
         hold: Hold,
     ) -> Self {
-        let Hold { site, purpose, .. } = hold;
+        let (lease, Hold { site, purpose, .. }) = (lease.clone(), hold);
         Self { lease, link, frame, site, purpose, call: Call::default(), is_handed_on: false }
     }
 
@@ -215,7 +202,6 @@ impl<D: Driver> Turn<D> {
         }
     }
 
-    #[cold]
     fn drop_unfinished(&mut self) {
         if self.call.must_finish {
             self.lose(frame::dropped(self.site));
@@ -224,7 +210,7 @@ impl<D: Driver> Turn<D> {
         self.link.iter_mut().for_each(|link| link.session.failed = true);
         self.frame.iter().for_each(|frame| frame.fail(&frame::dropped(self.site)));
         let hold = self.hold();
-        Self::new(self.lease.clone(), self.link.take(), self.frame.take(), hold).clean_up(None);
+        Self::new(&self.lease, self.link.take(), self.frame.take(), hold).clean_up(None);
     }
 }
 

@@ -37,7 +37,7 @@ enum Obstacle {
 enum Next<D: Driver> {
     Sleep,
     Yield,
-    TakeOver(TakenOver<D>),
+    TakeOver(TakenOver),
     Leave(Result<Option<Box<Link<D>>>, Error>),
 }
 
@@ -77,15 +77,13 @@ impl<D: Driver> Lease<D> {
             loop {
                 let (now, limit) = (lease.pool.clock.now(), lease.pool.config.lock_timeout);
                 let is_polled = lease.polled_on.load(Ordering::Relaxed) != 0;
-                match lease.update(|it| {
+                let tick = |it: &mut State<D>| {
                     (it.timer == Some(name)).then(|| it.tick(now, is_polled, limit))?
-                }) {
-                    Some(sleep) => {
-                        _ = rt::timeout(sleep.max(SHORTEST_SLEEP), pending::<()>()).await
-                    }
-                    None => return drop(ScopeGuard::into_inner(lease)),
-                }
+                };
+                let Some(sleep) = lease.update(tick) else { break };
+                _ = rt::timeout(sleep.max(SHORTEST_SLEEP), pending::<()>()).await;
             }
+            ScopeGuard::into_inner(lease);
         });
     }
 }
@@ -213,7 +211,7 @@ impl<D: Driver> State<D> {
             (Some(holder), _) if holder.purpose == Purpose::Cleanup => Obstacle::Running,
             (Some(_), _) if is_polled || self.last_taken_over == self.turn => Obstacle::Running,
             (Some(_), Some(_)) if !self.is_woken => Obstacle::Running,
-            (Some(holder), Some(parked)) if parked.can_move() => Obstacle::Asleep(holder),
+            (Some(holder), Some(parked)) if parked.work.is_some() => Obstacle::Asleep(holder),
             (Some(holder), _) => Obstacle::Held(holder),
             (None, _) => match (next.filter(|_| level == self.top()), self.levels.last()) {
                 (Some((_, next)), _) => Obstacle::Asleep(next.hold),

@@ -15,11 +15,6 @@ impl<D: Driver> State<D> {
         holders.sort_by_key(|holder| Reverse(holder.age));
         holders
     }
-
-    /// Whether a keeper still has anything to do.
-    pub(super) fn is_alive(&self) -> bool {
-        !self.is_abandoned && (self.closed.is_none() || self.slots.total() > 0)
-    }
 }
 
 impl<D: Driver> Shared<D> {

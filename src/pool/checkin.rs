@@ -24,16 +24,15 @@ impl<D: Driver> Shared<D> {
             link.session = Session::default();
             Phase::Ready
         };
-        self.update(|state| {
-            if let Some(life_left) = life_left.unwrap_or(Some(Duration::ZERO)) {
-                link.life.retire_at = link.life.retire_at.min(state.now + life_left);
-            }
-            state.give_back(link, next);
-        });
+        let mut state = self.lock();
+        if let Some(life_left) = life_left.unwrap_or(Some(Duration::ZERO)) {
+            link.life.retire_at = link.life.retire_at.min(state.now + life_left);
+        }
+        state.give_back(link, next);
+        self.unlock(state);
     }
 
     /// Closes a connection that is of no more use.
-    #[cold]
     pub(crate) fn discard(self: &Arc<Self>, link: Box<Link<D>>) {
         self.update(|state| state.give_back(link, Phase::Closing));
     }
@@ -74,7 +73,6 @@ impl<D: Driver> Shared<D> {
 
     /// A connection that dies before its first answer counts as a connect that failed. This must
     /// come before it is given back, which would have it replaced at once.
-    #[cold]
     pub(super) fn found_dead(self: &Arc<Self>, link: &Link<D>) {
         let is_young = |opened| self.clock.now().since(opened) <= SHORT_LIFE;
         if link.life.untried_since.is_some_and(is_young)

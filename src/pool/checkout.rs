@@ -60,20 +60,14 @@ impl<'a, D: Driver> Checkout<'a, D> {
             self.pool.update_now(|_| ());
         }
         loop {
-            let (pool, mut is_lookout) = (self.pool, false);
-            let answer = pool.update(
-                #[inline(always)]
-                |state| {
-                    let shared = self.member.is_some() || sibling.is_some();
-                    let answer =
-                        shared.then(|| state.poll(&mut self.member, sibling, who, cx.waker()));
-                    let answer =
-                        answer.flatten().unwrap_or_else(|| self.ask(state, who, cx.waker()));
-                    is_lookout = answer.is_pending() && state.is_lookout(self.member);
-                    answer
-                },
-            );
-            if let Some(member) = self.member.filter(|_| is_lookout) {
+            let (pool, waker) = (self.pool, cx.waker());
+            let (mut state, shared) = (pool.lock(), self.member.is_some() || sibling.is_some());
+            let answer =
+                if shared { state.poll(&mut self.member, sibling, who, waker) } else { None };
+            let answer = if let Some(it) = answer { it } else { self.ask(&mut state, who, waker) };
+            let lookout = self.member.filter(|it| answer.is_pending() && state.is_lookout(*it));
+            pool.unlock(state);
+            if let Some(member) = lookout {
                 pool.look_out(member.key, cx);
             }
             if let Some(link) = self.check(ready!(answer)?) {
@@ -92,13 +86,11 @@ impl<'a, D: Driver> Checkout<'a, D> {
     }
 
     /// Lets a timeout elsewhere see that the caller waits here, and the `enclosing` scopes with it.
-    #[cold]
     pub(crate) fn blocks(&mut self, who: Who, enclosing: &[Origin]) {
         let pool = self.pool;
         self.rare().blocked.get_or_insert_with(|| Blocked::new(pool, who, enclosing));
     }
 
-    #[cold]
     fn rare(&mut self) -> &mut Rare<D> {
         self.rare.get_or_insert_with(|| Box::new(Rare { dead: None, blocked: None }))
     }
@@ -108,7 +100,10 @@ impl<'a, D: Driver> Checkout<'a, D> {
         let place =
             self.rare.as_mut().and_then(|rare| rare.dead.take()).map(|dead| state.replace(dead));
         let link = state.try_take(who, place);
-        self.pool.set_crowded(link.is_none());
+        // Written only to change it, since every thread reads it.
+        if self.pool.may_have_idle() == link.is_none() {
+            self.pool.is_crowded.store(link.is_none(), Ordering::Relaxed);
+        }
         if let Some(link) = link {
             return Poll::Ready(Ok(link));
         }
@@ -135,19 +130,11 @@ impl<D: Driver> Shared<D> {
     pub(crate) fn may_have_idle(&self) -> bool {
         !self.is_crowded.load(Ordering::Relaxed)
     }
-
-    fn set_crowded(&self, is_crowded: bool) {
-        // Written only to change it, since every thread reads it.
-        if self.may_have_idle() == is_crowded {
-            self.is_crowded.store(is_crowded, Ordering::Relaxed);
-        }
-    }
 }
 
 impl<D: Driver> Drop for Checkout<'_, D> {
     #[inline(always)]
     fn drop(&mut self) {
-        #[cold]
         fn leave<D: Driver>(checkout: &mut Checkout<'_, D>) {
             if let Some(member) = checkout.member {
                 checkout.pool.update(|state| state.leave(member));

@@ -3,7 +3,6 @@
 use super::cycles::AnyPool;
 use super::{Party, Phase, Shared, Total, cycles};
 use crate::{Config, Driver, Error, ErrorKind, Holder};
-use std::fmt::Write;
 use std::sync::Arc;
 
 const HOLDERS_SHOWN: usize = 8;
@@ -58,12 +57,10 @@ fn sole_holder<D: Driver>(shared: &Shared<D>) -> Option<Party> {
 const SELF_EXHAUSTED: &str = ". This is a cycle: the task that waits holds every connection itself, and will deadlock unless one of its branches gives one back. Put the calls in one scope, which shares one connection";
 
 fn list(holders: &[Holder]) -> String {
-    let mut text = String::new();
-    for holder in holders.iter().take(HOLDERS_SHOWN) {
-        let _ = write!(text, "\n  held by {holder}");
-    }
+    let shown = holders.iter().take(HOLDERS_SHOWN);
+    let mut text: String = shown.map(|holder| format!("\n  held by {holder}")).collect();
     if holders.len() > HOLDERS_SHOWN {
-        let _ = write!(text, "\n  and {} younger holders", holders.len() - HOLDERS_SHOWN);
+        text += &format!("\n  and {} younger holders", holders.len() - HOLDERS_SHOWN);
     }
     text
 }

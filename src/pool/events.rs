@@ -1,6 +1,5 @@
 //! What a pool says about itself: `tracing` events, totals and the report hook.
 
-use super::Total;
 use super::meter::Meter;
 use crate::report::Site;
 use crate::rt::Mutex;
@@ -15,6 +14,19 @@ use tokio::time::Instant;
 pub(crate) type ReportHook = Box<dyn Fn(&Report) + Send + Sync>;
 
 const WINDOW: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy)]
+pub(super) enum Total {
+    Timeouts,
+    Leaks,
+    Retries,
+}
+
+pub(super) enum Timing {
+    Wait,
+    Use,
+    Create,
+}
 
 /// The events of one topic since it was opened.
 #[derive(Default)]

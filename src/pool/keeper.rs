@@ -33,7 +33,9 @@ async fn keep<D: Driver>(pool: &Arc<Shared<D>>) {
             tasks::sweep();
         }
         let slow_wait_at = shielded(|| pool.observe()).unwrap_or(Time::NEVER);
-        let Some(alarm) = pool.update(|it| it.is_alive().then_some(it.alarm)) else { return };
+        let has_work =
+            |it: &State<D>| !it.is_abandoned && (it.closed.is_none() || it.slots.total() > 0);
+        let Some(alarm) = pool.update(|it| has_work(it).then_some(it.alarm)) else { return };
         let woken = pool.keeper_alarm.notified();
         match alarm.min(slow_wait_at) {
             Time::NEVER => woken.await,

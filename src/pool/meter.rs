@@ -1,113 +1,71 @@
-//! The `metrics` feature. Without it, both types here are empty and every call compiles to nothing.
+//! Publishing a pool's figures through the `metrics` crate.
 
-pub(super) use imp::{Meter, Stopwatch};
+use super::{Timing, Total};
+use crate::Status;
+use metrics::{Counter, Gauge, Histogram, Unit, counter, describe_histogram, gauge, histogram};
+use std::sync::atomic::{AtomicU32, Ordering};
+pub(super) use tokio::time::Instant as Stopwatch;
 
-#[derive(Clone, Copy)]
-pub(super) enum Total {
-    Timeouts,
-    Leaks,
-    Retries,
+const POOL: &str = "db.client.connection.pool.name";
+const STATE: &str = "db.client.connection.state";
+
+pub(super) struct Meter {
+    /// Each with this pool's part of it, since other pools of the same name add theirs.
+    gauges: Vec<(Gauge, AtomicU32)>,
+    totals: [Counter; 3],
+    timings: [Histogram; 3],
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Timing {
-    Wait,
-    Use,
-    Create,
-}
-
-#[cfg(feature = "metrics")]
-mod imp {
-    use super::{Timing, Total};
-    use crate::Status;
-    use metrics::{Counter, Gauge, Histogram, Unit, counter, describe_histogram, gauge, histogram};
-    use std::sync::atomic::{AtomicU32, Ordering};
-    pub(crate) use tokio::time::Instant as Stopwatch;
-
-    const POOL: &str = "db.client.connection.pool.name";
-    const STATE: &str = "db.client.connection.state";
-
-    pub(crate) struct Meter {
-        /// Each with this pool's part of it, since other pools of the same name add theirs.
-        gauges: Vec<(Gauge, AtomicU32)>,
-        totals: [Counter; 3],
-        timings: [Histogram; 3],
-    }
-
-    impl Meter {
-        pub(crate) fn new(pool: &str) -> Self {
-            let labels = [(POOL, pool.to_owned())];
-            let name = |last: &str| format!("db.client.connection.{last}");
-            let states =
-                ["idle", "used", "connecting", "checking", "resetting", "closing", "written_off"];
-            let states =
-                states.map(|state| gauge!(name("count"), POOL => pool.to_owned(), STATE => state));
-            let others =
-                ["max", "idle.min", "pending_requests"].map(|it| gauge!(name(it), &labels));
-            let timings = [
-                ("wait_time", "How long a checkout took"),
-                ("use_time", "How long an owner held a connection"),
-                ("create_time", "How long opening a connection took"),
-            ];
-            Self {
-                gauges: states.into_iter().chain(others).map(|gauge| (gauge, 0.into())).collect(),
-                totals: ["timeouts", "leaks", "retries"].map(|it| counter!(name(it), &labels)),
-                timings: timings.map(|(last, description)| {
-                    describe_histogram!(name(last), Unit::Seconds, description);
-                    histogram!(name(last), &labels)
-                }),
-            }
-        }
-
-        /// Takes the status and `min_idle`. `None` takes the pool out of the gauges.
-        pub(crate) fn observe(&self, pool: Option<(&Status, usize)>) {
-            let values = pool.map_or([0; 10], |(status, min)| {
-                let Status { idle, in_use, connecting, checking, resetting, closing, .. } = *status;
-                let Status { written_off: lost, max_size: max, waiting, .. } = *status;
-                [idle, in_use, connecting, checking, resetting, closing, lost, max, min, waiting]
-            });
-            for ((gauge, published), value) in self.gauges.iter().zip(values) {
-                // Small enough that the sums are exact.
-                let value = u32::try_from(value).unwrap_or(u32::MAX);
-                let before = published.swap(value, Ordering::Relaxed);
-                gauge.increment(f64::from(value) - f64::from(before));
-            }
-        }
-
-        pub(in crate::pool) fn count(&self, total: Total, more: u64) {
-            self.totals[total as usize].increment(more);
-        }
-
-        pub(in crate::pool) fn time(&self, timing: Timing, since: &Stopwatch) {
-            crate::shield::shielded(|| self.timings[timing as usize].record(since.elapsed()));
+impl Meter {
+    pub(super) fn new(pool: &str) -> Self {
+        let labels = [(POOL, pool.to_owned())];
+        let name = |last: &str| format!("db.client.connection.{last}");
+        let states =
+            ["idle", "used", "connecting", "checking", "resetting", "closing", "written_off"];
+        let states =
+            states.map(|state| gauge!(name("count"), POOL => pool.to_owned(), STATE => state));
+        let others = ["max", "idle.min", "pending_requests"].map(|it| gauge!(name(it), &labels));
+        let timings = [
+            ("wait_time", "How long a checkout took"),
+            ("use_time", "How long an owner held a connection"),
+            ("create_time", "How long opening a connection took"),
+        ];
+        Self {
+            gauges: states.into_iter().chain(others).map(|gauge| (gauge, 0.into())).collect(),
+            totals: ["timeouts", "leaks", "retries"].map(|it| counter!(name(it), &labels)),
+            timings: timings.map(|(last, description)| {
+                describe_histogram!(name(last), Unit::Seconds, description);
+                histogram!(name(last), &labels)
+            }),
         }
     }
 
-    impl Drop for Meter {
-        fn drop(&mut self) {
-            self.observe(None);
+    /// Takes the status and `min_idle`. `None` takes the pool out of the gauges.
+    pub(super) fn observe(&self, pool: Option<(&Status, usize)>) {
+        let values = pool.map_or([0; 10], |(status, min)| {
+            let Status { idle, in_use, connecting, checking, resetting, closing, .. } = *status;
+            let Status { written_off: lost, max_size: max, waiting, .. } = *status;
+            [idle, in_use, connecting, checking, resetting, closing, lost, max, min, waiting]
+        });
+        for ((gauge, published), value) in self.gauges.iter().zip(values) {
+            // Small enough that the sums are exact.
+            let value = u32::try_from(value).unwrap_or(u32::MAX);
+            let before = published.swap(value, Ordering::Relaxed);
+            gauge.increment(f64::from(value) - f64::from(before));
         }
+    }
+
+    pub(super) fn count(&self, total: Total, more: u64) {
+        self.totals[total as usize].increment(more);
+    }
+
+    pub(super) fn time(&self, timing: Timing, since: &Stopwatch) {
+        crate::shield::shielded(|| self.timings[timing as usize].record(since.elapsed()));
     }
 }
 
-#[cfg(not(feature = "metrics"))]
-mod imp {
-    pub(crate) struct Stopwatch;
-
-    impl Stopwatch {
-        pub(crate) fn now() -> Self {
-            Self
-        }
-    }
-
-    pub(crate) struct Meter;
-
-    impl Meter {
-        pub(crate) fn new(_: &str) -> Self {
-            Self
-        }
-        pub(crate) fn observe(&self, _: Option<(&crate::Status, usize)>) {}
-        pub(in crate::pool) fn count(&self, _: super::Total, _: u64) {}
-        pub(in crate::pool) fn time(&self, _: super::Timing, _: &Stopwatch) {}
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.observe(None);
     }
 }

@@ -17,6 +17,7 @@ mod events;
 mod jobs;
 mod keeper;
 mod link;
+#[cfg_attr(not(feature = "metrics"), path = "no_meter.rs")]
 mod meter;
 mod reaper;
 mod shared;
@@ -46,8 +47,9 @@ use crate::scope::Taker;
 use crate::scope::checkout::{self as scoped};
 use crate::{Builder, Config, Conn, Driver, Error, Snapshot, Status};
 use effects::Job;
+use events::{Timing, Total};
 use link::Session;
-use meter::{Stopwatch, Timing, Total};
+use meter::Stopwatch;
 use slots::{Phase, Slot, Use};
 use state::State;
 use std::fmt;
@@ -94,7 +96,6 @@ impl<D: Driver> Pool<D> {
     ///
     /// Cancelling gives up the place in the queue, and passes on any connection that was granted.
     #[track_caller]
-    #[inline]
     pub fn conn(&self) -> impl Future<Output = Result<Conn<D>, Error>> + Send {
         scoped::conn(self.shared(), Site::caller(), Taker::User)
     }

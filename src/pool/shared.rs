@@ -68,12 +68,11 @@ impl<D: Driver> Shared<D> {
         shared
     }
 
-    /// Locks the state, with its time brought up to date. The caller must see to the effects.
+    /// Locks the state, with its time brought up to date. If there may be effects, the caller must `unlock`.
     #[inline(always)]
     pub(super) fn lock(&self) -> impl DerefMut<Target = State<D>> {
         let mut state = self.state.lock();
         if state.is_dozing() {
-            std::hint::cold_path();
             state.advance(self.clock.now());
         }
         state
@@ -84,6 +83,12 @@ impl<D: Driver> Shared<D> {
     pub(super) fn update<R>(self: &Arc<Self>, event: impl FnOnce(&mut State<D>) -> R) -> R {
         let mut state = self.lock();
         let result = event(&mut state);
+        self.unlock(state);
+        result
+    }
+
+    #[inline(always)]
+    pub(super) fn unlock(self: &Arc<Self>, mut state: impl DerefMut<Target = State<D>>) {
         let waker = state.effects.waker.take();
         if state.effects.others.is_empty() {
             drop(state);
@@ -93,7 +98,6 @@ impl<D: Driver> Shared<D> {
             drop(state);
             self.perform(waker, others);
         }
-        result
     }
 
     /// Like [`update`](Self::update), for an event that needs the exact time.
@@ -105,7 +109,6 @@ impl<D: Driver> Shared<D> {
         })
     }
 
-    #[inline(never)]
     fn perform(self: &Arc<Self>, waker: Option<Waker>, effects: Vec<Effect<D>>) {
         for effect in waker.map(Effect::Wake).into_iter().chain(effects) {
             match effect {

@@ -67,12 +67,10 @@ impl<D: Driver> Slots<D> {
     }
 
     /// What counts toward the maximum size.
-    #[inline]
     pub(super) fn total(&self) -> usize {
         self.slots.len() - self.count(Phase::WrittenOff)
     }
 
-    #[inline]
     pub(super) fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial

@@ -47,7 +47,6 @@ pub(super) struct Lookout {
 
 impl<D: Driver> State<D> {
     /// Makes a new waiter its task's lookout, if the task needs one.
-    #[cold]
     pub(super) fn appoint_lookout(&mut self, key: u32, follows_sibling: bool) {
         let runner = self.waiters.at(key).who.runner();
         if follows_sibling || self.sleeper.is_some() || self.lookouts.contains_key(&runner) {
@@ -57,17 +56,14 @@ impl<D: Driver> State<D> {
         }
     }
 
-    #[inline]
-    pub(super) fn is_lookout(&mut self, member: Option<Member>) -> bool {
-        let first = member.filter(|member| member.number == 0 && !self.lookouts.is_empty());
-        first.is_some_and(|Member { key, .. }| {
+    pub(super) fn is_lookout(&mut self, Member { key, number }: Member) -> bool {
+        number == 0 && !self.lookouts.is_empty() && {
             let runner = self.waiters.at(key).who.runner();
             self.lookout(runner).is_some_and(|it| it.key == key && it.next != Step::Rest)
-        })
+        }
     }
 
     /// Something of this task's has been woken, and may be asleep.
-    #[cold]
     pub(super) fn alert(&mut self, runner: Party) {
         let newest = self.waiters.last().map(|(_, waiter)| waiter.who.runner());
         let stranger = newest.filter(|newest| self.sleeper == Some(runner) && *newest != runner);
@@ -181,7 +177,6 @@ impl<D: Driver> State<D> {
 
 impl<D: Driver> Shared<D> {
     /// Called on each poll of a lookout that has something to do.
-    #[cold]
     pub(super) fn look_out(self: &Arc<Self>, key: u32, cx: &mut Context<'_>) {
         if let Some((step, leases)) = self.update(|state| state.look(key)) {
             leases.iter().for_each(|lease| _ = lease.probe(step == Step::Act));

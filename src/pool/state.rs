@@ -25,7 +25,6 @@ pub(super) struct State<D: Driver> {
     /// How many grants were claimed of late. Each tick at least halves it.
     pub(super) claims: u32,
     /// The last is lent first, so that spare ones age out.
-    #[expect(clippy::vec_box, reason = "a connection moves as one pointer")]
     pub(super) idle: Vec<Box<Link<D>>>,
     pub(super) slots: Slots<D>,
     /// The pool's settings, with `max_size` as last resized.
@@ -91,12 +90,10 @@ impl<D: Driver> State<D> {
     }
 
     /// Whether `now` may be far behind, so that the caller must [`advance`](Self::advance) first.
-    #[inline]
     pub(super) fn is_dozing(&self) -> bool {
         !self.is_active && self.alarm > self.now + TICK
     }
 
-    #[inline]
     pub(super) fn advance(&mut self, now: Time) {
         self.now = self.now.max(now);
     }
@@ -126,7 +123,6 @@ impl<D: Driver> State<D> {
     }
 
     /// Closes a connection that was dead when it was lent. Its caller keeps its place.
-    #[cold]
     pub(super) fn replace(&mut self, dead: Box<Link<D>>) -> Place {
         let place = dead.place;
         self.give_back(dead, Phase::Closing);
@@ -134,7 +130,6 @@ impl<D: Driver> State<D> {
     }
 
     /// Queues a checkout: at the back, or at the `place` that it held before.
-    #[inline]
     pub(super) fn enqueue(
         &mut self,
         who: Who,
@@ -170,7 +165,6 @@ impl<D: Driver> State<D> {
 
     /// Polls a wait, which the caller first joins if it is a `sibling`'s. `None` means that the wait
     /// is over and the caller must ask by itself. Any answer but `Pending` ends the membership.
-    #[inline]
     pub(super) fn poll(
         &mut self,
         member: &mut Option<Member>,
@@ -189,7 +183,6 @@ impl<D: Driver> State<D> {
         self.poll_shared(member, sibling, who, waker)
     }
 
-    #[inline(never)]
     fn poll_shared(
         &mut self,
         member: &mut Option<Member>,
@@ -305,7 +298,6 @@ impl<D: Driver> State<D> {
     }
 
     /// Finds a connection its next home, with every rule considered.
-    #[inline(never)]
     fn examine(&mut self, mut link: Box<Link<D>>, next: Phase) {
         if next == Phase::Closing || self.is_unwanted(&link) {
             self.start(link, Phase::Closing);
@@ -365,7 +357,6 @@ impl<D: Driver> State<D> {
         (slot.using, slot.since, slot.cut_at) = (Use::Lent(who), self.now, Time::NEVER);
     }
 
-    #[cold]
     pub(super) fn start(&mut self, mut link: Box<Link<D>>, phase: Phase) {
         self.slots.set_phase(link.stamp.key, phase);
         self.slots.restamp(&mut link.stamp);
@@ -430,7 +421,6 @@ impl<D: Driver> State<D> {
     }
 
     /// The cap is on waiters beyond those for whom a connection is on its way.
-    #[inline]
     pub(super) fn check_room(&self, waiters: usize) -> Result<(), Error> {
         let Some(cap) = self.config.max_waiters else { return Ok(()) };
         if waiters < cap.saturating_add(self.config.max_size.saturating_sub(self.in_use())) {
@@ -441,12 +431,10 @@ impl<D: Driver> State<D> {
         Err(Error::new(ErrorKind::QueueFull, message))
     }
 
-    #[inline]
     fn is_retired(&self, link: &Link<D>) -> bool {
         link.life.end() <= self.now || link.life.opened < self.retired_before
     }
 
-    #[inline]
     pub(super) fn is_unwanted(&self, link: &Link<D>) -> bool {
         self.is_retired(link)
             || self.slots.total() - self.slots.count(Phase::Closing) > self.config.max_size
@@ -456,13 +444,11 @@ impl<D: Driver> State<D> {
     #[inline]
     pub(super) fn keep_ticking(&mut self) {
         if !self.is_active {
-            std::hint::cold_path();
             self.is_active = true;
             self.set_alarm(self.now + TICK);
         }
     }
 
-    #[inline]
     pub(super) fn set_alarm(&mut self, at: Time) {
         if at < self.alarm {
             std::hint::cold_path();

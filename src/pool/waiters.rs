@@ -67,13 +67,11 @@ impl<D: Driver> Waiter<D> {
         }
     }
 
-    #[inline]
     pub(super) fn wake(&mut self, effects: &mut Effects<D>) {
         if let Some(waker) = self.first_waker.take() {
             effects.wake(waker);
         }
         if let Some(others) = &mut self.other_wakers {
-            std::hint::cold_path();
             others.iter_mut().filter_map(Option::take).for_each(|waker| effects.wake(waker));
         }
     }
@@ -118,26 +116,19 @@ impl<D: Driver> Waiters<D> {
         all.filter(|(_, waiter)| matches!(waiter.state, Wait::Queued))
     }
 
-    /// Adds a waiter at the back, or at its old place if it `has_returned`.
-    #[inline]
-    pub(super) fn insert(
-        &mut self,
-        who: Who,
-        place: Place,
-        has_returned: bool,
-        waker: Waker,
-    ) -> u32 {
+    /// Adds a waiter at the back, or at its old place if it has `returned`.
+    pub(super) fn insert(&mut self, who: Who, place: Place, returned: bool, waker: Waker) -> u32 {
         let key = self.slab.insert(Waiter {
             who,
             state: Wait::Queued,
             place,
-            has_returned,
+            has_returned: returned,
             has_slept: false,
             members: 1,
             first_waker: Some(waker),
             other_wakers: None,
         }) as u32;
-        if has_returned {
+        if returned {
             self.requeue(key)
         } else {
             self.queue.push_back(key)
@@ -145,7 +136,6 @@ impl<D: Driver> Waiters<D> {
         key
     }
 
-    #[cold]
     pub(super) fn requeue(&mut self, key: u32) {
         let waiter = self.at(key);
         (waiter.state, waiter.has_returned) = (Wait::Queued, true);
@@ -158,7 +148,6 @@ impl<D: Driver> Waiters<D> {
         if self.first() == Some(key) {
             self.queue.pop_front();
         } else {
-            std::hint::cold_path();
             self.queue.remove(self.position(key));
         }
         if self.cancelled > 0 {
@@ -195,7 +184,6 @@ impl<D: Driver> Waiters<D> {
         self.queue.partition_point(|&other| order(other) < order(key))
     }
 
-    #[cold]
     fn trim(&mut self) {
         let is_sparse = self.cancelled > self.queue.len() / 2;
         let mut clear = |key: &mut u32| {
@@ -206,12 +194,8 @@ impl<D: Driver> Waiters<D> {
             }
             is_cancelled
         };
-        while self
-            .queue
-            .pop_front_if(&mut clear)
-            .or_else(|| self.queue.pop_back_if(&mut clear))
-            .is_some()
-        {}
+        while self.queue.pop_front_if(&mut clear).is_some() {}
+        while self.queue.pop_back_if(&mut clear).is_some() {}
         if is_sparse {
             self.queue.retain_mut(|key| !clear(key));
         }

@@ -33,7 +33,6 @@ impl Origin {
     }
 
     /// Never zero.
-    #[inline]
     pub(crate) fn thread(self) -> u32 {
         self.0 as u32
     }
@@ -43,7 +42,6 @@ impl Origin {
         static THREADS: AtomicU32 = AtomicU32::new(1);
         LAST_SCOPE.with(|last| {
             if last.get().0 == 0 {
-                std::hint::cold_path();
                 last.set(Self(THREADS.fetch_add(1, Ordering::Relaxed).into()));
             }
             last.get()
@@ -67,7 +65,6 @@ pub(super) enum Party {
 }
 
 impl Who {
-    #[inline]
     pub(crate) fn unscoped(site: Site, task: Option<task::Id>) -> Self {
         Self { site, task, origin: Origin::unscoped() }
     }

@@ -16,12 +16,7 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub(crate) fn new(is_real: bool) -> Self {
-        Self {
-            epoch: read(is_real),
-            is_real,
-            skew: AtomicI64::new(0),
-            late_after: AtomicU64::new(0),
-        }
+        Self { epoch: read(is_real), is_real, skew: 0.into(), late_after: 0.into() }
     }
 
     pub(crate) fn now(&self) -> Time {

@@ -49,9 +49,11 @@ impl Executor {
             Home::Caller => Handle::try_current().ok(),
             Home::OwnThread => None,
         };
-        named
-            .filter(|handle| self.timer_on(handle, Duration::ZERO).is_some())
-            .or_else(|| self.own_thread())
+        named.filter(|handle| self.timer_on(handle, Duration::ZERO).is_some()).or_else(|| {
+            let mut thread = self.thread.lock();
+            *thread = thread.take().or_else(start_thread);
+            thread.as_ref().map(|(handle, _)| handle.clone())
+        })
     }
 
     /// A runtime that is shutting down drops `work` unpolled, so its clean-up must be in `Drop`.
@@ -114,14 +116,6 @@ impl Executor {
             drop(home);
             drop(old);
         }
-    }
-
-    fn own_thread(&self) -> Option<Handle> {
-        let mut thread = self.thread.lock();
-        if thread.is_none() {
-            *thread = start_thread();
-        }
-        thread.as_ref().map(|(handle, _)| handle.clone())
     }
 }
 

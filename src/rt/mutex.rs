@@ -13,12 +13,10 @@ impl<T> Mutex<T> {
         Self(SpinMutex::new(value))
     }
 
-    #[inline]
     pub(crate) fn lock(&self) -> SpinMutexGuard<'_, T> {
         self.0.try_lock().unwrap_or_else(|| self.wait())
     }
 
-    #[inline]
     pub(crate) fn try_lock(&self) -> Option<SpinMutexGuard<'_, T>> {
         self.0.try_lock()
     }

@@ -1,7 +1,7 @@
 //! What a wrapper passes down to everything that it polls, besides the scope's connections.
 
 use super::context;
-use crate::lease::Frame;
+use crate::lease::{Frame, Kind};
 use crate::pool::Origin;
 use crate::rt;
 use scopeguard::defer;
@@ -22,7 +22,7 @@ impl Ambient {
     /// An isolated scope leaves its caller's transactions, but never a sandbox.
     pub(super) fn isolated_from(outer: &mut context::Context) -> Arc<Self> {
         let mut ambient = outer.ambient.as_deref().cloned().unwrap_or_default();
-        ambient.frames.retain(|frame| frame.is_sandboxed());
+        ambient.frames.retain(|frame| frame.outward().any(|it| it.kind == Kind::Sandbox));
         ambient.enclosing.push(outer.holdings(|holdings| holdings.origin));
         Arc::new(ambient)
     }
@@ -35,11 +35,8 @@ impl Ambient {
 /// The innermost transaction of a pool that the caller is inside.
 #[inline]
 pub(crate) fn frame(pool: u64) -> Option<Arc<Frame>> {
-    #[cold]
-    fn find(pool: u64) -> Option<Arc<Frame>> {
-        context::with(rt::task_id(), |context| context.ambient.as_ref()?.frame(pool).cloned())?
-    }
-    if context::has_ambient() { find(pool) } else { None }
+    let find = |context: &mut context::Context| context.ambient.as_ref()?.frame(pool).cloned();
+    if context::has_ambient() { context::with(rt::task_id(), find)? } else { None }
 }
 
 /// Calls `body`, and returns its future, as part of a transaction. Both must be inside a scope.

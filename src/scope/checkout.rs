@@ -27,7 +27,6 @@ pub(crate) enum Taker {
 }
 
 /// A handle to the current scope's connection, or else to a checkout of its own.
-#[inline]
 pub(crate) fn conn<D: Driver>(pool: &Arc<Shared<D>>, site: Site, taker: Taker) -> Asking<'_, D> {
     Asking { checkout: Checkout::new(pool), site, taker, is_first: true, rank: None }
 }
@@ -88,7 +87,6 @@ impl<D: Driver> Asking<'_, D> {
         Some(handle)
     }
 
-    #[inline(never)]
     fn poll_in_full(
         &mut self,
         task: Option<tokio::task::Id>,
@@ -146,7 +144,9 @@ impl<D: Driver> Asking<'_, D> {
                     return Break(Err(owner_ended(self.site)));
                 }
                 let who = Who { site: self.site, task: holdings.task, origin: holdings.origin };
-                let entry = holdings.touch(self.checkout.pool.id);
+                holdings.uses += 1;
+                let (uses, entry) = (holdings.uses, holdings.entry(self.checkout.pool.id));
+                entry.last_use = uses;
                 if self.taker == Taker::User {
                     entry.last_taken = Some(self.site);
                 }
@@ -166,7 +166,6 @@ impl<D: Driver> Asking<'_, D> {
         )
     }
 
-    #[inline]
     fn go_on_waiting(
         &mut self,
         context: &mut Context,
@@ -192,7 +191,6 @@ impl<D: Driver> Asking<'_, D> {
         Poll::Pending
     }
 
-    #[inline(never)]
     fn poll_unscoped(&mut self, who: Who, cx: &mut task::Context<'_>) -> Answer<D> {
         let pool = self.checkout.pool;
         if pool.config.require_scope && self.taker == Taker::User {
@@ -208,13 +206,11 @@ impl<D: Driver> Asking<'_, D> {
 
 type Found = Result<Option<Arc<dyn AnyHandle>>, Error>;
 
-#[cold]
 fn yield_now<T>(cx: &mut task::Context<'_>) -> Poll<T> {
     rt::wake_later(cx);
     Poll::Pending
 }
 
-#[cold]
 fn owner_ended(site: Site) -> Error {
     Error::new(ErrorKind::Revoked, format!("{site} runs in a lent scope whose owner has ended"))
 }

@@ -66,13 +66,11 @@ impl Context {
         context
     }
 
-    #[cold]
     fn allocate() -> Box<Self> {
         Box::default()
     }
 
     /// Whether it is neither lent, isolated nor in a transaction.
-    #[inline]
     pub(super) fn is_simple(&self) -> bool {
         self.lent.is_none() && self.ambient.is_none()
     }
@@ -84,7 +82,6 @@ impl Context {
         f(match &self.lent {
             None => &mut self.own,
             Some(lent) => {
-                std::hint::cold_path();
                 locked = lent.lock();
                 &mut locked
             }
@@ -129,7 +126,7 @@ impl Context {
         _ = SPARES.try_with(|spares| mem::forget(spares.replace(first)));
     }
 
-    #[cold]
+    #[expect(clippy::boxed_local, reason = "keeps the box's drop off the usual path")]
     fn end_fully(mut self: Box<Self>) {
         if self.role == Role::Owner {
             while let Some((handle, last_taken)) = self.holdings(Holdings::drain) {

@@ -34,16 +34,11 @@ pub fn isolated<T>(inner: T) -> Scoped<T> {
 #[must_use = "a scope does nothing unless it is polled"]
 pub struct Scoped<T> {
     #[pin]
-    inner: Option<T>,
-    scope: Scope,
+    pub(super) inner: Option<T>,
+    pub(super) scope: Scope,
 }
 
 impl<T> Scoped<T> {
-    #[inline]
-    pub(super) fn new(scope: Scope, inner: T) -> Self {
-        Self { inner: Some(inner), scope }
-    }
-
     /// Polls the inner value. Once it `is_over`, it is dropped and the scope ends.
     #[inline]
     fn poll_with<R>(
@@ -104,7 +99,6 @@ impl<S: Stream> FusedStream for Scoped<S> {
 impl<T> PinnedDrop for Scoped<T> {
     #[inline]
     fn drop(self: Pin<&mut Self>) {
-        #[cold]
         fn cancel<T>(scope: &mut Scope, mut inner: Pin<&mut Option<T>>) {
             scope.enter(|| inner.set(None));
         }

@@ -34,7 +34,6 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    #[inline]
     pub(super) fn handle(&self) -> Option<&Arc<dyn AnyHandle>> {
         match &self.claim {
             Claim::Held(handle) => Some(handle),
@@ -43,7 +42,6 @@ impl Entry {
     }
 
     /// Takes out the handle, for the caller to end.
-    #[inline]
     pub(super) fn vacate(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
         self.pool = 0;
         let last_taken = self.last_taken.take();
@@ -67,7 +65,6 @@ pub(super) struct Holdings {
 }
 
 impl Holdings {
-    #[inline]
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
         std::iter::once(&self.first).chain(&self.others)
     }
@@ -87,28 +84,14 @@ impl Holdings {
         &mut self.first
     }
 
-    #[cold]
     fn other_entry(&mut self, pool: u64) -> &mut Entry {
-        let others = &mut self.others;
-        let index = others.iter().position(|entry| entry.pool == pool).unwrap_or_else(|| {
-            others.push(Entry { pool, ..Entry::default() });
-            others.len() - 1
-        });
-        &mut others[index]
-    }
-
-    /// The entry, marked as used by whichever nested scope is being polled.
-    #[inline]
-    pub(super) fn touch(&mut self, pool: u64) -> &mut Entry {
-        self.uses += 1;
-        let uses = self.uses;
-        let entry = self.entry(pool);
-        entry.last_use = uses;
-        entry
+        match self.others.iter().position(|entry| entry.pool == pool) {
+            Some(index) => &mut self.others[index],
+            None => self.others.push_mut(Entry { pool, ..Entry::default() }),
+        }
     }
 
     /// Updates a nested scope's set of connections that others have used, a bit for each entry.
-    #[inline]
     pub(super) fn mark_used_since(&self, uses: u64, not_own: &mut u64) {
         for (index, entry) in self.entries().enumerate() {
             if matches!(entry.claim, Claim::Vacant) {

@@ -29,7 +29,9 @@ pub fn lend() -> Lent {
 /// once the owner or the transaction has ended, its calls fail with
 /// [`Revoked`](crate::ErrorKind::Revoked).
 #[derive(Clone, Default)]
-pub struct Lent(Option<(Arc<Mutex<Holdings>>, Option<Arc<Ambient>>)>);
+pub struct Lent(Option<Loan>);
+
+type Loan = (Arc<Mutex<Holdings>>, Option<Arc<Ambient>>);
 
 impl Lent {
     /// Runs a future or a stream in the lent scope. Dropping it does not end that scope.

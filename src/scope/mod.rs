@@ -26,7 +26,7 @@ use std::mem::ManuallyDrop;
 /// It owns at most one connection of each pool, checked out on first use. Dropping it gives them
 /// back and revokes every handle to them.
 pub struct Scope {
-    /// `None` once it has ended, so that the usual drop is one comparison.
+    /// `None` once it has ended. `Drop` takes it, so that the usual drop is one comparison.
     context: ManuallyDrop<Option<Box<Context>>>,
 }
 
@@ -42,7 +42,6 @@ impl Scope {
         Self::of(Context::new(Role::Isolated))
     }
 
-    #[inline]
     fn of(context: Box<Context>) -> Self {
         Self { context: ManuallyDrop::new(Some(context)) }
     }
@@ -55,7 +54,7 @@ impl Scope {
 
     /// Runs a future or a stream in this scope, which ends when that does.
     pub fn run<T>(self, inner: T) -> Scoped<T> {
-        Scoped::new(self, inner)
+        Scoped { inner: Some(inner), scope: self }
     }
 
     /// Lends this scope, as [`lend`] does from inside it.
@@ -73,7 +72,6 @@ impl Default for Scope {
 impl Drop for Scope {
     #[inline]
     fn drop(&mut self) {
-        #[inline(never)]
         fn end(context: Box<Context>) {
             context.end();
         }

@@ -26,7 +26,6 @@ pub(crate) struct Rank {
 }
 
 impl Order {
-    #[inline]
     pub(super) fn arrive(&mut self) -> Rank {
         if self.resumed == self.arrived {
             *self = Self::default();
@@ -55,7 +54,6 @@ pub(crate) fn poll_budget(rank: &mut Option<Rank>, cx: &mut Context<'_>) -> Poll
     if rank.is_none() && !rt::must_yield() { Poll::Ready(()) } else { poll_yield(rank, cx) }
 }
 
-#[cold]
 fn poll_yield(rank: &mut Option<Rank>, cx: &mut Context<'_>) -> Poll<()> {
     let task = rt::task_id();
     *rank = match *rank {

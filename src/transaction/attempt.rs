@@ -62,12 +62,8 @@ impl<'a, D: Transactional> Attempt<'a, D> {
     }
 
     fn due(&self, hooks: Vec<Hook>) -> Option<Due<D>> {
-        let (pool, is_due) = (self.pool.shared(), self.is_outermost && !hooks.is_empty());
-        is_due.then(|| Due {
-            hooks: hooks.into(),
-            pool: pool.clone(),
-            sandbox: self.sandbox.clone(),
-        })
+        let hooks = Some(hooks).filter(|hooks| self.is_outermost && !hooks.is_empty())?.into();
+        Some(Due { hooks, pool: self.pool.shared().clone(), sandbox: self.sandbox.clone() })
     }
 
     async fn begin(&self) -> Result<OpenFrame<D>, Error> {

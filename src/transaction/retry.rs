@@ -89,11 +89,8 @@ impl<D: Driver> Pool<D> {
     {
         let site = Site::caller();
         async move {
-            let retry = if ambient::frame(self.shared().id).is_some() {
-                Retry::never()
-            } else {
-                Retry::default()
-            };
+            let is_alone = ambient::frame(self.shared().id).is_none();
+            let retry = if is_alone { Retry::default() } else { Retry::never() };
             let mut attempt = 1;
             loop {
                 let cause = match statement().await {

@@ -1,0 +1,19 @@
+//! Stands in for `meter.rs` without the `metrics` feature. Every call compiles to nothing.
+
+pub(super) struct Stopwatch;
+pub(super) struct Meter;
+
+impl Stopwatch {
+    pub(super) fn now() -> Self {
+        Self
+    }
+}
+
+impl Meter {
+    pub(super) fn new(_: &str) -> Self {
+        Self
+    }
+    pub(super) fn observe(&self, _: Option<(&crate::Status, usize)>) {}
+    pub(super) fn count(&self, _: super::Total, _: u64) {}
+    pub(super) fn time(&self, _: super::Timing, _: &Stopwatch) {}
+}
