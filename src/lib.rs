@@ -82,15 +82,9 @@ pub use {drivers::*, integrations::*};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/transactions.md")]
 #[doc = include_str!("../docs/outcomes.md")]
+#[cfg_attr(feature = "conformance", doc = include_str!("../docs/writing-a-driver.md"))]
+#[cfg_attr(all(feature = "diesel", feature = "redis", feature = "sqlx"), doc = include_str!("../docs/sqlx-diesel-redis.md"))]
 struct Manual;
-
-#[cfg(all(doctest, feature = "conformance"))]
-#[doc = include_str!("../docs/writing-a-driver.md")]
-struct WritingADriver;
-
-#[cfg(all(doctest, feature = "diesel", feature = "redis", feature = "sqlx"))]
-#[doc = include_str!("../docs/sqlx-diesel-redis.md")]
-struct SqlxDieselRedis;
 
 /// What the macros expand to. Not part of the API.
 #[cfg(feature = "macros")]

@@ -71,6 +71,7 @@ enum Ending {
 }
 
 /// One owner's right to a connection. It is reused for the next owner only if no handle is left.
+#[repr(align(128))]
 pub(crate) struct Lease<D: Driver> {
     pub(crate) pool: Arc<Shared<D>>,
     state: Mutex<State<D>>,

@@ -9,6 +9,8 @@ use crate::time::Time;
 use std::sync::Arc;
 use std::time::Duration;
 
+// Aligned like its slot, lease and handle, so that no two connections share a cache line.
+#[repr(align(128))]
 pub(crate) struct Link<D: Driver> {
     pub(crate) connection: D::Connection,
     pub(crate) remote: Option<Arc<dyn Remote>>,

@@ -36,6 +36,7 @@ pub(super) enum Use {
     Lent(Who),
 }
 
+#[repr(align(128))]
 pub(super) struct Slot<D: Driver> {
     pub(super) phase: Phase,
     serial: u64,

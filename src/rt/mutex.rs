@@ -27,8 +27,9 @@ impl<T> Mutex<T> {
         let mut round = 0u32;
         loop {
             match round {
-                0..64 => std::hint::spin_loop(),
-                64..72 => std::thread::yield_now(),
+                // Each look takes the cache line from the holder, so the looks are far apart.
+                0..16 => (0..24).for_each(|_| std::hint::spin_loop()),
+                16..24 => std::thread::yield_now(),
                 _ => std::thread::sleep(Duration::from_micros(50)),
             }
             if let Some(guard) = (!self.0.is_locked()).then(|| self.0.try_lock()).flatten() {
