@@ -261,7 +261,7 @@ pub(crate) fn run<D: Driver, T: Send + 'static>(
     lease: &Arc<Lease<D>>,
     is_lone: bool,
     work: impl Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
-) -> impl Future<Output = (Option<Turn<D>>, Result<T, Error>)> + Send {
+) -> impl Future<Output = (Option<Turn<D>>, Result<T, Error>)> + Send + Sync {
     let mut boxed = None::<Pin<Box<_>>>;
     _ = SPARE.try_with(|spare| spare.take().map(|spare| spare.reuse(&mut boxed)));
     match &mut boxed {
@@ -273,7 +273,7 @@ pub(crate) fn run<D: Driver, T: Send + 'static>(
     let mut away = guard(None, |turn: Option<u64>| {
         turn.into_iter().for_each(|it| lease.abandon_statement(it))
     });
-    poll_fn(move |cx| {
+    sync_wrapper::SyncFuture::new(poll_fn(move |cx| {
         let work = match *away {
             None => work.take(),
             Some(turn) => lease.resume(turn),
@@ -292,7 +292,7 @@ pub(crate) fn run<D: Driver, T: Send + 'static>(
         };
         _ = SPARE.try_with(|spare| spare.set(Some(work)));
         Poll::Ready((Some(turn), result))
-    })
+    }))
 }
 
 /// Runs work that has the lease's turn and no caller.
