@@ -18,14 +18,15 @@ use tokio::sync::Notify;
 pub(crate) type ConnectionHook<D, C = <D as Driver>::Connection> =
     Box<dyn Fn(&mut C) -> BoxFuture<'_, Result<(), <D as Driver>::Error>> + Send + Sync>;
 
+#[repr(C, align(128))]
 pub(crate) struct Shared<D: Driver> {
+    pub(super) state: Mutex<State<D>>,
     pub(crate) id: u64,
     pub(crate) driver: D,
     pub(crate) has_ping: bool,
     pub(crate) config: Config,
     pub(super) on_connect: Option<ConnectionHook<D>>,
     pub(super) reset: Option<ConnectionHook<D>>,
-    pub(super) state: Mutex<State<D>>,
     /// Whether the last caller had to wait.
     pub(super) is_crowded: AtomicBool,
     pub(crate) clock: Clock,

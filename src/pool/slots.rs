@@ -50,11 +50,12 @@ pub(super) struct Slot<D: Driver> {
     pub(super) remote: Option<Arc<dyn Remote>>,
 }
 
+#[repr(C)]
 pub(super) struct Slots<D: Driver> {
-    slots: Slab<Slot<D>>,
-    counts: [usize; 6],
     /// Goes up with each stamp and each waiter, so it also says which of two events came first.
     serial: u64,
+    slots: Slab<Slot<D>>,
+    counts: [usize; 6],
 }
 
 impl<D: Driver> Slots<D> {

@@ -16,17 +16,18 @@ use std::task::{Poll, Waker};
 /// A queue that has served this many of late moves fast.
 pub(super) const FAST_CLAIMS: u32 = 1000;
 
-// On cache lines of its own, so that those who spin on its lock do not slow the holder. What each
-// checkout writes comes first.
-#[repr(C, align(128))]
+// What each checkout writes comes first, so that one cache line brings it along with the lock.
+#[repr(C)]
 pub(super) struct State<D: Driver> {
-    pub(super) waiters: Waiters<D>,
-    pub(super) effects: Effects<D>,
     /// How many grants were claimed of late. Each tick at least halves it.
     pub(super) claims: u32,
+    /// Who queued last. Its waiter is likely to be in another core's cache.
+    newest: Option<Party>,
+    pub(super) waiters: Waiters<D>,
+    pub(super) slots: Slots<D>,
     /// The last is lent first, so that spare ones age out.
     pub(super) idle: Vec<Box<Link<D>>>,
-    pub(super) slots: Slots<D>,
+    pub(super) effects: Effects<D>,
     /// The pool's settings, with `max_size` as last resized.
     pub(super) config: Config,
     pub(super) lookouts: Lookouts,
@@ -76,6 +77,7 @@ impl<D: Driver> State<D> {
             has_keeper: false,
             is_active: false,
             claims: 0,
+            newest: None,
             changed_at: 0,
             retired_before: 0,
             suspect_before: 0,
@@ -150,8 +152,8 @@ impl<D: Driver> State<D> {
             self.advance(clock());
             self.now
         };
-        let follows_sibling =
-            self.waiters.last().is_some_and(|(_, it)| it.who.runner() == who.runner());
+        let follows_sibling = self.newest.replace(who.runner()) == Some(who.runner())
+            && self.waiters.last().is_some_and(|(_, it)| it.who.runner() == who.runner());
         let at = place.unwrap_or_else(|| Place { order: self.slots.next_serial(), since });
         let key = self.waiters.insert(who, at, place.is_some(), waker.clone());
         if follows_sibling || !self.lookouts.is_empty() {

@@ -1,7 +1,6 @@
 //! A lock for state that is held for a few dozen instructions, and never around foreign code.
 //!
-//! Releasing it is a plain store, where a lock that parks its waiters needs an atomic exchange.
-//! Those exchanges would be a quarter of a checkout's time.
+//! Release is a plain store. A parking lock's atomic exchanges would be a quarter of a checkout.
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 use std::time::Duration;
@@ -24,18 +23,16 @@ impl<T> Mutex<T> {
     /// Sleeps in the end, since the holder may have been preempted by this very thread.
     #[cold]
     fn wait(&self) -> SpinMutexGuard<'_, T> {
-        let mut round = 0u32;
+        let mut rounds = 0u64..;
         loop {
-            match round {
-                // Each look takes the cache line from the holder, so the looks are far apart.
-                0..16 => (0..24).for_each(|_| std::hint::spin_loop()),
-                16..24 => std::thread::yield_now(),
+            match rounds.next() {
+                Some(0..64) => (0..2).for_each(|_| std::hint::spin_loop()),
+                Some(64..72) => std::thread::yield_now(),
                 _ => std::thread::sleep(Duration::from_micros(50)),
             }
             if let Some(guard) = (!self.0.is_locked()).then(|| self.0.try_lock()).flatten() {
                 return guard;
             }
-            round = round.saturating_add(1);
         }
     }
 }
