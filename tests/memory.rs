@@ -75,6 +75,24 @@ fn a_waiter_costs_at_most_128_bytes_which_come_back_after_the_burst() {
 }
 
 #[test]
+fn a_wait_in_a_fast_queue_adds_no_allocation_to_an_unscoped_checkout() {
+    let _alone = alone();
+    let (runtime, pool) = (runtime(), Pool::builder(Free).max_size(1).build().unwrap());
+    let take_turns = async |pool: Pool<Free>| {
+        for _ in 0..5000 {
+            let _held = pool.conn().await.unwrap();
+            tokio::task::yield_now().await;
+        }
+    };
+    let crowd =
+        || runtime.block_on(join_all([0, 1].map(|_| runtime.spawn(take_turns(pool.clone())))));
+    crowd();
+    let used = measure(|| assert!(crowd().iter().all(Result::is_ok)));
+    // Each checkout allocates its handle.
+    assert!(used.count_total < 10_100, "{used:?} for 10,000 waits");
+}
+
+#[test]
 fn finished_tasks_are_forgotten() {
     let _alone = alone();
     let runtime = runtime();

@@ -11,7 +11,6 @@ use tokio::task;
 
 /// What a `Conn` points to. Only those and their scope do, so its count shows whether any is left.
 /// The reaper, turns and wakers point to the lease.
-#[repr(align(128))]
 pub(crate) struct Handle<D: Driver> {
     pub(crate) lease: Arc<Lease<D>>,
 }

@@ -17,6 +17,8 @@ pub(crate) struct Checkout<'a, D: Driver> {
     /// What few checkouts have, kept apart so that the others have next to nothing to drop.
     rare: ManuallyDrop<Option<Box<Rare<D>>>>,
     started: Option<Stopwatch>,
+    /// It has just joined a fast queue outside a scope. A tick wakes it if the wait lasts.
+    is_brief: bool,
 }
 
 struct Rare<D: Driver> {
@@ -27,7 +29,7 @@ struct Rare<D: Driver> {
 
 impl<'a, D: Driver> Checkout<'a, D> {
     pub(crate) fn new(pool: &'a Arc<Shared<D>>) -> Self {
-        Self { pool, member: None, rare: ManuallyDrop::new(None), started: None }
+        Self { pool, member: None, rare: ManuallyDrop::new(None), started: None, is_brief: false }
     }
 
     /// The key of the waiter, for the scope's other branches to join.
@@ -79,7 +81,7 @@ impl<'a, D: Driver> Checkout<'a, D> {
     /// Polls a checkout that no other branch can join.
     pub(crate) fn poll_alone(&mut self, who: Who, cx: &mut Context<'_>) -> Answer<D> {
         let answer = self.poll(who, None, cx);
-        if answer.is_pending() {
+        if answer.is_pending() && !std::mem::take(&mut self.is_brief) {
             self.blocks(who, &[]);
         }
         answer
@@ -107,7 +109,9 @@ impl<'a, D: Driver> Checkout<'a, D> {
         if let Some(link) = link {
             return Poll::Ready(Ok(link));
         }
-        self.member = Some(state.enqueue(who, place, waker, || self.pool.clock.now())?);
+        let member =
+            self.member.insert(state.enqueue(who, place, waker, || self.pool.clock.now())?);
+        self.is_brief = !who.is_scoped() && state.waiters.at(member.key).place.since > state.now;
         Poll::Pending
     }
 
@@ -122,13 +126,6 @@ impl<'a, D: Driver> Checkout<'a, D> {
         link.lent = Stopwatch::now();
         self.started.iter().for_each(|it| self.pool.events.meter.time(Timing::Wait, it));
         Some(link)
-    }
-}
-
-impl<D: Driver> Shared<D> {
-    /// Only a hint, to spare a caller an attempt that will fail.
-    pub(crate) fn may_have_idle(&self) -> bool {
-        !self.is_crowded.load(Ordering::Relaxed)
     }
 }
 

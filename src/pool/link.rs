@@ -9,7 +9,7 @@ use crate::time::Time;
 use std::sync::Arc;
 use std::time::Duration;
 
-// Aligned like its slot, lease and handle, so that no two connections share a cache line.
+// Aligned like its slot and its lease, so that no two connections share a cache line.
 #[repr(align(128))]
 pub(crate) struct Link<D: Driver> {
     pub(crate) connection: D::Connection,

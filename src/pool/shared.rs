@@ -126,6 +126,11 @@ impl<D: Driver> Shared<D> {
         }
     }
 
+    /// Only a hint, to spare a caller an attempt that will fail.
+    pub(crate) fn may_have_idle(&self) -> bool {
+        !self.is_crowded.load(Ordering::Relaxed)
+    }
+
     /// Has the keeper publish a change that would not wake it otherwise.
     pub(super) fn refresh_gauges(&self) {
         if cfg!(feature = "metrics") {

@@ -121,6 +121,11 @@ impl<D: Driver> State<D> {
             self.overslept(runner);
             self.take_grant(key).into_iter().for_each(|link| self.take_back(link));
         }
+        // These joined a fast queue. When next polled they note their waits, in case of a cycle.
+        let newest = self.waiters.iter().rev().take_while(|(_, it)| it.place.since > self.now);
+        for key in Vec::from_iter(newest.filter(|(_, it)| !it.who.is_scoped()).map(|it| it.0)) {
+            self.waiters.at(key).wake(&mut self.effects);
+        }
         self.cut_overdue();
         self.tend_idle();
         self.settle();

@@ -111,7 +111,7 @@ impl<D: Driver> Waiters<D> {
     }
 
     /// The queued waiters, oldest first.
-    pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &Waiter<D>)> {
+    pub(super) fn iter(&self) -> impl DoubleEndedIterator<Item = (u32, &Waiter<D>)> {
         let all = self.queue.iter().map(|&key| (key, &self.slab[key as usize]));
         all.filter(|(_, waiter)| matches!(waiter.state, Wait::Queued))
     }

@@ -61,13 +61,9 @@ impl Context {
             mem::forget(spares.replace(spare.next_spare.0.take()));
             Some(spare)
         });
-        let mut context = spare.ok().flatten().unwrap_or_else(Self::allocate);
+        let mut context = spare.ok().flatten().unwrap_or_default();
         context.role = role;
         context
-    }
-
-    fn allocate() -> Box<Self> {
-        Box::default()
     }
 
     /// Whether it is neither lent, isolated nor in a transaction.

@@ -94,6 +94,31 @@ async fn two_scopes_that_each_wait_for_the_others_pool_are_told_so() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_cycle_of_unscoped_tasks_is_named_however_fast_the_queues_were_moving() {
+    for rounds in [0, 1000] {
+        let pools = ["left", "right"].map(|name| builder(1).name(name).build().unwrap());
+        let take_turns = async |db: &Db| {
+            for _ in 0..rounds {
+                let _held = db.conn().await.unwrap();
+                tokio::task::yield_now().await;
+            }
+        };
+        join_all(pools.iter().flat_map(|db| [take_turns(db), take_turns(db)])).await;
+        let [left, right] = pools;
+        let cross = |first: Db, second: Db| {
+            tokio::spawn(async move {
+                let _held = first.conn().await?;
+                sleep(millis(10)).await;
+                second.conn().await.map(drop)
+            })
+        };
+        let results = join_all([cross(left.clone(), right.clone()), cross(right, left)]).await;
+        let failed = results.into_iter().map(Result::unwrap).find(Result::is_err).unwrap();
+        assert_says(&assert_fails(failed, ErrorKind::Busy), &["cycle", "left", "right"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_chain_of_waits_that_can_end_is_not_called_a_cycle() {
     let (outer, inner) = (pool_of(1), pool_of(1));
     let _slow = tokio::spawn(inner.slow_query(secs(60)));
