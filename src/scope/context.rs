@@ -61,9 +61,14 @@ impl Context {
             mem::forget(spares.replace(spare.next_spare.0.take()));
             Some(spare)
         });
-        let mut context = spare.ok().flatten().unwrap_or_default();
+        let mut context = spare.ok().flatten().unwrap_or_else(Self::allocate);
         context.role = role;
         context
+    }
+
+    /// Out of line, so that the usual path needs no room for a context on its stack.
+    fn allocate() -> Box<Self> {
+        Box::default()
     }
 
     /// Whether it is neither lent, isolated nor in a transaction.
