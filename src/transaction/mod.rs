@@ -72,7 +72,7 @@ impl<D: Transactional> Pool<D> {
             .is_some_and(|frame| frame.kind != Kind::Sandbox && frame.handle().is_ok())
     }
 
-    /// Fails with [`ErrorKind::Misuse`] unless the caller is [`in_transaction`](Self::in_transaction).
+    /// Fails with [`Misuse`](crate::ErrorKind::Misuse) unless [`Self::in_transaction`] is true.
     #[track_caller]
     pub fn require_transaction(&self) -> Result<(), Error> {
         if self.in_transaction() { Ok(()) } else { Err(outside_transaction(Site::caller())) }
