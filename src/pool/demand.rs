@@ -1,6 +1,6 @@
 //! Callers that wait for the pool without a place in its queue.
 
-use super::Shared;
+use super::{Shared, State};
 use crate::driver::Fault;
 use crate::shield::bounded;
 use crate::{Config, Driver, Error, ErrorKind};
@@ -61,13 +61,7 @@ impl<D: Driver> Shared<D> {
             // With one connection no reader could go by, so the pool's own queue does as well.
             None if self.lock().config.max_size == 1 => Ok(()),
             None => {
-                self.update(|state| {
-                    state.check_room(state.waiting())?;
-                    state.held_back += 1;
-                    state.keep_ticking();
-                    state.settle();
-                    Ok::<_, Error>(())
-                })?;
+                self.update(State::hold_back)?;
                 defer!(self.lock().held_back -= 1);
                 match select(wait, pin!(self.closed())).await {
                     Either::Left((result, _)) => result,
@@ -101,5 +95,15 @@ impl<D: Driver> Shared<D> {
             drop(done);
         });
         self.executor.timeout(self.config.ping_timeout, is_done).await;
+    }
+}
+
+impl<D: Driver> State<D> {
+    fn hold_back(&mut self) -> Result<(), Error> {
+        self.check_room(self.waiting())?;
+        self.held_back += 1;
+        self.keep_ticking();
+        self.settle();
+        Ok(())
     }
 }

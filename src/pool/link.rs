@@ -60,9 +60,9 @@ impl Life {
 pub(crate) struct Session {
     pub(crate) used: bool,
     pub(crate) usage: Usage,
-    pub(crate) stateful: bool,
+    stateful: bool,
     /// State made in the open transaction. If that is lost, running it again makes the state again.
-    pub(crate) stateful_in_transaction: bool,
+    stateful_in_transaction: bool,
     /// It was used in ways that the pool cannot see, so a statement may still be running.
     pub(crate) opaque: bool,
     /// Such use happened in the open transaction, and it has not been verified since.
@@ -91,6 +91,10 @@ impl Session {
     /// Whether it holds state that its owner would miss on another connection.
     pub(crate) fn is_stateful(&self) -> bool {
         self.stateful || (self.stateful_in_transaction && self.depth == 0)
+    }
+
+    pub(crate) fn keep_transaction_state(&mut self) {
+        self.stateful |= self.stateful_in_transaction;
     }
 
     pub(crate) fn open_level(&mut self) {

@@ -95,8 +95,7 @@ impl<D: Transactional> OpenFrame<D> {
         let depth = usize::from(self.frame.depth);
         turn.pop_level(self.frame.level)?;
         if depth == 1 {
-            let session = &mut turn.link()?.session;
-            session.stateful |= session.stateful_in_transaction;
+            turn.link()?.session.keep_transaction_state();
             if is_last {
                 turn.announce_last_use();
             }
