@@ -65,6 +65,22 @@ pub trait Driver: Send + Sync + 'static {
     /// that the driver may send both in one flight. `reset` must still report whether it worked.
     fn expect_reset(&self, connection: &mut Self::Connection, usage: Usage) {}
 
+    /// Offers to leave out [`reset`](Self::reset), for a session that has no state that the pool
+    /// knows of. It must do no I/O.
+    ///
+    /// After `true` the connection is lent at once. The driver then sends the reset in front of the
+    /// next call, so that the call does not run unless the reset has worked. If no call comes, it
+    /// sends the reset within 100 ms, and gives it `timeout`. After a failure the connection is
+    /// [closed](Self::is_closed), and its [reason](Self::close_reason) is a [`Fault::NotReset`].
+    fn defer_reset(
+        &self,
+        connection: &mut Self::Connection,
+        usage: Usage,
+        timeout: Duration,
+    ) -> bool {
+        false
+    }
+
     /// Called as an owner gives the connection back, so it must do no I/O.
     ///
     /// `Some` has the pool retire the connection within that time, as when only closing it would
@@ -172,6 +188,9 @@ pub enum Fault {
     /// A write was refused, and none of the driver's connections has been writable. The pool opens
     /// one more, and classifies the error again.
     Standby,
+    /// A [deferred reset](Driver::defer_reset) failed, so none of this owner's calls has run. The
+    /// operation's next step gets another connection, inside the same transactions.
+    NotReset,
 }
 
 /// What an operation may do to the session, from least to most.

@@ -65,6 +65,9 @@ pub enum Step {
     /// Fails unless the transaction is open and could still commit. If it may have been committed
     /// behind the pool's back, the error is a [`Fault::OutcomeUnknown`](super::Fault::OutcomeUnknown).
     Verify,
+    /// Carries out the steps that were [deferred](Transactional::defer_step), since the connection
+    /// is about to be used. A driver that defers none never gets it.
+    Flush,
 }
 
 impl Step {
@@ -87,6 +90,7 @@ impl Step {
                 "ROLLBACK TO SAVEPOINT scopepool_{depth}; RELEASE SAVEPOINT scopepool_{depth}"
             ),
             Self::Verify => "SAVEPOINT scopepool_0; RELEASE SAVEPOINT scopepool_0".to_owned(),
+            Self::Flush => String::new(),
         }
     }
 }
@@ -100,7 +104,18 @@ pub trait Transactional: Driver {
         step: Step,
     ) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
-    /// Whether the server has a transaction open, if the driver knows without asking it.
+    /// Offers each step before [`step`](Self::step) gets it. It must do no I/O.
+    ///
+    /// `true` says that the driver will send the step later, or that it undoes steps which were
+    /// never sent. Defer [`Step::Flush`] only if those steps then go in front of the next call, and
+    /// that call cannot run without them.
+    fn defer_step(&self, connection: &mut Self::Connection, step: Step) -> bool {
+        let _ = (connection, step);
+        false
+    }
+
+    /// Whether the server has a transaction open, if the driver knows without asking it. One
+    /// whose BEGIN is deferred counts as open.
     fn in_transaction(&self, connection: &Self::Connection) -> Option<bool> {
         let _ = connection;
         None

@@ -7,6 +7,7 @@ use crate::shield::shielded;
 use crate::{Driver, Error, ErrorKind};
 
 const LOST: &str = "the connection was lost";
+pub(super) const NOT_RESET: &str = "nothing was run, because the session could not be reset";
 
 impl<D: Driver> Turn<D> {
     /// What a statement that is sent now could make permanent.
@@ -100,6 +101,7 @@ impl<D: Driver> Turn<D> {
         match (fault, &self.frame) {
             (Fault::Disconnected | Fault::OutcomeUnknown, _) => return self.disconnected(error),
             (Fault::OverLimit | Fault::IdleTooLong, _) => return self.lose(error),
+            (Fault::NotReset, _) => return self.lose_unused(error),
             (Fault::ReadOnly, _) => {
                 pool.retire_all();
                 return self.lose(error);
@@ -119,7 +121,9 @@ impl<D: Driver> Turn<D> {
         };
         link.session.unsettled = false;
         let (error, fault) = match fault {
-            Fault::OutcomeUnknown | Fault::OverLimit | Fault::IdleTooLong => (error, fault),
+            Fault::OutcomeUnknown | Fault::OverLimit | Fault::IdleTooLong | Fault::NotReset => {
+                (error, fault)
+            }
             _ if fault == Fault::Disconnected || pool.is_closed(link) => {
                 let is_servers = shielded(|| pool.driver.sqlstate(&error)).flatten().is_some();
                 match pool.close_reason(link) {
@@ -150,6 +154,24 @@ impl<D: Driver> Turn<D> {
             || self.frame.as_ref().is_some_and(|frame| frame.read_only)
     }
 
+    /// Loses a connection whose reset has failed. The owner has run nothing on it, so its
+    /// transaction can go on elsewhere.
+    pub(super) fn lose_unused(&mut self, error: Error) -> Error {
+        self.lease.pool.events.reset_failed(&error);
+        self.link.iter_mut().for_each(|link| link.session = Default::default());
+        let frame = self.frame.take();
+        let error = self.lose(error);
+        (self.frame, self.call.may_move) = (frame, true);
+        error
+    }
+
+    /// Fails the transaction of a turn that could have gone on elsewhere, and will not.
+    pub(super) fn stay(&mut self, cause: &Error) {
+        if std::mem::take(&mut self.call.may_move) {
+            self.frame.iter().for_each(|frame| frame.fail_all(cause));
+        }
+    }
+
     /// Loses the connection, and has its siblings checked.
     pub(super) fn disconnected(&mut self, error: Error) -> Error {
         if let Some(link) = &self.link {
@@ -164,6 +186,7 @@ fn describe(fault: Fault) -> (ErrorKind, &'static str) {
         Fault::Disconnected | Fault::OverLimit | Fault::IdleTooLong => {
             (ErrorKind::Disconnected, LOST)
         }
+        Fault::NotReset => (ErrorKind::Disconnected, NOT_RESET),
         Fault::OutcomeUnknown => (ErrorKind::OutcomeUnknown, "outcome unknown"),
         Fault::ReadOnly => (ErrorKind::ReadOnly, "the server no longer takes writes"),
         Fault::Conflict => (ErrorKind::Conflict, ""),

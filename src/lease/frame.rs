@@ -1,7 +1,7 @@
 //! One open transaction, savepoint or sandbox, as everything inside it sees it.
 
 use super::{AnyHandle, Level};
-use crate::driver::BoxFuture;
+use crate::driver::{BoxFuture, Step};
 use crate::report::Site;
 use crate::rt::Mutex;
 use crate::{Error, ErrorKind, Isolation};
@@ -41,6 +41,15 @@ impl Frame {
     /// This frame and those around it.
     pub(crate) fn outward(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |frame| frame.parent.as_deref())
+    }
+
+    pub(crate) fn opening_step(&self) -> Step {
+        let Self { depth, isolation, read_only, .. } = *self;
+        if depth == 1 {
+            Step::Begin { isolation, read_only }
+        } else {
+            Step::Savepoint { depth: depth.into(), read_only }
+        }
     }
 
     pub(crate) fn handle(&self) -> Result<Arc<dyn AnyHandle>, Error> {

@@ -15,11 +15,11 @@ pub(crate) enum Sent {
 
 /// Whether a call that failed may have taken effect. There is no `fault` if no answer came.
 pub(super) fn is_unknown(sent: Sent, fault: Option<Fault>) -> bool {
-    use Fault::{Conflict, Harmless, IdleTooLong, Other, ReadOnly, Rejected, Standby};
+    use Fault::{Conflict, Harmless, IdleTooLong, NotReset, Other, ReadOnly, Rejected, Standby};
     match (sent, fault) {
         (_, Some(Fault::OutcomeUnknown)) => true,
         // Whatever became of the call, no COMMIT will follow it.
-        (Sent::Uncommitted, _) => false,
+        (Sent::Uncommitted, _) | (_, Some(NotReset)) => false,
         // Only the server's own refusal shows that nothing was kept.
         (_, Some(Other | Conflict | ReadOnly | Standby | Rejected | IdleTooLong)) => false,
         // The client's complaint about a parameter or a row is the statement's whole answer.

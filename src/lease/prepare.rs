@@ -1,7 +1,8 @@
 //! What must be true of a connection before a turn may use it.
 
+use super::conclude::NOT_RESET;
 use super::{Ending, Frame, Kind, Purpose, Turn, frame, statement};
-use crate::driver::Step;
+use crate::driver::{Fault, Step};
 use crate::pool::Checkout;
 use crate::rt::Ordering;
 use crate::{Driver, Error, ErrorKind};
@@ -20,10 +21,7 @@ impl<D: Driver> Turn<D> {
         }
         let lease = self.lease.clone();
         let work = async move {
-            let result = match self.frame.clone() {
-                Some(frame) => self.tidy(&frame).await,
-                None => self.refill().await,
-            };
+            let result = self.mend().await;
             (self, result)
         };
         let (turn, result) = statement::run(&lease, false, work).await;
@@ -32,38 +30,90 @@ impl<D: Driver> Turn<D> {
 
     /// Fails if nothing may be sent. Otherwise says whether there is I/O to do first.
     fn check(&mut self) -> Result<bool, Error> {
+        self.check_open()?;
         let pool = &self.lease.pool;
-        if let Some(link) = self.link.as_ref().filter(|link| pool.is_closed(link)) {
-            let words = "the connection was lost before the statement was sent";
-            let error = pool.loss_error(link, ErrorKind::Disconnected, words);
-            let error = self.committed_unseen().unwrap_or(error);
-            return Err(self.disconnected(error));
-        }
         let Some(frame) = &self.frame else { return Ok(self.link.is_none()) };
-        let mut is_untidy = false;
+        let mut is_untidy = true;
         if let Some(link) = &mut self.link {
             // Only the driver can tell a rollback from a commit that the pool did not see.
             if !link.session.unverified {
-                link.refresh_depth(&pool.driver);
+                link.refresh_depth(pool);
             }
             if link.session.depth < frame.depth.into() {
                 let words = "the server has ended the transaction";
                 frame.fail_all(&Error::new(ErrorKind::RolledBack, words));
             }
             is_untidy = link.session.unverified || frame.kind == Kind::Sandbox;
-        } else {
+        } else if !self.call.may_move {
             frame.fail_all(&self.lease.loss_cause());
         }
         let refuse = |cause| frame::failed(&cause, "not sent, because the transaction has failed");
-        frame.failure().map(refuse).map_or(Ok(is_untidy), Err)
+        frame.failure().map(refuse).map_or(Ok(()), Err)?;
+        Ok(is_untidy || !self.flush_by_deferring())
+    }
+
+    /// Gives up a connection that is known to be closed. Fails if the caller would notice.
+    fn check_open(&mut self) -> Result<(), Error> {
+        let pool = &self.lease.pool;
+        let Some(link) = self.link.as_ref().filter(|link| pool.is_closed(link)) else {
+            return Ok(());
+        };
+        let Some((reason, Fault::NotReset)) = pool.close_reason(link) else {
+            let words = "the connection was lost before the statement was sent";
+            let error = pool.loss_error(link, ErrorKind::Disconnected, words);
+            let error = self.committed_unseen().unwrap_or(error);
+            return Err(self.disconnected(error));
+        };
+        // A statement of this transaction may have failed out of sight.
+        let is_unverified = link.session.unverified;
+        let error = self.lose_unused(pool.driver_error(ErrorKind::Disconnected, NOT_RESET, reason));
+        if is_unverified {
+            self.stay(&error);
+        }
+        Ok(())
+    }
+
+    async fn mend(&mut self) -> Result<(), Error> {
+        if self.link.is_none() {
+            self.refill().await.inspect_err(|error| self.stay(error))?;
+            self.call.may_move = false;
+            self.reopen().await?;
+        }
+        let Some(frame) = self.frame.clone() else { return Ok(()) };
+        self.tidy(&frame).await?;
+        if !self.flush_by_deferring() {
+            self.link()?.session.has_deferred = false;
+            // Nobody knows which of the steps failed.
+            self.run_step(Step::Flush).await.inspect_err(|error| frame.fail_all(error))?;
+        }
+        Ok(())
+    }
+
+    /// Whether the turn can be used without a call to send the steps that were deferred.
+    fn flush_by_deferring(&mut self) -> bool {
+        let has_deferred = self.link.as_ref().is_some_and(|link| link.session.has_deferred);
+        !has_deferred || self.purpose == Purpose::Transaction || self.defer(Step::Flush)
+    }
+
+    /// Opens the turn's transactions on a new connection, since nothing has run in them yet.
+    async fn reopen(&mut self) -> Result<(), Error> {
+        let Some(frame) = self.frame.clone() else { return Ok(()) };
+        let steps: Vec<_> = frame.outward().map(Frame::opening_step).collect();
+        for step in steps.into_iter().rev() {
+            self.link()?.session.open_level();
+            self.step(step).await.inspect_err(|error| frame.fail_all(error))?;
+        }
+        Ok(())
     }
 
     async fn tidy(&mut self, frame: &Arc<Frame>) -> Result<(), Error> {
         let session = &mut self.link()?.session;
         let unverified = std::mem::take(&mut session.unverified);
         if frame.kind != Kind::Sandbox {
-            drop(self.step(Step::Verify).await);
-            return self.check().map(drop);
+            if unverified {
+                drop(self.step(Step::Verify).await);
+            }
+            return self.check().and_then(|_| self.link().map(drop));
         }
         // In a sandbox each lone statement gets a savepoint, which the next turn ends.
         let (depth, failed) = (usize::from(frame.depth), std::mem::take(&mut session.failed));

@@ -18,6 +18,9 @@ pub(super) struct Call {
     pub(super) must_finish: bool,
     /// It ran past `statement_timeout`, and was cancelled.
     pub(super) timed_out: bool,
+    /// Its connection proved not to be reset, and the turn may go on with another. If it does not,
+    /// its transaction fails.
+    pub(super) may_move: bool,
 }
 
 /// Why a call has no value for its caller.
@@ -69,7 +72,8 @@ impl<D: Driver> Supervisor<'_, D> {
     ) -> End<T, D::Error> {
         let Shared { executor, config, .. } = &*self.lease.pool;
         // A cancel could hit a later statement unless it is seen through.
-        *self.call = Call { must_finish: true, timed_out: is_late || self.call.timed_out };
+        self.call.must_finish = true;
+        self.call.timed_out |= is_late;
         if !is_late {
             let cancel = self.remote.filter(|_| may_be_cancelled).map(|remote| || remote.cancel());
             let stopped = stop(executor, work, cancel, BRIEF);
@@ -132,15 +136,35 @@ impl<D: Driver> Turn<D> {
         self.conclude(self.statement(), end).await
     }
 
-    /// Runs a transaction step. It is never cancelled for want of a caller.
+    /// Whether the driver will take care of a transaction step without a call.
+    pub(crate) fn defer(&mut self, step: Step) -> bool {
+        let Shared { driver, control, .. } = &*self.lease.pool;
+        let (Some(control), Some(link)) = (control.get(), &mut self.link) else { return false };
+        // After a panic in it, nobody knows which levels the server will open.
+        (link.session.unsettled, self.call.must_finish) = (true, true);
+        let is_deferred = (control.defer_step)(driver, &mut link.connection, step);
+        (link.session.unsettled, self.call.must_finish) = (false, false);
+        if is_deferred {
+            link.session.has_deferred = step != Step::Flush;
+        }
+        is_deferred
+    }
+
+    /// Runs a transaction step, or has it deferred.
     pub(crate) async fn step(&mut self, step: Step) -> Result<(), Error> {
+        if self.defer(step) { Ok(()) } else { self.run_step(step).await }
+    }
+
+    /// Runs a transaction step. It is never cancelled for want of a caller.
+    pub(crate) async fn run_step(&mut self, step: Step) -> Result<(), Error> {
         let end = self.send_step(step).await?;
         let sent = if step == Step::Commit { Sent::Commit } else { Sent::Uncommitted };
-        self.conclude(sent, end).await
+        self.conclude(sent, end).await.inspect_err(|error| self.stay(error))
     }
 
     pub(super) async fn send_step(&mut self, step: Step) -> Result<End<(), D::Error>, Error> {
-        let Some(run) = self.link()?.control.as_ref().map(|control| control.step) else {
+        self.link()?.session.used = true;
+        let Some(run) = self.lease.pool.control.get().map(|control| control.step) else {
             return Ok(Ok(Ok(())));
         };
         // After a panic in it, nobody knows which levels the server has open.

@@ -174,8 +174,8 @@ impl<D: Driver> Turn<D> {
         matches!(end, Ok(Ok(true)))
     }
 
-    /// Before a rollback, finds out whether code that the pool could not see has committed.
-    pub(crate) async fn check_uncommitted(&mut self) -> Result<(), Error> {
+    /// Before `frame` is rolled back, finds out whether code that the pool could not see has committed.
+    pub(crate) async fn check_uncommitted(&mut self, frame: &Frame) -> Result<(), Error> {
         if !self.link.as_mut().is_some_and(|link| std::mem::take(&mut link.session.unverified)) {
             return Ok(());
         }
@@ -186,7 +186,14 @@ impl<D: Driver> Turn<D> {
             Err(Trouble::Error(_, Fault::Other | Fault::Harmless | Fault::Conflict)) => {
                 self.link()?.session.unsettled = false;
             }
-            Err(trouble) => return Err(self.fail(Sent::Uncommitted, trouble)),
+            Err(trouble) => {
+                let error = self.fail(Sent::Uncommitted, trouble);
+                // That code has not run at all, so the transaction may run again.
+                if std::mem::take(&mut self.call.may_move) {
+                    frame.fail_all(&error);
+                }
+                return Err(error);
+            }
         }
         Ok(())
     }
@@ -194,7 +201,7 @@ impl<D: Driver> Turn<D> {
     /// Rolls back until `depth` levels are open. A connection that cannot is given up.
     pub(crate) async fn unwind(&mut self, depth: usize) {
         let Some(link) = &mut self.link else { return };
-        link.refresh_depth(&self.lease.pool.driver);
+        link.refresh_depth(&self.lease.pool);
         let Some(step) = link.session.unwinding_step(depth) else { return };
         match self.step(step).await {
             Ok(()) => self.link.iter_mut().for_each(|link| link.session.depth = depth),
@@ -203,7 +210,10 @@ impl<D: Driver> Turn<D> {
     }
 
     fn drop_unfinished(&mut self) {
-        if self.call.must_finish {
+        if self.link.is_none() {
+            self.stay(&self.lease.loss_cause());
+            return self.lease.put_back(None);
+        } else if self.call.must_finish {
             self.lose(frame::dropped(self.site));
             return self.lease.put_back(None);
         }
@@ -217,7 +227,7 @@ impl<D: Driver> Turn<D> {
 impl<D: Driver> Drop for Turn<D> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.link.as_ref().is_some_and(|link| link.session.unsettled) {
+        if self.link.as_ref().map_or(self.call.may_move, |link| link.session.unsettled) {
             self.drop_unfinished();
         } else if !self.is_handed_on {
             self.lease.put_back(self.link.take());

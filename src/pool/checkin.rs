@@ -1,7 +1,7 @@
 //! Taking a connection back from its owner, alive or dead.
 
 use super::{Link, Phase, Session, Shared, Timing};
-use crate::driver::optional;
+use crate::driver::{Fault, optional};
 use crate::shield::shielded;
 use crate::{Driver, ErrorKind, Reset};
 use std::sync::Arc;
@@ -18,7 +18,9 @@ impl<D: Driver> Shared<D> {
         let life_left = shielded(|| self.driver.on_return(&mut link.connection));
         let next = if link.session.unsettled {
             Phase::Closing
-        } else if link.session.depth > 0 || self.resets(&link.session) {
+        } else if link.session.depth > 0
+            || (self.resets(&link.session) && !self.defer_reset(&mut link))
+        {
             Phase::Resetting
         } else {
             link.session = Session::default();
@@ -51,9 +53,23 @@ impl<D: Driver> Shared<D> {
         is_wanted && (self.reset.is_some() || driver_would())
     }
 
-    /// Lets the driver send its reset with the owner's last statement, if that reset is all there is.
+    /// Whether the driver's own reset is all that is done between owners.
+    fn has_no_hooks(&self) -> bool {
+        self.reset.is_none() && self.on_connect.is_none()
+    }
+
+    /// Lets the driver send its reset with the next owner's first statement. State that is known,
+    /// such as a lock, must not wait for that.
+    fn defer_reset(&self, link: &mut Link<D>) -> bool {
+        let (usage, timeout) = (link.session.usage, self.config.cleanup_timeout);
+        let is_offered = self.has_no_hooks() && !link.session.is_stateful();
+        let defer = || self.driver.defer_reset(&mut link.connection, usage, timeout);
+        is_offered && shielded(defer) == Some(true)
+    }
+
+    /// Lets the driver send its reset with the owner's last statement.
     pub(crate) fn announce_last_use(&self, link: &mut Link<D>) {
-        if self.reset.is_none() && self.on_connect.is_none() && self.resets(&link.session) {
+        if self.has_no_hooks() && self.resets(&link.session) {
             shielded(|| self.driver.expect_reset(&mut link.connection, link.session.usage));
         }
     }
@@ -74,6 +90,9 @@ impl<D: Driver> Shared<D> {
     /// A connection that dies before its first answer counts as a connect that failed. This must
     /// come before it is given back, which would have it replaced at once.
     pub(super) fn found_dead(self: &Arc<Self>, link: &Link<D>) {
+        if let Some((reason, Fault::NotReset)) = self.close_reason(link) {
+            return self.events.reset_failed(self.driver_error(ErrorKind::Statement, "", reason));
+        }
         let is_young = |opened| self.clock.now().since(opened) <= SHORT_LIFE;
         if link.life.untried_since.is_some_and(is_young)
             && self.update_now(|state| state.backoff.died_young(state.now))

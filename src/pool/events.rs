@@ -95,7 +95,7 @@ impl Events {
         self.throttle("connect", 2, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "connect failed: {error}"));
     }
 
-    pub(super) fn reset_failed(&self, cause: impl Display) {
+    pub(crate) fn reset_failed(&self, cause: impl Display) {
         self.throttle("reset", 2, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "reset failed, so the connection is closed: {cause}"));
     }
 

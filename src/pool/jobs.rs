@@ -154,7 +154,6 @@ async fn open<D: Driver>(pool: &Shared<D>, stamp: Stamp) -> Result<Box<Link<D>>,
         connection,
         stamp,
         session: Session::default(),
-        control: None,
         spare: None,
         life,
         place: Place::default(),
@@ -168,8 +167,8 @@ async fn open<D: Driver>(pool: &Shared<D>, stamp: Stamp) -> Result<Box<Link<D>>,
 
 /// Rolls back what the pool left open, resets the session and sets it up again.
 async fn clean<D: Driver>(pool: &Shared<D>, link: &mut Link<D>) -> Result<(), D::Error> {
-    link.refresh_depth(&pool.driver);
-    if let (Some(step), Some(control)) = (link.session.unwinding_step(0), &link.control) {
+    link.refresh_depth(pool);
+    if let (Some(step), Some(control)) = (link.session.unwinding_step(0), pool.control.get()) {
         (control.step)(&pool.driver, &mut link.connection, step).await?;
     }
     if !pool.resets(&link.session) {

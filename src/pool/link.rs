@@ -1,6 +1,6 @@
 //! A connection together with what the pool knows of its session.
 
-use super::{Place, Stamp, Stopwatch};
+use super::{Place, Shared, Stamp, Stopwatch};
 use crate::Driver;
 use crate::driver::{BoxFuture, Effect, Remote, Step, Transactional, Usage};
 use crate::lease::Handle;
@@ -16,8 +16,6 @@ pub(crate) struct Link<D: Driver> {
     pub(crate) remote: Option<Arc<dyn Remote>>,
     pub(crate) stamp: Stamp,
     pub(crate) session: Session,
-    /// Set by the first transaction.
-    pub(crate) control: Option<Control<D>>,
     /// The last owner's handle and lease, kept so that the next checkout allocates nothing.
     pub(crate) spare: Option<Arc<Handle<D>>>,
     pub(super) life: Life,
@@ -73,6 +71,8 @@ pub(crate) struct Session {
     pub(crate) failed: bool,
     /// How many of the pool's transactions and savepoints the server may have open.
     pub(crate) depth: usize,
+    /// The driver may have steps that it has yet to send.
+    pub(crate) has_deferred: bool,
 }
 
 impl Session {
@@ -99,7 +99,7 @@ impl Session {
 
     pub(crate) fn open_level(&mut self) {
         self.stateful = self.is_stateful();
-        (self.used, self.unverified) = (true, false);
+        self.unverified = false;
         self.depth += 1;
     }
 
@@ -122,6 +122,7 @@ type StepFn<D> = for<'a> fn(
 /// A driver's [`Transactional`] methods, for code that knows it only as a [`Driver`].
 pub(crate) struct Control<D: Driver> {
     pub(crate) step: StepFn<D>,
+    pub(crate) defer_step: fn(&D, &mut D::Connection, Step) -> bool,
     in_transaction: fn(&D, &D::Connection) -> Option<bool>,
 }
 
@@ -129,6 +130,7 @@ impl<D: Transactional> Control<D> {
     pub(crate) fn new() -> Self {
         Self {
             step: |driver, connection, step| Box::pin(driver.step(connection, step)),
+            defer_step: D::defer_step,
             in_transaction: D::in_transaction,
         }
     }
@@ -136,8 +138,8 @@ impl<D: Transactional> Control<D> {
 
 impl<D: Driver> Link<D> {
     /// Notices a transaction that the server has ended by itself.
-    pub(crate) fn refresh_depth(&mut self, driver: &D) {
-        if let Some(control) = &self.control
+    pub(crate) fn refresh_depth(&mut self, Shared { driver, control, .. }: &Shared<D>) {
+        if let Some(control) = control.get()
             && shielded(|| (control.in_transaction)(driver, &self.connection)) == Some(Some(false))
         {
             self.session.depth = 0;

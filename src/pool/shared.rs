@@ -2,7 +2,7 @@
 
 use super::effects::Effect;
 use super::events::Events;
-use super::{Link, Slot, Stamp, State, Use, Who, jobs, keeper, tasks};
+use super::{Control, Link, Slot, Stamp, State, Use, Who, jobs, keeper, tasks};
 use crate::driver::{BoxFuture, Fault};
 use crate::lease::Lease;
 use crate::rt::{AtomicBool, Clock, Executor, Mutex};
@@ -10,8 +10,8 @@ use crate::shield::shielded;
 use crate::time::Time;
 use crate::{Builder, Config, Driver, Error, ErrorKind, Holder};
 use std::ops::DerefMut;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use tokio::sync::Notify;
 
@@ -27,6 +27,8 @@ pub(crate) struct Shared<D: Driver> {
     pub(crate) config: Config,
     pub(super) on_connect: Option<ConnectionHook<D>>,
     pub(super) reset: Option<ConnectionHook<D>>,
+    /// Set by the first transaction.
+    pub(crate) control: OnceLock<Control<D>>,
     /// Whether the last caller had to wait.
     pub(super) is_crowded: AtomicBool,
     pub(crate) clock: Clock,
@@ -54,6 +56,7 @@ impl<D: Driver> Shared<D> {
             has_ping,
             on_connect,
             reset,
+            control: OnceLock::new(),
             state: Mutex::new(State::new(config.clone())),
             is_crowded: AtomicBool::new(false),
             clock: Clock::new(home.keeps_real_time()),
@@ -213,7 +216,10 @@ impl<D: Driver> Shared<D> {
     pub(crate) fn close_reason(&self, link: &Link<D>) -> Option<(D::Error, Fault)> {
         let reason = shielded(|| self.driver.close_reason(&link.connection))??;
         let fault = match self.classify(&reason) {
-            fault @ (Fault::OutcomeUnknown | Fault::OverLimit | Fault::IdleTooLong) => fault,
+            fault @ (Fault::OutcomeUnknown
+            | Fault::OverLimit
+            | Fault::IdleTooLong
+            | Fault::NotReset) => fault,
             _ => Fault::Disconnected,
         };
         Some((reason, fault))

@@ -100,7 +100,10 @@ impl<'a, D: Transactional> Attempt<'a, D> {
             }
             Err(error) => {
                 let cause = open.frame.failure();
-                let end = open.roll_back().await.map(|()| End::Failed(error, cause));
+                let end = open
+                    .roll_back()
+                    .await
+                    .map(|()| End::Failed(error, cause.or_else(|| open.frame.failure())));
                 (end.unwrap_or_else(End::Unknown), open.close())
             }
         })

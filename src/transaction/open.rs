@@ -39,9 +39,9 @@ impl<D: Transactional> OpenFrame<D> {
                 "{site} begins a transaction while a raw one is open on the connection. End that one first"
             )));
         }
-        let (level, link) = (turn.push_level()?, turn.link()?);
-        link.control.get_or_insert_with(Control::new);
-        link.session.open_level();
+        let level = turn.push_level()?;
+        shared.control.get_or_init(Control::new);
+        turn.link()?.session.open_level();
 
         let Options { isolation, read_only, .. } = options;
         let frame = Arc::new(Frame {
@@ -57,15 +57,13 @@ impl<D: Transactional> OpenFrame<D> {
             poison: Mutex::new(None),
         });
         turn.frame = Some(frame.clone());
-        let open = Self { conn, frame };
-        let step = if depth == 1 {
-            Step::Begin { isolation, read_only }
-        } else {
-            Step::Savepoint { depth: depth.into(), read_only }
-        };
+        let (step, open) = (frame.opening_step(), Self { conn, frame });
+        if turn.defer(step) {
+            return Ok(open);
+        }
         // Awaited before anything else is sent: if it failed, that would run in autocommit.
         let work = async move {
-            let result = turn.step(step).await;
+            let result = turn.run_step(step).await;
             (turn, result)
         };
         statement::run(open.conn.lease(), false, work).await.1?;
@@ -123,8 +121,9 @@ impl<D: Transactional> OpenFrame<D> {
         let failure = self.frame.failure();
         let mut checked = Ok(());
         if let Some((mut turn, depth)) = self.conn.lease().abandon(&self.frame) {
+            let frame = self.frame.clone();
             let work = async move {
-                let checked = turn.check_uncommitted().await;
+                let checked = turn.check_uncommitted(&frame).await;
                 turn.unwind(depth).await;
                 (turn, Ok(checked))
             };

@@ -6,7 +6,7 @@ use crate::driver::{Step, Usage};
 use crate::drivers::orm::{Excused, Verdict};
 use crate::drivers::postgres::Canceller;
 use crate::drivers::postgres::io::Io;
-use crate::drivers::postgres_rules::{Cached, END_ANY_TRANSACTION, FIND_PREPARED, Seen};
+use crate::drivers::postgres_rules::{Cached, FIND_PREPARED, Seen};
 use diesel::connection::{CacheSize, TransactionDepthChange, ValidTransactionManagerStatus};
 use diesel::deserialize::{FromSql, FromSqlRow};
 use diesel::pg::Pg;
@@ -18,7 +18,7 @@ use diesel_async::{
     SimpleAsyncConnection, TransactionManager,
 };
 use futures::TryStreamExt;
-use futures::future::join;
+use futures::future::try_join;
 use std::collections::HashMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -44,12 +44,12 @@ pub struct DieselConnection {
 
 impl DieselConnection {
     pub(super) async fn open(client: Client, mut io: Io) -> QueryResult<Self> {
+        io.reset.push(SET_UP.to_owned());
         let raw = io.setting_up(AsyncPgConnection::try_from(client)).await;
         let raw = raw.map_err(|error| match error {
             ConnectionError::CouldntSetupConfiguration(error) => error,
             other => Error::QueryBuilderError(other.into()),
         })?;
-        io.reset_sql = format!("{}; {SET_UP}", io.reset_sql);
         let (seen, excused, types) = Default::default();
         Ok(Self { raw, io, seen, excused, types })
     }
@@ -119,58 +119,90 @@ impl DieselConnection {
         rows.iter().map(|row| T::build_from_row(row).map_err(Error::DeserializationError)).collect()
     }
 
+    /// Waits until the server has answered all that was asked.
+    async fn settle(&mut self) -> QueryResult<()> {
+        if self.io.settle().await { Ok(()) } else { self.raw.batch_execute("").await }
+    }
+
+    pub(super) fn defer_step(&mut self, step: Step) -> bool {
+        self.check_depth(step).is_ok() && self.io.defer_step(step) && self.set_depth(step).is_ok()
+    }
+
     pub(super) async fn step(&mut self, step: Step) -> Result<(), DieselError> {
         self.seen.note_step(step);
-        self.io.before(step);
+        self.settle().await.map_err(|error| self.explain(error, None))?;
         self.empty_outdated_caches();
-        if step == Step::Verify {
-            // An empty query is answered even in a failed transaction.
-            self.raw.batch_execute("").await.map_err(|error| self.explain(error, None))?;
-            self.io.verify().map_err(from_postgres)?;
+        let depth = self.check_depth(step);
+        // For Verify the server's word comes first, since it may tell of a commit.
+        let is_due = (depth.is_ok() || step == Step::Verify)
+            && self.io.take_step(step).map_err(from_postgres)?;
+        depth.and_then(|()| self.set_depth(step)).map_err(|error| self.explain(error, None))?;
+        if !is_due {
+            return Ok(());
         }
-        let result = self.send_step(step).await;
-        self.io.after(step);
+        let result = self.raw.batch_execute(&step.sql()).await;
+        self.io.end_step().await;
         result.map_err(|error| self.explain(error, None))
+    }
+
+    /// Fails if one of Diesel's own transactions is in the way.
+    fn check_depth(&mut self, step: Step) -> QueryResult<()> {
+        let open = self.diesel_status().map(|status| status.transaction_depth().map(u32::from));
+        match (step, open) {
+            (Step::Rollback | Step::RollbackTo { .. }, _) | (Step::Begin { .. }, Ok(None)) => {
+                Ok(())
+            }
+            (Step::Begin { .. }, _) => Err(Error::AlreadyInTransaction),
+            (_, Ok(Some(1))) => Ok(()),
+            // One was cancelled halfway, and half of its work must not be kept.
+            _ => Err(Error::BrokenTransactionManager),
+        }
     }
 
     /// Diesel is told of the pool's transaction, so that its own `transaction` on this connection
     /// makes a savepoint and cannot commit the pool's.
-    async fn send_step(&mut self, step: Step) -> QueryResult<()> {
-        let open = self.diesel_status().map(|status| status.transaction_depth().map(u32::from));
-        match (step, open) {
-            (Step::Rollback | Step::RollbackTo { .. }, _) | (Step::Begin { .. }, Ok(None)) => {}
-            (Step::Begin { .. }, _) => return Err(Error::AlreadyInTransaction),
-            (Step::Verify, Ok(Some(1))) => return Ok(()),
-            (_, Ok(Some(1))) => {}
-            // One of Diesel's was cancelled halfway, and half of its work must not be kept.
-            _ => return Err(Error::BrokenTransactionManager),
-        }
-        let result = self.raw.batch_execute(&step.sql()).await;
+    fn set_depth(&mut self, step: Step) -> QueryResult<()> {
         *self.raw.transaction_state() = AnsiTransactionManager::default();
-        if !matches!(step, Step::Commit | Step::Rollback) {
-            self.diesel_status()?
-                .change_transaction_depth(TransactionDepthChange::IncreaseDepth)?;
+        if matches!(step, Step::Commit | Step::Rollback) {
+            return Ok(());
         }
-        result
+        self.diesel_status()?.change_transaction_depth(TransactionDepthChange::IncreaseDepth)
+    }
+
+    pub(super) fn defer_reset(&mut self, usage: Usage, timeout: Duration) -> bool {
+        let is_deferred = self.io.defer_reset(usage, timeout);
+        if is_deferred {
+            self.forget_owner();
+        }
+        is_deferred
     }
 
     pub(super) async fn reset(&mut self, usage: Usage) -> QueryResult<()> {
-        if !usage.is_plain() {
-            let [begin, rollback] = END_ANY_TRANSACTION;
-            let (mut first, mut second) = (&self.raw, &self.raw);
-            join(first.batch_execute(begin), second.batch_execute(rollback)).await.1?;
-        }
-        *self.raw.transaction_state() = AnsiTransactionManager::default();
-        self.raw.batch_execute(&self.io.reset_sql).await?;
-        if !usage.is_plain() {
-            let find = Captured::text(FIND_PREPARED, true);
-            for deallocate in self.first_column::<Text, String>(&find).await? {
-                self.raw.batch_execute(&deallocate).await?;
+        self.settle().await?;
+        let (sql, mut raw) = (self.io.reset_sql(), &self.raw);
+        if usage.is_plain() {
+            raw.batch_execute(&sql).await?;
+        } else {
+            let (find, mut finder) = (Captured::text(FIND_PREPARED, true), &self.raw);
+            let find = async {
+                let rows = finder.load(Resolved { query: &find, oids: Vec::new() }).await?;
+                rows.try_collect::<Vec<_>>().await
+            };
+            // Each request is queued at its first poll, so both travel in one flight.
+            for row in try_join(raw.batch_execute(&sql), find).await?.1 {
+                let deallocate = <String as FromSqlRow<Text, Pg>>::build_from_row(&row);
+                raw.batch_execute(&deallocate.map_err(Error::DeserializationError)?).await?;
             }
         }
+        self.io.end_reset();
+        self.forget_owner();
+        Ok(())
+    }
+
+    fn forget_owner(&mut self) {
+        *self.raw.transaction_state() = AnsiTransactionManager::default();
         self.seen.note_reset();
         self.empty_outdated_caches();
-        Ok(())
     }
 
     /// `query` is what failed, if it went through the caches.
@@ -206,12 +238,14 @@ impl Deref for DieselConnection {
     type Target = AsyncPgConnection;
 
     fn deref(&self) -> &AsyncPgConnection {
+        self.io.expose();
         &self.raw
     }
 }
 
 impl DerefMut for DieselConnection {
     fn deref_mut(&mut self) -> &mut AsyncPgConnection {
+        self.io.expose();
         &mut self.raw
     }
 }

@@ -54,6 +54,10 @@ impl DieselError {
         }
     }
 
+    pub(super) fn is_not_reset(&self) -> bool {
+        matches!(&self.0, Cause::Postgres(error) if error.is_not_reset())
+    }
+
     pub(super) fn is_stale_statement(&self) -> bool {
         matches!(&self.0, Cause::Query(failure) if failure.verdict == Verdict::Stale)
     }

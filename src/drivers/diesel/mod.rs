@@ -78,7 +78,7 @@ impl Driver for Diesel {
 
     async fn ping(&self, connection: &mut DieselConnection) -> Result<(), DieselError> {
         // An empty query is answered even in a failed transaction.
-        Ok(connection.batch_execute("").await.inspect(|()| connection.io.settled())?)
+        Ok(connection.raw.batch_execute("").await.inspect(|()| connection.io.forget_warning())?)
     }
 
     async fn reset(
@@ -86,7 +86,16 @@ impl Driver for Diesel {
         connection: &mut DieselConnection,
         usage: Usage,
     ) -> Result<(), DieselError> {
-        Ok(connection.reset(usage).await.inspect(|()| connection.io.settled())?)
+        Ok(connection.reset(usage).await?)
+    }
+
+    fn defer_reset(
+        &self,
+        connection: &mut DieselConnection,
+        usage: Usage,
+        timeout: Duration,
+    ) -> bool {
+        connection.defer_reset(usage, timeout)
     }
 
     fn on_return(&self, connection: &mut DieselConnection) -> Option<Duration> {
@@ -99,7 +108,7 @@ impl Driver for Diesel {
     }
 
     fn is_closed(&self, connection: &DieselConnection) -> bool {
-        connection.io.is_finished() || connection.io.heard.is_ended()
+        connection.io.heard.is_ended()
     }
 
     fn close_reason(&self, connection: &DieselConnection) -> Option<DieselError> {
@@ -135,6 +144,14 @@ impl Driver for Diesel {
 impl Transactional for Diesel {
     async fn step(&self, connection: &mut DieselConnection, step: Step) -> Result<(), DieselError> {
         connection.step(step).await
+    }
+
+    fn defer_step(&self, connection: &mut DieselConnection, step: Step) -> bool {
+        connection.defer_step(step)
+    }
+
+    fn in_transaction(&self, connection: &DieselConnection) -> Option<bool> {
+        connection.io.in_transaction()
     }
 }
 

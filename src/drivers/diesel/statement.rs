@@ -4,10 +4,10 @@ use super::DieselError;
 use super::captured::{Captured, Resolved};
 use super::connection::{DieselConnection, Row};
 use super::{Diesel, Handle};
-use crate::Conn;
 use crate::driver::{BoxFuture, Effect, Operation};
 use crate::drivers::postgres_rules::SecondTry;
 use crate::drivers::sql::{Dialect, Reading, inspect};
+use crate::{Conn, ErrorKind};
 use diesel::associations::Identifiable;
 use diesel::connection::{Instrumentation, InstrumentationEvent, StrQueryHelper};
 use diesel::pg::Pg;
@@ -65,7 +65,11 @@ async fn send<T: Send + 'static>(
             !operation.in_transaction()
                 && error.driver_error().is_some_and(DieselError::is_stale_statement)
         };
-        if let Some(result) = second_try.settle(sent, may_repeat) {
+        let was_not_run = sent.as_ref().is_err_and(|error| {
+            error.kind() == ErrorKind::Disconnected
+                && error.driver_error().is_some_and(DieselError::is_not_reset)
+        });
+        if !was_not_run && let Some(result) = second_try.settle(sent, may_repeat) {
             break result.map_err(Into::into);
         }
     };
@@ -112,14 +116,14 @@ fn execute<'c>(
     connection: &'c mut DieselConnection,
     query: Resolved<'c>,
 ) -> BoxFuture<'c, QueryResult<usize>> {
-    connection.execute_returning_count(query)
+    connection.raw.execute_returning_count(query)
 }
 
 fn batch<'c>(
     connection: &'c mut DieselConnection,
     Resolved { query, .. }: Resolved<'c>,
 ) -> BoxFuture<'c, QueryResult<()>> {
-    Box::pin(connection.batch_execute(&query.sql))
+    Box::pin(connection.raw.batch_execute(&query.sql))
 }
 
 macro_rules! query_traits {

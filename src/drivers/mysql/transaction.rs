@@ -33,7 +33,8 @@ pub(super) async fn step(connection: &mut MySqlConnection, step: Step) -> Result
         }
         (Step::Rollback, _) => return roll_back(connection).await,
         // The server has rolled back more already, which the pool learns from `in_transaction`.
-        (Step::RollbackTo { .. }, Some(false)) | (Step::Verify, Some(true)) => return Ok(()),
+        (Step::RollbackTo { .. }, Some(false)) => return Ok(()),
+        (Step::Verify, Some(true)) | (Step::Flush, _) => return Ok(()),
         (Step::Verify, _) => return verify(connection).await,
         // An open transaction cannot be made read-only.
         (Step::Savepoint { depth, .. }, _) => format!("SAVEPOINT scopepool_{depth}"),

@@ -1,21 +1,23 @@
-//! One connection: its transactions, and preparing statements on it.
+//! One connection: its transactions, its reset, and preparing statements on it.
 
 use super::cache::{Cache, Prepared};
 use super::canceller::Canceller;
 use super::error::{Cause, PostgresError};
 use super::io::Io;
-use super::reset::EarlyReset;
-use crate::driver::{Effect, Step};
+use super::wire::Status;
+use crate::driver::{Step, Usage};
 use crate::drivers::postgres_rules::{FIND_PREPARED, Seen};
 use crate::drivers::sql::Reading;
 use futures::channel::mpsc;
+use futures::future::try_join;
 use futures::{Stream, StreamExt};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
-use tokio_postgres::{Client, Notification, SimpleQueryMessage, Statement};
+use std::time::Duration;
+use tokio_postgres::{Client, Notification, Statement};
 
 /// One PostgreSQL connection. It dereferences to a [`tokio_postgres::Client`].
 pub struct PostgresConnection {
@@ -25,11 +27,6 @@ pub struct PostgresConnection {
     /// `None` behind a transaction pooler. It fails once an owner has run `DEALLOCATE ALL` or
     /// `DISCARD ALL`, which also drop statements that the client hides, so the connection is closed.
     pub(super) find_prepared: Option<Statement>,
-    pub(super) early_reset: EarlyReset,
-    /// One of the pool's transactions may be open.
-    pub(super) in_transaction: bool,
-    /// One that the owner began by hand may be open.
-    pub(super) in_raw_transaction: bool,
     pub(super) seen: Seen,
     /// Tells it from the others, since an operation may move to another between its steps.
     pub(super) number: u64,
@@ -52,9 +49,6 @@ impl PostgresConnection {
             io,
             cache: Cache::new(cache),
             find_prepared,
-            early_reset: EarlyReset::No,
-            in_transaction: false,
-            in_raw_transaction: false,
             seen: Seen::default(),
             number: OPENED.fetch_add(1, Ordering::Relaxed),
         })
@@ -71,55 +65,80 @@ impl PostgresConnection {
     /// Notifications queue without limit until they are read.
     pub fn notifications(&mut self) -> Notifications {
         let (sender, receiver) = mpsc::unbounded();
-        self.io.listener.send_replace(Some(sender));
+        let mut listener = self.io.mailbox.listener.lock();
+        *listener = Some(sender).filter(|_| !self.io.heard.is_ended());
         Notifications(receiver)
     }
 
+    /// Waits until the server has answered all that was asked.
+    pub(super) async fn settle(&mut self) -> Result<(), tokio_postgres::Error> {
+        if self.io.settle().await { Ok(()) } else { self.client.batch_execute("").await }
+    }
+
     pub(super) async fn step(&mut self, step: Step) -> Result<(), PostgresError> {
-        if matches!(step, Step::Begin { .. }) && self.is_in_raw_transaction().await? {
-            return Err(Cause::RawTransactionOpen.into());
-        }
         self.seen.note_step(step);
-        self.io.before(step);
+        self.settle().await?;
         self.set_cache_aside_if_outdated();
-        if step == Step::Verify {
-            self.check_connection().await?;
-            return self.io.verify();
+        if !self.io.take_step(step)? {
+            return Ok(());
         }
-        self.in_transaction = true;
-        let result = self.send(async |client| client.batch_execute(&step.sql()).await).await;
-        // A COMMIT that fails ends the transaction too.
-        self.in_transaction = !matches!(step, Step::Commit | Step::Rollback);
-        self.io.after(step);
+        let result = self.client.batch_execute(&step.sql()).await;
+        self.io.end_step().await;
         result.map_err(|error| self.explain(error))
     }
 
-    /// A second BEGIN only warns, and its COMMIT would end both.
-    async fn is_in_raw_transaction(&mut self) -> Result<bool, tokio_postgres::Error> {
-        if self.in_raw_transaction {
-            // The two are equal only in a transaction's first statement.
-            let answer = self.simple_query("SELECT WHERE now() <> statement_timestamp()").await?;
-            self.in_raw_transaction =
-                answer.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_)));
+    pub(super) fn defer_reset(&mut self, usage: Usage, timeout: Duration) -> bool {
+        let is_deferred = self.io.defer_reset(usage, timeout);
+        if is_deferred {
+            self.forget_owner();
         }
-        Ok(self.in_raw_transaction)
+        is_deferred
+    }
+
+    pub(super) async fn reset(&mut self, usage: Usage) -> Result<(), tokio_postgres::Error> {
+        self.settle().await?;
+        self.forget_owner();
+        let (client, sql) = (&self.client, self.io.reset_sql());
+        match &self.find_prepared {
+            None if self.io.heard.status() == Status::Idle => {}
+            None => client.batch_execute("ROLLBACK").await?,
+            Some(_) if usage.is_plain() => client.batch_execute(&sql).await?,
+            Some(find) => {
+                // Each request is queued at its first poll, so both travel in one flight.
+                let ((), found) =
+                    try_join(client.batch_execute(&sql), client.query(find, &[])).await?;
+                for row in found {
+                    client.batch_execute(row.try_get(0)?).await?;
+                }
+            }
+        }
+        self.io.end_reset();
+        Ok(())
+    }
+
+    fn forget_owner(&mut self) {
+        self.seen.note_reset();
+        if self.seen.take_outdated() {
+            self.client.clear_type_cache();
+        }
+        self.cache.session_was_reset();
     }
 
     /// Prepares a statement and puts it in the cache.
     pub(super) async fn learn(&mut self, sql: String) -> Result<(), PostgresError> {
         self.seen.note_opening();
-        self.early_reset.postpone();
         let prepared = if self.find_prepared.is_some() {
-            Prepared::Named(self.prepare(&sql).await?)
+            Prepared::Named(self.client.prepare(&sql).await?)
         } else {
+            self.settle().await?;
             // A transaction keeps the prepare and its close on one backend.
-            let needs_own = !self.in_transaction && !self.in_raw_transaction;
+            let needs_own = !self.io.in_transaction && self.io.heard.status() == Status::Idle;
             if needs_own {
-                self.batch_execute("BEGIN").await?;
+                self.client.batch_execute("BEGIN").await?;
             }
-            let types = self.prepare(&sql).await.map(|statement| statement.params().into());
+            let types = self.client.prepare(&sql).await.map(|statement| statement.params().into());
             if needs_own {
-                self.batch_execute("ROLLBACK").await?;
+                self.client.batch_execute("ROLLBACK").await?;
             }
             Prepared::Unnamed { sql: sql.as_str().into(), types: types? }
         };
@@ -129,7 +148,6 @@ impl PostgresConnection {
 
     /// Takes note of a statement that is about to be sent.
     pub(super) fn note(&mut self, reading: Reading) {
-        self.in_raw_transaction |= reading.effect == Effect::TransactionControl;
         self.seen.note(reading);
         self.set_cache_aside_if_outdated();
     }
@@ -150,12 +168,14 @@ impl Deref for PostgresConnection {
     type Target = Client;
 
     fn deref(&self) -> &Client {
+        self.io.expose();
         &self.client
     }
 }
 
 impl DerefMut for PostgresConnection {
     fn deref_mut(&mut self) -> &mut Client {
+        self.io.expose();
         &mut self.client
     }
 }

@@ -26,6 +26,8 @@ pub(super) enum Cause {
     Server(Box<ServerError>, Option<Arc<tokio_postgres::Error>>),
     InDoubt(&'static str),
     RawTransactionOpen,
+    /// A deferred reset failed with this error, or was not answered in time.
+    NotReset(Option<Box<ServerError>>),
     Dial(DialError),
     Credentials(BoxError),
     Parameter {
@@ -45,7 +47,7 @@ impl PostgresError {
             Cause::Client(error) | Cause::StaleStatement(error) | Cause::WhileReadOnly(error) => {
                 error.code().map(SqlState::code)
             }
-            Cause::Server(error, _) => Some(&error.sqlstate),
+            Cause::Server(error, _) | Cause::NotReset(Some(error)) => Some(&error.sqlstate),
             Cause::Dial(error) => error.code().map(SqlState::code),
             _ => None,
         }
@@ -55,12 +57,17 @@ impl PostgresError {
         matches!(self.0, Cause::StaleStatement(_))
     }
 
+    pub(in crate::drivers) fn is_not_reset(&self) -> bool {
+        matches!(self.0, Cause::NotReset(_))
+    }
+
     pub(super) fn fault(&self, is_writer: bool) -> Fault {
         let (error, asked_read_only) = match &self.0 {
             Cause::Client(error) => (error, false),
             Cause::WhileReadOnly(error) => (error, true),
             Cause::Server(error, _) => return error.fault(is_writer, false),
             Cause::InDoubt(_) => return Fault::OutcomeUnknown,
+            Cause::NotReset(_) => return Fault::NotReset,
             Cause::StaleStatement(_) => return Fault::Conflict,
             Cause::Dial(error) if error.is_permanent() => return Fault::Rejected,
             Cause::Dial(_) | Cause::Credentials(_) | Cause::RawTransactionOpen => {
@@ -113,7 +120,8 @@ impl fmt::Display for PostgresError {
                     None => error.fmt(f),
                 }
             }
-            Cause::Server(error, _) => error.fmt(f),
+            Cause::Server(error, _) | Cause::NotReset(Some(error)) => error.fmt(f),
+            Cause::NotReset(None) => f.write_str("no answer within cleanup_timeout"),
             Cause::InDoubt(why) => f.write_str(why),
             Cause::RawTransactionOpen => f.write_str("a transaction cannot begin while a raw one is open on the connection. End that one first"),
             Cause::Dial(error) => error.fmt(f),
@@ -141,6 +149,7 @@ impl Error for PostgresError {
             Cause::ParameterCount { .. }
             | Cause::RowCount(_)
             | Cause::RawTransactionOpen
+            | Cause::NotReset(_)
             | Cause::InDoubt(_) => None,
         }
     }

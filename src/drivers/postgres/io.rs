@@ -1,67 +1,72 @@
-//! The task that does a client's I/O, and what it learns. The `postgres` and `diesel` drivers share it.
+//! One connection as the `postgres` and `diesel` drivers both see it: its transaction, its reset
+//! and its end, by the server's own word.
 
 use super::canceller::Canceller;
-use super::dial::{self, CancelRequest, Dialled, Heard, Status};
+use super::dial::{CancelRequest, Dialled};
 use super::error::{Cause, PostgresError};
+use super::task::{Mailbox, NoticeHook, Task, announce};
+use super::wire::{Audit, Heard, SharedWire, Status, Wire};
 use crate::BoxError;
-use crate::driver::{BoxFuture, Remote, Step};
+use crate::driver::{BoxFuture, Remote, Step, Usage};
 use crate::drivers::buffers;
 use crate::drivers::postgres_rules::{COMMITTED_UNSEEN, Seen, ServerError, UNCONFIRMED};
-use futures::channel::mpsc;
-use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinHandle};
-use tokio_postgres::error::{DbError, Severity};
-use tokio_postgres::{AsyncMessage, Client, Notification};
-
-pub(super) type NoticeHook = Arc<dyn Fn(&DbError) + Send + Sync>;
-type Listener = Option<mpsc::UnboundedSender<Notification>>;
-type Ending = Arc<OnceLock<Arc<tokio_postgres::Error>>>;
+use tokio_postgres::Client;
 
 pub(in crate::drivers) struct Io {
     task: JoinHandle<()>,
+    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) wire: SharedWire,
     pub(in crate::drivers) heard: Arc<Heard>,
-    pub(in crate::drivers) reset_sql: String,
-    pub(super) listener: watch::Sender<Listener>,
-    /// The client's own error, once the task has ended with one.
-    ending: Ending,
+    /// The statements that reset the session.
+    pub(in crate::drivers) reset: Vec<String>,
     cancel: CancelRequest,
     /// One of the pool's transactions is open, so any commit is somebody else's.
-    in_transaction: bool,
+    pub(super) in_transaction: bool,
+    /// Others have had the client, and may have left requests in its queue.
+    is_exposed: AtomicBool,
+    /// They may also have prepared statements with SQL, which a deferred reset would not remove.
+    is_unaudited: bool,
+    /// The pool has asked to verify a transaction of this owner's, so the session is not plain.
+    wants_audit: bool,
     /// The current owner's.
     canceller: OnceLock<Canceller>,
 }
 
 impl Io {
     pub(super) fn start(dialled: Dialled, on_notice: Option<NoticeHook>) -> (Client, Self) {
-        let Dialled { client, connection, cancel, heard, reset_sql, notices, .. } = dialled;
+        let Dialled { client, connection, cancel, wire, reset, notices, .. } = dialled;
         notices.iter().for_each(|notice| announce(notice, on_notice.as_ref()));
-        let ((listener, listeners), ending) = (watch::channel(None), Ending::default());
-        let task = tokio::spawn(drive(connection, listeners, on_notice, ending.clone()));
-        let canceller = OnceLock::new();
-        (
-            client,
-            Self {
-                task,
-                heard,
-                reset_sql,
-                listener,
-                ending,
-                cancel,
-                in_transaction: false,
-                canceller,
-            },
-        )
+        let (mailbox, heard) = (Arc::<Mailbox>::default(), wire.lock().heard.clone());
+        let task = Task::new(connection, wire.clone(), mailbox.clone(), on_notice);
+        let io = Self {
+            task: tokio::spawn(task.run()),
+            mailbox,
+            wire,
+            heard,
+            reset,
+            cancel,
+            in_transaction: false,
+            is_exposed: AtomicBool::new(false),
+            is_unaudited: false,
+            wants_audit: false,
+            canceller: OnceLock::new(),
+        };
+        (client, io)
     }
 
-    /// Runs the rest of a connect. If that is dropped, the task would wait for its answer for ever.
+    /// Runs the rest of a connect, with a rehearsal of the reset in the same flight.
     pub(in crate::drivers) async fn setting_up<F: Future>(&self, work: F) -> F::Output {
-        let mut abort = AbortOnDrop(Some(self.task.abort_handle()));
+        // If this is dropped, the task would wait for its answer for ever.
+        let abort = scopeguard::guard(self.task.abort_handle(), |task| task.abort());
+        // A reset that cannot be rehearsed is never deferred.
+        drop(self.wire.lock().rehearse(&self.reset));
         let output = work.await;
-        abort.0 = None;
+        scopeguard::ScopeGuard::into_inner(abort);
+        self.wire.lock().is_used = false;
         output
     }
 
@@ -69,11 +74,6 @@ impl Io {
     pub(in crate::drivers) async fn close(self) {
         // An error means that the task was aborted, which closed the socket as well.
         drop(self.task.await);
-    }
-
-    #[cfg(feature = "diesel")]
-    pub(in crate::drivers) fn is_finished(&self) -> bool {
-        self.task.is_finished()
     }
 
     pub(in crate::drivers) fn remote(&self) -> Arc<dyn Remote> {
@@ -85,35 +85,26 @@ impl Io {
     }
 
     pub(in crate::drivers) fn on_return(&mut self) -> Option<Duration> {
-        self.settled();
-        if self.canceller.take().is_some_and(Canceller::revoke) {
+        self.forget_warning();
+        if self.canceller.take().is_some_and(Canceller::revoke) || self.wire.lock().was_refused {
             return Some(Duration::ZERO);
         }
         buffers::life_left(self.heard.largest_message())
     }
 
     /// Drops a warning that came for a call which nobody reviews, as under a guard.
-    pub(in crate::drivers) fn settled(&self) {
+    pub(in crate::drivers) fn forget_warning(&self) {
         self.heard.take_unconfirmed();
     }
 
-    pub(in crate::drivers) fn before(&mut self, step: Step) {
-        self.in_transaction &= !matches!(step, Step::Commit | Step::Rollback);
-    }
-
-    pub(in crate::drivers) fn after(&mut self, step: Step) {
-        if matches!(step, Step::Begin { .. }) {
-            self.heard.forget_commits();
-            self.in_transaction = true;
-        }
-    }
-
     pub(in crate::drivers) fn close_reason(&self) -> Option<PostgresError> {
-        if self.in_transaction && self.heard.has_committed() {
+        if let Some(error) = self.wire.lock().reset_failure() {
+            return Some(Cause::NotReset(error.map(Box::new)).into());
+        } else if self.in_transaction && self.heard.has_committed() {
             return Some(Cause::InDoubt(COMMITTED_UNSEEN).into());
         }
         let error = self.heard.last_error().filter(|error| error.is_fatal)?;
-        Some(Cause::Server(Box::new(error), self.ending.get().cloned()).into())
+        Some(Cause::Server(Box::new(error), self.mailbox.ending.get().cloned()).into())
     }
 
     /// Why the success of the call that has just ended proves nothing.
@@ -128,69 +119,133 @@ impl Io {
         (self.heard.take_unconfirmed() || is_suspect).then(|| Cause::InDoubt(UNCONFIRMED).into())
     }
 
-    /// Checks the pool's transaction. Every request before it must have been answered.
-    pub(in crate::drivers) fn verify(&self) -> Result<(), PostgresError> {
-        let (sqlstate, message) = match self.heard.status() {
-            _ if self.heard.has_committed() => return Err(Cause::InDoubt(COMMITTED_UNSEEN).into()),
-            Status::InTransaction => return Ok(()),
-            Status::Failed => {
-                ("25P02", "a statement under lock() or run() has failed the transaction")
+    /// Says that code other than the driver's gets the client.
+    pub(in crate::drivers) fn expose(&self) {
+        self.is_exposed.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether the server has answered all that was asked, so that its last word still holds.
+    fn is_settled(&self) -> bool {
+        !self.is_exposed.load(Ordering::Relaxed)
+            && !self.heard.is_ended()
+            && self.wire.lock().unanswered() == 0
+    }
+
+    /// Waits for the answers that are due. `false` if they will not come by themselves, as on a
+    /// closed connection or in an unfinished COPY. The caller must then send an empty query.
+    pub(in crate::drivers) async fn settle(&mut self) -> bool {
+        if !self.is_settled() {
+            self.mailbox.settled(&self.wire).await;
+            self.is_unaudited |= std::mem::take(self.is_exposed.get_mut());
+        }
+        self.is_settled()
+    }
+
+    /// The server's last word may be out of date, so this knows only the end of the pool's.
+    pub(in crate::drivers) fn in_transaction(&self) -> Option<bool> {
+        (!self.in_transaction).then_some(false)
+    }
+
+    /// Takes a step that needs no call, if that can be told at once.
+    pub(in crate::drivers) fn defer_step(&mut self, step: Step) -> bool {
+        let is_due = step != Step::Verify && self.wire.lock().steps.is_due(step);
+        step == Step::Flush || (!is_due && self.is_settled() && self.take_step(step).is_ok())
+    }
+
+    /// Takes a step on a connection that has settled, and says whether the caller must send it.
+    pub(in crate::drivers) fn take_step(&mut self, step: Step) -> Result<bool, PostgresError> {
+        let wire = &mut *self.wire.lock();
+        match step {
+            Step::Flush => return Ok(false),
+            Step::Verify => {
+                self.wants_audit = true;
+                return verify(wire).map(|()| false);
             }
-            Status::Idle => ("25P01", "the transaction was rolled back under lock() or run()"),
-        };
+            // A second BEGIN only warns, and its COMMIT would end both.
+            Step::Begin { .. } if self.heard.status() != Status::Idle => {
+                return Err(Cause::RawTransactionOpen.into());
+            }
+            Step::Begin { .. } => self.heard.forget_commits(),
+            Step::Savepoint { .. } | Step::Release { .. } | Step::Commit => verify(wire)?,
+            Step::Rollback | Step::RollbackTo { .. } => {}
+        }
+        // A COMMIT that fails ends the transaction too.
+        self.in_transaction = !matches!(step, Step::Commit | Step::Rollback);
+        let is_absorbed = wire.steps.absorb(step);
+        if !is_absorbed || !self.in_transaction {
+            wire.refusal = None;
+        }
+        // With no transaction open, a ROLLBACK would write a warning to the server's log.
+        if is_absorbed || (step == Step::Rollback && self.heard.status() == Status::Idle) {
+            return Ok(false);
+        }
+        if !self.in_transaction && self.wants_audit && self.is_unaudited {
+            wire.audit = Audit::Wanted;
+        }
+        Ok(true)
+    }
+
+    /// Call it after sending a step. It waits for an audit that went in the same flight.
+    pub(in crate::drivers) async fn end_step(&mut self) {
+        if self.wire.lock().audit != Audit::No {
+            let is_settled = self.settle().await;
+            let audit = std::mem::take(&mut self.wire.lock().audit);
+            self.is_unaudited &= !(is_settled && audit == Audit::Passing);
+        }
+    }
+
+    /// Has the reset go in front of the next request, if nothing more than that is needed.
+    pub(in crate::drivers) fn defer_reset(&mut self, usage: Usage, timeout: Duration) -> bool {
+        let is_known = usage.is_plain() || !(self.is_unaudited || *self.is_exposed.get_mut());
+        if !is_known || !self.wire.lock().defer_reset(timeout) {
+            return false;
+        }
+        self.mailbox.start_ticking();
+        self.end_ownership();
+        true
+    }
+
+    /// The SQL of a reset that is sent at once, on a connection that has settled.
+    pub(in crate::drivers) fn reset_sql(&mut self) -> String {
+        let wire = &mut *self.wire.lock();
+        (wire.steps, wire.refusal) = Default::default();
+        let rollback = if self.heard.status() == Status::Idle { "" } else { "ROLLBACK; " };
+        format!("{rollback}{}", self.reset.join("; "))
+    }
+
+    /// Call it once such a reset has worked.
+    pub(in crate::drivers) fn end_reset(&mut self) {
+        self.wire.lock().is_used = false;
+        self.forget_warning();
+        self.end_ownership();
+    }
+
+    fn end_ownership(&mut self) {
+        (self.in_transaction, self.is_unaudited, self.wants_audit) = (false, false, false);
+        *self.is_exposed.get_mut() = false;
+        self.mailbox.listener.lock().take();
+    }
+}
+
+/// Checks the pool's transaction.
+fn verify(wire: &Wire) -> Result<(), PostgresError> {
+    let failure = |sqlstate: &str, message: &str| {
         let (sqlstate, message) = (sqlstate.to_owned(), message.to_owned());
-        let error = ServerError { sqlstate, message, ..ServerError::default() };
-        Err(Cause::Server(Box::new(error), None).into())
-    }
-}
-
-async fn drive(
-    mut connection: dial::Connection,
-    listener: watch::Receiver<Listener>,
-    on_notice: Option<NoticeHook>,
-    ending: Ending,
-) {
-    while let Some(message) = poll_fn(|cx| connection.poll_message(cx)).await {
-        match message {
-            Ok(AsyncMessage::Notification(notification)) => {
-                if let Some(listener) = &*listener.borrow() {
-                    drop(listener.unbounded_send(notification));
-                }
-            }
-            Ok(AsyncMessage::Notice(notice)) => announce(&notice, on_notice.as_ref()),
-            Ok(_) => {}
-            Err(error) => {
-                ending.get_or_init(|| Arc::new(error));
-                break;
-            }
+        ServerError { sqlstate, message, ..ServerError::default() }
+    };
+    let error = match (wire.heard.status(), &wire.refusal) {
+        _ if wire.heard.has_committed() => return Err(Cause::InDoubt(COMMITTED_UNSEEN).into()),
+        (_, Some(refusal)) => refusal.clone(),
+        (Status::InTransaction, _) => return Ok(()),
+        (Status::Idle, _) if wire.steps.has_begin() => return Ok(()),
+        (Status::Idle, _) => {
+            failure("25P01", "the transaction was rolled back under lock() or run()")
         }
-    }
-    listener.borrow().iter().for_each(mpsc::UnboundedSender::close_channel);
-}
-
-fn announce(notice: &DbError, hook: Option<&NoticeHook>) {
-    let (sqlstate, message) = (notice.code().code(), notice.message());
-    // A subscriber or a hook that panics must not take the connection with it.
-    drop(catch_unwind(AssertUnwindSafe(|| {
-        match notice.parsed_severity() {
-            Some(Severity::Warning) => {
-                tracing::warn!(target: "scopepool::notice", sqlstate, "{message}")
-            }
-            Some(Severity::Debug | Severity::Log) => {
-                tracing::debug!(target: "scopepool::notice", sqlstate, "{message}")
-            }
-            _ => tracing::info!(target: "scopepool::notice", sqlstate, "{message}"),
+        (Status::Failed, _) => {
+            failure("25P02", "a statement under lock() or run() has failed the transaction")
         }
-        hook.inspect(|hook| hook(notice));
-    })));
-}
-
-struct AbortOnDrop(Option<AbortHandle>);
-
-impl Drop for AbortOnDrop {
-    fn drop(&mut self) {
-        self.0.iter().for_each(AbortHandle::abort);
-    }
+    };
+    Err(Cause::Server(Box::new(error), None).into())
 }
 
 struct Outside {

@@ -11,9 +11,10 @@ mod error;
 pub(super) mod io;
 mod methods;
 mod params;
-mod reset;
 mod statement;
 mod stream;
+mod task;
+mod wire;
 
 pub use super::credentials::Credentials;
 pub use canceller::Canceller;
@@ -28,11 +29,12 @@ use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
 use crate::{BoxError, Driver, Error, ErrorKind};
 use dial::{Login, Target};
 use error::Cause;
-use io::{Io, NoticeHook};
+use io::Io;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+use task::NoticeHook;
 use tokio_postgres::Client;
 use tokio_postgres::error::DbError;
 
@@ -148,8 +150,11 @@ impl Driver for Postgres {
     }
 
     async fn ping(&self, connection: &mut PostgresConnection) -> Result<(), PostgresError> {
-        connection.cancel_early_reset();
-        Ok(connection.check_connection().await.inspect(|()| connection.io.settled())?)
+        Ok(connection
+            .client
+            .check_connection()
+            .await
+            .inspect(|()| connection.io.forget_warning())?)
     }
 
     async fn reset(
@@ -157,15 +162,20 @@ impl Driver for Postgres {
         connection: &mut PostgresConnection,
         usage: Usage,
     ) -> Result<(), PostgresError> {
-        Ok(connection.reset(usage).await.inspect(|()| connection.io.settled())?)
+        Ok(connection.reset(usage).await?)
     }
 
     fn needs_reset(&self, usage: Usage) -> bool {
         !(self.transaction_pooling && usage.is_plain())
     }
 
-    fn expect_reset(&self, connection: &mut PostgresConnection, usage: Usage) {
-        connection.expect_reset(usage);
+    fn defer_reset(
+        &self,
+        connection: &mut PostgresConnection,
+        usage: Usage,
+        timeout: Duration,
+    ) -> bool {
+        connection.defer_reset(usage, timeout)
     }
 
     fn on_return(&self, connection: &mut PostgresConnection) -> Option<Duration> {
@@ -217,9 +227,12 @@ impl Transactional for Postgres {
         connection.step(step).await
     }
 
+    fn defer_step(&self, connection: &mut PostgresConnection, step: Step) -> bool {
+        connection.io.defer_step(step)
+    }
+
     fn in_transaction(&self, connection: &PostgresConnection) -> Option<bool> {
-        // The client hides the server's own answer, so only the end of the pool's is known for sure.
-        (!connection.in_transaction).then_some(false)
+        connection.io.in_transaction()
     }
 }
 

@@ -5,11 +5,11 @@ use super::cache::Prepared;
 use super::connection::PostgresConnection;
 use super::error::{Cause, PostgresError, server_error};
 use super::params::{Encoded, Params, encode};
-use crate::Error;
 use crate::driver::Operation;
 use crate::drivers::postgres_rules::{Cached, SecondTry};
 use crate::drivers::rows::{Keep, RowCount, Rows};
 use crate::drivers::sql::Reading;
+use crate::{Error, ErrorKind};
 use futures::TryStreamExt;
 use std::pin::pin;
 use tokio_postgres::{Client, Row, RowStream};
@@ -57,22 +57,29 @@ impl Request<'_> {
                 }
                 Err(error) => Err(error),
             };
-            if let Some(result) = second_try.settle(result, |error| self.may_repeat(error)) {
+            if !was_not_run(&result)
+                && let Some(result) = second_try.settle(result, |error| self.may_repeat(error))
+            {
                 return result;
             }
         }
     }
 
     pub(super) async fn batch(mut self) -> Result<(), Error> {
-        let (sql, reading) = (self.sql.to_owned(), self.reading);
-        let step = self.operation.send(move |connection| {
-            Box::pin(async move {
-                connection.note(reading);
-                let result = connection.send(async |client| client.batch_execute(&sql).await).await;
-                result.map_err(|error| connection.explain(error))
-            })
-        });
-        step.await
+        loop {
+            let (sql, reading) = (self.sql.to_owned(), self.reading);
+            let step = self.operation.send(move |connection| {
+                Box::pin(async move {
+                    connection.note(reading);
+                    let result = connection.client.batch_execute(&sql).await;
+                    result.map_err(|error| connection.explain(error))
+                })
+            });
+            let result = step.await;
+            if !was_not_run(&result) {
+                return result;
+            }
+        }
     }
 
     /// Finds or prepares the statement, and encodes the parameters for it.
@@ -94,7 +101,7 @@ impl Request<'_> {
                     // A column's type, or an enum's labels, may have changed since it was prepared.
                     Err(_) => {
                         connection.cache.remove(self.sql);
-                        connection.clear_type_cache();
+                        connection.client.clear_type_cache();
                         has_fresh_types = true;
                     }
                 }
@@ -108,6 +115,14 @@ impl Request<'_> {
         !self.operation.in_transaction()
             && error.driver_error().is_some_and(PostgresError::is_stale_statement)
     }
+}
+
+/// Whether the reset in front of a statement failed, so that it should go to another connection.
+pub(super) fn was_not_run<T>(result: &Result<T, Error>) -> bool {
+    result.as_ref().is_err_and(|error| {
+        error.kind() == ErrorKind::Disconnected
+            && error.driver_error().is_some_and(PostgresError::is_not_reset)
+    })
 }
 
 impl Bound {
@@ -130,7 +145,7 @@ impl PostgresConnection {
         keep: Keep,
     ) -> Result<Answer, PostgresError> {
         self.note(reading);
-        let result = self.send(async |client| collect(bound.open(client).await?, keep).await).await;
+        let result = async { collect(bound.open(&self.client).await?, keep).await }.await;
         result.map_err(|error| self.explain_for(&bound, error))
     }
 

@@ -2,7 +2,7 @@
 
 use super::error::{Cause, PostgresError};
 use super::params::Params;
-use super::statement::Request;
+use super::statement::{Request, was_not_run};
 use super::{Postgres, PostgresConnection};
 use crate::driver::{BoxFuture, Operation};
 use crate::drivers::postgres_rules::SecondTry;
@@ -191,14 +191,13 @@ impl Sink<Bytes> for CopyIn {
 impl PostgresConnection {
     /// The client, for a request whose answer is read after its step has ended.
     fn opening(&mut self) -> &Client {
-        self.cancel_early_reset();
         self.seen.note_opening();
         &self.client
     }
 
     /// Waits for the end of the request before, and fails if an error came that the client dropped.
-    async fn confirm(&self, errors_before: usize) -> Result<(), PostgresError> {
-        self.check_connection().await?;
+    async fn confirm(&mut self, errors_before: usize) -> Result<(), PostgresError> {
+        self.settle().await?;
         let heard = &self.io.heard;
         match heard.last_error().filter(|_| heard.errors() != errors_before) {
             Some(error) => Err(Cause::Server(Box::new(error), None).into()),
@@ -223,7 +222,9 @@ impl Request<'_> {
                 }
                 Err(error) => Err(error),
             };
-            if let Some(opened) = second_try.settle(opened, |error| self.may_repeat(error)) {
+            if !was_not_run(&opened)
+                && let Some(opened) = second_try.settle(opened, |error| self.may_repeat(error))
+            {
                 break opened?;
             }
         };
@@ -231,27 +232,38 @@ impl Request<'_> {
     }
 
     pub(super) async fn copy_out(mut self) -> Result<CopyOut, Error> {
-        let sql = self.sql.to_owned();
-        let open = self.operation.run(async move |connection| {
-            let statement = connection.opening().prepare(&sql).await?;
-            let errors_before = connection.io.heard.errors();
-            Ok((connection.copy_out(&statement).await?, errors_before))
-        });
-        Open::new(open.await?, self.operation).map(CopyOut)
+        let opened = loop {
+            let sql = self.sql.to_owned();
+            let open = self.operation.run(async move |connection| {
+                let statement = connection.opening().prepare(&sql).await?;
+                let errors_before = connection.io.heard.errors();
+                Ok((connection.client.copy_out(&statement).await?, errors_before))
+            });
+            let opened = open.await;
+            if !was_not_run(&opened) {
+                break opened?;
+            }
+        };
+        Open::new(opened, self.operation).map(CopyOut)
     }
 
     pub(super) async fn copy_in(mut self) -> Result<CopyIn, Error> {
-        let sql = self.sql.to_owned();
-        let open = self.operation.run(async move |connection| {
-            let statement = connection.opening().prepare(&sql).await?;
-            let heard = &connection.io.heard;
-            let errors_before = heard.errors();
-            // The request is queued at its first poll, so a drop cannot come between the two.
-            heard.set_copy_next(true);
-            let sink = connection.copy_in(&statement).await;
-            heard.set_copy_next(false);
-            Ok((sink?, errors_before))
-        });
-        Open::new(open.await?, self.operation).map(CopyIn)
+        let opened = loop {
+            let sql = self.sql.to_owned();
+            let open = self.operation.run(async move |connection| {
+                let statement = connection.opening().prepare(&sql).await?;
+                let (errors_before, wire) = (connection.io.heard.errors(), &connection.io.wire);
+                // The request is queued at its first poll, so a drop cannot come between the two.
+                wire.lock().is_copy_next = true;
+                let sink = connection.client.copy_in(&statement).await;
+                wire.lock().is_copy_next = false;
+                Ok((sink?, errors_before))
+            });
+            let opened = open.await;
+            if !was_not_run(&opened) {
+                break opened?;
+            }
+        };
+        Open::new(opened, self.operation).map(CopyIn)
     }
 }

@@ -4,10 +4,12 @@ mod reset;
 mod seen;
 mod server_error;
 mod stale;
+mod unsent;
 
-pub(super) use reset::{END_ANY_TRANSACTION, FIND_PREPARED, LOGIN_SETTINGS, reset_sql};
+pub(super) use reset::{FIND_PREPARED, LOGIN_SETTINGS, reset_statements};
 pub(super) use seen::{Seen, UNCONFIRMED};
 pub(super) use server_error::{COMMITTED_UNSEEN, ServerError};
 pub(super) use stale::{Cached, SecondTry};
+pub(super) use unsent::Unsent;
 
 pub(super) const UNIX_TIME: &str = "extract(epoch FROM clock_timestamp())::bigint";

@@ -2,8 +2,16 @@
 
 /// `DISCARD ALL` piece by piece, less `DEALLOCATE ALL`, which would break cached statements and the
 /// client's own. `RESET ALL` is first so that the rest does not run under the owner's settings.
-const RESET: &str = "RESET ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; CLOSE ALL; UNLISTEN *; \
-                     SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES";
+const RESET: [&str; 8] = [
+    "RESET ALL",
+    "SET SESSION AUTHORIZATION DEFAULT",
+    "RESET ROLE",
+    "CLOSE ALL",
+    "UNLISTEN *",
+    "SELECT pg_catalog.pg_advisory_unlock_all()",
+    "DISCARD TEMP",
+    "DISCARD SEQUENCES",
+];
 
 /// Selects a statement for each setting of a new session that the reset would undo. PgBouncer
 /// applies start-up parameters with SET, so they are not the session's defaults.
@@ -13,14 +21,12 @@ pub(in crate::drivers) const LOGIN_SETTINGS: &str = "\
           AND name NOT IN ('transaction_isolation', 'transaction_read_only', 'transaction_deferrable') \
           UNION ALL SELECT 'role' WHERE pg_catalog.current_setting('role') <> 'none') AS settings";
 
-/// Sent as two messages, with the first one's error ignored, these end any transaction. A bare
-/// ROLLBACK would write a warning to the server's log whenever there is none.
-pub(in crate::drivers) const END_ANY_TRANSACTION: [&str; 2] = ["BEGIN", "ROLLBACK"];
-
 /// Selects a `DEALLOCATE` for each statement that the owner made with `PREPARE`.
 pub(in crate::drivers) const FIND_PREPARED: &str = "SELECT 'DEALLOCATE ' || pg_catalog.quote_ident(name) FROM pg_catalog.pg_prepared_statements WHERE from_sql";
 
 /// One connection's reset, given what [`LOGIN_SETTINGS`] selected on it.
-pub(in crate::drivers) fn reset_sql<'a>(login_settings: impl Iterator<Item = &'a str>) -> String {
-    std::iter::once(RESET).chain(login_settings).collect::<Vec<_>>().join("; ")
+pub(in crate::drivers) fn reset_statements<'a>(
+    login_settings: impl Iterator<Item = &'a str>,
+) -> Vec<String> {
+    RESET.into_iter().chain(login_settings).map(str::to_owned).collect()
 }

@@ -29,6 +29,7 @@ impl Seen {
         self.only_reads = reading.only_reads;
     }
 
+    /// Takes note of a step that is about to be run. One that is deferred undoes nothing.
     pub(in crate::drivers) fn note_step(&mut self, step: Step) {
         let may_undo = matches!(step, Step::Commit | Step::Rollback | Step::RollbackTo { .. });
         self.is_outdated |= self.changed_names && may_undo;

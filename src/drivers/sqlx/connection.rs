@@ -6,14 +6,13 @@ use super::error::{SqlxError, is_refusal};
 use crate::driver::{Step, Usage};
 use crate::drivers::orm::{Excused, Failure, Verdict};
 use crate::drivers::postgres_rules::{
-    COMMITTED_UNSEEN, END_ANY_TRANSACTION, FIND_PREPARED, LOGIN_SETTINGS, Seen, reset_sql,
+    COMMITTED_UNSEEN, LOGIN_SETTINGS, Seen, Unsent, reset_statements,
 };
 use sqlx_core::Error;
 use sqlx_core::connection::Connection;
 use sqlx_core::executor::Executor;
-use sqlx_core::query_scalar::query_scalar;
 use sqlx_core::row::Row;
-use sqlx_core::sql_str::{AssertSqlSafe, SqlSafeStr, SqlStr};
+use sqlx_core::sql_str::{AssertSqlSafe, SqlSafeStr};
 use sqlx_core::transaction::TransactionManager;
 use sqlx_postgres::{PgConnection, PgRow, PgTransactionManager as Manager};
 use std::fmt;
@@ -21,6 +20,14 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 const NO_ACTIVE_TRANSACTION: &str = "25P01";
+/// Ends a transaction that has not failed. A bare ROLLBACK would write a warning to the server's log
+/// whenever there is none.
+const END_ANY_TRANSACTION: &str = "BEGIN; ROLLBACK";
+/// Counts sqlx's prepared statements, and makes the SQL that removes the owner's.
+const LIST_PREPARED: &str = "\
+    SELECT pg_catalog.count(*) FILTER (WHERE NOT from_sql), \
+           pg_catalog.string_agg('DEALLOCATE ' || pg_catalog.quote_ident(name), '; ') FILTER (WHERE from_sql) \
+    FROM pg_catalog.pg_prepared_statements";
 
 /// One connection. It dereferences to sqlx's [`PgConnection`].
 pub struct SqlxConnection {
@@ -30,7 +37,8 @@ pub struct SqlxConnection {
     pub(super) is_behind_pooler: bool,
     pub(super) seen: Seen,
     pub(super) excused: Excused,
-    reset_sql: SqlStr,
+    pub(super) unsent: Unsent,
+    reset_sql: Arc<str>,
 }
 
 /// The rows that the driver's own methods have read.
@@ -57,11 +65,11 @@ impl SqlxConnection {
             Err(error) if is_refusal(&error) => Vec::new(),
             settings => settings?,
         };
-        let reset_sql = reset_sql(settings.iter().filter_map(|row| row.try_get(0).ok()));
-        let reset_sql = AssertSqlSafe(Arc::<str>::from(reset_sql)).into_sql_str();
-        let (rows, seen, excused) = Default::default();
+        let reset = reset_statements(settings.iter().filter_map(|row| row.try_get(0).ok()));
+        let reset_sql = reset.join("; ").into();
+        let (rows, seen, excused, unsent) = Default::default();
         let is_behind_pooler = driver.transaction_pooling;
-        Ok(Self { raw, rows, backend, is_behind_pooler, seen, excused, reset_sql })
+        Ok(Self { raw, rows, backend, is_behind_pooler, seen, excused, unsent, reset_sql })
     }
 
     /// sqlx's own connection, as after [`detach`](crate::Conn::detach).
@@ -89,7 +97,7 @@ impl SqlxConnection {
     }
 
     pub(super) async fn step(&mut self, step: Step) -> Result<(), SqlxError> {
-        if matches!(step, Step::Begin { .. }) {
+        if self.unsent.has_begin() || matches!(step, Step::Begin { .. }) {
             self.empty_outdated_caches().await?;
         }
         self.seen.note_step(step);
@@ -107,9 +115,12 @@ impl SqlxConnection {
     /// Goes through sqlx's own count, so that its `begin()` on this connection makes a savepoint
     /// and cannot commit the pool's transaction.
     async fn send_step(&mut self, step: Step) -> Result<(), Error> {
-        let sql = AssertSqlSafe(step.sql()).into_sql_str();
+        let is_absorbed = self.unsent.absorb(step);
         match step {
-            Step::Begin { .. } => Manager::begin(&mut self.raw, Some(sql)).await,
+            Step::Commit | Step::Rollback | Step::RollbackTo { .. } if is_absorbed => Ok(()),
+            Step::Begin { .. } | Step::Savepoint { .. } | Step::Release { .. } | Step::Flush => {
+                self.flush().await
+            }
             Step::Commit if self.depth() == 1 => {
                 let result = Manager::commit(&mut self.raw).await;
                 // sqlx still counts a transaction whose COMMIT has failed.
@@ -120,29 +131,61 @@ impl SqlxConnection {
                 "a transaction that sqlx began inside the pool's was leaked".to_owned(),
             )),
             Step::Rollback if self.depth() > 0 => self.unwind().await,
-            _ => self.raw.execute(sql).await.map(drop),
+            _ => self.raw.execute(AssertSqlSafe(step.sql())).await.map(drop),
         }
     }
 
-    pub(super) async fn end_any_transaction(&mut self) -> Result<(), Error> {
-        self.settle().await?;
-        self.unwind().await?;
-        let [begin, rollback] = END_ANY_TRANSACTION;
-        drop(self.raw.execute(begin).await);
-        self.raw.execute(rollback).await.map(drop)
+    /// Sends the deferred steps as one query. They stay if it fails, so that nothing tries to undo them.
+    async fn flush(&mut self) -> Result<(), Error> {
+        let steps: Vec<_> = self.unsent.0.iter().map(|step| step.sql()).collect();
+        let sql = AssertSqlSafe(steps.join("; ")).into_sql_str();
+        if self.unsent.has_begin() {
+            Manager::begin(&mut self.raw, Some(sql)).await?;
+        } else if !steps.is_empty() {
+            self.raw.execute(sql).await?;
+        }
+        self.unsent.0.clear();
+        Ok(())
     }
 
     pub(super) async fn reset(&mut self, usage: Usage) -> Result<(), Error> {
-        self.raw.execute(self.reset_sql.clone()).await?;
-        if !usage.is_plain() {
-            let leftovers: Vec<String> =
-                query_scalar(FIND_PREPARED).fetch_all(&mut self.raw).await?;
-            for deallocate in leftovers {
-                self.raw.execute(AssertSqlSafe(deallocate)).await?;
-            }
+        self.unsent.0.clear();
+        match (usage.is_plain(), self.is_behind_pooler) {
+            (true, true) => return Ok(()),
+            (false, true) => return self.after_any_transaction("").await.map(drop),
+            (true, false) => drop(self.raw.execute(AssertSqlSafe(self.reset_sql.clone())).await?),
+            (false, false) => self.reset_thoroughly().await?,
         }
         self.seen.note_reset();
         self.empty_outdated_caches().await
+    }
+
+    async fn reset_thoroughly(&mut self) -> Result<(), Error> {
+        let rows =
+            self.after_any_transaction(&format!("{}; {LIST_PREPARED}", self.reset_sql)).await?;
+        let listed = rows.last().ok_or(Error::RowNotFound)?;
+        if listed.try_get::<i64, _>(0)? < self.raw.cached_statements_size() as i64 {
+            return Err(Error::Protocol("the owner has deallocated sqlx's statements".to_owned()));
+        }
+        if let Some(deallocate) = listed.try_get::<Option<String>, _>(1)? {
+            self.raw.execute(AssertSqlSafe(deallocate)).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends any transaction and runs `sql`, in one round trip unless the owner has left trouble.
+    async fn after_any_transaction(&mut self, sql: &str) -> Result<Vec<PgRow>, Error> {
+        if self.depth() == 0 {
+            match self.raw.fetch_all(AssertSqlSafe(format!("{END_ANY_TRANSACTION}; {sql}"))).await {
+                // The error is a dropped statement's, or a failed transaction's.
+                Err(error) if is_refusal(&error) => {}
+                result => return result,
+            }
+        }
+        self.settle().await?;
+        self.unwind().await?;
+        drop(self.raw.execute("BEGIN").await);
+        self.raw.fetch_all(AssertSqlSafe(format!("ROLLBACK; {sql}"))).await
     }
 
     /// It does not judge whether a cache is to blame.

@@ -105,13 +105,7 @@ impl Driver for Sqlx {
     }
 
     async fn reset(&self, connection: &mut SqlxConnection, usage: Usage) -> Result<(), SqlxError> {
-        if !usage.is_plain() {
-            connection.end_any_transaction().await?;
-        }
-        if !self.transaction_pooling {
-            connection.reset(usage).await?;
-        }
-        Ok(())
+        Ok(connection.reset(usage).await?)
     }
 
     fn needs_reset(&self, usage: Usage) -> bool {
@@ -160,6 +154,11 @@ impl Driver for Sqlx {
 impl Transactional for Sqlx {
     async fn step(&self, connection: &mut SqlxConnection, step: Step) -> Result<(), SqlxError> {
         connection.step(step).await
+    }
+
+    /// sqlx waits for each answer before it sends more, so steps can only be merged with each other.
+    fn defer_step(&self, connection: &mut SqlxConnection, step: Step) -> bool {
+        !connection.unsent.is_due(step) && connection.unsent.absorb(step)
     }
 }
 

@@ -15,10 +15,10 @@ use tokio_postgres::{AsyncMessage, Client, Config, SimpleQueryMessage};
 
 use super::hosts::Host;
 use super::socket::{Address, AlreadyNegotiated, Stream};
-use super::tap::Tap;
 use super::tls::{Encryption, Tls};
-use super::{CancelRequest, Connection, DialError, Dialled, Heard};
-use crate::drivers::postgres_rules::{LOGIN_SETTINGS, reset_sql};
+use super::{CancelRequest, Connection, DialError, Dialled};
+use crate::drivers::postgres::wire::{SharedWire, Tap};
+use crate::drivers::postgres_rules::{LOGIN_SETTINGS, reset_statements};
 
 /// All that it takes to open a stream to one address, now or later for a cancel.
 pub(super) struct Route {
@@ -108,13 +108,13 @@ impl Route {
         let mut config = login.clone();
         config.ssl_negotiation(SslNegotiation::Direct);
         config.ssl_mode(if encrypted { SslMode::Require } else { SslMode::Disable });
-        let heard = Arc::<Heard>::default();
-        let stream = Stream::new(Tap::new(stream, heard.clone()));
+        let wire = SharedWire::default();
+        let stream = Stream::new(Tap::new(stream, wire.clone()));
         let connecting = config.connect_raw(stream, AlreadyNegotiated);
         let (client, mut connection) = connecting.await.map_err(failed)?;
 
         let mut notices = Vec::new();
-        let (writable, reset_sql) =
+        let (writable, reset) =
             alongside(&mut connection, &mut notices, inspect(&client)).await.map_err(failed)?;
         let suits = match config.get_target_session_attrs() {
             TargetSessionAttrs::ReadWrite => writable,
@@ -129,12 +129,12 @@ impl Route {
             return Err(DialError::Unsuitable { server: server(), writable });
         }
         let cancel = CancelRequest::new(Arc::clone(self), encrypted, client.cancel_token());
-        Ok(Dialled { client, connection, cancel, heard, reset_sql, notices, writable })
+        Ok(Dialled { client, connection, cancel, wire, reset, notices, writable })
     }
 }
 
-/// Whether a new session is writable, and the SQL that resets it.
-async fn inspect(client: &Client) -> Result<(bool, String), tokio_postgres::Error> {
+/// Whether a new session is writable, and the statements that reset it.
+async fn inspect(client: &Client) -> Result<(bool, Vec<String>), tokio_postgres::Error> {
     let queries = ["SHOW transaction_read_only", LOGIN_SETTINGS];
     let [read_only, settings] = queries.map(|sql| client.simple_query(sql));
     let (read_only, settings) = join(read_only, settings).await;
@@ -144,7 +144,7 @@ async fn inspect(client: &Client) -> Result<(bool, String), tokio_postgres::Erro
         Err(error) if error.as_db_error().is_some() => Vec::new(),
         settings => settings?,
     };
-    Ok((writable, reset_sql(first_column(&settings))))
+    Ok((writable, reset_statements(first_column(&settings))))
 }
 
 fn first_column(answer: &[SimpleQueryMessage]) -> impl Iterator<Item = &str> {

@@ -7,11 +7,9 @@ mod cancel;
 mod conninfo;
 mod error;
 mod handshake;
-mod heard;
 mod hosts;
 mod socket;
 mod syntax;
-mod tap;
 mod tls;
 
 use std::fmt;
@@ -25,10 +23,10 @@ use tokio_postgres::{Client, Config};
 pub(crate) use self::cancel::CancelRequest;
 pub(crate) use self::error::DialError;
 use self::handshake::Route;
-pub(crate) use self::heard::{Heard, Status};
 use self::hosts::{Host, Hosts};
 use self::socket::Stream;
 use self::tls::{Tls, TlsParameters};
+use super::wire::SharedWire;
 
 /// How long one of several hosts or addresses may take, without a `connect_timeout`.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(3);
@@ -57,8 +55,9 @@ pub(crate) struct Dialled {
     pub(crate) client: Client,
     pub(crate) connection: Connection,
     pub(crate) cancel: CancelRequest,
-    pub(crate) heard: Arc<Heard>,
-    pub(crate) reset_sql: String,
+    pub(super) wire: SharedWire,
+    /// The statements that reset the session.
+    pub(crate) reset: Vec<String>,
     /// Those that came with the login.
     pub(crate) notices: Vec<DbError>,
     /// Whether `transaction_read_only` was off.

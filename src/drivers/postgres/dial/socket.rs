@@ -13,6 +13,8 @@ use tokio::net::TcpStream;
 use tokio_postgres::Config;
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 
+use crate::drivers::postgres::wire::Tap;
+
 /// A byte stream to a server, encrypted or not.
 pub(super) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {
     /// What ties a SCRAM login to this stream's certificate.
@@ -25,6 +27,12 @@ impl Transport for TcpStream {}
 
 #[cfg(unix)]
 impl Transport for tokio::net::UnixStream {}
+
+impl Transport for Tap<Stream> {
+    fn binding(&self) -> ChannelBinding {
+        self.stream.channel_binding()
+    }
+}
 
 /// Any transport. Were it a mere alias, the compiler could not prove `Send` of
 /// the futures that hold it.

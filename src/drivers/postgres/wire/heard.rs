@@ -23,7 +23,6 @@ pub(crate) struct Heard {
     last_error: Mutex<Option<ServerError>>,
     errors: AtomicUsize,
     largest_message: AtomicUsize,
-    is_copy_next: AtomicBool,
     #[cfg(feature = "diesel")]
     has_lost_statements: AtomicBool,
     #[cfg(feature = "diesel")]
@@ -111,7 +110,11 @@ impl Heard {
         self.is_unconfirmed.load(Acquire) && self.is_unconfirmed.swap(false, Acquire)
     }
 
-    /// Whether the server has said that it is closing the connection.
+    pub(in crate::drivers::postgres) fn end(&self) {
+        self.is_ended.store(true, Release);
+    }
+
+    /// Whether the connection is closed, or the server has said that it is closing it.
     pub(crate) fn is_ended(&self) -> bool {
         self.is_ended.load(Acquire)
     }
@@ -123,15 +126,6 @@ impl Heard {
     /// How many errors the server has sent.
     pub(crate) fn errors(&self) -> usize {
         self.errors.load(Acquire)
-    }
-
-    /// Says whether the next request that executes anything is the client's `copy_in`.
-    pub(crate) fn set_copy_next(&self, is_next: bool) {
-        self.is_copy_next.store(is_next, Release);
-    }
-
-    pub(super) fn is_copy_next(&self) -> bool {
-        self.is_copy_next.load(Acquire)
     }
 
     /// Whether the server has dropped every prepared statement, the client's hidden ones included.
