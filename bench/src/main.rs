@@ -9,6 +9,7 @@ mod peers;
 mod postgres;
 mod recovery;
 mod table;
+mod tpcb;
 mod waiters;
 
 use std::process::ExitCode;

@@ -1,7 +1,8 @@
-//! Reads and transactions on a real PostgreSQL. Every pool has 8 connections and caches statements.
+//! Reads and transactions on a real PostgreSQL. Every pool has 8 connections and caches statements,
+//! and each of scopepool's requests is in a scope.
 
 use crate::table::{Contender, Report, percentile};
-use crate::two_workers;
+use crate::{tpcb, two_workers};
 use deadpool_postgres::{GenericClient, Manager, ManagerConfig, RecyclingMethod};
 use futures::future::try_join_all;
 use scopepool::postgres::Postgres;
@@ -13,14 +14,14 @@ use sqlx_postgres::{PgPool, PgPoolOptions, Postgres as Pg};
 use std::time::{Duration, Instant};
 use tokio::runtime::Runtime;
 
-const SIZE: usize = 8;
+pub const SIZE: usize = 8;
 const ROWS: i32 = 10_000;
 const READ: &str = "SELECT cents FROM accounts WHERE id = $1";
 const ROUND: Duration = Duration::from_millis(300);
 const PAUSE: Duration = Duration::from_millis(2);
 
-type Ours = scopepool::Pool<Postgres>;
-type Deadpool = deadpool_postgres::Pool;
+pub type Ours = scopepool::Pool<Postgres>;
+pub type Deadpool = deadpool_postgres::Pool;
 
 fn any_id() -> i32 {
     fastrand::i32(1..=ROWS)
@@ -39,7 +40,7 @@ async fn read_sqlx<'c>(executor: impl sqlx_core::executor::Executor<'c, Database
 }
 
 async fn one_ours(pool: Ours) {
-    read_ours(&pool).await.unwrap();
+    scope(read_ours(&pool)).await.unwrap();
 }
 
 async fn one_deadpool(pool: Deadpool) {
@@ -78,7 +79,7 @@ async fn transaction_ours(pool: Ours) {
         read_ours(&pool).await?;
         read_ours(&pool).await
     };
-    pool.transaction(body).await.unwrap();
+    scope(pool.transaction(body)).await.unwrap();
 }
 
 async fn transaction_deadpool(pool: Deadpool) {
@@ -165,6 +166,16 @@ pub fn run(report: &mut Report, is_delayed: bool) {
         light(runtime, &sqlx, one_sqlx),
     ];
     report.compare(&title("one lightly loaded caller"), "µs of latency", contenders);
+
+    tpcb::create_tables(&server.url());
+    let contenders = vec![
+        busy(runtime, &clean, tpcb::ours),
+        busy(runtime, &dead_clean, tpcb::deadpool),
+        busy(runtime, &sqlx, tpcb::sqlx),
+        busy(runtime, &dead_fast, tpcb::deadpool),
+        tpcb::pgbench(&url),
+    ];
+    report.compare(&title("TPC-B"), "µs per request", contenders);
 }
 
 /// 64 tasks ask as fast as they can. The figure is the time divided by the requests served.

@@ -66,7 +66,7 @@ impl Io {
         drop(self.wire.lock().rehearse(&self.reset));
         let output = work.await;
         scopeguard::ScopeGuard::into_inner(abort);
-        self.wire.lock().is_used = false;
+        self.wire.lock().mark_clean();
         output
     }
 
@@ -86,7 +86,8 @@ impl Io {
 
     pub(in crate::drivers) fn on_return(&mut self) -> Option<Duration> {
         self.forget_warning();
-        if self.canceller.take().is_some_and(Canceller::revoke) || self.wire.lock().was_refused {
+        self.wants_audit = false;
+        if self.canceller.take().is_some_and(Canceller::revoke) || self.wire.lock().is_spent {
             return Some(Duration::ZERO);
         }
         buffers::life_left(self.heard.largest_message())
@@ -148,13 +149,18 @@ impl Io {
 
     /// Takes a step that needs no call, if that can be told at once.
     pub(in crate::drivers) fn defer_step(&mut self, step: Step) -> bool {
-        let is_due = step != Step::Verify && self.wire.lock().steps.is_due(step);
-        step == Step::Flush || (!is_due && self.is_settled() && self.take_step(step).is_ok())
+        // Settled first, since the server's answers change the steps.
+        let can_wait =
+            || self.is_settled() && (step == Step::Verify || !self.wire.lock().steps.is_due(step));
+        step == Step::Flush || (can_wait() && self.take_step(step).is_ok())
     }
 
     /// Takes a step on a connection that has settled, and says whether the caller must send it.
     pub(in crate::drivers) fn take_step(&mut self, step: Step) -> Result<bool, PostgresError> {
         let wire = &mut *self.wire.lock();
+        if !self.in_transaction {
+            self.heard.forget_commits();
+        }
         match step {
             Step::Flush => return Ok(false),
             Step::Verify => {
@@ -167,6 +173,10 @@ impl Io {
             }
             Step::Begin { .. } => self.heard.forget_commits(),
             Step::Savepoint { .. } | Step::Release { .. } | Step::Commit => verify(wire)?,
+            // The server may have an earlier savepoint of that name, whose work must be kept.
+            Step::RollbackTo { depth } if wire.steps.has_skipped(depth) => {
+                return Err(failure("3B001", "the savepoint could not be made"));
+            }
             Step::Rollback | Step::RollbackTo { .. } => {}
         }
         // A COMMIT that fails ends the transaction too.
@@ -215,13 +225,13 @@ impl Io {
 
     /// Call it once such a reset has worked.
     pub(in crate::drivers) fn end_reset(&mut self) {
-        self.wire.lock().is_used = false;
+        self.wire.lock().mark_clean();
         self.forget_warning();
         self.end_ownership();
     }
 
     fn end_ownership(&mut self) {
-        (self.in_transaction, self.is_unaudited, self.wants_audit) = (false, false, false);
+        (self.in_transaction, self.is_unaudited) = (false, false);
         *self.is_exposed.get_mut() = false;
         self.mailbox.listener.lock().take();
     }
@@ -229,13 +239,9 @@ impl Io {
 
 /// Checks the pool's transaction.
 fn verify(wire: &Wire) -> Result<(), PostgresError> {
-    let failure = |sqlstate: &str, message: &str| {
-        let (sqlstate, message) = (sqlstate.to_owned(), message.to_owned());
-        ServerError { sqlstate, message, ..ServerError::default() }
-    };
-    let error = match (wire.heard.status(), &wire.refusal) {
-        _ if wire.heard.has_committed() => return Err(Cause::InDoubt(COMMITTED_UNSEEN).into()),
-        (_, Some(refusal)) => refusal.clone(),
+    Err(match (wire.heard.status(), &wire.refusal) {
+        _ if wire.heard.has_committed() => Cause::InDoubt(COMMITTED_UNSEEN).into(),
+        (_, Some(refusal)) => Cause::Server(Box::new(refusal.clone()), None).into(),
         (Status::InTransaction, _) => return Ok(()),
         (Status::Idle, _) if wire.steps.has_begin() => return Ok(()),
         (Status::Idle, _) => {
@@ -244,8 +250,14 @@ fn verify(wire: &Wire) -> Result<(), PostgresError> {
         (Status::Failed, _) => {
             failure("25P02", "a statement under lock() or run() has failed the transaction")
         }
-    };
-    Err(Cause::Server(Box::new(error), None).into())
+    })
+}
+
+/// What the server would say, if it were asked.
+fn failure(sqlstate: &str, message: &str) -> PostgresError {
+    let (sqlstate, message) = (sqlstate.to_owned(), message.to_owned());
+    Cause::Server(Box::new(ServerError { sqlstate, message, ..ServerError::default() }), None)
+        .into()
 }
 
 struct Outside {

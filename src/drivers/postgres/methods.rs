@@ -1,9 +1,8 @@
 //! The statement methods, the same on a pool and on a handle.
 
 use super::statement::Request;
-use super::{CopyIn, CopyOut, Postgres, RowStream};
+use super::{CopyIn, CopyOut, Postgres, RowStream, readings};
 use crate::drivers::rows::Keep;
-use crate::drivers::sql::{Dialect, inspect};
 use crate::{Conn, Error, Pool};
 use tokio_postgres::Row;
 use tokio_postgres::types::ToSql;
@@ -66,7 +65,7 @@ macro_rules! statement_methods {
 
             #[track_caller]
             fn request<'a>(&self, sql: &'a str) -> Request<'a> {
-                let reading = inspect(sql, Dialect::Postgres);
+                let reading = readings::read(sql);
                 Request { operation: self.operation(reading.effect), sql, reading }
             }
         }

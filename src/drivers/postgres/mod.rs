@@ -11,6 +11,7 @@ mod error;
 pub(super) mod io;
 mod methods;
 mod params;
+mod readings;
 mod statement;
 mod stream;
 mod task;

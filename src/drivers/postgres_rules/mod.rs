@@ -6,7 +6,9 @@ mod server_error;
 mod stale;
 mod unsent;
 
-pub(super) use reset::{FIND_PREPARED, LOGIN_SETTINGS, reset_statements};
+#[cfg(feature = "postgres")]
+pub(super) use reset::{FIND_PREPARED, shorten};
+pub(super) use reset::{LOGIN_SETTINGS, reset_statements};
 pub(super) use seen::{Seen, UNCONFIRMED};
 pub(super) use server_error::{COMMITTED_UNSEEN, ServerError};
 pub(super) use stale::{Cached, SecondTry};

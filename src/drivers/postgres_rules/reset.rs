@@ -4,14 +4,18 @@
 /// client's own. `RESET ALL` is first so that the rest does not run under the owner's settings.
 const RESET: [&str; 8] = [
     "RESET ALL",
-    "SET SESSION AUTHORIZATION DEFAULT",
-    "RESET ROLE",
+    RESET_USER,
+    RESET_ROLE,
     "CLOSE ALL",
     "UNLISTEN *",
-    "SELECT pg_catalog.pg_advisory_unlock_all()",
+    UNLOCK,
     "DISCARD TEMP",
     "DISCARD SEQUENCES",
 ];
+
+const RESET_USER: &str = "SET SESSION AUTHORIZATION DEFAULT";
+const RESET_ROLE: &str = "RESET ROLE";
+const UNLOCK: &str = "SELECT pg_catalog.pg_advisory_unlock_all()";
 
 /// Selects a statement for each setting of a new session that the reset would undo. PgBouncer
 /// applies start-up parameters with SET, so they are not the session's defaults.
@@ -22,6 +26,7 @@ pub(in crate::drivers) const LOGIN_SETTINGS: &str = "\
           UNION ALL SELECT 'role' WHERE pg_catalog.current_setting('role') <> 'none') AS settings";
 
 /// Selects a `DEALLOCATE` for each statement that the owner made with `PREPARE`.
+#[cfg(feature = "postgres")]
 pub(in crate::drivers) const FIND_PREPARED: &str = "SELECT 'DEALLOCATE ' || pg_catalog.quote_ident(name) FROM pg_catalog.pg_prepared_statements WHERE from_sql";
 
 /// One connection's reset, given what [`LOGIN_SETTINGS`] selected on it.
@@ -29,4 +34,20 @@ pub(in crate::drivers) fn reset_statements<'a>(
     login_settings: impl Iterator<Item = &'a str>,
 ) -> Vec<String> {
     RESET.into_iter().chain(login_settings).map(str::to_owned).collect()
+}
+
+/// A reset in fewer statements, since each costs the server a tenth of an indexed read. It leaves
+/// the session's user alone if the caller `sees_user` change.
+#[cfg(feature = "postgres")]
+pub(in crate::drivers) fn shorten(reset: &[String], sees_user: bool) -> impl Iterator<Item = &str> {
+    // A role that the login had is among the settings that follow.
+    const UNLOCK_AND_UNSET_ROLE: &str = "SELECT pg_catalog.pg_advisory_unlock_all(), \
+        CASE WHEN pg_catalog.current_setting('role') OPERATOR(pg_catalog.<>) 'none' \
+        THEN pg_catalog.set_config('role', 'none', false) END";
+    reset.iter().filter_map(move |sql| match sql.as_str() {
+        RESET_USER if sees_user => None,
+        RESET_ROLE => None,
+        UNLOCK => Some(UNLOCK_AND_UNSET_ROLE),
+        sql => Some(sql),
+    })
 }

@@ -33,6 +33,16 @@ impl Unsent {
         !may_wait && self.opening(step).is_none()
     }
 
+    /// Whether the savepoint at `depth` is neither here nor on the server, as after its refusal.
+    #[cfg(feature = "postgres")]
+    pub(in crate::drivers) fn has_skipped(&self, depth: usize) -> bool {
+        let is_inside = |step: &Step| match *step {
+            Step::Savepoint { depth: other, .. } | Step::Release { depth: other } => other > depth,
+            _ => false,
+        };
+        self.opening(Step::RollbackTo { depth }).is_none() && !self.0.iter().all(is_inside)
+    }
+
     /// The place of the step that opens the level which `step` ends.
     fn opening(&self, step: Step) -> Option<usize> {
         self.0.iter().rposition(|unsent| match (*unsent, step) {

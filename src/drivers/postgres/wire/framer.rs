@@ -11,28 +11,38 @@ pub(super) struct Framer {
     body_left: usize,
 }
 
-pub(super) enum Piece<'a> {
-    /// A whole header.
-    Header([u8; HEADER]),
-    Body(&'a [u8]),
+/// As much of one message as has come.
+pub(super) struct Piece<'a> {
+    /// The first piece has the whole header, and the others have none.
+    pub(super) header: Option<[u8; HEADER]>,
+    pub(super) body: &'a [u8],
 }
 
 impl Framer {
     /// Takes the next piece off `bytes`. `None` once they are used up.
+    #[inline]
     pub(super) fn next<'a>(&mut self, bytes: &mut &'a [u8]) -> Option<Piece<'a>> {
-        let wanted = if self.body_left > 0 { self.body_left } else { HEADER - self.filled };
-        let piece = bytes.split_off(..wanted.min(bytes.len())).filter(|it| !it.is_empty())?;
-        if self.body_left > 0 {
-            self.body_left -= piece.len();
-            return Some(Piece::Body(piece));
+        let header = if self.body_left == 0 { Some(self.next_header(bytes)?) } else { None };
+        let body = bytes.split_off(..self.body_left.min(bytes.len()))?;
+        self.body_left -= body.len();
+        (header.is_some() || !body.is_empty()).then_some(Piece { header, body })
+    }
+
+    /// Takes the next header off `bytes`, if all of it has come. The last message must have ended.
+    #[inline]
+    pub(super) fn next_header(&mut self, bytes: &mut &[u8]) -> Option<[u8; HEADER]> {
+        if let (0, Some((header, rest))) = (self.filled, bytes.split_first_chunk()) {
+            (self.header, *bytes) = (*header, rest);
+        } else {
+            while self.filled < HEADER {
+                self.header[self.filled] = *bytes.split_off_first()?;
+                self.filled += 1;
+            }
         }
-        self.header[self.filled..][..piece.len()].copy_from_slice(piece);
-        self.filled = (self.filled + piece.len()) % HEADER;
-        (self.filled == 0).then(|| {
-            let [_, length @ ..] = self.header;
-            self.body_left = (u32::from_be_bytes(length) as usize).saturating_sub(length.len());
-            Piece::Header(self.header)
-        })
+        let [_, length @ ..] = self.header;
+        self.filled = 0;
+        self.body_left = (u32::from_be_bytes(length) as usize).saturating_sub(length.len());
+        Some(self.header)
     }
 
     /// The tag of the message that the latest piece belongs to.

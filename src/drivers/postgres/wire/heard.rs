@@ -30,11 +30,6 @@ pub(crate) struct Heard {
 }
 
 impl Heard {
-    /// Whether [`message`](Self::message) looks at those with this tag.
-    pub(super) fn wants(tag: u8) -> bool {
-        matches!(tag, b'Z' | b'C' | b'E' | b'N')
-    }
-
     pub(super) fn message(&self, tag: u8, body: &[u8]) {
         match (tag, body) {
             (b'Z', &[status]) => self.status.store(status, Release),

@@ -20,7 +20,7 @@ mod tests;
 pub(crate) use heard::{Heard, Status};
 pub(super) use tap::Tap;
 
-use crate::drivers::postgres_rules::{ServerError, Unsent};
+use crate::drivers::postgres_rules::{ServerError, Unsent, shorten};
 use bytes::BytesMut;
 use framer::Framer;
 use parking_lot::Mutex;
@@ -53,8 +53,9 @@ pub(crate) struct Wire {
     awaited: VecDeque<Request>,
     /// The last of them has yet to end.
     is_mid_request: bool,
-    /// A Sync after COPY data ends no request, if one was sent as the COPY began.
-    follows_copy: bool,
+    /// The tag of the client's last message, if that ended the data of a COPY. The Sync after it
+    /// ends no request, if one was sent as the COPY began.
+    copy_end: Option<u8>,
     /// The server is skipping a simple query, and will answer nothing until it gets a Sync.
     owes_sync: bool,
     /// The socket takes no more for now.
@@ -69,11 +70,12 @@ pub(crate) struct Wire {
     pub(super) steps: Unsent,
     /// Why a step failed, until a rollback has made up for that.
     pub(super) refusal: Option<ServerError>,
-    /// A step has failed at some time. PgBouncer then waits for ever for the skipped request's
-    /// answer, and keeps its backend for this connection.
-    pub(super) was_refused: bool,
+    /// Replies may be miscounted from now on, so no other owner should get the connection.
+    pub(super) is_spent: bool,
+    /// The server has named the session's user since the last reset, as it does at a change.
+    has_new_user: bool,
     /// Something has run since the last reset.
-    pub(super) is_used: bool,
+    is_used: bool,
     /// The next request that executes anything is the client's `copy_in`.
     pub(super) is_copy_next: bool,
     pub(super) audit: Audit,
@@ -110,13 +112,13 @@ enum Reset {
     Failed(Option<ServerError>),
 }
 
-/// A front that has been sent, and not wholly answered.
+/// A front that has been sent, and not wholly answered. A carrier's has all of `steps`, after any reset.
 #[derive(Default)]
 struct Front {
     /// How many statements of the reset are still to complete.
     reset_left: usize,
-    /// The same for each step.
-    steps_left: VecDeque<usize>,
+    /// The next step is a read-only savepoint, and the first of its two statements has completed.
+    is_mid_step: bool,
 }
 
 /// A look for statements that code out of the pool's sight has prepared with SQL.
@@ -134,7 +136,8 @@ impl Wire {
     /// Prepares the reset, and tries it. It can be deferred only if that works.
     pub(super) fn rehearse(&mut self, reset: &[String]) -> io::Result<()> {
         let mut rehearsal = BytesMut::new();
-        self.script = Some(Script::new(reset, &mut rehearsal)?);
+        // A server that has named the user at the login will also say if that changes.
+        self.script = Some(Script::new(shorten(reset, self.has_new_user), &mut rehearsal)?);
         self.out.extend_from_slice(&rehearsal);
         self.awaited.extend([Request::Rehearsal; 2]);
         Ok(())
@@ -145,13 +148,19 @@ impl Wire {
         // A call ends at its error, a little before its ReadyForQuery.
         let is_over = self.unanswered() == 0 || (self.unanswered() == 1 && self.has_just_failed());
         let is_idle = self.heard.status() == Status::Idle && self.steps.0.is_empty();
-        if !is_over || !is_idle || self.script.is_none() || self.heard.is_ended() {
+        let is_enough = self.script.is_some() && !self.has_new_user;
+        if !is_over || !is_idle || !is_enough || self.heard.is_ended() {
             return false;
         }
         if std::mem::take(&mut self.is_used) {
             self.reset = Reset::Owed { waited: Duration::ZERO, timeout };
         }
         true
+    }
+
+    /// The session is as it was after the login.
+    pub(super) fn mark_clean(&mut self) {
+        (self.is_used, self.has_new_user) = (false, false);
     }
 
     /// Whether [`tick`](Self::tick) has anything to wait for.

@@ -1,23 +1,24 @@
 //! The server's messages on their way to the client.
 
 use super::framer::{Framer, Piece};
-use super::{Audit, Heard, Request, Reset, Wire};
+use super::{Audit, Request, Reset, Wire};
+use crate::driver::Step;
 use postgres_protocol::message::backend::{
-    BIND_COMPLETE_TAG, COMMAND_COMPLETE_TAG, COPY_IN_RESPONSE_TAG, DATA_ROW_TAG,
+    CLOSE_COMPLETE_TAG, COMMAND_COMPLETE_TAG, COPY_IN_RESPONSE_TAG, DATA_ROW_TAG,
     ERROR_RESPONSE_TAG, NOTICE_RESPONSE_TAG, NOTIFICATION_RESPONSE_TAG, PARAMETER_STATUS_TAG,
-    PARSE_COMPLETE_TAG, READY_FOR_QUERY_TAG,
+    READY_FOR_QUERY_TAG,
 };
 use postgres_protocol::message::frontend;
 use std::io;
 
-/// How much of a message is looked at. An error's severity and code come first, and its words may be long.
+/// How much of a message in pieces is kept. An error's severity and code come first, and its words may be long.
 pub(super) const LONGEST_KEPT: usize = 16 << 10;
 
 #[derive(Default)]
 pub(super) struct Incoming {
     framer: Framer,
     route: Route,
-    /// The current message's body, if that is wanted.
+    /// The start of the body of a message that comes in pieces.
     body: Vec<u8>,
     /// An error that may be the front's. Only a ReadyForQuery shows that the server sent it, and
     /// not a proxy that has given up on a request which runs on.
@@ -41,33 +42,38 @@ impl Wire {
         if bytes.is_empty() {
             inbox.append(&mut self.incoming.withheld);
         }
-        while let Some(piece) = self.incoming.framer.next(&mut bytes) {
-            let tag = self.incoming.framer.tag();
-            let piece = match &piece {
-                Piece::Header(header) => {
-                    self.heard.carried(self.incoming.framer.body_left());
-                    self.incoming.route = self.route(tag);
-                    self.incoming.body.clear();
-                    &header[..]
-                }
-                Piece::Body(piece) => {
-                    if Heard::wants(tag) {
-                        let room = LONGEST_KEPT - self.incoming.body.len();
-                        self.incoming.body.extend_from_slice(&piece[..room.min(piece.len())]);
-                    }
-                    piece
-                }
-            };
-            match self.incoming.route {
-                Route::Client => inbox.extend_from_slice(piece),
-                Route::Withheld => self.incoming.withheld.extend_from_slice(piece),
-                Route::Wire => {}
+        while let Some(Piece { header, body }) = self.incoming.framer.next(&mut bytes) {
+            let (tag, body_left) = (self.incoming.framer.tag(), self.incoming.framer.body_left());
+            if header.is_some() {
+                self.heard.carried(body.len() + body_left);
+                self.incoming.route = self.route(tag);
             }
-            if self.incoming.framer.body_left() == 0 {
-                self.end_reply(tag, inbox)?;
+            if self.incoming.route != Route::Wire {
+                let is_clients = self.incoming.route == Route::Client;
+                let to = if is_clients { &mut *inbox } else { &mut self.incoming.withheld };
+                header.inspect(|header| to.extend_from_slice(header));
+                to.extend_from_slice(body);
+            }
+            if header.is_some() && body_left == 0 {
+                self.end_reply(tag, body, inbox)?;
+            } else {
+                self.gather(tag, body, inbox)?;
             }
         }
         Ok(())
+    }
+
+    /// Takes a piece of a message that did not come whole.
+    fn gather(&mut self, tag: u8, piece: &[u8], inbox: &mut Vec<u8>) -> io::Result<()> {
+        if tag != DATA_ROW_TAG {
+            let room = LONGEST_KEPT - self.incoming.body.len();
+            self.incoming.body.extend_from_slice(&piece[..room.min(piece.len())]);
+        }
+        if self.incoming.framer.body_left() > 0 {
+            return Ok(());
+        }
+        let body = std::mem::take(&mut self.incoming.body);
+        self.end_reply(tag, &body, inbox)
     }
 
     pub(super) fn has_just_failed(&self) -> bool {
@@ -79,24 +85,22 @@ impl Wire {
         self.incoming.last_reply == COPY_IN_RESPONSE_TAG
     }
 
+    #[inline]
     fn route(&self, tag: u8) -> Route {
-        let request = self.awaited.front();
-        let is_own = matches!(request, Some(Request::Reset | Request::Rehearsal | Request::Audit));
-        let is_front = self.is_front_next();
+        let is_front = match self.awaited.front() {
+            Some(Request::Reset | Request::Rehearsal | Request::Audit) => false,
+            Some(Request::Carrier { .. }) if self.front.is_some() => true,
+            _ if tag == NOTIFICATION_RESPONSE_TAG => false,
+            _ => return Route::Client,
+        };
         match tag {
             NOTICE_RESPONSE_TAG | PARAMETER_STATUS_TAG => Route::Client,
             // Until the reset, they are from the last owner's channels.
-            NOTIFICATION_RESPONSE_TAG if !matches!(self.reset, Reset::Done) => Route::Wire,
-            NOTIFICATION_RESPONSE_TAG => Route::Client,
-            ERROR_RESPONSE_TAG if is_own || is_front => Route::Withheld,
-            _ if is_own => Route::Wire,
+            NOTIFICATION_RESPONSE_TAG if matches!(self.reset, Reset::Done) => Route::Client,
+            ERROR_RESPONSE_TAG => Route::Withheld,
             READY_FOR_QUERY_TAG if is_front => Route::Withheld,
-            PARSE_COMPLETE_TAG | BIND_COMPLETE_TAG | DATA_ROW_TAG | COMMAND_COMPLETE_TAG
-                if is_front =>
-            {
-                Route::Wire
-            }
-            _ => Route::Client,
+            CLOSE_COMPLETE_TAG if is_front => Route::Client,
+            _ => Route::Wire,
         }
     }
 
@@ -106,32 +110,44 @@ impl Wire {
         self.front.is_some() && self.awaited.front().is_some_and(may_have_front)
     }
 
-    fn end_reply(&mut self, tag: u8, inbox: &mut Vec<u8>) -> io::Result<()> {
-        let (route, request) = (self.incoming.route, self.awaited.front().copied());
-        if route != Route::Wire || tag == READY_FOR_QUERY_TAG {
-            self.heard.message(tag, &self.incoming.body);
-        }
-        match (tag, request) {
-            (NOTICE_RESPONSE_TAG | NOTIFICATION_RESPONSE_TAG | PARAMETER_STATUS_TAG, _) => {
+    #[inline]
+    fn end_reply(&mut self, tag: u8, body: &[u8], inbox: &mut Vec<u8>) -> io::Result<()> {
+        match tag {
+            NOTICE_RESPONSE_TAG | NOTIFICATION_RESPONSE_TAG | PARAMETER_STATUS_TAG => {
+                self.heard.message(tag, body);
+                self.has_new_user |=
+                    tag == PARAMETER_STATUS_TAG && body.starts_with(b"session_authorization\0");
                 return Ok(());
             }
-            (READY_FOR_QUERY_TAG, _) => self.end_request(inbox)?,
-            (ERROR_RESPONSE_TAG, _) if self.heard.is_ended() => {
-                inbox.append(&mut self.incoming.withheld);
+            READY_FOR_QUERY_TAG => {
+                self.heard.message(tag, body);
+                self.end_request(inbox)?;
             }
-            (ERROR_RESPONSE_TAG, Some(Request::Carrier { is_simple: true }))
-                if route == Route::Withheld =>
-            {
-                self.owes_sync = true;
-                self.send_owed_sync();
+            ERROR_RESPONSE_TAG => {
+                self.heard.message(tag, body);
+                self.meet_error(inbox);
             }
-            (ERROR_RESPONSE_TAG, Some(Request::Rehearsal)) => self.script = None,
-            (ERROR_RESPONSE_TAG | DATA_ROW_TAG, Some(Request::Audit)) => self.audit = Audit::No,
-            (COMMAND_COMPLETE_TAG, _) if self.is_front_next() => self.confirm()?,
+            COMMAND_COMPLETE_TAG if self.is_front_next() => self.confirm()?,
+            COMMAND_COMPLETE_TAG => self.heard.message(tag, body),
+            DATA_ROW_TAG if self.awaited.front() == Some(&Request::Audit) => self.audit = Audit::No,
             _ => {}
         }
         self.incoming.last_reply = tag;
         Ok(())
+    }
+
+    fn meet_error(&mut self, inbox: &mut Vec<u8>) {
+        match self.awaited.front() {
+            _ if self.heard.is_ended() => inbox.append(&mut self.incoming.withheld),
+            Some(Request::Carrier { is_simple: true }) if self.front.is_some() => {
+                // PgBouncer waits for ever for that query's answer, and keeps its backend for it.
+                (self.owes_sync, self.is_spent) = (true, true);
+                self.send_owed_sync();
+            }
+            Some(Request::Rehearsal) => self.script = None,
+            Some(Request::Audit) => self.audit = Audit::No,
+            _ => {}
+        }
     }
 
     /// Ends the skipping of a simple query, once all of it has been sent.
@@ -147,16 +163,20 @@ impl Wire {
         let Some(front) = &mut self.front else { return Ok(()) };
         if front.reset_left > 0 {
             front.reset_left -= 1;
-            if front.reset_left == 0 {
-                self.reset = Reset::Done;
+            if front.reset_left > 0 {
+                return Ok(());
             }
-        } else if let Some(left) = front.steps_left.front_mut() {
-            *left -= 1;
-            if front.steps_left.pop_front_if(|left| *left == 0).is_some() {
-                self.steps.0.pop_front();
-            }
+            self.reset = Reset::Done;
+        } else {
+            let is_double =
+                matches!(self.steps.0.front(), Some(Step::Savepoint { read_only: true, .. }));
+            front.is_mid_step = is_double && !front.is_mid_step;
+            self.steps.0.pop_front_if(|_| !front.is_mid_step);
         }
-        self.front.take_if(|front| front.reset_left == 0 && front.steps_left.is_empty());
+        // Steps that were deferred while a reset travelled alone have yet to be sent.
+        if self.steps.0.is_empty() || self.awaited.front() == Some(&Request::Reset) {
+            self.front = None;
+        }
         self.release_held()
     }
 
@@ -173,7 +193,6 @@ impl Wire {
             return self.check();
         }
         self.refusal = self.refusal.take().or_else(|| self.heard.last_error());
-        self.was_refused = true;
         inbox.extend_from_slice(&withheld);
         self.release_held()
     }

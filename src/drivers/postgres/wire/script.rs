@@ -13,18 +13,23 @@ pub(super) struct Script {
     /// be undone if that failed.
     pub(super) reset: BytesMut,
     pub(super) statements: usize,
+    /// The first of them alone.
+    pub(super) begin: BytesMut,
     /// A whole request, which has a row for each statement that an owner has prepared with SQL.
     pub(super) audit: BytesMut,
 }
 
 impl Script {
     /// Writes two requests to `rehearsal`. They prepare the reset, try it, and roll it back.
-    pub(super) fn new(reset: &[String], rehearsal: &mut BytesMut) -> io::Result<Self> {
+    pub(super) fn new<'a>(
+        reset: impl Iterator<Item = &'a str>,
+        rehearsal: &mut BytesMut,
+    ) -> io::Result<Self> {
         let mut script = Self::default();
-        let statements = ["BEGIN"].into_iter().chain(reset.iter().map(String::as_str));
-        for sql in statements {
-            let name = script.add(sql, rehearsal)?;
-            execute(&name, rehearsal)?;
+        execute(&script.add("BEGIN", rehearsal)?, rehearsal)?;
+        script.begin = script.reset.clone();
+        for sql in reset {
+            execute(&script.add(sql, rehearsal)?, rehearsal)?;
         }
         script.add("END", rehearsal)?;
         let name = "scopepool audit";
@@ -46,10 +51,12 @@ impl Script {
     }
 }
 
-/// Runs a statement that has no name, and so needs no session behind a pooler.
+/// Runs a step's statements with no name, so that they need no session behind a pooler.
 pub(super) fn run_once(sql: &str, out: &mut BytesMut) -> io::Result<()> {
-    frontend::parse("", sql, [], out)?;
-    execute("", out)
+    sql.split("; ").try_for_each(|sql| {
+        frontend::parse("", sql, [], out)?;
+        execute("", out)
+    })
 }
 
 fn prepare(name: &str, sql: &str, out: &mut BytesMut) -> io::Result<()> {

@@ -1,12 +1,17 @@
 //! The client's messages on their way to the server.
 
-use super::framer::Piece;
 use super::{Audit, Request, Reset, Wire, script};
+use crate::driver::Step;
 use std::io;
 
-const SYNC: u8 = b'S';
+const CLOSE: u8 = b'C';
+const COPY_DATA: u8 = b'd';
+const COPY_DONE: u8 = b'c';
+const COPY_FAIL: u8 = b'f';
 const FLUSH: u8 = b'H';
 const QUERY: u8 = b'Q';
+const SYNC: u8 = b'S';
+const TERMINATE: u8 = b'X';
 
 impl Wire {
     /// Takes some of the client's bytes, and says how many. None at all means that they must wait
@@ -19,17 +24,15 @@ impl Wire {
         }
         let mut rest = bytes;
         while self.held.is_none() {
-            match self.outgoing.next(&mut rest) {
-                Some(Piece::Header(header)) => {
-                    self.heard.carried(self.outgoing.body_left());
-                    self.held = Some(header);
-                    self.release_held()?;
-                }
-                Some(Piece::Body(piece)) => {
-                    self.out.extend_from_slice(piece);
-                    self.end_message();
-                }
-                None => break,
+            if self.outgoing.body_left() == 0 {
+                let Some(header) = self.outgoing.next_header(&mut rest) else { break };
+                self.heard.carried(self.outgoing.body_left());
+                self.held = Some(header);
+                self.release_held()?;
+            } else {
+                let Some(piece) = self.outgoing.next(&mut rest) else { break };
+                self.out.extend_from_slice(piece.body);
+                self.end_message();
             }
         }
         Ok(bytes.len() - rest.len())
@@ -38,12 +41,16 @@ impl Wire {
     /// Passes on the header of the next message, unless a front has yet to be answered.
     pub(super) fn release_held(&mut self) -> io::Result<()> {
         // The client reads nothing more after its Terminate.
-        let is_free = self.front.is_none() || self.is_mid_request || self.outgoing.tag() == b'X';
+        let is_free =
+            self.front.is_none() || self.is_mid_request || self.outgoing.tag() == TERMINATE;
         let Some(mut header) = self.held.take_if(|_| is_free) else { return Ok(()) };
         match header {
-            [b'd' | b'c' | b'f' | b'X', ..] => {}
-            [SYNC, ..] if self.follows_copy && !self.is_mid_request => {}
-            [b'C' | SYNC | FLUSH, ..] | [QUERY, 0, 0, 0, 5] => self.join_request(),
+            [COPY_DATA | COPY_DONE | COPY_FAIL | TERMINATE, ..] => {}
+            [SYNC, ..] if self.copy_end.is_some() && !self.is_mid_request => {
+                // After a COPY that failed early, the server answers this one too.
+                self.is_spent |= self.copy_end == Some(COPY_FAIL);
+            }
+            [CLOSE | SYNC | FLUSH, ..] | [QUERY, 0, 0, 0, 5] => self.join_request(),
             [tag, ..] => self.activate(tag)?,
         }
         // tokio-postgres sends a Sync at each end of a `copy_in`, and counts on the server to ignore
@@ -74,13 +81,18 @@ impl Wire {
         if self.awaited.pop_back_if(|last| *last == Request::Passive).is_none() {
             return Ok(());
         }
-        if matches!(self.reset, Reset::Owed { .. }) {
+        let is_resetting = matches!(self.reset, Reset::Owed { .. });
+        if is_resetting {
             self.send_reset(None);
         }
         for step in &self.steps.0 {
-            let sql = step.sql();
-            sql.split("; ").try_for_each(|sql| script::run_once(sql, &mut self.out))?;
-            self.front.get_or_insert_default().steps_left.push_back(sql.split("; ").count());
+            let is_usual = *step == Step::Begin { isolation: None, read_only: false };
+            // Only beside a reset is it sure that the owner has not deallocated it.
+            match self.script.as_ref().filter(|_| is_resetting && is_usual) {
+                Some(script) => self.out.extend_from_slice(&script.begin),
+                None => script::run_once(&step.sql(), &mut self.out)?,
+            }
+            self.front.get_or_insert_default();
         }
         self.awaited.push_back(match self.front {
             Some(_) => Request::Carrier { is_simple: tag == QUERY },
@@ -94,7 +106,7 @@ impl Wire {
             return;
         }
         let tag = self.outgoing.tag();
-        self.follows_copy = matches!(tag, b'c' | b'f');
+        self.copy_end = matches!(tag, COPY_DONE | COPY_FAIL).then_some(tag);
         if !matches!(tag, SYNC | QUERY) || !std::mem::take(&mut self.is_mid_request) {
             return;
         }
