@@ -1,9 +1,10 @@
 //! A driver in which every call may be slow, hang, fail or panic.
 
 use crate::chance::{self, maybe_hang, maybe_panic};
+use crate::deferred::Defers;
 use crate::network::{Connection, Network};
 use crate::server::{DbError, Reply, Request, SessionId};
-use crate::verdict::trace;
+use crate::verdict::{ensure, trace};
 use scopepool::driver::{BoxFuture, Fault, Remote, SqlDriver, Step, Transactional, Usage};
 use scopepool::{BoxError, Driver};
 use std::sync::Arc;
@@ -59,6 +60,23 @@ impl Driver for Faulty {
         maybe_panic("expect_reset");
     }
 
+    fn defer_reset(&self, connection: &mut Connection, _: Usage, _: Duration) -> bool {
+        maybe_panic("defer_reset");
+        let (state, id) = (&mut *self.network.state(), connection.id);
+        ensure!(
+            !state.server.has_lasting_state(id),
+            "session {id} has state that should go at once"
+        );
+        let is_deferred = state.defers == Some(Defers::All)
+            && state.wires[id].is_idle()
+            && !state.server.in_transaction(id);
+        if is_deferred {
+            state.wires[id].deferred.reset = true;
+            tokio::spawn(self.network.clone().reset_alone(id));
+        }
+        is_deferred
+    }
+
     async fn close(&self, connection: Connection) {
         chance::wait(chance::latency()).await;
         maybe_hang("close").await;
@@ -83,8 +101,11 @@ impl Driver for Faulty {
         (was_cancelled && error.is_none() && may_have_committed).then_some(DbError::Unconfirmed)
     }
 
-    fn close_reason(&self, _: &Connection) -> Option<DbError> {
+    fn close_reason(&self, connection: &Connection) -> Option<DbError> {
         maybe_panic("close_reason");
+        if self.network.state().wires[connection.id].deferred.has_reset_failed {
+            return Some(DbError::NotReset);
+        }
         chance::one_in(2).then_some(DbError::Lost)
     }
 
@@ -110,6 +131,7 @@ impl Driver for Faulty {
         match error {
             DbError::Failed | DbError::Cancelled | DbError::GaveUp => Fault::Other,
             DbError::Unconfirmed => Fault::OutcomeUnknown,
+            DbError::NotReset => Fault::NotReset,
             DbError::NoRows => Fault::Harmless,
             DbError::Conflict => Fault::Conflict,
             DbError::ReadOnly => Fault::ReadOnly,
@@ -129,12 +151,23 @@ impl Transactional for Faulty {
         connection.call(Request::Step(step)).await.map(drop)
     }
 
+    fn defer_step(&self, connection: &mut Connection, step: Step) -> bool {
+        maybe_panic("defer_step");
+        let state = &mut *self.network.state();
+        let wire = &mut state.wires[connection.id];
+        match (state.defers, step) {
+            (defers, Step::Flush) => defers == Some(Defers::All),
+            (defers, _) => defers.is_some() && wire.is_idle() && wire.deferred.take_step(step),
+        }
+    }
+
     fn in_transaction(&self, connection: &Connection) -> Option<bool> {
         maybe_panic("in_transaction");
         let state = self.network.state();
         let wire = &state.wires[connection.id];
         let knows = self.abilities.tracks_transactions && wire.is_idle() && !wire.is_dead;
-        knows.then(|| state.server.in_transaction(connection.id))
+        let has_begun = matches!(wire.deferred.steps.first(), Some(Step::Begin { .. }));
+        knows.then(|| has_begun || state.server.in_transaction(connection.id))
     }
 }
 

@@ -5,6 +5,7 @@
 mod actions;
 mod actor;
 mod chance;
+mod deferred;
 mod driver;
 mod journal;
 mod network;

@@ -3,6 +3,7 @@
 //! Each session is a task of its own, so a request goes on after its future is dropped.
 
 use crate::chance::{self, STALL};
+use crate::deferred::{Deferred, Defers};
 use crate::server::{DbError, Reply, Request, Server, SessionId};
 use crate::verdict::{ensure, trace};
 use scopepool::driver::Step;
@@ -27,7 +28,7 @@ pub enum Fate {
 }
 
 impl Fate {
-    fn draw() -> Self {
+    pub fn draw() -> Self {
         if !chance::is_faulty() {
             return Self::Answered(chance::latency());
         }
@@ -58,6 +59,7 @@ pub struct Wire {
     pub counts: bool,
     pub is_dead: bool,
     pub is_known_dead: bool,
+    pub deferred: Deferred,
     sent: u64,
     answered: u64,
     /// The request that is running is one that only its own cancel may stop.
@@ -84,6 +86,7 @@ pub struct State {
     pub is_down: bool,
     /// As for a login that may open no more connections.
     pub refuses_cancels: bool,
+    pub defers: Option<Defers>,
     pub script: Option<Script>,
     pub cancel_latency: Option<Duration>,
 }
@@ -158,7 +161,12 @@ impl Network {
                 }
                 _ => Some(reply_to),
             };
-            let reply = self.run(id, &request, fate).await;
+            let reply = match self.run_front(id, &request).await {
+                Ok(()) if matches!(request, Request::Step(Step::Flush)) => Ok(None),
+                Ok(()) => self.run(id, &request, fate).await,
+                Err(error) => Err(error),
+            };
+            self.state().wires[id].answered += u64::from(reply != Err(DbError::Lost));
             trace!("session {id}: {request:?} is {fate:?}, and gives {reply:?}");
             match reply_to.filter(|_| reply != Err(DbError::Lost)) {
                 Some(reply_to) => _ = reply_to.send(reply),
@@ -168,7 +176,7 @@ impl Network {
         self.kill(id);
     }
 
-    async fn run(&self, id: SessionId, request: &Request, fate: Fate) -> Reply {
+    pub async fn run(&self, id: SessionId, request: &Request, fate: Fate) -> Reply {
         let mut delay = match fate {
             Fate::LostOnTheWay => return Err(DbError::Lost),
             Fate::Answered(delay)
@@ -200,7 +208,6 @@ impl Network {
             if wire.is_dead {
                 return Err(DbError::Lost);
             }
-            wire.answered += 1;
             if let Request::Statement(statement) = request {
                 server.check_session(id, *statement);
             }

@@ -22,6 +22,7 @@ pub enum DbError {
     GaveUp,
     /// The driver doubts a success that followed a cancel.
     Unconfirmed,
+    NotReset,
 }
 
 impl fmt::Display for DbError {
@@ -137,6 +138,12 @@ impl Server {
 
     pub fn in_transaction(&self, id: SessionId) -> bool {
         self.sessions.get(&id).is_some_and(|session| session.transaction.is_some())
+    }
+
+    /// Whether its latest owner has changed a setting outside a transaction, which the pool knows.
+    pub fn has_lasting_state(&self, id: SessionId) -> bool {
+        let setter = self.sessions.get(&id).and_then(|session| session.setting);
+        setter.is_some_and(|owner| self.owners[owner].state_in == Some(id))
     }
 
     /// Whether the request must wait for another session's uncommitted key.

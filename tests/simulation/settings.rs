@@ -1,6 +1,7 @@
 //! A random pool, driver and server.
 
 use crate::chance::{self, maybe_panic, millis, one_in, pick};
+use crate::deferred::Defers;
 use crate::driver::{Abilities, Faulty, upkeep};
 use crate::network::Network;
 use crate::server::{Request, Rules, Server};
@@ -57,6 +58,9 @@ pub fn random_pool(config: &Config) -> Pool<Faulty> {
 
     let network = Network::new(Server::new(rules));
     network.state().refuses_cancels = one_in(8);
+    network.state().defers =
+        pick(&[None, None, Some(Defers::Steps), Some(Defers::All), Some(Defers::All)]);
+    trace!("it defers {:?}", network.state().defers);
     let driver = Faulty { network: network.clone(), abilities };
     let mut builder = Pool::builder(driver).config(config.clone()).on_report(move |report| {
         trace!("report: {report}");

@@ -53,6 +53,7 @@ impl Planned {
         let told = match result.as_ref().map_err(Error::kind) {
             Ok(_) if self.verb == Verb::RawBegin => Told::NotDone,
             Ok(_) => Told::Done,
+            Err(_) if was_not_reset(result) => Told::NotDone,
             Err(Disconnected | OutcomeUnknown) if self.block.is_none() => Told::Unknown,
             Err(_) => Told::NotDone,
         };
@@ -61,6 +62,12 @@ impl Planned {
         ensure!(told != Told::Done || !is_unconfirmed, "row {} is not on the standby", self.row);
         self.actor.world.books().journal.writes[self.row].told = told;
     }
+}
+
+fn was_not_reset<T>(result: &Result<T, Error>) -> bool {
+    result.as_ref().is_err_and(|error| {
+        error.kind() == ErrorKind::Disconnected && error.driver_error() == Some(&DbError::NotReset)
+    })
 }
 
 /// A statement that is dropped halfway must doom its block, unless that is already committing.
@@ -119,10 +126,16 @@ pub async fn send(actor: &Actor) -> Result<(), Error> {
     if one_in(4) {
         operation.connection().await?;
     }
-    let (_doom, statement) = (DoomIfDropped(&planned), planned.clone());
-    let result = operation.send(move |raw| Box::pin(statement.send(raw))).await;
-    planned.note(&result);
-    result.map(drop)
+    let _doom = DoomIfDropped(&planned);
+    loop {
+        let statement = planned.clone();
+        let result = operation.send(move |raw| Box::pin(statement.send(raw))).await;
+        if !was_not_reset(&result) || one_in(4) {
+            planned.note(&result);
+            return result.map(drop);
+        }
+        trace!("row {} goes to another connection", planned.row);
+    }
 }
 
 pub async fn stream(actor: Actor) -> Outcome {

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Instant;
 
 use super::network::Network;
-use super::trap::{Fault, Moment, Scanner};
+use super::trap::{Fault, Moment, Scanner, Trap};
 use crate::port::loopback;
 
 /// Bounded, so that a receiver that stops reading does in the end stop the sender.
@@ -20,7 +20,9 @@ pub(super) struct Link {
     /// `None` for a connection that was opened into silence.
     server: Option<TcpStream>,
     silenced: AtomicBool,
-    fault_on_reply: Mutex<Option<Fault>>,
+    trap_on_reply: Mutex<Option<Arc<Trap>>>,
+    /// The client has heard from the server since it last sent anything.
+    is_answered: AtomicBool,
 }
 
 impl Link {
@@ -36,7 +38,8 @@ impl Link {
             client,
             silenced: AtomicBool::new(server.is_none()),
             server,
-            fault_on_reply: Mutex::new(None),
+            trap_on_reply: Mutex::new(None),
+            is_answered: AtomicBool::new(true),
         });
         state.links.push(Arc::clone(&link));
         let network = Arc::clone(network);
@@ -82,26 +85,40 @@ impl Link {
         scanner: &mut Scanner,
         network: &Network,
     ) {
+        if self.is_answered.swap(false, Ordering::SeqCst) && !bytes.is_empty() {
+            network.state().round_trips += 1;
+        }
         let trap = scanner.scan(bytes, &mut network.state().traps);
-        match trap.map(|trap| (trap.moment, trap.fault)) {
+        match trap {
             None => self.deliver(bytes, server),
-            Some((Moment::BeforeRequest, fault)) => self.suffer(fault),
-            Some((Moment::BeforeReply, fault)) => {
+            Some(trap) if matches!(trap.moment, Moment::BeforeRequest | Moment::InRequest(_)) => {
+                self.spring(&trap, bytes, server);
+            }
+            Some(trap) => {
                 // Locked across the write, so that no reply is judged before the request is out.
-                let mut fault_on_reply = self.fault_on_reply.lock().unwrap();
+                let mut trap_on_reply = self.trap_on_reply.lock().unwrap();
                 self.deliver(bytes, server);
-                *fault_on_reply = Some(fault);
+                *trap_on_reply = Some(trap);
             }
         }
     }
 
     fn pass_reply(&self, bytes: &[u8], network: &Network) {
-        let fault = self.fault_on_reply.lock().unwrap().take();
-        match fault {
-            Some(fault) => self.suffer(fault),
+        self.is_answered.store(true, Ordering::SeqCst);
+        let trap = self.trap_on_reply.lock().unwrap().take();
+        match trap {
+            Some(trap) => self.spring(&trap, bytes, &self.client),
             None if self.is_audible(network) => self.deliver(bytes, &self.client),
             None => {}
         }
+    }
+
+    fn spring(&self, trap: &Trap, bytes: &[u8], to: &TcpStream) {
+        let spared = trap.spare(bytes);
+        if !spared.is_empty() {
+            self.deliver(spared, to);
+        }
+        self.suffer(trap.fault);
     }
 
     /// Whatever meets a silent network silences its connection for good.

@@ -42,6 +42,11 @@ impl Proxy {
         self.network.state().accepted
     }
 
+    /// How often a client has sent something after it heard from the server, or as its first word.
+    pub fn round_trips(&self) -> usize {
+        self.network.state().round_trips
+    }
+
     /// Closes every connection, toward both ends.
     pub fn cut_all(&self) {
         let links = std::mem::take(&mut self.network.state().links);

@@ -16,6 +16,7 @@ pub(super) struct State {
     pub(super) silent: bool,
     pub(super) traps: Vec<Arc<Trap>>,
     pub(super) accepted: usize,
+    pub(super) round_trips: usize,
     /// Also what keeps a silent connection's sockets open.
     pub(super) links: Vec<Arc<Link>>,
 }

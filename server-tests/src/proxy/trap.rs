@@ -1,7 +1,7 @@
 //! One-shot faults that wait for the client to send certain bytes.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 const LONGEST_NEEDLE: usize = 256;
 
@@ -19,6 +19,10 @@ pub enum Moment {
     BeforeRequest,
     /// The server gets the request, and the fault takes the place of its next reply.
     BeforeReply,
+    /// The server gets only this many bytes of the write that has the needle.
+    InRequest(usize),
+    /// The client gets only this many bytes of the next reply.
+    InReply(usize),
 }
 
 pub struct Trap {
@@ -26,17 +30,40 @@ pub struct Trap {
     pub(super) moment: Moment,
     pub(super) fault: Fault,
     sprung: AtomicBool,
+    cut_from: OnceLock<usize>,
 }
 
 impl Trap {
     pub(super) fn new(needle: &[u8], moment: Moment, fault: Fault) -> Self {
         let fits = (1..=LONGEST_NEEDLE).contains(&needle.len());
         assert!(fits, "a needle has 1 to {LONGEST_NEEDLE} bytes");
-        Self { needle: needle.to_vec(), moment, fault, sprung: AtomicBool::new(false) }
+        Self {
+            needle: needle.to_vec(),
+            moment,
+            fault,
+            sprung: AtomicBool::new(false),
+            cut_from: OnceLock::new(),
+        }
     }
 
     pub fn has_sprung(&self) -> bool {
         self.sprung.load(Ordering::SeqCst)
+    }
+
+    /// How long the request or the reply was that the trap has cut short.
+    pub fn whole_length(&self) -> Option<usize> {
+        self.cut_from.get().copied()
+    }
+
+    /// The part of a request or a reply that gets through before the fault.
+    pub(super) fn spare<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        self.cut_from.get_or_init(|| bytes.len());
+        match self.moment {
+            Moment::InRequest(length) | Moment::InReply(length) => {
+                &bytes[..length.min(bytes.len())]
+            }
+            Moment::BeforeRequest | Moment::BeforeReply => &[],
+        }
     }
 }
 

@@ -3,11 +3,16 @@
 mod by_hand;
 mod caches;
 mod client;
+#[path = "../common/round_trips.rs"]
+mod counting;
+mod deferred_resets;
+mod deferred_steps;
 mod errors;
 #[path = "../common/events.rs"]
 mod events;
 mod outcomes;
 mod resets;
+mod round_trips;
 mod tls;
 mod urls;
 

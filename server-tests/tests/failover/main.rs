@@ -1,5 +1,6 @@
 //! PostgreSQL restarts, switchovers and network faults, with nothing lost or doubled.
 
+mod flights;
 mod network;
 mod pooler;
 mod restarts;

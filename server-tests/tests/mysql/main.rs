@@ -2,6 +2,8 @@
 
 mod abandoned;
 mod connecting;
+#[path = "../common/round_trips.rs"]
+mod counting;
 mod database;
 mod errors;
 mod failover;
@@ -11,6 +13,7 @@ mod galera_resets;
 mod outcomes;
 mod resets;
 mod rolling_restart;
+mod round_trips;
 mod sessions;
 #[path = "../common/sql.rs"]
 mod sql;

@@ -86,12 +86,14 @@ enum Request {
     /// One of the client's that runs nothing: a ping, or the closing of a statement.
     Passive,
     Active,
-    /// An active one behind a front. A simple query has no Sync, which would end the skipping.
+    /// An active one behind a front that has yet to be answered. A simple query has no Sync, which
+    /// would end the skipping.
     Carrier {
         is_simple: bool,
     },
     /// The rest are the wire's own, and the client hears nothing of them.
     Reset,
+    ResetDone,
     Rehearsal,
     Audit,
 }

@@ -88,8 +88,10 @@ impl Wire {
     #[inline]
     fn route(&self, tag: u8) -> Route {
         let is_front = match self.awaited.front() {
-            Some(Request::Reset | Request::Rehearsal | Request::Audit) => false,
-            Some(Request::Carrier { .. }) if self.front.is_some() => true,
+            Some(Request::Reset | Request::ResetDone | Request::Rehearsal | Request::Audit) => {
+                false
+            }
+            Some(Request::Carrier { .. }) => true,
             _ if tag == NOTIFICATION_RESPONSE_TAG => false,
             _ => return Route::Client,
         };
@@ -106,8 +108,7 @@ impl Wire {
 
     /// Whether the next reply is the front's.
     fn is_front_next(&self) -> bool {
-        let may_have_front = |it: &Request| matches!(it, Request::Carrier { .. } | Request::Reset);
-        self.front.is_some() && self.awaited.front().is_some_and(may_have_front)
+        matches!(self.awaited.front(), Some(Request::Carrier { .. } | Request::Reset))
     }
 
     #[inline]
@@ -139,7 +140,7 @@ impl Wire {
     fn meet_error(&mut self, inbox: &mut Vec<u8>) {
         match self.awaited.front() {
             _ if self.heard.is_ended() => inbox.append(&mut self.incoming.withheld),
-            Some(Request::Carrier { is_simple: true }) if self.front.is_some() => {
+            Some(Request::Carrier { is_simple: true }) => {
                 // PgBouncer waits for ever for that query's answer, and keeps its backend for it.
                 (self.owes_sync, self.is_spent) = (true, true);
                 self.send_owed_sync();
@@ -173,10 +174,13 @@ impl Wire {
             front.is_mid_step = is_double && !front.is_mid_step;
             self.steps.0.pop_front_if(|_| !front.is_mid_step);
         }
-        // Steps that were deferred while a reset travelled alone have yet to be sent.
-        if self.steps.0.is_empty() || self.awaited.front() == Some(&Request::Reset) {
-            self.front = None;
+        match self.awaited.front_mut() {
+            // Steps that were deferred meanwhile have yet to be sent.
+            Some(request @ Request::Reset) => *request = Request::ResetDone,
+            Some(request) if self.steps.0.is_empty() => *request = Request::Active,
+            _ => return Ok(()),
         }
+        self.front = None;
         self.release_held()
     }
 
