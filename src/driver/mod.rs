@@ -68,10 +68,11 @@ pub trait Driver: Send + Sync + 'static {
     /// Offers to leave out [`reset`](Self::reset), for a session that has no state that the pool
     /// knows of. It must do no I/O.
     ///
-    /// After `true` the connection is lent at once. The driver then sends the reset in front of the
-    /// next call, so that the call does not run unless the reset has worked. If no call comes, it
-    /// sends the reset within 100 ms, and gives it `timeout`. After a failure the connection is
-    /// [closed](Self::is_closed), and its [reason](Self::close_reason) is a [`Fault::NotReset`].
+    /// After `true` the connection is lent at once. The driver must send the reset with the next
+    /// call, which must not run unless the reset has worked. If no call comes, it sends the reset
+    /// within 100 ms, and gives it `timeout`. A failure is a [`Fault::NotReset`], from that call or
+    /// from [`close_reason`](Self::close_reason). Once a pool has had a transaction, it offers
+    /// [`Step::Flush`] before that call.
     fn defer_reset(
         &self,
         connection: &mut Self::Connection,

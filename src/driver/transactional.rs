@@ -65,8 +65,9 @@ pub enum Step {
     /// Fails unless the transaction is open and could still commit. If it may have been committed
     /// behind the pool's back, the error is a [`Fault::OutcomeUnknown`](super::Fault::OutcomeUnknown).
     Verify,
-    /// Carries out the steps that were [deferred](Transactional::defer_step), since the connection
-    /// is about to be used. A driver that defers none never gets it.
+    /// Carries out the [steps](Transactional::defer_step) and the [reset](Driver::defer_reset) that
+    /// were deferred, since the connection is about to be used. A driver that defers nothing never
+    /// gets it.
     Flush,
 }
 

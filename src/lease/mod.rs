@@ -96,7 +96,7 @@ impl<D: Driver> Lease<D> {
     #[inline(always)]
     pub(crate) fn try_take(self: &Arc<Self>, hold: Hold) -> Option<Box<Link<D>>> {
         let link = self.state.lock().take_at_once(hold)?;
-        if self.pool.is_closed(&link) {
+        if link.needs_flush || self.pool.is_closed(&link) {
             self.put_back(Some(link));
             return None;
         }

@@ -1,7 +1,7 @@
 //! What must be true of a connection before a turn may use it.
 
 use super::conclude::NOT_RESET;
-use super::{Ending, Frame, Kind, Purpose, Turn, frame, statement};
+use super::{Ending, Frame, Kind, Purpose, Sent, Turn, frame, statement};
 use crate::driver::{Fault, Step};
 use crate::pool::Checkout;
 use crate::rt::Ordering;
@@ -32,7 +32,9 @@ impl<D: Driver> Turn<D> {
     fn check(&mut self) -> Result<bool, Error> {
         self.check_open()?;
         let pool = &self.lease.pool;
-        let Some(frame) = &self.frame else { return Ok(self.link.is_none()) };
+        let Some(frame) = &self.frame else {
+            return Ok(self.link.is_none() || !self.flush_by_deferring());
+        };
         let mut is_untidy = true;
         if let Some(link) = &mut self.link {
             // Only the driver can tell a rollback from a commit that the pool did not see.
@@ -74,25 +76,39 @@ impl<D: Driver> Turn<D> {
     }
 
     async fn mend(&mut self) -> Result<(), Error> {
-        if self.link.is_none() {
-            self.refill().await.inspect_err(|error| self.stay(error))?;
-            self.call.may_move = false;
-            self.reopen().await?;
+        loop {
+            if self.link.is_none() {
+                self.refill().await.inspect_err(|error| self.stay(error))?;
+                self.call.may_move = false;
+                self.reopen().await?;
+            }
+            if let Some(frame) = self.frame.clone() {
+                self.tidy(&frame).await?;
+            }
+            match self.flush().await {
+                Err(error) if self.call.may_move && error.kind() == ErrorKind::Disconnected => {}
+                result => return result.inspect_err(|error| self.stay(error)),
+            }
         }
-        let Some(frame) = self.frame.clone() else { return Ok(()) };
-        self.tidy(&frame).await?;
-        if !self.flush_by_deferring() {
-            self.link()?.session.has_deferred = false;
-            // Nobody knows which of the steps failed.
-            self.run_step(Step::Flush).await.inspect_err(|error| frame.fail_all(error))?;
-        }
-        Ok(())
     }
 
-    /// Whether the turn can be used without a call to send the steps that were deferred.
+    async fn flush(&mut self) -> Result<(), Error> {
+        if self.flush_by_deferring() {
+            return Ok(());
+        }
+        let end = self.send_step(Step::Flush).await?;
+        if let Err(error) = self.conclude(Sent::Uncommitted, end).await {
+            // Nobody knows which of the steps failed.
+            self.frame.iter().filter(|_| !self.call.may_move).for_each(|it| it.fail_all(&error));
+            return Err(error);
+        }
+        self.link().map(|link| link.needs_flush = false)
+    }
+
+    /// Whether the turn can be used without a call to send what was deferred.
     fn flush_by_deferring(&mut self) -> bool {
-        let has_deferred = self.link.as_ref().is_some_and(|link| link.session.has_deferred);
-        !has_deferred || self.purpose == Purpose::Transaction || self.defer(Step::Flush)
+        let needs_flush = self.link.as_ref().is_some_and(|link| link.needs_flush);
+        !needs_flush || self.purpose == Purpose::Transaction || self.defer(Step::Flush)
     }
 
     /// Opens the turn's transactions on a new connection, since nothing has run in them yet.

@@ -145,7 +145,7 @@ impl<D: Driver> Turn<D> {
         let is_deferred = (control.defer_step)(driver, &mut link.connection, step);
         (link.session.unsettled, self.call.must_finish) = (false, false);
         if is_deferred {
-            link.session.has_deferred = step != Step::Flush;
+            link.needs_flush = step != Step::Flush;
         }
         is_deferred
     }

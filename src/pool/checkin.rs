@@ -1,7 +1,7 @@
 //! Taking a connection back from its owner, alive or dead.
 
 use super::{Link, Phase, Session, Shared, Timing};
-use crate::driver::{Fault, optional};
+use crate::driver::{Fault, Step, optional};
 use crate::shield::shielded;
 use crate::{Driver, ErrorKind, Reset};
 use std::sync::Arc;
@@ -63,7 +63,14 @@ impl<D: Driver> Shared<D> {
     fn defer_reset(&self, link: &mut Link<D>) -> bool {
         let (usage, timeout) = (link.session.usage, self.config.cleanup_timeout);
         let is_offered = self.has_no_hooks() && !link.session.is_stateful();
-        let defer = || self.driver.defer_reset(&mut link.connection, usage, timeout);
+        let defer = || {
+            let is_deferred = self.driver.defer_reset(&mut link.connection, usage, timeout);
+            if let Some(control) = self.control.get().filter(|_| is_deferred) {
+                link.needs_flush =
+                    !(control.defer_step)(&self.driver, &mut link.connection, Step::Flush);
+            }
+            is_deferred
+        };
         is_offered && shielded(defer) == Some(true)
     }
 

@@ -16,6 +16,8 @@ pub(crate) struct Link<D: Driver> {
     pub(crate) remote: Option<Arc<dyn Remote>>,
     pub(crate) stamp: Stamp,
     pub(crate) session: Session,
+    /// The driver may have steps or a reset that wait for [`Step::Flush`].
+    pub(crate) needs_flush: bool,
     /// The last owner's handle and lease, kept so that the next checkout allocates nothing.
     pub(crate) spare: Option<Arc<Handle<D>>>,
     pub(super) life: Life,
@@ -71,8 +73,6 @@ pub(crate) struct Session {
     pub(crate) failed: bool,
     /// How many of the pool's transactions and savepoints the server may have open.
     pub(crate) depth: usize,
-    /// The driver may have steps that it has yet to send.
-    pub(crate) has_deferred: bool,
 }
 
 impl Session {

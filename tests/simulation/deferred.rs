@@ -3,21 +3,23 @@
 use crate::chance;
 use crate::network::{Fate, Network};
 use crate::server::{DbError, Request, SessionId};
-use crate::verdict::trace;
+use crate::verdict::{ensure, trace};
 use scopepool::driver::Step;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Defers {
     /// Until the pool asks for a flush.
-    Steps,
-    /// The reset too, and they go in front of the next request.
-    All,
+    UntilFlush,
+    /// What is deferred goes in front of the next request.
+    UntilRequest,
 }
 
 #[derive(Default)]
 pub struct Deferred {
     pub reset: bool,
     pub has_reset_failed: bool,
+    /// It has been offered a step, so the pool knows how to flush.
+    pub has_had_step: bool,
     pub steps: Vec<Step>,
     /// A step has failed, so only a rollback of the whole works.
     pub is_refused: bool,
@@ -25,6 +27,7 @@ pub struct Deferred {
 
 impl Deferred {
     pub fn take_step(&mut self, step: Step) -> bool {
+        self.has_had_step = true;
         let opening = self.steps.iter().rposition(|unsent| match (*unsent, step) {
             (Step::Begin { .. }, Step::Commit | Step::Rollback) => true,
             (
@@ -48,7 +51,7 @@ impl Deferred {
 impl Network {
     /// Sends what goes in front of `request`, which must not run if this fails.
     pub async fn run_front(&self, id: SessionId, request: &Request) -> Result<(), DbError> {
-        let takes_steps = {
+        {
             let state = &mut *self.state();
             let deferred = &mut state.wires[id].deferred;
             match request {
@@ -59,8 +62,11 @@ impl Network {
                 Request::Step(_) if deferred.is_refused => return Err(DbError::Failed),
                 _ => {}
             }
-            state.defers == Some(Defers::All) || matches!(request, Request::Step(_))
-        };
+            let is_behind = deferred.reset || !deferred.steps.is_empty();
+            let may_carry = matches!(request, Request::Step(_) | Request::Reset)
+                || state.defers == Some(Defers::UntilRequest);
+            ensure!(may_carry || !is_behind, "session {id} gets {request:?} before a flush");
+        }
         if std::mem::take(&mut self.state().wires[id].deferred.reset) {
             self.run_in_front(id, &Request::Reset).await.map_err(|error| {
                 self.state().wires[id].deferred.has_reset_failed = error != DbError::Lost;
@@ -69,7 +75,7 @@ impl Network {
         }
         loop {
             let next = self.state().wires[id].deferred.steps.first().copied();
-            let Some(step) = next.filter(|_| takes_steps) else { return Ok(()) };
+            let Some(step) = next else { return Ok(()) };
             let result = self.run_in_front(id, &Request::Step(step)).await;
             let deferred = &mut self.state().wires[id].deferred;
             result.inspect_err(|_| deferred.is_refused = true)?;

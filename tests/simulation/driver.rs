@@ -67,7 +67,8 @@ impl Driver for Faulty {
             !state.server.has_lasting_state(id),
             "session {id} has state that should go at once"
         );
-        let is_deferred = state.defers == Some(Defers::All)
+        let is_deferred = (state.defers == Some(Defers::UntilRequest)
+            || state.wires[id].deferred.has_had_step)
             && state.wires[id].is_idle()
             && !state.server.in_transaction(id);
         if is_deferred {
@@ -156,7 +157,7 @@ impl Transactional for Faulty {
         let state = &mut *self.network.state();
         let wire = &mut state.wires[connection.id];
         match (state.defers, step) {
-            (defers, Step::Flush) => defers == Some(Defers::All),
+            (defers, Step::Flush) => defers == Some(Defers::UntilRequest),
             (defers, _) => defers.is_some() && wire.is_idle() && wire.deferred.take_step(step),
         }
     }

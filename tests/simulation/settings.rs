@@ -58,8 +58,13 @@ pub fn random_pool(config: &Config) -> Pool<Faulty> {
 
     let network = Network::new(Server::new(rules));
     network.state().refuses_cancels = one_in(8);
-    network.state().defers =
-        pick(&[None, None, Some(Defers::Steps), Some(Defers::All), Some(Defers::All)]);
+    network.state().defers = pick(&[
+        None,
+        None,
+        Some(Defers::UntilFlush),
+        Some(Defers::UntilRequest),
+        Some(Defers::UntilRequest),
+    ]);
     trace!("it defers {:?}", network.state().defers);
     let driver = Faulty { network: network.clone(), abilities };
     let mut builder = Pool::builder(driver).config(config.clone()).on_report(move |report| {

@@ -24,6 +24,8 @@ on_both!(
     a_reset_that_is_not_answered_closes_the_connection,
 );
 
+crate::on_each!(a_reset_between_two_transactions_holds_or_costs_the_connection);
+
 const HIDDEN: &str = "CREATE FUNCTION hidden(sql text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXECUTE sql; END $$";
 const STATE: &str = "SELECT concat_ws(' ', current_user, session_user, current_setting('work_mem'), \
     current_setting('transaction_isolation'), current_setting('transaction_read_only'), \
@@ -169,6 +171,39 @@ async fn a_reset_that_fails_alone_costs_its_owner_nothing<D: Client>() {
     };
     pool.transaction_with().run_once(body).await.unwrap();
     assert_eq!(database.psql(SEEN), "4MB");
+}
+
+async fn a_reset_between_two_transactions_holds_or_costs_the_connection<D: Client>() {
+    let server = PostgresServer::start();
+    server
+        .psql(&format!("{HIDDEN}; CREATE TABLE seen (work_mem text); GRANT ALL ON seen TO PUBLIC"));
+    let url = server.url();
+    let pool = pool::<D>(&format!("{url}?options=-c%20role%3Dpg_monitor"));
+    let clean = D::it(&pool, STATE).await;
+    let changes = "SELECT hidden('SET work_mem = 77; SET default_transaction_isolation = serializable'), \
+                   hidden('SELECT pg_advisory_lock(7)')";
+    let meddle = || async { pool.transaction(|| D::batch(&pool, changes)).await.unwrap() };
+    meddle().await;
+    let unused = pool.conn().await.unwrap();
+    until(&url, "pg_try_advisory_lock(7)").await;
+    drop(unused);
+    for works in [true, false] {
+        let backend = D::it(&pool, BACKEND).await.unwrap();
+        meddle().await;
+        pool.transaction(|| async { Ok::<_, Error>(()) }).await.unwrap();
+        scope(async {
+            pool.transaction(|| D::batch(&pool, "SELECT 1 / 0")).await.unwrap_err();
+            assert_eq!(D::it(&pool, STATE).await, clean);
+        })
+        .await;
+        meddle().await;
+        assert_eq!(pool.transaction_with().run_once(D::it(&pool, STATE)).await, clean);
+        meddle().await;
+        D::batch(&pool, RECORD).await.unwrap();
+        assert_eq!(D::it(&pool, BACKEND).await.unwrap() == backend, works);
+        server.psql("REVOKE EXECUTE ON FUNCTION pg_advisory_unlock_all FROM PUBLIC");
+    }
+    assert_eq!((server.psql(SEEN).as_str(), pool.status().retries), ("4MB 4MB", 0));
 }
 
 async fn a_reset_that_never_works_is_not_deferred<D: Client>() {

@@ -5,6 +5,7 @@ mod caches;
 mod client;
 #[path = "../common/round_trips.rs"]
 mod counting;
+mod crowd;
 mod deferred_resets;
 mod deferred_steps;
 mod errors;

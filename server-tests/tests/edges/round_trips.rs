@@ -51,8 +51,8 @@ async fn sqlx_merges_the_pools_own_statements() {
     let expected = Counts {
         unscoped_read: 2,
         read: 2,
-        transaction_of_three: 6,
-        savepoint: 4,
+        transaction_of_three: 5,
+        savepoint: 3,
         empty_transaction: 0,
         transaction_around_run: 5,
         transaction_around_lock: 5,

@@ -125,6 +125,9 @@ impl DieselConnection {
     }
 
     pub(super) fn defer_step(&mut self, step: Step) -> bool {
+        if step == Step::Flush {
+            return true;
+        }
         self.check_depth(step).is_ok() && self.io.defer_step(step) && self.set_depth(step).is_ok()
     }
 

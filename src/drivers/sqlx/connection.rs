@@ -1,9 +1,10 @@
-//! One connection: its transactions and its reset.
+//! One connection, and its transactions.
 
 use super::Sqlx;
 use super::backend::Backend;
 use super::error::{SqlxError, is_refusal};
-use crate::driver::{Step, Usage};
+use super::parked::Parkable;
+use crate::driver::Step;
 use crate::drivers::orm::{Excused, Failure, Verdict};
 use crate::drivers::postgres_rules::{
     COMMITTED_UNSEEN, LOGIN_SETTINGS, Seen, Unsent, reset_statements,
@@ -20,25 +21,19 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 const NO_ACTIVE_TRANSACTION: &str = "25P01";
-/// Ends a transaction that has not failed. A bare ROLLBACK would write a warning to the server's log
-/// whenever there is none.
-const END_ANY_TRANSACTION: &str = "BEGIN; ROLLBACK";
-/// Counts sqlx's prepared statements, and makes the SQL that removes the owner's.
-const LIST_PREPARED: &str = "\
-    SELECT pg_catalog.count(*) FILTER (WHERE NOT from_sql), \
-           pg_catalog.string_agg('DEALLOCATE ' || pg_catalog.quote_ident(name), '; ') FILTER (WHERE from_sql) \
-    FROM pg_catalog.pg_prepared_statements";
 
 /// One connection. It dereferences to sqlx's [`PgConnection`].
 pub struct SqlxConnection {
-    pub(super) raw: PgConnection,
+    pub(super) raw: Parkable,
     pub(super) rows: RowsRead,
     pub(super) backend: Option<Backend>,
     pub(super) is_behind_pooler: bool,
     pub(super) seen: Seen,
     pub(super) excused: Excused,
     pub(super) unsent: Unsent,
-    reset_sql: Arc<str>,
+    /// Its owner has begun a transaction, so the next is likely to.
+    pub(super) has_begun: bool,
+    pub(super) reset_sql: Arc<str>,
 }
 
 /// The rows that the driver's own methods have read.
@@ -67,14 +62,25 @@ impl SqlxConnection {
         };
         let reset = reset_statements(settings.iter().filter_map(|row| row.try_get(0).ok()));
         let reset_sql = reset.join("; ").into();
-        let (rows, seen, excused, unsent) = Default::default();
+        let (raw, (rows, seen, excused, unsent, has_begun)) =
+            (Parkable::new(raw), Default::default());
         let is_behind_pooler = driver.transaction_pooling;
-        Ok(Self { raw, rows, backend, is_behind_pooler, seen, excused, unsent, reset_sql })
+        Ok(Self {
+            raw,
+            rows,
+            backend,
+            is_behind_pooler,
+            seen,
+            excused,
+            unsent,
+            has_begun,
+            reset_sql,
+        })
     }
 
     /// sqlx's own connection, as after [`detach`](crate::Conn::detach).
     pub fn into_inner(self) -> PgConnection {
-        self.raw
+        self.raw.into()
     }
 
     pub(super) async fn is_writable(&mut self) -> Result<bool, Error> {
@@ -97,6 +103,7 @@ impl SqlxConnection {
     }
 
     pub(super) async fn step(&mut self, step: Step) -> Result<(), SqlxError> {
+        self.catch_up(step == Step::Flush).await?;
         if self.unsent.has_begin() || matches!(step, Step::Begin { .. }) {
             self.empty_outdated_caches().await?;
         }
@@ -119,7 +126,7 @@ impl SqlxConnection {
         match step {
             Step::Commit | Step::Rollback | Step::RollbackTo { .. } if is_absorbed => Ok(()),
             Step::Begin { .. } | Step::Savepoint { .. } | Step::Release { .. } | Step::Flush => {
-                self.flush().await
+                self.flush("").await
             }
             Step::Commit if self.depth() == 1 => {
                 let result = Manager::commit(&mut self.raw).await;
@@ -135,57 +142,19 @@ impl SqlxConnection {
         }
     }
 
-    /// Sends the deferred steps as one query. They stay if it fails, so that nothing tries to undo them.
-    async fn flush(&mut self) -> Result<(), Error> {
+    /// Sends `first` and the deferred steps as one query. They stay if it fails, so that nothing
+    /// tries to undo them.
+    pub(super) async fn flush(&mut self, first: &str) -> Result<(), Error> {
         let steps: Vec<_> = self.unsent.0.iter().map(|step| step.sql()).collect();
-        let sql = AssertSqlSafe(steps.join("; ")).into_sql_str();
+        let sql = AssertSqlSafe(format!("{first}{}", steps.join("; "))).into_sql_str();
         if self.unsent.has_begin() {
             Manager::begin(&mut self.raw, Some(sql)).await?;
+            self.has_begun = true;
         } else if !steps.is_empty() {
             self.raw.execute(sql).await?;
         }
         self.unsent.0.clear();
         Ok(())
-    }
-
-    pub(super) async fn reset(&mut self, usage: Usage) -> Result<(), Error> {
-        self.unsent.0.clear();
-        match (usage.is_plain(), self.is_behind_pooler) {
-            (true, true) => return Ok(()),
-            (false, true) => return self.after_any_transaction("").await.map(drop),
-            (true, false) => drop(self.raw.execute(AssertSqlSafe(self.reset_sql.clone())).await?),
-            (false, false) => self.reset_thoroughly().await?,
-        }
-        self.seen.note_reset();
-        self.empty_outdated_caches().await
-    }
-
-    async fn reset_thoroughly(&mut self) -> Result<(), Error> {
-        let rows =
-            self.after_any_transaction(&format!("{}; {LIST_PREPARED}", self.reset_sql)).await?;
-        let listed = rows.last().ok_or(Error::RowNotFound)?;
-        if listed.try_get::<i64, _>(0)? < self.raw.cached_statements_size() as i64 {
-            return Err(Error::Protocol("the owner has deallocated sqlx's statements".to_owned()));
-        }
-        if let Some(deallocate) = listed.try_get::<Option<String>, _>(1)? {
-            self.raw.execute(AssertSqlSafe(deallocate)).await?;
-        }
-        Ok(())
-    }
-
-    /// Ends any transaction and runs `sql`, in one round trip unless the owner has left trouble.
-    async fn after_any_transaction(&mut self, sql: &str) -> Result<Vec<PgRow>, Error> {
-        if self.depth() == 0 {
-            match self.raw.fetch_all(AssertSqlSafe(format!("{END_ANY_TRANSACTION}; {sql}"))).await {
-                // The error is a dropped statement's, or a failed transaction's.
-                Err(error) if is_refusal(&error) => {}
-                result => return result,
-            }
-        }
-        self.settle().await?;
-        self.unwind().await?;
-        drop(self.raw.execute("BEGIN").await);
-        self.raw.fetch_all(AssertSqlSafe(format!("ROLLBACK; {sql}"))).await
     }
 
     /// It does not judge whether a cache is to blame.
@@ -198,10 +167,10 @@ impl SqlxConnection {
     }
 
     pub(super) fn depth(&self) -> usize {
-        Manager::get_transaction_depth(&self.raw)
+        self.raw.connection.as_ref().map_or(0, Manager::get_transaction_depth)
     }
 
-    async fn unwind(&mut self) -> Result<(), Error> {
+    pub(super) async fn unwind(&mut self) -> Result<(), Error> {
         while self.depth() > 0 {
             Manager::rollback(&mut self.raw).await?;
         }

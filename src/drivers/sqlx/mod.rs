@@ -8,6 +8,8 @@ mod backend;
 mod connection;
 mod error;
 mod executor;
+mod parked;
+mod reset;
 mod statement;
 mod url;
 
@@ -101,11 +103,22 @@ impl Driver for Sqlx {
     }
 
     async fn ping(&self, connection: &mut SqlxConnection) -> Result<(), SqlxError> {
+        connection.catch_up(false).await?;
         Ok(connection.settle().await?)
     }
 
     async fn reset(&self, connection: &mut SqlxConnection, usage: Usage) -> Result<(), SqlxError> {
+        connection.catch_up(false).await?;
         Ok(connection.reset(usage).await?)
+    }
+
+    fn defer_reset(
+        &self,
+        connection: &mut SqlxConnection,
+        usage: Usage,
+        timeout: Duration,
+    ) -> bool {
+        connection.defer_reset(usage, timeout)
     }
 
     fn needs_reset(&self, usage: Usage) -> bool {
@@ -114,7 +127,7 @@ impl Driver for Sqlx {
 
     fn on_return(&self, connection: &mut SqlxConnection) -> Option<Duration> {
         // That frees what was sent. What was received stays, behind the small part that is left of it.
-        connection.shrink_buffers();
+        connection.raw.connection.iter_mut().for_each(Connection::shrink_buffers);
         buffers::life_left(connection.rows.largest)
     }
 
@@ -133,9 +146,12 @@ impl Driver for Sqlx {
         is_in_doubt.then(|| SqlxError(Failure::in_doubt(UNCONFIRMED)))
     }
 
-    async fn close(&self, connection: SqlxConnection) {
-        // If the goodbye fails, the socket is closed all the same.
-        drop(connection.into_inner().close().await);
+    async fn close(&self, mut connection: SqlxConnection) {
+        drop(connection.raw.recall().await);
+        if let Some(raw) = connection.raw.connection {
+            // If the goodbye fails, the socket is closed all the same.
+            drop(raw.close().await);
+        }
     }
 
     fn remote(&self, connection: &SqlxConnection) -> Option<Arc<dyn Remote>> {
