@@ -1,14 +1,18 @@
 //! What is logged on this thread.
 
 use std::io;
-use std::sync::{Arc, Mutex};
-use tracing::subscriber::DefaultGuard;
+use std::sync::{Arc, Mutex, OnceLock};
+use tracing::Dispatch;
+use tracing::subscriber::{DefaultGuard, NoSubscriber};
 
 #[derive(Clone, Default)]
 pub struct Events(Arc<Mutex<Vec<u8>>>);
 
 impl Events {
     pub fn capture() -> (Self, DefaultGuard) {
+        // With only one subscriber, tracing lets the first thread that meets an event decide for all.
+        static SECOND: OnceLock<Dispatch> = OnceLock::new();
+        SECOND.get_or_init(|| Dispatch::new(NoSubscriber::new()));
         let events = Self::default();
         let writer = events.clone();
         let subscriber = tracing_subscriber::fmt().with_writer(move || writer.clone());

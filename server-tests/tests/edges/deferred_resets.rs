@@ -5,9 +5,12 @@ use crate::events::Events;
 use crate::{HASTY, builder, pool, until};
 use futures::{StreamExt, TryStreamExt};
 use scopepool::postgres::Postgres;
+use scopepool::sqlx::Sqlx;
 use scopepool::{Error, ErrorKind, Pool, scope};
 use server_tests::postgres::{Database, PostgresServer, database};
 use server_tests::proxy::{Fault, Moment, Proxy};
+use server_tests::wait::eventually;
+use std::time::Duration;
 
 macro_rules! on_both {
     ($($case:ident),* $(,)?) => {$(crate::on_each!($case: postgres Postgres, diesel Diesel);)*};
@@ -15,7 +18,6 @@ macro_rules! on_both {
 
 on_both!(
     a_first_statement_that_fails_brings_nothing_back,
-    a_functions_lock_is_freed_if_no_statement_comes,
     a_statement_behind_a_failed_reset_goes_to_another_connection,
     a_closure_behind_a_failed_reset_does_not_run,
     a_reset_that_fails_alone_costs_its_owner_nothing,
@@ -24,7 +26,10 @@ on_both!(
     a_reset_that_is_not_answered_closes_the_connection,
 );
 
-crate::on_each!(a_reset_between_two_transactions_holds_or_costs_the_connection);
+crate::on_each!(
+    a_functions_lock_is_freed_within_100_ms_if_no_statement_comes,
+    a_reset_between_two_transactions_holds_or_costs_the_connection
+);
 
 const HIDDEN: &str = "CREATE FUNCTION hidden(sql text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXECUTE sql; END $$";
 const STATE: &str = "SELECT concat_ws(' ', current_user, session_user, current_setting('work_mem'), \
@@ -76,26 +81,34 @@ async fn a_first_statement_that_fails_brings_nothing_back<D: Client>() {
     assert_eq!(D::it(&pool, BACKEND).await, backend);
 }
 
-async fn a_functions_lock_is_freed_if_no_statement_comes<D: Client>() {
+async fn a_functions_lock_is_freed_within_100_ms_if_no_statement_comes<D: Client>() {
     let database = furnished();
     let pool = pool::<D>(&database.url());
-    let url = database.url();
-    let is_free = || async {
-        until(&url, "pg_try_advisory_lock(7)").await;
-        Ok::<_, Error>(())
+    let is_freed = async || {
+        tokio::time::pause();
+        tokio::time::sleep(Duration::from_millis(99)).await;
+        // This blocks the runtime, so the pool can send nothing more.
+        assert!(eventually(|| database.psql("SELECT pg_try_advisory_lock(7)") == "t"));
+        tokio::time::resume();
     };
-    meddle(&pool, "SELECT pg_advisory_lock(7)").await;
-    is_free().await.unwrap();
-    meddle(&pool, "SELECT pg_advisory_lock(7)").await;
-    let held = pool.conn().await.unwrap();
-    is_free().await.unwrap();
-    drop(held);
-    meddle(&pool, "SELECT pg_advisory_lock(7)").await;
-    pool.transaction(|| async {
-        is_free().await.map_err(Told::from).and(D::batch(&pool, RECORD).await)
-    })
-    .await
-    .unwrap();
+    let lock = || D::batch(&pool, "SELECT hidden('SELECT pg_advisory_lock(7)')");
+    for next_owner in ["none", "one that holds", "one in a transaction"] {
+        pool.transaction(lock).await.unwrap();
+        scope(async {
+            if next_owner != "none" {
+                pool.conn().await.unwrap();
+            }
+            if next_owner != "one in a transaction" {
+                return is_freed().await;
+            }
+            let body = async {
+                is_freed().await;
+                D::batch(&pool, RECORD).await
+            };
+            pool.transaction_with().run_once(body).await.unwrap();
+        })
+        .await;
+    }
     assert_eq!(database.psql(SEEN), "4MB");
 }
 
@@ -183,10 +196,6 @@ async fn a_reset_between_two_transactions_holds_or_costs_the_connection<D: Clien
     let changes = "SELECT hidden('SET work_mem = 77; SET default_transaction_isolation = serializable'), \
                    hidden('SELECT pg_advisory_lock(7)')";
     let meddle = || async { pool.transaction(|| D::batch(&pool, changes)).await.unwrap() };
-    meddle().await;
-    let unused = pool.conn().await.unwrap();
-    until(&url, "pg_try_advisory_lock(7)").await;
-    drop(unused);
     for works in [true, false] {
         let backend = D::it(&pool, BACKEND).await.unwrap();
         meddle().await;
@@ -204,6 +213,9 @@ async fn a_reset_between_two_transactions_holds_or_costs_the_connection<D: Clien
         server.psql("REVOKE EXECUTE ON FUNCTION pg_advisory_unlock_all FROM PUBLIC");
     }
     assert_eq!((server.psql(SEEN).as_str(), pool.status().retries), ("4MB 4MB", 0));
+    // Closing the connection frees what its reset could not.
+    meddle().await;
+    until(&url, "pg_try_advisory_lock(7)").await;
 }
 
 async fn a_reset_that_never_works_is_not_deferred<D: Client>() {
@@ -255,6 +267,16 @@ async fn a_reset_that_is_not_answered_closes_the_connection<D: Client>() {
         assert_ne!(D::it(&pool, BACKEND).await.unwrap(), backend);
     })
     .await;
+}
+
+#[test]
+fn sqlx_merges_its_reset_for_a_caller_that_has_no_runtime() {
+    let database = furnished();
+    let pool = builder::<Sqlx>(&database.url()).own_thread().build().unwrap();
+    for _ in 0..20 {
+        futures::executor::block_on(pool.transaction(|| Sqlx::batch(&pool, RECORD))).unwrap();
+    }
+    assert_eq!(database.psql("SELECT count(*) FROM seen"), "20");
 }
 
 #[tokio::test]

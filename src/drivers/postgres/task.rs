@@ -108,10 +108,6 @@ impl Task {
     }
 
     fn keep_time(&mut self, cx: &mut Context<'_>) {
-        // The timer has this task's waker from its first poll.
-        if self.timer.as_ref().is_some_and(|timer| !timer.is_elapsed()) {
-            return;
-        }
         while self.timer.as_mut().is_none_or(|timer| timer.poll_unpin(cx).is_ready()) {
             let mut wire = self.wire.lock();
             if self.timer.take().is_some() {

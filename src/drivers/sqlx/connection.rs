@@ -104,7 +104,7 @@ impl SqlxConnection {
 
     pub(super) async fn step(&mut self, step: Step) -> Result<(), SqlxError> {
         self.catch_up(step == Step::Flush).await?;
-        if self.unsent.has_begin() || matches!(step, Step::Begin { .. }) {
+        if matches!(step, Step::Begin { .. } | Step::Flush) {
             self.empty_outdated_caches().await?;
         }
         self.seen.note_step(step);
@@ -125,8 +125,10 @@ impl SqlxConnection {
         let is_absorbed = self.unsent.absorb(step);
         match step {
             Step::Commit | Step::Rollback | Step::RollbackTo { .. } if is_absorbed => Ok(()),
-            Step::Begin { .. } | Step::Savepoint { .. } | Step::Release { .. } | Step::Flush => {
-                self.flush("").await
+            Step::Begin { .. } | Step::Flush => self.flush("").await,
+            // The pool goes on after such a failure, so its rollback must reach the server.
+            Step::Savepoint { .. } | Step::Release { .. } => {
+                self.flush("").await.inspect_err(|_| self.unsent.0.clear())
             }
             Step::Commit if self.depth() == 1 => {
                 let result = Manager::commit(&mut self.raw).await;

@@ -20,11 +20,11 @@ use tokio::time::timeout;
 const MERGED_WITHIN: Duration = Duration::from_millis(2);
 const RECALLED: &str = "the pool flushes a deferred reset before anyone uses the connection";
 
-/// The connection, and how its reset went if the task has sent that.
-type Returned = (PgConnection, Option<Result<(), Error>>);
+/// The connection, and whether the task has reset it. One whose reset failed is closed at once.
+type Returned = Result<(PgConnection, bool), Error>;
 
 pub(super) struct Parkable {
-    /// `None` while it is parked.
+    /// `None` while it is parked, and after its reset has failed there.
     pub(super) connection: Option<PgConnection>,
     parked: Option<Parked>,
     /// The one that has the socket.
@@ -34,7 +34,7 @@ pub(super) struct Parkable {
 struct Parked {
     recall: Option<oneshot::Sender<()>>,
     task: JoinHandle<Returned>,
-    limit: Duration,
+    time: Duration,
 }
 
 impl Parkable {
@@ -42,36 +42,49 @@ impl Parkable {
         Self { connection: Some(connection), parked: None, runtime: Handle::current() }
     }
 
-    pub(super) fn park(&mut self, reset: Arc<str>, limit: Duration) {
+    pub(super) fn park(&mut self, reset: Arc<str>, time: Duration) {
         let Some(mut connection) = self.connection.take() else { return };
         let (recall, recalled) = oneshot::channel();
+        let limit = Limit { runtime: self.runtime.clone(), time };
         let task = self.runtime.spawn(async move {
-            let reset = match timeout(MERGED_WITHIN, recalled).await {
-                Ok(_) => None,
-                Err(_) => Some(within(limit, connection.execute(AssertSqlSafe(reset))).await),
-            };
-            (connection, reset)
+            let is_unclaimed = timeout(MERGED_WITHIN, recalled).await.is_err();
+            if is_unclaimed {
+                limit.on(connection.execute(AssertSqlSafe(reset))).await?;
+            }
+            Ok((connection, is_unclaimed))
         });
-        self.parked = Some(Parked { recall: Some(recall), task, limit });
+        self.parked = Some(Parked { recall: Some(recall), task, time });
     }
 
-    /// Takes the connection back. `Some` is the time limit of a reset that has yet to be sent.
-    pub(super) async fn recall(&mut self) -> Result<Option<Duration>, Error> {
+    /// Takes the connection back. `Some` if its reset has yet to be sent.
+    pub(super) async fn recall(&mut self) -> Result<Option<Limit>, Error> {
         let Some(parked) = &mut self.parked else { return Ok(None) };
         parked.recall = None;
-        let (returned, limit) = ((&mut parked.task).await, parked.limit);
+        let (returned, time) = ((&mut parked.task).await, parked.time);
         self.parked = None;
-        let (connection, reset) = returned.map_err(io::Error::from)?;
+        let (connection, is_reset) = returned.map_err(io::Error::from)??;
         self.connection = Some(connection);
-        reset.map_or(Ok(Some(limit)), |reset| reset.map(|()| None))
+        Ok((!is_reset).then(|| Limit { runtime: self.runtime.clone(), time }))
     }
 }
 
-pub(super) async fn within<T>(
-    limit: Duration,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<(), Error> {
-    timeout(limit, work).await.map_err(io::Error::from)?.map(drop)
+/// How long a reset may take, by the pool's clock. The caller's may be paused, or missing.
+pub(super) struct Limit {
+    runtime: Handle,
+    time: Duration,
+}
+
+impl Limit {
+    pub(super) async fn on<T>(
+        &self,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<(), Error> {
+        let limited = {
+            let _context = self.runtime.enter();
+            timeout(self.time, work)
+        };
+        limited.await.map_err(io::Error::from)?.map(drop)
+    }
 }
 
 impl From<Parkable> for PgConnection {

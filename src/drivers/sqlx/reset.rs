@@ -2,7 +2,6 @@
 
 use super::SqlxConnection;
 use super::error::{SqlxError, is_refusal};
-use super::parked::within;
 use crate::driver::{Fault, Usage};
 use crate::drivers::orm::Verdict;
 use sqlx_core::Error;
@@ -39,13 +38,13 @@ impl SqlxConnection {
             let Some(limit) = self.raw.recall().await? else { return Ok(()) };
             let sql = self.reset_sql.clone();
             if !may_begin || !self.unsent.has_begin() {
-                return within(limit, self.raw.execute(AssertSqlSafe(sql))).await;
+                return limit.on(self.raw.execute(AssertSqlSafe(sql))).await;
             }
             // In a transaction of its own, or a rollback of the owner's would undo it.
-            match within(limit, self.flush(&format!("BEGIN; {sql}; COMMIT; "))).await {
+            match limit.on(self.flush(&format!("BEGIN; {sql}; COMMIT; "))).await {
                 // Alone, it shows whether the error was its own.
                 Err(error) if is_refusal(&error) => {
-                    within(limit, self.after_any_transaction(&sql)).await
+                    limit.on(self.after_any_transaction(&sql)).await
                 }
                 result => result,
             }
@@ -63,7 +62,7 @@ impl SqlxConnection {
         match (usage.is_plain(), self.is_behind_pooler) {
             (true, true) => return Ok(()),
             (false, true) => return self.after_any_transaction("").await.map(drop),
-            (true, false) => drop(self.raw.execute(AssertSqlSafe(self.reset_sql.clone())).await?),
+            (true, false) => _ = self.raw.execute(AssertSqlSafe(self.reset_sql.clone())).await?,
             (false, false) => self.reset_thoroughly().await?,
         }
         self.seen.note_reset();
