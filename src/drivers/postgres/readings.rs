@@ -11,7 +11,7 @@ thread_local! {
     static RECENT: RefCell<LruCache<Box<str>, Reading>> = RefCell::new(LruCache::new(MOST));
 }
 
-/// Reading even a short text takes a tenth of the client's time for a statement.
+/// Reading even a short text takes a tenth of the client's instructions for a statement.
 pub(super) fn read(sql: &str) -> Reading {
     let afresh = || inspect(sql, Dialect::Postgres);
     let recall = |recent: &RefCell<LruCache<_, _>>| {

@@ -36,7 +36,7 @@ pub(in crate::drivers) fn reset_statements<'a>(
     RESET.into_iter().chain(login_settings).map(str::to_owned).collect()
 }
 
-/// A reset in fewer statements, since each costs the server a tenth of an indexed read. It leaves
+/// A reset in fewer statements, since even a prepared one costs the server microseconds. It leaves
 /// the session's user alone if the caller `sees_user` change.
 #[cfg(feature = "postgres")]
 pub(in crate::drivers) fn shorten(reset: &[String], sees_user: bool) -> impl Iterator<Item = &str> {
