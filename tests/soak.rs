@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
+use tokio::runtime::Handle;
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
@@ -218,6 +219,10 @@ impl App {
             sleep(Duration::from_millis(5)).await;
         }
         *self.leaked.lock().unwrap() = Vec::new();
+        // A lease's timer keeps it until the next tick. In the end only the keeper is left.
+        while Handle::current().metrics().num_alive_tasks() > 1 {
+            sleep(Duration::from_millis(5)).await;
+        }
         // Finished tasks are forgotten in batches, and a batch of large ones would blur the reading.
         for _ in 0..OPERATIONS_PER_WORKER {
             scopepool::spawn(async {}).await.unwrap();

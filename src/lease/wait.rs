@@ -1,7 +1,7 @@
 //! Waiting for a turn without ever hanging.
 //!
 //! A waiter sleeps until it is woken: for its turn, as the lookout, or by the lease's one timer,
-//! which runs only while someone waits.
+//! which ends at the first tick that finds nobody waiting.
 
 use super::statement::TakenOver;
 use super::waiters::{Seat, YIELDS};
