@@ -28,8 +28,8 @@ struct Task {
     /// A task from [`spawn`] says itself when it ends, and so leaves nothing but this entry.
     has_ended: bool,
     watched: Option<AbortHandle>,
-    /// How many of its leases have lost their connection, and so appear in no pool.
-    lost_leases: usize,
+    /// How many [`Remembered`] there are of it.
+    reminders: usize,
 }
 
 impl Task {
@@ -65,12 +65,13 @@ pub(super) fn has_finished(task: task::Id) -> bool {
     TASKS.read_sync(&task, |_, task| task.is_finished()) == Some(true)
 }
 
-/// Keeps a task from being forgotten, while its lease may yet fetch another connection.
+/// Keeps a task from being forgotten while a connection may yet be checked out in its name: by a
+/// lease that has lost its own, or by a guest of its scope.
 pub(crate) struct Remembered(task::Id);
 
 impl Remembered {
     pub(crate) fn new(task: task::Id) -> Self {
-        TASKS.entry_sync(task).or_default().lost_leases += 1;
+        TASKS.entry_sync(task).or_default().reminders += 1;
         Self(task)
     }
 }
@@ -78,8 +79,8 @@ impl Remembered {
 impl Drop for Remembered {
     fn drop(&mut self) {
         TASKS.remove_if_sync(&self.0, |task| {
-            task.lost_leases -= 1;
-            task.lost_leases == 0 && !task.has_ended && task.watched.is_none()
+            task.reminders -= 1;
+            task.reminders == 0 && !task.has_ended && task.watched.is_none()
         });
     }
 }
@@ -118,7 +119,7 @@ fn prune() {
         true
     });
     if !finished.is_empty() {
-        // Read second: a task that had finished by then cannot have checked out since.
+        // Read second: a task that had finished by then has not checked out since, unless remembered.
         let pools = POOLS.lock().clone();
         for holders in pools.iter().filter_map(Weak::upgrade).map(|pool| pool.holders()) {
             work += 1 + holders.len();
@@ -127,7 +128,7 @@ fn prune() {
     }
     for id in finished {
         // Read last: a lease is counted here before it lets go of its slot.
-        drop(TASKS.remove_if_sync(&id, |task| task.lost_leases == 0));
+        drop(TASKS.remove_if_sync(&id, |task| task.reminders == 0));
     }
     // As many tasks as the next pruning has work, so that it is O(1) for each.
     let due = (work + TASKS.len()).max(FEWEST_WORTH_PRUNING);

@@ -3,7 +3,7 @@
 use super::ambient::Ambient;
 use super::holdings::Holdings;
 use super::order::Order;
-use crate::pool::Origin;
+use crate::pool::{Origin, Remembered};
 use crate::rt::{self, Mutex};
 use scopeguard::guard;
 use std::cell::Cell;
@@ -90,7 +90,11 @@ impl Context {
     }
 
     pub(super) fn lend(&mut self) -> Arc<Mutex<Holdings>> {
-        self.lent.get_or_insert_with(|| Arc::new(Mutex::new(mem::take(&mut self.own)))).clone()
+        let share = || {
+            self.own.remembered = self.own.task.map(Remembered::new);
+            Arc::new(Mutex::new(mem::take(&mut self.own)))
+        };
+        self.lent.get_or_insert_with(share).clone()
     }
 
     #[inline]
@@ -102,8 +106,9 @@ impl Context {
     /// Follows the scope to another task, so that the end of the old one does not look like a leak.
     fn move_to(&mut self, task: Option<task::Id>) {
         if mem::replace(&mut self.task, task) != task && self.role == Role::Owner {
+            let remembered = task.filter(|_| self.lent.is_some()).map(Remembered::new);
             let handles: Vec<_> = self.holdings(|holdings| {
-                holdings.task = task;
+                (holdings.task, holdings.remembered) = (task, remembered);
                 holdings.entries().filter_map(|entry| entry.handle().cloned()).collect()
             });
             handles.iter().for_each(|handle| handle.moved_to(task));

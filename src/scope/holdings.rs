@@ -2,7 +2,7 @@
 
 use super::order::Order;
 use crate::lease::AnyHandle;
-use crate::pool::Origin;
+use crate::pool::{Origin, Remembered};
 use crate::report::Site;
 use std::mem;
 use std::sync::Arc;
@@ -61,6 +61,8 @@ pub(super) struct Holdings {
     pub(super) origin: Origin,
     /// The task of the owner, not of a guest.
     pub(super) task: Option<task::Id>,
+    /// Set while it is lent, since a guest may check out long after that task has finished.
+    pub(super) remembered: Option<Remembered>,
     pub(super) is_ended: bool,
 }
 
@@ -104,7 +106,7 @@ impl Holdings {
 
     /// Ends the scope. Each call takes out one more handle, for the caller to end.
     pub(super) fn drain(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
-        self.is_ended = true;
+        (self.is_ended, self.remembered) = (true, None);
         self.others.iter_mut().rev().chain([&mut self.first]).find_map(Entry::vacate)
     }
 }

@@ -179,6 +179,28 @@ async fn a_leak_that_replaces_its_lost_connection_after_many_other_spawns_is_rec
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_guests_late_checkout_for_a_leaked_scope_is_reclaimed() {
+    for has_moved in [false, true] {
+        let (db, reports) = reporting(builder(1));
+        let mut owner = scopepool::Scope::new();
+        let early_loan = has_moved.then(|| owner.lend());
+        let task = scopepool::spawn(async move {
+            let loan = owner.lend();
+            forget(owner);
+            early_loan.unwrap_or(loan)
+        });
+        let loan = task.await.unwrap();
+        for _ in 0..20_000 {
+            scopepool::spawn(async {}).await.unwrap();
+        }
+        let (checkout, site) = (db.conn(), here());
+        drop(loan.run(checkout).await.unwrap());
+        assert_eq!(db.query().await.unwrap(), 0);
+        assert_reported(&reports, ReportKind::TaskFinished, &site, true);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_unused_plain_handle_is_revoked_only_once_others_wait() {
     let (db, reports) = reporting(builder(1).report_hold_after(None));
     let (conn, site) = (db.conn().await.unwrap(), here());
