@@ -106,7 +106,8 @@ impl Holdings {
 
     /// Ends the scope. Each call takes out one more handle, for the caller to end.
     pub(super) fn drain(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
-        (self.is_ended, self.remembered) = (true, None);
+        self.is_ended = true;
+        self.remembered = None;
         self.others.iter_mut().rev().chain([&mut self.first]).find_map(Entry::vacate)
     }
 }
