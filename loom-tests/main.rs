@@ -22,6 +22,7 @@ mount! {
     pool = "../src/pool/mod.rs",
     report = "../src/report.rs",
     scope = "../src/scope/mod.rs",
+    session = "../src/session.rs",
     shield = "../src/shield.rs",
     status = "../src/status.rs",
     time = "../src/time.rs",
@@ -36,6 +37,7 @@ use error::{BoxError, Error, ErrorKind};
 use pool::Pool;
 use report::{Holder, Report, ReportKind};
 use scope::{Lent, Scope, Scoped, isolated, lend, scope};
+use session::Session;
 use status::{Snapshot, Status};
 use transaction::Retry;
 
@@ -46,6 +48,7 @@ mod cancel;
 mod changed_waker;
 mod close;
 mod dead_grant;
+mod elastic;
 mod fast_path;
 mod first_checkout;
 mod late_poll;

@@ -1,7 +1,7 @@
 //! Setting a pool up.
 
-use crate::driver::{BoxFuture, SqlDriver};
-use crate::pool::{ConnectionHook, ReportHook};
+use crate::driver::{BoxFuture, SqlDriver, Transactional};
+use crate::pool::{ConnectionHook, ReportHook, Sandbox};
 use crate::rt::Home;
 use crate::{Config, Driver, Error, Pool, Report};
 use std::fmt;
@@ -16,6 +16,7 @@ pub struct Builder<D: Driver> {
     pub(crate) reset: Option<ConnectionHook<D>>,
     pub(crate) on_report: Option<ReportHook>,
     pub(crate) home: Home,
+    pub(crate) sandbox: Option<Sandbox<D>>,
 }
 
 impl<D: Driver> Builder<D> {
@@ -83,6 +84,20 @@ impl<D: Driver> Builder<D> {
     pub fn build(self) -> Result<Pool<D>, Error> {
         self.config.validate()?;
         Ok(Pool::new(self))
+    }
+}
+
+impl<D: Transactional> Builder<D> {
+    /// Makes a pool for a test, which any task can use and which commits nothing. All that is done
+    /// through it is rolled back when it is closed or dropped, or its runtime ends.
+    ///
+    /// It has one connection, inside one transaction, and ignores the settings for size, lifetime
+    /// and resets. Scopes take turns on it, and each starts with a clean session. One that has left
+    /// state keeps the others waiting until it ends. If the transaction is lost, every later call
+    /// fails.
+    pub fn sandboxed(mut self) -> Self {
+        self.sandbox = Some(Sandbox::new());
+        self
     }
 }
 

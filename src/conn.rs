@@ -1,11 +1,11 @@
 //! The handle to a checked-out connection, and the guard that locks it.
 
 use crate::driver::Effect;
-use crate::lease::{AnyHandle, Frame, Handle, Hold, Lease, Purpose};
+use crate::lease::{AnyHandle, Frame, Handle, Hold, Lease, Needs, Purpose};
 use crate::pool::Link;
 use crate::report::Site;
 use crate::scope::order::poll_budget;
-use crate::scope::{ambient, checkout, context};
+use crate::scope::{Tie, ambient, checkout, context, sessions};
 use crate::{Driver, Error, ErrorKind};
 use std::fmt;
 use std::future::poll_fn;
@@ -24,17 +24,24 @@ pub struct Conn<D: Driver> {
     pub(crate) handle: Arc<Handle<D>>,
     /// The transaction that it was issued in.
     frame: Option<Arc<Frame>>,
+    /// Only in an elastic scope. Last, so that the scope does not take `handle` for a leak.
+    pub(crate) tie: Option<Arc<Tie>>,
 }
 
 impl<D: Driver> Conn<D> {
     pub(crate) fn new(handle: Arc<Handle<D>>) -> Self {
-        Self { handle, frame: None }
+        Self { handle, frame: None, tie: None }
+    }
+
+    pub(crate) fn tied(self, tie: Arc<Tie>) -> Self {
+        Self { tie: Some(tie), ..self }
     }
 
     /// From what a scope or a frame keeps under the id of this driver's pool.
     pub(crate) fn of(handle: Arc<dyn AnyHandle>, frame: Option<Arc<Frame>>) -> Result<Self, Error> {
         let mixed_up = || Error::new(ErrorKind::Misuse, "the handle belongs to another pool");
-        Ok(Self { handle: Handle::downcast(handle).ok_or_else(mixed_up)?, frame })
+        let tie = frame.as_ref().and_then(|frame| frame.tie.clone());
+        Ok(Self { handle: Handle::downcast(handle).ok_or_else(mixed_up)?, frame, tie })
     }
 
     pub(crate) fn lease(&self) -> &Arc<Lease<D>> {
@@ -56,7 +63,7 @@ impl<D: Driver> Conn<D> {
             let mut rank = None;
             poll_fn(move |cx| poll_budget(&mut rank, cx)).await;
             let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0 };
-            let free = if self.is_outside_frames() { self.lease().try_take(hold) } else { None };
+            let free = if self.is_simple() { self.lease().try_take(hold) } else { None };
             let mut link = match free {
                 Some(link) => link,
                 None => Box::pin(self.wait_for_lock(site)).await?,
@@ -67,11 +74,32 @@ impl<D: Driver> Conn<D> {
     }
 
     async fn wait_for_lock(&self, site: Site) -> Result<Box<Link<D>>, Error> {
-        self.lease().take_turn(&self.frame(site)?, site, Purpose::Lock).await?.into_link()
+        let (frame, needs) = (self.frame(site)?, self.raw_needs(site)?);
+        self.pin_for_good(&frame, site)?;
+        self.lease().take_turn(&frame, site, Purpose::Lock, needs).await?.into_link()
     }
 
-    pub(crate) fn is_outside_frames(&self) -> bool {
-        self.frame.is_none() && !context::has_ambient()
+    fn raw_needs(&self, site: Site) -> Result<Needs, Error> {
+        Ok(Needs::of(Effect::Unknown, sessions::for_use(&self.lease().pool, site)?))
+    }
+
+    /// Whether it is surely in no transaction and no elastic scope.
+    pub(crate) fn is_simple(&self) -> bool {
+        self.frame.is_none() && self.tie.is_none() && !context::has_ambient()
+    }
+
+    /// Keeps the connection with its elastic scope, since `site` is about to leave state on it.
+    pub(crate) fn pin_for_good(&self, frame: &Option<Arc<Frame>>, site: Site) -> Result<(), Error> {
+        if self.tie.as_ref().is_none_or(|tie| tie.pin_for_good(|other| self.handle.is(other))) {
+            return Ok(());
+        }
+        let message = format!(
+            "{site} may leave state in its transaction's session, but another branch of the elastic scope has pinned another connection. \
+             The transaction must run again on that one. Put the branches in scopepool::scope() to share one from the start"
+        );
+        let error = Error::new(ErrorKind::Conflict, message);
+        frame.iter().for_each(|frame| frame.fail_transaction(&error));
+        Err(error)
     }
 
     /// Takes the connection out of the pool for good, as for `LISTEN`, and frees its place.
@@ -82,11 +110,12 @@ impl<D: Driver> Conn<D> {
     pub fn detach(self) -> impl Future<Output = Result<D::Connection, Error>> + Send {
         let site = Site::caller();
         async move {
-            if self.frame(site)?.is_some() {
+            if self.frame(site)?.is_some() || self.lease().pool.sandbox.is_some() {
                 let message = format!("{site} detaches a connection inside a transaction");
                 return Err(Error::misuse(message));
             }
-            let connection = self.lease().take_turn(&None, site, Purpose::Lock).await?.detach()?;
+            let turn = self.lease().take_turn(&None, site, Purpose::Lock, self.raw_needs(site)?);
+            let connection = turn.await?.detach()?;
             checkout::forget(&self.handle);
             Ok(connection)
         }
@@ -111,7 +140,7 @@ impl<D: Driver> Conn<D> {
 
 impl<D: Driver> Clone for Conn<D> {
     fn clone(&self) -> Self {
-        Self { handle: self.handle.clone(), frame: self.frame.clone() }
+        Self { handle: self.handle.clone(), frame: self.frame.clone(), tie: self.tie.clone() }
     }
 }
 

@@ -27,8 +27,11 @@
 //! |---|---|
 //! | Set a pool up | [`Builder`], [`Config`] |
 //! | Own a connection | [`scope`](fn@scope), [`isolated`], [`Pool::conn`], [`Pool::release`] |
+//! | Hold one only while it is needed | [`elastic`] |
+//! | Run as a tenant | [`Pool::with_session`], [`Session`] |
 //! | Share it with a task | [`lend`] |
-//! | Run transactions | [`Pool::transaction`], [`Pool::sandbox`] |
+//! | Run transactions | [`Pool::transaction`] |
+//! | Test without committing | [`Pool::sandbox`], [`Builder::sandboxed`] |
 //! | See inside | [`Pool::snapshot`], [`Builder::on_report`] |
 //! | Pool something else | [`Driver`] |
 //!
@@ -57,6 +60,7 @@ mod pool;
 mod report;
 mod rt;
 mod scope;
+mod session;
 mod shield;
 mod status;
 mod time;
@@ -70,9 +74,10 @@ pub use error::{BoxError, Error, ErrorKind};
 pub use pool::Pool;
 pub use pool::tasks::{spawn, watch};
 pub use report::{Holder, Report, ReportKind};
-pub use scope::{Lent, Scope, Scoped, isolated, lend, scope};
+pub use scope::{Lent, Scope, Scoped, WithSession, elastic, isolated, lend, scope};
 #[cfg(feature = "macros")]
 pub use scopepool_macros::{scoped, transactional};
+pub use session::Session;
 pub use status::{Snapshot, Status, Waiters};
 pub use transaction::{Retry, TransactionBuilder};
 #[allow(unused_imports, unreachable_pub, reason = "each module is behind its feature")]

@@ -1,11 +1,11 @@
 //! One statement's use of a connection, in full view of the pool.
 
 use crate::driver::{BoxFuture, Effect};
-use crate::lease::{Frame, Hold, Kind, Purpose, Turn, frame, statement};
+use crate::lease::{Frame, Hold, Kind, Needs, Purpose, Turn, frame, statement};
 use crate::pool::Shared;
 use crate::report::Site;
-use crate::scope::{Taker, ambient, checkout};
-use crate::{Conn, Driver, Error, rt};
+use crate::scope::{Taker, ambient, checkout, sessions};
+use crate::{Conn, Driver, Error, Session, rt};
 use std::fmt;
 use std::sync::Arc;
 
@@ -24,7 +24,16 @@ pub struct Operation<D: Driver> {
     frame: Option<Arc<Frame>>,
     effect: Effect,
     site: Site,
+    /// The declared session, as of its first step.
+    session: Option<Session>,
+    /// It is the pool's own, and runs in no declared session.
+    is_internal: bool,
     writes: bool,
+    reads_state: bool,
+    only_sets: bool,
+    may_leave_state: bool,
+    /// It has asked the pool for its `Conn`.
+    has_asked: bool,
     /// The checkout exists for this operation alone.
     is_last: bool,
     /// The last step succeeded and kept the turn, so the connection needs no new look.
@@ -47,7 +56,13 @@ impl<D: Driver> Operation<D> {
             frame: None,
             effect,
             site,
+            session: None,
+            is_internal: false,
             writes: false,
+            reads_state: false,
+            only_sets: false,
+            may_leave_state: false,
+            has_asked: false,
             is_last: false,
             is_prepared: false,
             is_in_step: false,
@@ -59,6 +74,63 @@ impl<D: Driver> Operation<D> {
     pub fn writing(mut self) -> Self {
         self.writes = true;
         self
+    }
+
+    /// Says that the statement reads what an earlier one left on the connection, as `lastval()`
+    /// does. An elastic scope refuses it unless a connection is pinned.
+    pub fn reading_state(mut self) -> Self {
+        self.reads_state = true;
+        self
+    }
+
+    /// Says that the statement does nothing but change settings. With `require_scope`, the pool
+    /// logs one that has a checkout to itself, since the change is lost at once.
+    pub fn only_setting(mut self) -> Self {
+        self.only_sets = true;
+        self
+    }
+
+    /// Says that the steps from now on may leave state which their text does not show, as a
+    /// function can. The next one may run on another connection.
+    ///
+    /// The owner then gets no silent reconnect, an elastic scope is pinned, and
+    /// [`UnlessPlain`](crate::Reset::UnlessPlain) resets. The driver's [`Usage`](crate::driver::Usage)
+    /// does not change.
+    pub fn may_leave_state(&mut self) {
+        (self.may_leave_state, self.is_prepared) = (true, false);
+        // A checkout for it alone cannot be pinned, so it asks again.
+        if let (Source::Conn(conn), true) = (&self.source, self.has_asked && self.is_last) {
+            (self.turn, self.source) = (None, Source::Pool(conn.lease().pool.clone()));
+        }
+    }
+
+    /// The pool's driver.
+    pub fn driver(&self) -> &D {
+        &self.pool().driver
+    }
+
+    pub(crate) fn internal(mut self) -> Self {
+        self.is_internal = true;
+        self
+    }
+
+    fn pool(&self) -> &Shared<D> {
+        match &self.source {
+            Source::Pool(pool) => pool,
+            Source::Conn(conn) => &conn.lease().pool,
+        }
+    }
+
+    fn leaves_state(&self) -> bool {
+        self.effect > Effect::Local || self.may_leave_state
+    }
+
+    fn taker(&self) -> Taker {
+        match (self.leaves_state(), self.reads_state) {
+            (_, true) => Taker::ReadsState,
+            (true, false) => Taker::LeavesState,
+            (false, false) => Taker::Statement,
+        }
     }
 
     /// A look at the connection without I/O, as to find a cached statement.
@@ -138,6 +210,10 @@ impl<D: Driver> Operation<D> {
         if let Some(turn) = self.turn.take_if(|_| self.is_prepared) {
             return Ok(turn);
         }
+        if self.pool().prepares_each_turn() && self.session.is_none() && !self.is_internal {
+            let session = sessions::for_use(self.pool(), self.site);
+            self.session = session.inspect_err(|_| self.is_in_step = false)?;
+        }
         let mut is_simple = self.turn.is_none();
         if let Source::Pool(pool) = &self.source {
             // Known before the first await, in case the step is dropped there.
@@ -146,13 +222,17 @@ impl<D: Driver> Operation<D> {
                 let allowed = Box::pin(checkout::wait_to_write(pool)).await;
                 allowed.inspect_err(|_| self.is_in_step = false)?;
             }
-            let conn = checkout::conn(pool, self.site, Taker::Library).await;
+            let conn = checkout::conn(pool, self.site, self.taker()).await;
             let conn = conn.inspect_err(|_| self.is_in_step = false)?;
             // A scope would have a handle too.
             self.is_last = Arc::strong_count(&conn.handle) == 1;
-            self.source = Source::Conn(conn);
+            if self.only_sets && self.is_last && pool.config.require_scope {
+                pool.events.setting_lost(self.site);
+            }
+            is_simple &= conn.tie.is_none();
+            (self.source, self.has_asked) = (Source::Conn(conn), true);
         } else if let Source::Conn(conn) = &self.source {
-            is_simple &= conn.is_outside_frames();
+            is_simple &= conn.is_simple();
         }
         let hold =
             Hold { site: self.site, task: rt::task_id(), purpose: Purpose::Statement, depth: 0 };
@@ -178,17 +258,33 @@ impl<D: Driver> Operation<D> {
                 "the statement at {here} would begin or end a transaction inside the one begun at {there}. Nest transaction() instead, and return Err to roll back"
             )));
         }
+        if self.effect == Effect::TransactionControl && conn.lease().pool.sandbox.is_some() {
+            return Err(Error::misuse(format!(
+                "the statement at {} would begin or end a transaction in a sandbox, which is one itself. Use transaction()",
+                self.site
+            )));
+        }
+        if self.leaves_state() {
+            conn.pin_for_good(&self.frame, self.site)?;
+        }
+        let effect =
+            self.effect.max(if self.may_leave_state { Effect::Session } else { Effect::Plain });
+        let needs = Needs::of(effect, self.session.clone());
         if let Some(kept) = kept
-            && let Some(turn) = kept.prepare().await?
+            && let Some(turn) = kept.prepare(&needs).await?
         {
             return Ok(turn);
         }
-        conn.lease().take_turn(&self.frame, self.site, Purpose::Statement).await
+        conn.lease().take_turn(&self.frame, self.site, Purpose::Statement, needs).await
     }
 
     #[inline(always)]
     fn record(&self, mut turn: Turn<D>) -> Result<Turn<D>, Error> {
-        turn.link()?.session.record(self.effect);
+        let session = &mut turn.link()?.session;
+        session.record(self.effect);
+        if self.may_leave_state {
+            session.record_hidden_state();
+        }
         if self.is_last {
             turn.announce_last_use();
         }

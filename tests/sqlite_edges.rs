@@ -222,3 +222,27 @@ async fn max_waiters_caps_the_writers_that_wait() {
     });
     assert_eq!(outer.await.unwrap_err().kind(), ErrorKind::QueueFull);
 }
+
+#[tokio::test]
+async fn an_elastic_scope_refuses_the_last_rowid_unless_it_is_pinned() {
+    let (pool, _folder) = shop(builder).await;
+    let add_and_read = || async {
+        add(&pool, 7).await?;
+        pool.query_one("SELECT last_insert_rowid()", &[]).await?.get::<i64>(0)
+    };
+    scopepool::elastic(async {
+        assert_eq!(add_and_read().await.unwrap_err().kind(), ErrorKind::Misuse);
+        assert_eq!(pool.transaction(add_and_read).await.unwrap(), 2);
+        assert_eq!(scope(add_and_read()).await.unwrap(), 3);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_declared_session_is_refused_by_name() {
+    let (pool, _folder) = shop(builder).await;
+    let session = scopepool::Session::new().set("app.tenant", "a");
+    let error = pool.with_session(session, add(&pool, 1)).await.unwrap_err().to_string();
+    assert!(error.contains("Sqlite") && error.contains("app.tenant"), "{error}");
+    assert!(items(&pool).await.is_empty());
+}

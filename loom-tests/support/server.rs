@@ -172,7 +172,7 @@ impl Transactional for Fake {
             Step::Release { depth } => (connection.depth == depth, depth - 1),
             Step::RollbackTo { depth } => (connection.depth >= depth, depth - 1),
             Step::Rollback => (true, 0),
-            Step::Verify | Step::Flush => (true, connection.depth),
+            Step::Verify | Step::Flush | Step::ResetSession => (true, connection.depth),
         };
         if !allowed || connection.is_busy {
             violate(format!("{step:?} was sent {} levels deep", connection.depth));

@@ -15,7 +15,8 @@ use proc_macro::TokenStream;
 /// Runs a function in a scope, so that everything it calls shares one connection of each pool.
 ///
 /// `#[scoped]` joins the caller's scope if there is one. `#[scoped(isolated)]` always gets
-/// connections of its own.
+/// connections of its own. `#[scoped(elastic)]` holds one only while it needs one, as
+/// `scopepool::elastic` describes, and may be combined with `isolated`.
 ///
 /// It goes on an `async fn`, whose arguments are then dropped inside the scope, and may stand above
 /// or below `#[tokio::main]`, `#[tokio::test]` and `#[tracing::instrument]`. It also works under

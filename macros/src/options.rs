@@ -1,24 +1,37 @@
 //! What may stand between each attribute's parentheses.
 
 use proc_macro2::{Ident, TokenStream};
+use quote::quote;
 use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, Result, Token};
 
 pub(crate) struct ScopedOptions {
     pub(crate) isolated: bool,
+    pub(crate) elastic: bool,
 }
 
 impl Parse for ScopedOptions {
     fn parse(input: ParseStream) -> Result<Self> {
         let options: TokenStream = input.parse()?;
-        match options.to_string().trim_end_matches([',', ' ']) {
-            "" => Ok(Self { isolated: false }),
-            "isolated" => Ok(Self { isolated: true }),
+        match options.to_string().replace(", ", ",").replace(" ,", ",").trim_end_matches(',') {
+            "" => Ok(Self { isolated: false, elastic: false }),
+            "isolated" => Ok(Self { isolated: true, elastic: false }),
+            "elastic" => Ok(Self { isolated: false, elastic: true }),
+            "isolated,elastic" | "elastic,isolated" => Ok(Self { isolated: true, elastic: true }),
             _ => Err(Error::new_spanned(
                 options,
-                "unknown option: write `#[scoped]` or `#[scoped(isolated)]`",
+                "unknown option: write `#[scoped]` or `#[scoped(isolated)]`, with or without `elastic`",
             )),
         }
+    }
+}
+
+impl ScopedOptions {
+    /// An expression that makes the scope.
+    pub(crate) fn scope(&self) -> TokenStream {
+        let open = if self.isolated { quote!(isolated) } else { quote!(new) };
+        let elastic = self.elastic.then(|| quote!(.elastic()));
+        quote!(::scopepool::Scope::#open() #elastic)
     }
 }
 

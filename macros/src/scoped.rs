@@ -10,8 +10,8 @@ use crate::options::ScopedOptions;
 use crate::variables::{conditions, is_reference, is_variable};
 
 pub(crate) fn expand(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
-    let ScopedOptions { isolated } = syn::parse2(options.clone())?;
-    if let Some(handler) = scope_actor_future(item.clone(), isolated) {
+    let scope = syn::parse2::<ScopedOptions>(options.clone())?.scope();
+    if let Some(handler) = scope_actor_future(item.clone(), &scope) {
         return Ok(handler.into_token_stream());
     }
     let mut function = Function::parse("scoped", item)?;
@@ -26,20 +26,17 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> Result<TokenStr
         let inputs = function.item.sig.inputs.iter_mut();
         arguments.extend(inputs.enumerate().map(move_into_scope));
     }
-    let open = if isolated { quote!(::scopepool::isolated) } else { quote!(::scopepool::scope) };
     let capture = function.capture();
     let body = function.body();
-    let future = quote!(#open(async #capture { #arguments #body }));
+    let future = quote!(#scope.run(async #capture { #arguments #body }));
     Ok(function.replace_body(TokenStream::new(), future))
 }
 
 /// `None` unless the item is an actix handler that returns an `ActorFuture`.
-fn scope_actor_future(item: TokenStream, isolated: bool) -> Option<ItemFn> {
+fn scope_actor_future(item: TokenStream, scope: &TokenStream) -> Option<ItemFn> {
     let mut handler = syn::parse2(item).ok()?;
     let chain = actor_future::returned_by(&mut handler)?;
-    let open = if isolated { quote!(isolated) } else { quote!(new) };
-    *chain =
-        parse_quote!(::scopepool::actix::ScopeExt::in_scope(#chain, ::scopepool::Scope::#open()));
+    *chain = parse_quote!(::scopepool::actix::ScopeExt::in_scope(#chain, #scope));
     Some(handler)
 }
 

@@ -26,8 +26,9 @@ pub enum Reset {
     Always,
     /// Unless the owner ran only ordinary reads and writes, in its transactions too.
     ///
-    /// The driver judges by the statements' text. It cannot see a function or a trigger that
-    /// changes the session, and whatever one of those leaves behind reaches the next owner.
+    /// The driver judges by the statements' text, and on PostgreSQL by the functions that they
+    /// name. It cannot see a trigger that changes the session, and whatever one leaves behind
+    /// reaches the next owner.
     #[cfg_attr(
         feature = "serde",
         serde(alias = "UnlessPlain", alias = "UNLESS_PLAIN", alias = "unless-plain")

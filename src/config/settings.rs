@@ -112,8 +112,12 @@ settings! {
     /// When sessions are cleaned between owners.
     reset: as Reset = Reset::Always, "Default: [`Reset::Always`].";
     /// Makes [`Pool::conn`](crate::Pool::conn) an error outside a scope. Statement methods and
-    /// transactions on the pool still work there, since they cannot leak.
+    /// transactions on the pool still work there, since they cannot leak. A lone statement that only
+    /// changes a setting is logged, since no later one has that setting.
     require_scope: as bool = false, "Default: false.";
+    /// Makes any use outside [`Pool::with_session`](crate::Pool::with_session) an error. Work that
+    /// needs no settings, such as a migration, declares an empty [`Session`](crate::Session).
+    require_session: as bool = false, "Default: false.";
     /// How long a guard or a stream may outlive its owner before the pool cuts the connection.
     [with = "humantime_serde"]
     guard_grace: as Duration = Duration::from_secs(1), "Default: 1 s.";

@@ -7,6 +7,7 @@ pub use crate::operation::Operation;
 pub use futures::future::BoxFuture;
 pub use transactional::{Isolation, SqlDriver, Step, Transactional};
 
+use crate::Session;
 use crate::error::BoxError;
 use optional::Nothing;
 use std::sync::Arc;
@@ -78,6 +79,35 @@ pub trait Driver: Send + Sync + 'static {
         connection: &mut Self::Connection,
         usage: Usage,
         timeout: Duration,
+    ) -> bool {
+        false
+    }
+
+    /// Gives the connection the settings of a [declared session](crate::Pool::with_session), and
+    /// puts back what earlier ones replaced and this one does not name. Its error must name the
+    /// setting, and not show its value. By default the pool refuses any session, and names the driver.
+    ///
+    /// The pool calls it before each use of a connection that is in a session, or has been in one
+    /// since its [`reset`](Self::reset). `next` is what that use may do. A rollback may have undone
+    /// the last call, and so may a use that was not plain.
+    fn apply_session(
+        &self,
+        connection: &mut Self::Connection,
+        session: &Session,
+        next: Effect,
+    ) -> impl Future<Output = Result<(), Self::Error>> + Send {
+        Nothing::new()
+    }
+
+    /// Offers to leave out [`apply_session`](Self::apply_session). It must do no I/O.
+    ///
+    /// `true` says that the connection surely has this session, or that the driver will send it in
+    /// front of the next call, which cannot run without it.
+    fn defer_session(
+        &self,
+        connection: &mut Self::Connection,
+        session: &Session,
+        next: Effect,
     ) -> bool {
         false
     }

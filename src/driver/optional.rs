@@ -48,10 +48,15 @@ pub(crate) async fn ping<D: Driver>(
     driver: &D,
     connection: &mut D::Connection,
 ) -> Result<bool, D::Error> {
-    let (mut ping, mut is_real) = (pin!(driver.ping(connection)), true);
+    is_real(driver.ping(connection)).await
+}
+
+/// Runs an optional method, and says whether the driver has it.
+pub(crate) async fn is_real<E>(call: impl Future<Output = Result<(), E>>) -> Result<bool, E> {
+    let (mut call, mut is_real) = (pin!(call), true);
     poll_fn(|cx| {
         DID_NOTHING.with(|it| it.set(false));
-        let poll = ping.as_mut().poll(cx);
+        let poll = call.as_mut().poll(cx);
         is_real &= !DID_NOTHING.with(Cell::get);
         poll.map_ok(|()| is_real)
     })

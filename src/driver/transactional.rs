@@ -69,6 +69,9 @@ pub enum Step {
     /// were deferred, since the connection is about to be used. A driver that defers nothing never
     /// gets it.
     Flush,
+    /// Resets the session as far as that can be done without ending the open transaction. Only a
+    /// [sandboxed](crate::Builder::sandboxed) pool takes it, between its owners.
+    ResetSession,
 }
 
 impl Step {
@@ -92,6 +95,7 @@ impl Step {
             ),
             Self::Verify => "SAVEPOINT scopepool_0; RELEASE SAVEPOINT scopepool_0".to_owned(),
             Self::Flush => String::new(),
+            Self::ResetSession => "RESET ALL; RESET ROLE".to_owned(),
         }
     }
 }

@@ -4,6 +4,8 @@
 mod buffers;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod credentials;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlx"))]
+mod declared;
 #[cfg(feature = "diesel")]
 pub mod diesel;
 #[cfg(feature = "mysql")]

@@ -61,7 +61,8 @@ pub trait ScopeExt<A: Actor>: ActorFuture<A> + Sized {
 
     /// Runs this future in the given scope. Cancelling it rolls back a transaction that it began.
     ///
-    /// Pass `lent.scope()` for a [`Lent`](crate::Lent) that came with the message.
+    /// Pass `lent.scope()` for a [`Lent`](crate::Lent) that came with the message, or
+    /// `Scope::new().elastic()` for an [`elastic`](crate::elastic) one.
     fn in_scope(self, scope: Scope) -> ScopedActorFuture<Self> {
         ScopedActorFuture { future: InScope::new(Some(scope), self), owner: None }
     }
@@ -79,6 +80,12 @@ impl ActorScope {
     /// A scope that has no connection yet, and never joins another.
     pub fn new() -> Self {
         Self(Arc::new(Mutex::new(Scope::isolated())))
+    }
+
+    /// Like [`new`](Self::new), but [`elastic`](crate::elastic): the actor keeps a connection only
+    /// once a handler has left state on it.
+    pub fn elastic() -> Self {
+        Self(Arc::new(Mutex::new(Scope::isolated().elastic())))
     }
 
     /// Runs an actor future in this scope. Futures that are interleaved take turns on the connection.

@@ -5,7 +5,7 @@
 pub use ::kameo;
 
 use super::in_scope::InScope;
-use crate::{Scope, isolated};
+use crate::Scope;
 use kameo::actor::{Actor, ActorRef};
 use kameo::message::BoxMessage;
 use kameo::reply::{BoxReplySender, ReplyError};
@@ -30,6 +30,8 @@ use std::mem;
 /// }
 /// ```
 ///
+/// `scope_messages!(elastic)` makes each an [`elastic`](crate::elastic) scope.
+///
 /// `scope_messages!(self.scope)` runs every message in the [`Scope`](crate::Scope) in that field
 /// instead, so that the actor keeps one connection for its life. Make it with
 /// [`Scope::isolated`](crate::Scope::isolated). During a message the field holds a stand-in.
@@ -43,14 +45,19 @@ pub use crate::__kameo_scope_messages as scope_messages;
 #[macro_export]
 macro_rules! __kameo_scope_messages {
     () => {
-        $crate::__kameo_scope_messages!(@with ::core::option::Option::None);
+        $crate::__kameo_scope_messages!(@with $crate::kameo::__Scopes::Each($crate::Scope::isolated()));
+    };
+    (elastic) => {
+        $crate::__kameo_scope_messages!(
+            @with $crate::kameo::__Scopes::Each($crate::Scope::isolated().elastic())
+        );
     };
     (self $(. $field:tt)+) => {
         $crate::__kameo_scope_messages!(
-            @with ::core::option::Option::Some(|actor: &mut Self| &mut actor $(. $field)+)
+            @with $crate::kameo::__Scopes::Field(|actor: &mut Self| &mut actor $(. $field)+)
         );
     };
-    (@with $field:expr) => {
+    (@with $scopes:expr) => {
         async fn on_message(
             &mut self,
             message: $crate::kameo::kameo::message::BoxMessage<Self>,
@@ -58,25 +65,36 @@ macro_rules! __kameo_scope_messages {
             reply: ::core::option::Option<$crate::kameo::kameo::reply::BoxReplySender>,
             stop: &mut bool,
         ) -> ::core::result::Result<(), ::std::boxed::Box<dyn $crate::kameo::kameo::reply::ReplyError>> {
-            $crate::kameo::__on_message(self, $field, message, myself, reply, stop).await
+            $crate::kameo::__on_message(self, $scopes, message, myself, reply, stop).await
         }
     };
 }
 
 type Field<A> = fn(&mut A) -> &mut Scope;
 
+/// Where a message's scope comes from. Not part of the API.
+#[doc(hidden)]
+#[derive(Debug)]
+pub enum __Scopes<A> {
+    Each(Scope),
+    Field(Field<A>),
+}
+
 /// What [`scope_messages!`] expands to. Not part of the API.
 #[doc(hidden)]
 pub async fn __on_message<A: Actor>(
     actor: &mut A,
-    field: Option<Field<A>>,
+    scopes: __Scopes<A>,
     message: BoxMessage<A>,
     myself: ActorRef<A>,
     reply: Option<BoxReplySender>,
     stop: &mut bool,
 ) -> Result<(), Box<dyn ReplyError>> {
-    let Some(field) = field else {
-        return isolated(message.handle_dyn(actor, myself, reply, stop)).await;
+    let field = match scopes {
+        __Scopes::Each(scope) => {
+            return scope.run(message.handle_dyn(actor, myself, reply, stop)).await;
+        }
+        __Scopes::Field(field) => field,
     };
     let mut taken = TakenScope { scope: mem::take(field(actor)), actor, field };
     let handling = message.handle_dyn(taken.actor, myself, reply, stop);

@@ -32,12 +32,13 @@ pub struct ScopedActor<A> {
     actor: A,
     /// Never contended: ractor runs one handler at a time.
     life: Option<Mutex<Scope>>,
+    is_elastic: bool,
 }
 
 impl<A: Actor> ScopedActor<A> {
     /// Makes each message, and each of the other hooks, a scope. An idle actor holds no connection.
     pub fn new(actor: A) -> Self {
-        Self { actor, life: None }
+        Self { actor, life: None, is_elastic: false }
     }
 
     /// Makes the actor's whole life one scope, so that its session lasts from message to message.
@@ -45,7 +46,15 @@ impl<A: Actor> ScopedActor<A> {
     /// The actor holds a connection from its first use until it stops, or calls
     /// [`release`](crate::Pool::release).
     pub fn for_life(actor: A) -> Self {
-        Self { actor, life: Some(Mutex::new(Scope::isolated())) }
+        Self { actor, life: Some(Mutex::new(Scope::isolated())), is_elastic: false }
+    }
+
+    /// Makes its scopes [`elastic`](crate::elastic), so that they hold a connection only while they
+    /// need one.
+    #[must_use]
+    pub fn elastic(self) -> Self {
+        let life = self.life.map(|life| Mutex::new(life.into_inner().elastic()));
+        Self { actor: self.actor, life, is_elastic: true }
     }
 
     async fn run<F: Future>(&self, hook: impl FnOnce() -> F) -> F::Output {
@@ -53,6 +62,7 @@ impl<A: Actor> ScopedActor<A> {
         let hook = async { hook().await };
         match &self.life {
             Some(life) => InScope::<_, &mut Scope>::new(Some(&mut *life.lock().await), hook).await,
+            None if self.is_elastic => Scope::isolated().elastic().run(hook).await,
             None => isolated(hook).await,
         }
     }
@@ -125,6 +135,7 @@ impl<A> fmt::Debug for ScopedActor<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ScopedActor")
             .field("for_life", &self.life.is_some())
+            .field("elastic", &self.is_elastic)
             .finish_non_exhaustive()
     }
 }

@@ -150,7 +150,8 @@ impl<D: Driver> Turn<D> {
     }
 
     fn asked_for_read_only(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.session.is_stateful())
+        let session = self.link.as_ref().map(|link| link.session);
+        session.is_some_and(|it| it.is_surely_stateful() || it.is_declared_read_only)
             || self.frame.as_ref().is_some_and(|frame| frame.read_only)
     }
 

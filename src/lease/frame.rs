@@ -4,6 +4,7 @@ use super::{AnyHandle, Level};
 use crate::driver::{BoxFuture, Step};
 use crate::report::Site;
 use crate::rt::Mutex;
+use crate::scope::Tie;
 use crate::{Error, ErrorKind, Isolation};
 use std::sync::Arc;
 
@@ -31,6 +32,8 @@ pub(crate) struct Frame {
     pub(crate) isolation: Option<Isolation>,
     pub(crate) read_only: bool,
     pub(crate) site: Site,
+    /// For the handles that are issued in it, in an elastic scope.
+    pub(crate) tie: Option<Arc<Tie>>,
     /// `None` once it has ended.
     pub(crate) open: Mutex<Option<(Arc<dyn AnyHandle>, Hooks)>>,
     /// The first thing that went wrong in it.

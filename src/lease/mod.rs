@@ -6,10 +6,12 @@
 //! pool, at once or as soon as it is put back.
 
 mod conclude;
+mod declare;
 pub(crate) mod frame;
 mod handle;
 mod outcome;
 mod prepare;
+mod sandbox;
 mod state;
 pub(crate) mod statement;
 mod supervise;
@@ -19,6 +21,7 @@ mod waiters;
 
 pub(crate) use frame::{Frame, Hooks, Kind};
 pub(crate) use handle::{AnyHandle, Handle};
+pub(crate) use prepare::Needs;
 pub(crate) use state::Level;
 pub(crate) use turn::Turn;
 
@@ -27,7 +30,7 @@ use crate::report::Site;
 use crate::rt::{AtomicBool, AtomicU32, Mutex};
 use crate::{Driver, Error, ErrorKind, ReportKind};
 use outcome::Sent;
-use state::{Ended, State};
+use state::{Ended, Loss, State};
 use std::sync::Arc;
 use std::task::Waker;
 use supervise::{Call, End, Trouble};
@@ -96,7 +99,7 @@ impl<D: Driver> Lease<D> {
     #[inline(always)]
     pub(crate) fn try_take(self: &Arc<Self>, hold: Hold) -> Option<Box<Link<D>>> {
         let link = self.state.lock().take_at_once(hold)?;
-        if link.needs_flush || self.pool.is_closed(&link) {
+        if link.needs_flush || self.pool.prepares_each_turn() || self.pool.is_closed(&link) {
             self.put_back(Some(link));
             return None;
         }
@@ -126,7 +129,7 @@ impl<D: Driver> Lease<D> {
     pub(crate) fn rest(&self) -> Option<(u64, bool)> {
         let state = self.state.lock();
         let link = state.link.as_ref().filter(|_| state.is_quiet())?;
-        Some((state.progress, link.session.usage.is_plain()))
+        Some((state.progress, link.session.is_plain()))
     }
 
     /// Ends the lease that the reaper saw, unless it has ended or been used since its `rest`.

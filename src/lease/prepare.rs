@@ -2,26 +2,42 @@
 
 use super::conclude::NOT_RESET;
 use super::{Ending, Frame, Kind, Purpose, Sent, Turn, frame, statement};
-use crate::driver::{Fault, Step};
+use crate::driver::{Effect, Fault, Step};
 use crate::pool::Checkout;
 use crate::rt::Ordering;
-use crate::{Driver, Error, ErrorKind};
+use crate::{Driver, Error, ErrorKind, Session};
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 
-const STATE_LOST: &str = "the session was lost with state in it (a setting, a lock, a raw transaction, or a use of lock()), \
-                          so its owner gets no other connection until it ends or calls release()";
+const STATE_LOST: &str = "the session was lost with state in it (a setting, a lock, a raw transaction, a use of lock(), \
+                          or a call of a volatile function), so its owner gets no other connection until it ends or calls release()";
+
+/// What a turn is for, as far as its connection must be readied for that.
+#[derive(Clone, Default)]
+pub(crate) struct Needs {
+    /// What it may do. `None` for a savepoint's step, which any session will do for.
+    pub(crate) next: Option<Effect>,
+    pub(crate) session: Option<Session>,
+    /// It begins a transaction's second or later attempt.
+    pub(crate) is_retry: bool,
+}
+
+impl Needs {
+    pub(crate) fn of(next: Effect, session: Option<Session>) -> Self {
+        Self { next: Some(next), session, is_retry: false }
+    }
+}
 
 impl<D: Driver> Turn<D> {
     /// `None` if the turn was given up meanwhile, and must be asked for again.
-    pub(crate) async fn prepare(mut self) -> Result<Option<Self>, Error> {
-        if !self.check()? {
+    pub(crate) async fn prepare(mut self, needs: &Needs) -> Result<Option<Self>, Error> {
+        if !self.check()? && self.declare_by_deferring(needs) {
             return Ok(Some(self));
         }
-        let lease = self.lease.clone();
+        let (lease, needs) = (self.lease.clone(), needs.clone());
         let work = async move {
-            let result = self.mend().await;
+            let result = self.mend(&needs).await;
             (self, result)
         };
         let (turn, result) = statement::run(&lease, false, work).await;
@@ -33,7 +49,8 @@ impl<D: Driver> Turn<D> {
         self.check_open()?;
         let pool = &self.lease.pool;
         let Some(frame) = &self.frame else {
-            return Ok(self.link.is_none() || !self.flush_by_deferring());
+            let is_untidy = self.link.is_none() || pool.sandbox.is_some();
+            return Ok(is_untidy || !self.flush_by_deferring());
         };
         let mut is_untidy = true;
         if let Some(link) = &mut self.link {
@@ -75,17 +92,23 @@ impl<D: Driver> Turn<D> {
         Ok(())
     }
 
-    async fn mend(&mut self) -> Result<(), Error> {
+    async fn mend(&mut self, needs: &Needs) -> Result<(), Error> {
         loop {
             if self.link.is_none() {
-                self.refill().await.inspect_err(|error| self.stay(error))?;
+                self.refill(needs.is_retry).await.inspect_err(|error| self.stay(error))?;
                 self.call.may_move = false;
                 self.reopen().await?;
             }
             if let Some(frame) = self.frame.clone() {
                 self.tidy(&frame).await?;
+            } else if self.lease.pool.sandbox.is_some() && !self.tidy_sandboxed().await? {
+                continue;
             }
-            match self.flush().await {
+            let readied = match self.flush().await {
+                Ok(()) => self.declare(needs).await,
+                failed => failed,
+            };
+            match readied {
                 Err(error) if self.call.may_move && error.kind() == ErrorKind::Disconnected => {}
                 result => return result.inspect_err(|error| self.stay(error)),
             }
@@ -116,50 +139,37 @@ impl<D: Driver> Turn<D> {
         let Some(frame) = self.frame.clone() else { return Ok(()) };
         let steps: Vec<_> = frame.outward().map(Frame::opening_step).collect();
         for step in steps.into_iter().rev() {
-            self.link()?.session.open_level();
+            self.link()?.session.open_level(false);
             self.step(step).await.inspect_err(|error| frame.fail_all(error))?;
         }
         Ok(())
     }
 
     async fn tidy(&mut self, frame: &Arc<Frame>) -> Result<(), Error> {
-        let session = &mut self.link()?.session;
-        let unverified = std::mem::take(&mut session.unverified);
-        if frame.kind != Kind::Sandbox {
-            if unverified {
-                drop(self.step(Step::Verify).await);
-            }
-            return self.check().and_then(|_| self.link().map(drop));
+        if frame.kind == Kind::Sandbox {
+            self.end_lone_savepoint(frame.depth.into()).await?;
+            return self.open_lone_savepoint(frame.depth.into()).await;
         }
-        // In a sandbox each lone statement gets a savepoint, which the next turn ends.
-        let (depth, failed) = (usize::from(frame.depth), std::mem::take(&mut session.failed));
-        if session.depth > depth {
-            let is_good = !failed && (!unverified || self.step(Step::Verify).await.is_ok());
-            if is_good && self.step(Step::Release { depth: depth + 1 }).await.is_ok() {
-                self.link()?.session.depth = depth;
-            }
-            self.unwind(depth).await;
+        if std::mem::take(&mut self.link()?.session.unverified) {
+            drop(self.step(Step::Verify).await);
         }
-        if self.purpose != Purpose::Transaction {
-            self.step(Step::Savepoint { depth: depth + 1, read_only: false }).await?;
-            self.link()?.session.depth = depth + 1;
-        }
-        self.link()?.session.failed = false;
-        Ok(())
+        self.check().and_then(|_| self.link().map(drop))
     }
 
     /// Fetches a connection in place of a lost one, unless the owner would miss its state.
-    async fn refill(&mut self) -> Result<(), Error> {
+    async fn refill(&mut self, is_retry: bool) -> Result<(), Error> {
         let (lease, site) = (&self.lease, self.site);
         let owner = || {
             lease.update(|state| match (&state.loss, state.ending) {
-                (Some(loss), None) => Ok((loss.owner, loss.was_stateful)),
+                (Some(loss), None) => Ok((loss.owner, loss.session)),
                 (_, ending) => Err(ending.unwrap_or(Ending::ScopeEnded)),
             })
         };
         let mut checkout = Checkout::new(&lease.pool);
         let link = poll_fn(|cx| {
-            let (owner, was_stateful) = owner().map_err(|ending| lease.refusal(ending, site))?;
+            let (owner, lost) = owner().map_err(|ending| lease.refusal(ending, site))?;
+            let was_stateful =
+                if is_retry { lost.is_stateful_on_retry() } else { lost.is_stateful() };
             if was_stateful {
                 return Poll::Ready(Err(lease
                     .loss_cause()

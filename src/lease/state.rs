@@ -5,7 +5,7 @@
 use super::statement::{Answer, Parked};
 use super::waiters::Waiters;
 use super::{Ending, Frame, Hold};
-use crate::pool::{Link, Remembered, Stamp, Who};
+use crate::pool::{Link, Remembered, SessionState, Stamp, Who};
 use crate::{Driver, Error};
 use std::sync::Arc;
 use std::task::Waker;
@@ -36,9 +36,16 @@ pub(super) struct Ended<D: Driver> {
 /// How a lease came to lose a connection.
 pub(super) struct Loss {
     pub(super) cause: Error,
-    pub(super) was_stateful: bool,
+    /// As it was at the loss.
+    pub(super) session: SessionState,
     pub(super) owner: Who,
     pub(super) _task: Option<Remembered>,
+}
+
+impl Loss {
+    pub(super) fn new(cause: Error, session: SessionState, owner: Who) -> Box<Self> {
+        Box::new(Self { cause, session, owner, _task: owner.task.map(Remembered::new) })
+    }
 }
 
 pub(super) struct State<D: Driver> {

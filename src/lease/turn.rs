@@ -1,9 +1,9 @@
 //! Having the turn on a lent connection, and cleaning up after a caller that was cancelled in it.
 
-use super::state::Loss;
-use super::{Call, Ending, Frame, Hold, Lease, Level, Purpose, Sent, Trouble, frame, statement};
+use super::{Call, Ending, Frame, Hold, Lease, Level, Loss, Needs, Purpose, Sent, Trouble};
+use super::{frame, statement};
 use crate::driver::{Fault, Step, optional};
-use crate::pool::{Link, Remembered, Who};
+use crate::pool::{Link, Who};
 use crate::report::Site;
 use crate::{Driver, Error, ErrorKind, rt};
 use std::sync::Arc;
@@ -28,12 +28,13 @@ impl<D: Driver> Lease<D> {
         frame: &Option<Arc<Frame>>,
         site: Site,
         purpose: Purpose,
+        needs: Needs,
     ) -> Result<Turn<D>, Error> {
         let depth = frame.as_ref().map_or(0, |frame| frame.depth);
         let hold = Hold { site, task: rt::task_id(), purpose, depth };
         loop {
             let link = self.wait_for_turn(frame, hold).await?;
-            if let Some(turn) = Turn::new(self, link, frame.clone(), hold).prepare().await? {
+            if let Some(turn) = Turn::new(self, link, frame.clone(), hold).prepare(&needs).await? {
                 return Ok(turn);
             }
         }
@@ -130,17 +131,20 @@ impl<D: Driver> Turn<D> {
         if let Some(frame) = &self.frame {
             frame.fail_all(&cause);
         }
-        if let Some(link) = self.link.take() {
-            let pool = &self.lease.pool;
-            let unknown = || Who::unscoped(self.site, rt::task_id());
-            let owner = pool.borrower(link.stamp).map_or_else(unknown, |(who, _)| who);
-            let (was_stateful, _task) =
-                (link.session.is_stateful(), owner.task.map(Remembered::new));
-            let loss = Box::new(Loss { cause: cause.clone(), was_stateful, owner, _task });
-            drop(self.lease.update(|state| state.loss.replace(loss)));
-            pool.discard(link);
+        if let Some(link) = self.give_up(cause.clone()) {
+            self.lease.pool.discard(link);
         }
         cause
+    }
+
+    /// Takes the connection out of the lease, whose next turn fetches another.
+    pub(super) fn give_up(&mut self, cause: Error) -> Option<Box<Link<D>>> {
+        let link = self.link.take()?;
+        let unknown = || Who::unscoped(self.site, rt::task_id());
+        let owner = self.lease.pool.borrower(link.stamp).map_or_else(unknown, |(who, _)| who);
+        let loss = Loss::new(cause, link.session, owner);
+        drop(self.lease.update(|state| state.loss.replace(loss)));
+        Some(link)
     }
 
     /// In a task of its own: waits out a dropped call, if there was one, and rolls back until

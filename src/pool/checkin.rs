@@ -1,6 +1,6 @@
 //! Taking a connection back from its owner, alive or dead.
 
-use super::{Link, Phase, Session, Shared, Timing};
+use super::{Link, Phase, SessionState, Shared, Timing};
 use crate::driver::{Fault, Step, optional};
 use crate::shield::shielded;
 use crate::{Driver, ErrorKind, Reset};
@@ -19,15 +19,18 @@ impl<D: Driver> Shared<D> {
         let next = if link.session.unsettled {
             Phase::Closing
         } else if link.session.depth > 0
+            || self.sandbox.is_some()
             || (self.resets(&link.session) && !self.defer_reset(&mut link))
         {
             Phase::Resetting
         } else {
-            link.session = Session::default();
+            link.session = SessionState::default();
             Phase::Ready
         };
         let mut state = self.lock();
-        if let Some(life_left) = life_left.unwrap_or(Some(Duration::ZERO)) {
+        if let Some(life_left) = life_left.unwrap_or(Some(Duration::ZERO))
+            && self.sandbox.is_none()
+        {
             link.life.retire_at = link.life.retire_at.min(state.now + life_left);
         }
         state.give_back(link, next);
@@ -40,14 +43,14 @@ impl<D: Driver> Shared<D> {
     }
 
     /// Whether the session is cleaned before the next owner gets it.
-    pub(super) fn resets(&self, session: &Session) -> bool {
+    pub(super) fn resets(&self, session: &SessionState) -> bool {
         let driver_would = || {
             optional::has_reset::<D>()
                 && shielded(|| self.driver.needs_reset(session.usage)) != Some(false)
         };
         let is_wanted = match self.config.reset {
             Reset::Always => session.used,
-            Reset::UnlessPlain => !session.usage.is_plain(),
+            Reset::UnlessPlain => !session.is_plain(),
             Reset::Never => false,
         };
         is_wanted && (self.reset.is_some() || driver_would())
@@ -62,13 +65,14 @@ impl<D: Driver> Shared<D> {
     /// such as a lock, must not wait for that.
     fn defer_reset(&self, link: &mut Link<D>) -> bool {
         let (usage, timeout) = (link.session.usage, self.config.cleanup_timeout);
-        let is_offered = self.has_no_hooks() && !link.session.is_stateful();
+        let is_offered = self.has_no_hooks() && !link.session.is_surely_stateful();
         let defer = || {
             let is_deferred = self.driver.defer_reset(&mut link.connection, usage, timeout);
             if let Some(control) = self.control.get().filter(|_| is_deferred) {
                 link.needs_flush =
                     !(control.defer_step)(&self.driver, &mut link.connection, Step::Flush);
             }
+            link.has_declared &= !is_deferred;
             is_deferred
         };
         is_offered && shielded(defer) == Some(true)
@@ -76,7 +80,7 @@ impl<D: Driver> Shared<D> {
 
     /// Lets the driver send its reset with the owner's last statement.
     pub(crate) fn announce_last_use(&self, link: &mut Link<D>) {
-        if self.has_no_hooks() && self.resets(&link.session) {
+        if self.has_no_hooks() && self.resets(&link.session) && self.sandbox.is_none() {
             shielded(|| self.driver.expect_reset(&mut link.connection, link.session.usage));
         }
     }

@@ -99,6 +99,10 @@ impl Events {
         self.throttle("reset", 2, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "reset failed, so the connection is closed: {cause}"));
     }
 
+    pub(crate) fn setting_lost(&self, site: Site) {
+        self.throttle("setting", 10, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "{site} changes a setting outside any scope, so no later statement has it. Declare it with with_session(), or put the statements in one scope"));
+    }
+
     pub(crate) fn retrying(&self, site: Site, attempt: u32, cause: &Error) {
         self.count(Total::Retries, 1);
         self.throttle("retry", 5, |suppressed| tracing::info!(target: "scopepool", pool = self.pool, attempt, suppressed, "retrying {site}: {cause}"));

@@ -2,11 +2,11 @@
 
 use super::checkin::HUNG_UP;
 use super::link::Life;
-use super::{Job, Link, Phase, Place, Session, Shared, Stamp, Stopwatch, Timing, stop};
-use crate::driver::{Fault, Remote};
+use super::{Job, Link, Phase, Place, SessionState, Shared, Stamp, Stopwatch, Timing, stop};
+use crate::driver::{Effect, Fault, Remote};
 use crate::shield::{bounded, shielded};
 use crate::time::{TICK, Time};
-use crate::{Driver, Error, ErrorKind, rt};
+use crate::{Driver, Error, ErrorKind, Session, rt};
 use futures::FutureExt;
 use futures::future::{Either, select};
 use scopeguard::guard;
@@ -94,7 +94,7 @@ async fn reset<D: Driver>(pool: &Arc<Shared<D>>, mut link: Box<Link<D>>) {
         }
         None => pool.events.reset_failed("it did not finish"),
     }
-    link.session = Session::default();
+    link.session = SessionState::default();
     finish(pool, link, is_clean);
 }
 
@@ -125,7 +125,8 @@ async fn cut<D: Driver>(pool: &Shared<D>, remote: Option<&dyn Remote>) {
     }
 }
 
-async fn open<D: Driver>(pool: &Shared<D>, stamp: Stamp) -> Result<Box<Link<D>>, Error> {
+async fn open<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) -> Result<Box<Link<D>>, Error> {
+    pool.sandbox.iter().try_for_each(|sandbox| sandbox.may_connect())?;
     let driver = &pool.driver;
     let rejected = format!("pool {:?} cannot connect", pool.config.name);
     let mut connection = driver.connect().await.map_err(|error| match pool.classify(&error) {
@@ -153,8 +154,9 @@ async fn open<D: Driver>(pool: &Shared<D>, stamp: Stamp) -> Result<Box<Link<D>>,
         remote: driver.remote(&connection),
         connection,
         stamp,
-        session: Session::default(),
+        session: SessionState::default(),
         needs_flush: false,
+        has_declared: false,
         spare: None,
         life,
         place: Place::default(),
@@ -163,17 +165,28 @@ async fn open<D: Driver>(pool: &Shared<D>, stamp: Stamp) -> Result<Box<Link<D>>,
     if pool.is_closed(&link) {
         return Err(pool.loss_error(&link, ErrorKind::Unreachable, HUNG_UP));
     }
-    Ok(Box::new(link))
+    let mut link = Box::new(link);
+    if let Some(sandbox) = &pool.sandbox {
+        sandbox.open(pool, &mut link).await?;
+    }
+    Ok(link)
 }
 
 /// Rolls back what the pool left open, resets the session and sets it up again.
 async fn clean<D: Driver>(pool: &Shared<D>, link: &mut Link<D>) -> Result<(), D::Error> {
+    if let Some(sandbox) = &pool.sandbox {
+        return sandbox.clean(pool, link).await;
+    }
     link.refresh_depth(pool);
     if let (Some(step), Some(control)) = (link.session.unwinding_step(0), pool.control.get()) {
         (control.step)(&pool.driver, &mut link.connection, step).await?;
     }
     if !pool.resets(&link.session) {
         return Ok(());
+    }
+    // The user's own reset may not undo a declared session, and must not run in one.
+    if std::mem::take(&mut link.has_declared) && pool.reset.is_some() {
+        pool.driver.apply_session(&mut link.connection, &Session::new(), Effect::Plain).await?;
     }
     match &pool.reset {
         Some(hook) => hook(&mut link.connection).await?,

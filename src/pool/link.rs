@@ -15,9 +15,11 @@ pub(crate) struct Link<D: Driver> {
     pub(crate) connection: D::Connection,
     pub(crate) remote: Option<Arc<dyn Remote>>,
     pub(crate) stamp: Stamp,
-    pub(crate) session: Session,
+    pub(crate) session: SessionState,
     /// The driver may have steps or a reset that wait for [`Step::Flush`].
     pub(crate) needs_flush: bool,
+    /// It has been given a declared session since its last reset.
+    pub(crate) has_declared: bool,
     /// The last owner's handle and lease, kept so that the next checkout allocates nothing.
     pub(crate) spare: Option<Arc<Handle<D>>>,
     pub(super) life: Life,
@@ -57,12 +59,20 @@ impl Life {
 
 /// Starts afresh with each owner.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Session {
+pub(crate) struct SessionState {
     pub(crate) used: bool,
     pub(crate) usage: Usage,
     stateful: bool,
     /// State made in the open transaction. If that is lost, running it again makes the state again.
     stateful_in_transaction: bool,
+    /// That transaction's COMMIT is under way, and so the state may outlast it.
+    is_committing: bool,
+    /// A statement may have left state that its text does not show.
+    has_hidden_state: bool,
+    /// A declared setting may have made it read-only.
+    pub(crate) is_declared_read_only: bool,
+    /// In a sandboxed pool: the one open level is the savepoint of a lone statement.
+    pub(crate) has_lone_savepoint: bool,
     /// It was used in ways that the pool cannot see, so a statement may still be running.
     pub(crate) opaque: bool,
     /// Such use happened in the open transaction, and it has not been verified since.
@@ -75,31 +85,60 @@ pub(crate) struct Session {
     pub(crate) depth: usize,
 }
 
-impl Session {
+impl SessionState {
     pub(crate) fn record(&mut self, effect: Effect) {
         self.used = true;
         if effect != Effect::Plain {
-            let in_transaction = self.depth > 0;
+            let in_transaction = self.in_transaction();
             self.usage.changed = true;
             self.stateful |= !in_transaction;
             self.stateful_in_transaction |= effect == Effect::Session;
             self.opaque |= effect == Effect::Unknown;
-            self.unverified |= effect == Effect::Unknown && in_transaction;
+            self.unverified |= effect == Effect::Unknown && self.depth > 0;
         }
+    }
+
+    pub(crate) fn record_hidden_state(&mut self) {
+        (self.has_hidden_state, self.stateful_in_transaction) = (true, true);
+        self.stateful |= !self.in_transaction();
+    }
+
+    fn in_transaction(&self) -> bool {
+        self.depth > usize::from(self.has_lone_savepoint)
+    }
+
+    /// Whether the owner ran only ordinary reads and writes.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.usage.is_plain() && !self.has_hidden_state
     }
 
     /// Whether it holds state that its owner would miss on another connection.
     pub(crate) fn is_stateful(&self) -> bool {
-        self.stateful || (self.stateful_in_transaction && self.depth == 0)
+        let outlasts = !self.in_transaction() || self.is_committing;
+        self.stateful || (self.stateful_in_transaction && outlasts)
+    }
+
+    /// The same, where the latest transaction runs again and so makes its own state again.
+    pub(crate) fn is_stateful_on_retry(&self) -> bool {
+        self.stateful
+    }
+
+    /// Whether the text of its statements has shown state, which is more than a function's maybe.
+    pub(crate) fn is_surely_stateful(&self) -> bool {
+        self.is_stateful() && !self.usage.is_plain()
+    }
+
+    pub(crate) fn begin_commit(&mut self) {
+        self.is_committing = true;
     }
 
     pub(crate) fn keep_transaction_state(&mut self) {
         self.stateful |= self.stateful_in_transaction;
     }
 
-    pub(crate) fn open_level(&mut self) {
-        self.stateful = self.is_stateful();
-        self.unverified = false;
+    pub(crate) fn open_level(&mut self, is_retry: bool) {
+        self.stateful |= self.is_stateful() && !is_retry;
+        (self.unverified, self.is_committing) = (false, false);
         self.depth += 1;
     }
 
@@ -123,7 +162,7 @@ type StepFn<D> = for<'a> fn(
 pub(crate) struct Control<D: Driver> {
     pub(crate) step: StepFn<D>,
     pub(crate) defer_step: fn(&D, &mut D::Connection, Step) -> bool,
-    in_transaction: fn(&D, &D::Connection) -> Option<bool>,
+    pub(super) in_transaction: fn(&D, &D::Connection) -> Option<bool>,
 }
 
 impl<D: Transactional> Control<D> {
@@ -138,11 +177,15 @@ impl<D: Transactional> Control<D> {
 
 impl<D: Driver> Link<D> {
     /// Notices a transaction that the server has ended by itself.
-    pub(crate) fn refresh_depth(&mut self, Shared { driver, control, .. }: &Shared<D>) {
-        if let Some(control) = control.get()
-            && shielded(|| (control.in_transaction)(driver, &self.connection)) == Some(Some(false))
-        {
+    pub(crate) fn refresh_depth(&mut self, pool: &Shared<D>) {
+        if self.has_no_transaction(pool) {
             self.session.depth = 0;
         }
+    }
+
+    pub(crate) fn has_no_transaction(&self, Shared { driver, control, .. }: &Shared<D>) -> bool {
+        control.get().is_some_and(|control| {
+            shielded(|| (control.in_transaction)(driver, &self.connection)) == Some(Some(false))
+        })
     }
 }

@@ -20,6 +20,7 @@ mod link;
 #[cfg_attr(not(feature = "metrics"), path = "no_meter.rs")]
 mod meter;
 mod reaper;
+pub(crate) mod sandbox;
 mod shared;
 mod slots;
 mod stalls;
@@ -32,7 +33,8 @@ mod who;
 
 pub(crate) use checkout::Checkout;
 pub(crate) use events::ReportHook;
-pub(crate) use link::{Control, Link};
+pub(crate) use link::{Control, Link, SessionState};
+pub(crate) use sandbox::Sandbox;
 pub(crate) use shared::{ConnectionHook, Shared};
 pub(crate) use slots::Stamp;
 pub(crate) use stop::{BRIEF, stop};
@@ -48,7 +50,6 @@ use crate::scope::checkout::{self as scoped};
 use crate::{Builder, Config, Conn, Driver, Error, Snapshot, Status};
 use effects::Job;
 use events::{Timing, Total};
-use link::Session;
 use meter::Stopwatch;
 use slots::{Phase, Slot, Use};
 use state::State;
@@ -78,7 +79,15 @@ impl<D: Driver> Pool<D> {
     /// Starts to set a pool up.
     pub fn builder(driver: D) -> Builder<D> {
         let (config, home) = (Config::default(), Home::Caller);
-        Builder { driver, config, on_connect: None, reset: None, on_report: None, home }
+        Builder {
+            driver,
+            config,
+            on_connect: None,
+            reset: None,
+            on_report: None,
+            home,
+            sandbox: None,
+        }
     }
 
     pub(crate) fn new(builder: Builder<D>) -> Self {
@@ -147,7 +156,9 @@ impl<D: Driver> Pool<D> {
     /// [`Config`](crate::ErrorKind::Config) for zero, or for less than `min_idle`.
     pub fn resize(&self, max_size: usize) -> Result<(), Error> {
         self.shared().config.validate_size(max_size)?;
-        self.shared().update(|state| state.resize(max_size));
+        if self.shared().sandbox.is_none() {
+            self.shared().update(|state| state.resize(max_size));
+        }
         Ok(())
     }
 

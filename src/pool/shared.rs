@@ -2,7 +2,7 @@
 
 use super::effects::Effect;
 use super::events::Events;
-use super::{Control, Link, Slot, Stamp, State, Use, Who, jobs, keeper, tasks};
+use super::{Control, Link, Sandbox, Slot, Stamp, State, Use, Who, jobs, keeper, tasks};
 use crate::driver::{BoxFuture, Fault};
 use crate::lease::Lease;
 use crate::rt::{AtomicBool, Clock, Executor, Mutex};
@@ -29,6 +29,9 @@ pub(crate) struct Shared<D: Driver> {
     pub(super) reset: Option<ConnectionHook<D>>,
     /// Set by the first transaction.
     pub(crate) control: OnceLock<Control<D>>,
+    pub(crate) sandbox: Option<Sandbox<D>>,
+    /// It is sandboxed or has sessions, so no turn may skip the look at its connection.
+    prepares_each_turn: std::sync::atomic::AtomicBool,
     /// Whether the last caller had to wait.
     pub(super) is_crowded: AtomicBool,
     pub(crate) clock: Clock,
@@ -45,7 +48,10 @@ pub(crate) struct Shared<D: Driver> {
 impl<D: Driver> Shared<D> {
     pub(super) fn new(builder: Builder<D>) -> Arc<Self> {
         static POOLS_MADE: AtomicU64 = AtomicU64::new(1);
-        let Builder { driver, mut config, on_connect, reset, on_report, home } = builder;
+        let Builder { driver, mut config, on_connect, reset, on_report, home, sandbox } = builder;
+        if sandbox.is_some() {
+            Sandbox::<D>::restrict(&mut config);
+        }
         let has_ping = driver.has_ping();
         if !has_ping {
             (config.ping_after, config.keepalive) = (None, None);
@@ -56,7 +62,9 @@ impl<D: Driver> Shared<D> {
             has_ping,
             on_connect,
             reset,
-            control: OnceLock::new(),
+            control: sandbox.as_ref().map_or_else(OnceLock::new, |it| (it.nested)().into()),
+            prepares_each_turn: (sandbox.is_some() || config.require_session).into(),
+            sandbox,
             state: Mutex::new(State::new(config.clone())),
             is_crowded: AtomicBool::new(false),
             clock: Clock::new(home.keeps_real_time()),
@@ -126,6 +134,18 @@ impl<D: Driver> Shared<D> {
                 }
                 Effect::Drop(value) => drop(value),
             }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn prepares_each_turn(&self) -> bool {
+        self.prepares_each_turn.load(Ordering::Relaxed)
+    }
+
+    /// Whoever later gets a connection that has had a session gets it through a lock, and so sees this.
+    pub(crate) fn expect_sessions(&self) {
+        if !self.prepares_each_turn() {
+            self.prepares_each_turn.store(true, Ordering::Relaxed);
         }
     }
 

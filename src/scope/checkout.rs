@@ -5,9 +5,10 @@
 //! asks a second time, and no lock is held meanwhile.
 
 use super::context::Context;
+use super::elastic::Branch;
 use super::holdings::Claim;
 use super::order::{Order, Rank, poll_budget};
-use super::{ambient, context};
+use super::{ambient, context, sessions};
 use crate::lease::{AnyHandle, Handle, Kind};
 use crate::pool::{Checkout, Shared, Who};
 use crate::report::Site;
@@ -22,13 +23,18 @@ use std::task::{self, Poll, ready};
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Taker {
     User,
-    /// One statement or one transaction, which cannot leak it.
-    Library,
+    /// The rest cannot leak it. Only an elastic scope tells them apart.
+    Transaction,
+    Statement,
+    /// A statement that leaves state in the session.
+    LeavesState,
+    /// A statement that reads what an earlier one left.
+    ReadsState,
 }
 
 /// A handle to the current scope's connection, or else to a checkout of its own.
 pub(crate) fn conn<D: Driver>(pool: &Arc<Shared<D>>, site: Site, taker: Taker) -> Asking<'_, D> {
-    Asking { checkout: Checkout::new(pool), site, taker, is_first: true, rank: None }
+    Asking { checkout: Checkout::new(pool), site, taker, is_first: true, rank: None, branch: None }
 }
 
 pub(crate) struct Asking<'a, D: Driver> {
@@ -39,9 +45,11 @@ pub(crate) struct Asking<'a, D: Driver> {
     is_first: bool,
     /// Its place among the branches that yielded, and later among those that wait.
     rank: Option<Rank>,
+    /// Only in an elastic scope.
+    branch: Option<Box<Branch>>,
 }
 
-type Answer<D> = Poll<Result<Conn<D>, Error>>;
+pub(super) type Answer<D> = Poll<Result<Conn<D>, Error>>;
 
 impl<D: Driver> Future for Asking<'_, D> {
     type Output = Result<Conn<D>, Error>;
@@ -53,6 +61,9 @@ impl<D: Driver> Future for Asking<'_, D> {
         if is_first {
             ready!(poll_budget(&mut this.rank, cx));
             this.is_first = false;
+            if this.checkout.pool.config.require_session && this.taker == Taker::User {
+                sessions::for_use(this.checkout.pool, this.site)?;
+            }
         }
         let task = rt::task_id();
         if is_first
@@ -102,6 +113,32 @@ impl<D: Driver> Asking<'_, D> {
         if let Some(frame) = context.ambient.as_ref().and_then(|ambient| ambient.frame(pool.id)) {
             return Poll::Ready(frame.handle().and_then(|it| Conn::of(it, Some(frame.clone()))));
         }
+        if context.lent.is_some() {
+            self.poll_lent(context, cx)
+        } else {
+            self.poll_shared(context, cx)
+        }
+    }
+
+    /// An elastic scope counts as lent.
+    fn poll_lent(&mut self, context: &mut Context, cx: &mut task::Context<'_>) -> Answer<D> {
+        if let (None, Some(holdings)) = (&self.branch, &context.lent) {
+            self.branch = Branch::new(holdings, self.checkout.pool.id, self.site, self.taker)?;
+        }
+        let alone = self.branch.as_mut().map(|it| it.poll(&mut self.checkout, self.taker, cx));
+        if let Some(Break(answer)) = alone {
+            return answer;
+        }
+        let answer = self.poll_shared(context, cx);
+        let Some(branch) = &mut self.branch else { return answer };
+        branch.announce();
+        answer.map_ok(|conn| branch.take_tie().into_iter().fold(conn, Conn::tied))
+    }
+
+    /// Takes the one connection that the scope's branches share.
+    #[inline(always)]
+    fn poll_shared(&mut self, context: &mut Context, cx: &mut task::Context<'_>) -> Answer<D> {
+        let pool = self.checkout.pool;
         let (who, sibling) = match self.look(context) {
             Continue(asked) => asked,
             Break(Ok(Some(handle))) => return Poll::Ready(Conn::of(handle, None)),
@@ -211,14 +248,15 @@ fn yield_now<T>(cx: &mut task::Context<'_>) -> Poll<T> {
     Poll::Pending
 }
 
-fn owner_ended(site: Site) -> Error {
+pub(super) fn owner_ended(site: Site) -> Error {
     Error::new(ErrorKind::Revoked, format!("{site} runs in a lent scope whose owner has ended"))
 }
 
 /// Holds a writer back for as long as the driver says, unless it has its connection already.
 pub(crate) async fn wait_to_write<D: Driver>(pool: &Arc<Shared<D>>) -> Result<(), Error> {
     let is_held = |context: &mut Context| context.holdings(|it| it.held(pool.id).is_some());
-    if ambient::frame(pool.id).is_some() || context::with(rt::task_id(), is_held) == Some(true) {
+    let is_open = pool.sandbox.is_some() || ambient::frame(pool.id).is_some();
+    if is_open || context::with(rt::task_id(), is_held) == Some(true) {
         return Ok(());
     }
     pool.hold_back().await
@@ -257,6 +295,7 @@ pub(crate) fn forget<D: Driver>(handle: &Arc<Handle<D>>) {
             let entry = holdings.entry(handle.lease.pool.id);
             if entry.handle().is_some_and(|own| handle.is(own)) {
                 entry.claim = Claim::Vacant;
+                holdings.elastic.iter_mut().for_each(|it| it.unpin(handle.lease.pool.id));
             }
         });
     });

@@ -3,6 +3,8 @@
 use super::ambient::Ambient;
 use super::holdings::Holdings;
 use super::order::Order;
+use super::pins::{self, Nest};
+use super::sessions::Layer;
 use crate::pool::{Origin, Remembered};
 use crate::rt::{self, Mutex};
 use scopeguard::guard;
@@ -27,6 +29,11 @@ pub(super) enum Role {
     Joining,
     /// It becomes an owner wherever it is first entered.
     Isolated,
+    /// Like the two above, and then an owner that holds a connection only while it needs one.
+    Elastic,
+    IsolatedElastic,
+    /// Like `Joining`, but it does not pin an elastic scope that it joins.
+    Transaction,
     Owner,
     /// It stands in for a scope that lives elsewhere.
     Guest,
@@ -38,7 +45,7 @@ pub(super) enum Role {
 pub(super) struct Context {
     pub(super) role: Role,
     /// Another task that is polled inside this one, as on a `LocalSet`, must not see it.
-    task: Option<task::Id>,
+    pub(super) task: Option<task::Id>,
     pub(super) own: Holdings,
     /// The holdings move here when the scope is first lent.
     pub(super) lent: Option<Arc<Mutex<Holdings>>>,
@@ -46,11 +53,21 @@ pub(super) struct Context {
     /// The connections that code outside the innermost scope has used, a bit for each.
     pub(super) not_own: u64,
     /// In a scope that joins another, that one's `uses` at the end of the last poll.
-    uses_seen: u64,
+    pub(super) uses_seen: u64,
     /// The branches that found the task's budget spent.
     pub(super) yielded: Order,
+    pub(super) rare: Option<Box<Rare>>,
     /// While it is a spare: the next one, and how many follow in all.
     next_spare: (Option<Box<Self>>, u8),
+}
+
+/// What few scopes have, kept apart so that the others end quickly.
+#[derive(Default)]
+pub(super) struct Rare {
+    /// In a stand-in: the sessions that were lent with the scope.
+    pub(super) sessions: Option<Layer>,
+    /// In an ordinary scope that has joined an elastic one.
+    pub(super) nest: Option<Nest>,
 }
 
 impl Context {
@@ -98,18 +115,30 @@ impl Context {
     }
 
     #[inline]
-    fn begin(&mut self, task: Option<task::Id>) {
+    pub(super) fn begin(&mut self, task: Option<task::Id>) {
         (self.role, self.task, self.not_own) = (Role::Owner, task, 0);
         (self.own.origin, self.own.task) = (Origin::new_scope(), task);
     }
 
+    pub(super) fn begin_as(&mut self, role: Role, task: Option<task::Id>) {
+        self.begin(task);
+        if matches!(role, Role::Elastic | Role::IsolatedElastic) {
+            self.own.elastic = Some(Box::default());
+            self.lend();
+        }
+    }
+
+    pub(super) fn lent_sessions(&mut self) -> Option<&mut Layer> {
+        self.rare.as_mut()?.sessions.as_mut()
+    }
+
     /// Follows the scope to another task, so that the end of the old one does not look like a leak.
-    fn move_to(&mut self, task: Option<task::Id>) {
+    pub(super) fn move_to(&mut self, task: Option<task::Id>) {
         if mem::replace(&mut self.task, task) != task && self.role == Role::Owner {
             let remembered = task.filter(|_| self.lent.is_some()).map(Remembered::new);
             let handles: Vec<_> = self.holdings(|holdings| {
                 (holdings.task, holdings.remembered) = (task, remembered);
-                holdings.entries().filter_map(|entry| entry.handle().cloned()).collect()
+                holdings.handles().cloned().collect()
             });
             handles.iter().for_each(|handle| handle.moved_to(task));
         }
@@ -118,7 +147,7 @@ impl Context {
     /// Gives back what the scope owns.
     #[inline(always)]
     pub(super) fn end(mut self: Box<Self>) {
-        if !self.is_simple() || !self.own.others.is_empty() {
+        if !self.is_simple() || !self.own.others.is_empty() || self.rare.is_some() {
             return self.end_fully();
         }
         if let Some((handle, last_taken)) = self.own.first.vacate() {
@@ -132,18 +161,20 @@ impl Context {
         _ = SPARES.try_with(|spares| mem::forget(spares.replace(first)));
     }
 
-    #[expect(clippy::boxed_local, reason = "keeps the box's drop off the usual path")]
+    /// It takes the box, to keep its drop off the usual path.
     fn end_fully(mut self: Box<Self>) {
         if self.role == Role::Owner {
             while let Some((handle, last_taken)) = self.holdings(Holdings::drain) {
                 handle.end(last_taken);
             }
+            // Its guests may be waiting for checkouts of their own.
+            self.lent.iter().for_each(|holdings| pins::update(holdings, |_| ()));
         }
     }
 }
 
 #[inline(always)]
-fn swap_current(other: &mut Option<Box<Context>>) {
+pub(super) fn swap_current(other: &mut Option<Box<Context>>) {
     // Unlike `with`, `try_with` is inlined. It cannot fail where there is no destructor.
     _ = CURRENT.try_with(|current| {
         let before = current.replace(other.take());
@@ -161,7 +192,7 @@ pub(super) fn with<R>(task: Option<task::Id>, f: impl FnOnce(&mut Context) -> R)
 }
 
 #[inline(always)]
-fn with_any<R>(f: impl FnOnce(Option<&mut Context>) -> R) -> R {
+pub(super) fn with_any<R>(f: impl FnOnce(Option<&mut Context>) -> R) -> R {
     let mut taken = guard(ManuallyDrop::new(None), |mut taken| swap_current(&mut taken));
     swap_current(&mut taken);
     f(taken.as_deref_mut())
@@ -175,68 +206,4 @@ pub(crate) fn has_ambient() -> bool {
 
 pub(crate) fn is_scoped() -> bool {
     with(rt::task_id(), |_| ()).is_some()
-}
-
-/// Keeps a scope current until it is dropped.
-pub(super) struct Visit<'a> {
-    /// The scope's place, which meanwhile holds the context that was current before.
-    place: &'a mut Option<Box<Context>>,
-    /// If the scope has only joined the current one, that one's own `not_own`.
-    joined: Option<u64>,
-}
-
-impl<'a> Visit<'a> {
-    #[inline(always)]
-    pub(super) fn new(place: &'a mut Option<Box<Context>>) -> Option<Self> {
-        let (context, task) = (place.as_deref_mut()?, rt::task_id());
-        match context.role {
-            Role::Owner if context.task == task => {}
-            Role::Joining if with_any(|outer| outer.is_none()) => context.begin(task),
-            _ => return Self::in_any_role(place, task),
-        }
-        swap_current(place);
-        Some(Self { place, joined: None })
-    }
-
-    fn in_any_role(place: &'a mut Option<Box<Context>>, task: Option<task::Id>) -> Option<Self> {
-        let context = place.as_deref_mut()?;
-        match context.role {
-            Role::Owner | Role::Guest => context.move_to(task),
-            Role::Isolated => {
-                context.ambient = with(task, Ambient::isolated_from);
-                context.begin(task);
-            }
-            Role::Joining | Role::Bystander => match with(task, |outer| join(context, outer)) {
-                None if context.role == Role::Joining => context.begin(task),
-                joined => return joined.map(|_| Self { place, joined }),
-            },
-        }
-        swap_current(place);
-        Some(Self { place, joined: None })
-    }
-}
-
-fn join(inner: &mut Context, outer: &mut Context) -> u64 {
-    outer.holdings(|holdings| holdings.mark_used_since(inner.uses_seen, &mut inner.not_own));
-    let not_own = outer.not_own | inner.not_own;
-    mem::replace(&mut outer.not_own, not_own)
-}
-
-impl Drop for Visit<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        match self.joined {
-            None => swap_current(self.place),
-            Some(not_own) => part(self.place, not_own),
-        }
-    }
-}
-
-fn part(inner: &mut Option<Box<Context>>, not_own: u64) {
-    with_any(|outer| {
-        if let Some((outer, inner)) = outer.zip(inner.as_deref_mut()) {
-            outer.not_own = not_own;
-            inner.uses_seen = outer.holdings(|holdings| holdings.uses);
-        }
-    });
 }

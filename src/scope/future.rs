@@ -27,6 +27,21 @@ pub fn isolated<T>(inner: T) -> Scoped<T> {
     Scope::isolated().run(inner)
 }
 
+/// Like [`scope`], but it holds a connection only while something needs that very connection.
+///
+/// | In it | Connection |
+/// |---|---|
+/// | A plain statement | A checkout for it alone, so `join!` branches run side by side |
+/// | A transaction | One for the transaction |
+/// | A live [`Conn`](crate::Conn), or a nested ordinary scope | Pinned for that long, and shared by whatever starts meanwhile |
+/// | A statement that leaves state, `lock()` or `run` | Pinned until the scope ends |
+/// | A statement that reads what an earlier one left, such as `lastval()` | Refused unless one is pinned |
+///
+/// Inside another scope it joins that one, and behaves as that does.
+pub fn elastic<T>(inner: T) -> Scoped<T> {
+    Scope::new().elastic().run(inner)
+}
+
 /// A future or a stream that runs in a scope.
 ///
 /// Dropping it drops the inner value, with the scope still current, and then ends the scope.

@@ -1,6 +1,7 @@
 //! What one scope has of each pool.
 
 use super::order::Order;
+use super::pins::Elastic;
 use crate::lease::AnyHandle;
 use crate::pool::{Origin, Remembered};
 use crate::report::Site;
@@ -44,6 +45,12 @@ impl Entry {
     /// Takes out the handle, for the caller to end.
     pub(super) fn vacate(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
         self.pool = 0;
+        self.take_handle()
+    }
+
+    /// Like [`vacate`](Self::vacate), but the entry stays this pool's.
+    #[inline]
+    pub(super) fn take_handle(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
         let last_taken = self.last_taken.take();
         match mem::take(&mut self.claim) {
             Claim::Held(handle) => Some((handle, last_taken)),
@@ -64,11 +71,17 @@ pub(super) struct Holdings {
     /// Set while it is lent, since a guest may check out long after that task has finished.
     pub(super) remembered: Option<Remembered>,
     pub(super) is_ended: bool,
+    pub(super) elastic: Option<Box<Elastic>>,
 }
 
 impl Holdings {
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
         std::iter::once(&self.first).chain(&self.others)
+    }
+
+    pub(super) fn handles(&self) -> impl Iterator<Item = &Arc<dyn AnyHandle>> {
+        let transactions = self.elastic.iter().flat_map(|elastic| &elastic.transactions);
+        self.entries().filter_map(Entry::handle).chain(transactions.flat_map(|(_, own)| own))
     }
 
     /// The handle that the scope has of a pool, and that entry's bit.
@@ -108,6 +121,10 @@ impl Holdings {
     pub(super) fn drain(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
         self.is_ended = true;
         self.remembered = None;
+        let mut transactions = self.elastic.iter_mut().flat_map(|it| &mut it.transactions);
+        if let Some(handle) = transactions.find_map(|(_, own)| own.take()) {
+            return Some((handle, None));
+        }
         self.others.iter_mut().rev().chain([&mut self.first]).find_map(Entry::vacate)
     }
 }

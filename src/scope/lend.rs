@@ -3,13 +3,14 @@
 use super::ambient::Ambient;
 use super::context::Context;
 use super::holdings::Holdings;
+use super::sessions::{self, Layer, Sessions};
 use super::{Role, context};
 use crate::rt::{self, Mutex};
 use crate::{Scope, Scoped};
 use std::fmt;
 use std::sync::Arc;
 
-/// Lends the current scope, and the transactions that the caller is inside.
+/// Lends the current scope, and the transactions and declared sessions that the caller is inside.
 ///
 /// ```
 /// # async fn audit() {}
@@ -18,9 +19,10 @@ use std::sync::Arc;
 /// # Ok(()) }
 /// ```
 ///
-/// Outside a scope there is nothing to lend, and the borrower runs as it would have anyway.
+/// Outside a scope there are only the sessions to lend, and the borrower checks out for itself.
 pub fn lend() -> Lent {
-    Lent(context::with(rt::task_id(), |context| (context.lend(), context.ambient.clone())))
+    let scope = context::with(rt::task_id(), |context| (context.lend(), context.ambient.clone()));
+    Lent { scope, sessions: sessions::all() }
 }
 
 /// A scope on loan, made by [`lend`]. The default value lends nothing.
@@ -29,7 +31,10 @@ pub fn lend() -> Lent {
 /// once the owner or the transaction has ended, its calls fail with
 /// [`Revoked`](crate::ErrorKind::Revoked).
 #[derive(Clone, Default)]
-pub struct Lent(Option<Loan>);
+pub struct Lent {
+    scope: Option<Loan>,
+    sessions: Option<Sessions>,
+}
 
 type Loan = (Arc<Mutex<Holdings>>, Option<Arc<Ambient>>);
 
@@ -47,9 +52,12 @@ impl Lent {
     /// A stand-in for the lent scope. Dropping it ends nothing.
     pub fn scope(&self) -> Scope {
         let mut context = Context::new(Role::Bystander);
-        if let Some((holdings, ambient)) = self.0.clone() {
+        if let Some((holdings, ambient)) = self.scope.clone() {
             (context.role, context.not_own) = (Role::Guest, u64::MAX);
             (context.lent, context.ambient) = (Some(holdings), ambient);
+        }
+        if let Some(sessions) = self.sessions.clone() {
+            context.rare.get_or_insert_default().sessions = Some(Layer::new(sessions));
         }
         Scope::of(context)
     }

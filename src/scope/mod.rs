@@ -7,18 +7,25 @@
 pub(crate) mod ambient;
 pub(crate) mod checkout;
 pub(crate) mod context;
+mod elastic;
 mod future;
 mod holdings;
 mod lend;
 pub(crate) mod order;
+mod pins;
+pub(crate) mod sessions;
+mod visit;
 
 pub(crate) use checkout::Taker;
-pub use future::{Scoped, isolated, scope};
+pub use future::{Scoped, elastic, isolated, scope};
 pub use lend::{Lent, lend};
+pub(crate) use pins::Tie;
+pub use sessions::WithSession;
 
-use context::{Context, Role, Visit};
+use context::{Context, Role};
 use std::fmt;
 use std::mem::ManuallyDrop;
+use visit::Visit;
 
 /// An owner of connections, for code that [`scope`] does not fit: a hand-written future, an
 /// actor's state, or a blocking thread.
@@ -42,6 +49,25 @@ impl Scope {
         Self::of(Context::new(Role::Isolated))
     }
 
+    /// Makes it hold a connection only while it needs one, as [`elastic`] describes.
+    ///
+    /// It changes nothing in a scope that has been an owner already, or that stands in for a lent one.
+    #[must_use]
+    pub fn elastic(mut self) -> Self {
+        if let Some(context) = &mut *self.context {
+            context.role = match context.role {
+                Role::Joining => Role::Elastic,
+                Role::Isolated => Role::IsolatedElastic,
+                other => other,
+            };
+        }
+        self
+    }
+
+    pub(crate) fn for_transaction() -> Self {
+        Self::of(Context::new(Role::Transaction))
+    }
+
     fn of(context: Box<Context>) -> Self {
         Self { context: ManuallyDrop::new(Some(context)) }
     }
@@ -53,6 +79,7 @@ impl Scope {
     }
 
     /// Runs a future or a stream in this scope, which ends when that does.
+    #[inline(always)]
     pub fn run<T>(self, inner: T) -> Scoped<T> {
         Scoped { inner: Some(inner), scope: self }
     }

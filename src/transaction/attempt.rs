@@ -2,7 +2,7 @@
 
 use super::hooks::{Due, Hook};
 use super::ledger::{Ledger, Token};
-use super::open::OpenFrame;
+use super::open::{OpenFrame, Opening};
 use super::{Options, TransactionBuilder};
 use crate::driver::Transactional;
 use crate::lease::{Hooks, Kind, Turn};
@@ -40,7 +40,8 @@ impl<'a, D: Transactional> Attempt<'a, D> {
     pub(super) fn new(builder: &'a TransactionBuilder<'a, D>, number: u32) -> Self {
         let TransactionBuilder { pool, options, retry, .. } = *builder;
         let outer = ambient::frame(pool.shared().id).map(|outer| outer.kind);
-        let ledger = builder.ledger.as_ref().filter(|_| outer.is_none());
+        let is_real = outer.is_none() && pool.shared().sandbox.is_none();
+        let ledger = builder.ledger.as_ref().filter(|_| is_real);
         let is_outermost = outer.is_none_or(|kind| kind == Kind::Sandbox);
         let is_last = !context::is_scoped();
         let sandbox = if outer == Some(Kind::Sandbox) { lend() } else { Lent::default() };
@@ -70,7 +71,8 @@ impl<'a, D: Transactional> Attempt<'a, D> {
         if let Some(ledger) = self.ledger.filter(|_| !self.options.read_only) {
             boxed(|| ledger.prepare(self.pool, self.options.site)).await?;
         }
-        OpenFrame::begin(self.pool.shared(), self.options, false).await
+        let opening = if self.number > 1 { Opening::Retry } else { Opening::FirstAttempt };
+        OpenFrame::begin(self.pool.shared(), self.options, opening).await
     }
 
     /// Commits or rolls back.

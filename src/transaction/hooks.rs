@@ -6,6 +6,7 @@ use crate::lease::{Frame, Hooks, Kind};
 use crate::pool::Shared;
 use crate::report::Site;
 use crate::scope::ambient;
+use crate::scope::sessions::{self, Layer};
 use crate::{Driver, Error, Lent, Pool};
 use futures::FutureExt;
 use std::collections::VecDeque;
@@ -19,7 +20,8 @@ pub(super) type Hook = BoxFuture<'static, ()>;
 impl<D: Transactional> Pool<D> {
     /// Runs `hook` once the outermost transaction has committed, before that returns.
     ///
-    /// Hooks run in the order in which they were added, outside the transaction. One that was added
+    /// Hooks run in the order in which they were added, outside the transaction and in the declared
+    /// session that they were added in. One that was added
     /// in a savepoint or an attempt that is rolled back is dropped. If the caller is cancelled while
     /// they run, they finish in the background.
     ///
@@ -49,6 +51,11 @@ impl<D: Transactional> Pool<D> {
     fn add_hook(&self, hook: Hook, list: fn(&mut Hooks) -> &mut Vec<Hook>) -> Result<(), Error> {
         let frame = ambient::frame(self.shared().id).filter(|frame| frame.kind != Kind::Sandbox);
         let Some(frame) = frame else { return Err(outside_transaction(Site::caller())) };
+        // It runs after any `with_session` in the body has ended, and perhaps in another task.
+        let hook = match sessions::all() {
+            Some(sessions) => Box::pin(Layer::new(sessions).run(hook)),
+            None => hook,
+        };
         let mut open = frame.open.lock();
         let (_, hooks) = open.as_mut().ok_or_else(|| frame.ended())?;
         list(hooks).push(hook);

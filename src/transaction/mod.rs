@@ -12,10 +12,10 @@ use crate::driver::{SqlDriver, Transactional};
 use crate::lease::Kind;
 use crate::report::Site;
 use crate::scope::ambient;
-use crate::{Error, Isolation, Pool, scope};
+use crate::{Error, Isolation, Pool, Scope, scope};
 use attempt::{Attempt, boxed};
 use ledger::Ledger;
-use open::OpenFrame;
+use open::{OpenFrame, Opening};
 use std::fmt;
 
 /// A transaction's options, from [`Pool::transaction_with`].
@@ -82,7 +82,8 @@ impl<D: Transactional> Pool<D> {
     ///
     /// Inside, code behaves as it does in production: a failed statement outside a transaction harms
     /// no other, and transactions retry and run their hooks. Isolated scopes stay inside. A spawned
-    /// task is outside unless it is given [`lend`](crate::lend).
+    /// task is outside unless it is given [`lend`](crate::lend), and everything inside shares one
+    /// session. To test a whole service, build a [`sandboxed`](crate::Builder::sandboxed) pool.
     ///
     /// It fails if the sandbox cannot be opened, or if the test has committed it behind the pool's
     /// back. Cancelling rolls back too.
@@ -90,7 +91,7 @@ impl<D: Transactional> Pool<D> {
     pub fn sandbox<F: Future>(&self, test: F) -> impl Future<Output = Result<F::Output, Error>> {
         let (options, test) = (self.transaction_with().options, Box::pin(test));
         scope(async move {
-            let open = boxed(|| OpenFrame::begin(self.shared(), options, true)).await?;
+            let open = boxed(|| OpenFrame::begin(self.shared(), options, Opening::Sandbox)).await?;
             let output = ambient::inside(&open.frame, || test).await;
             boxed(|| open.roll_back()).await.map(|()| output)
         })
@@ -126,7 +127,7 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
         let mut number = 1;
         loop {
             let attempt = Attempt::new(&self, number);
-            let ended = boxed(|| scope(attempt.transact(&mut body))).await;
+            let ended = boxed(|| Scope::for_transaction().run(attempt.transact(&mut body))).await;
             if let Some(result) = boxed(|| attempt.settle(ended)).await {
                 return result;
             }

@@ -2,12 +2,12 @@
 
 use super::Options;
 use super::hooks::pass_on;
-use crate::driver::{Step, Transactional};
-use crate::lease::{Frame, Hooks, Kind, Purpose, Turn, frame, statement};
+use crate::driver::{Effect, Step, Transactional};
+use crate::lease::{Frame, Hooks, Kind, Needs, Purpose, Turn, frame, statement};
 use crate::pool::{Control, Shared};
 use crate::rt::Mutex;
-use crate::scope::{Taker, checkout};
-use crate::{Conn, Error, ErrorKind, Isolation};
+use crate::scope::{Taker, checkout, sessions};
+use crate::{Conn, Error, ErrorKind, Isolation, Session};
 use std::sync::Arc;
 
 const MAX_DEPTH: u8 = 64;
@@ -16,6 +16,16 @@ const MAX_DEPTH: u8 = 64;
 pub(super) struct OpenFrame<D: Transactional> {
     pub(super) conn: Conn<D>,
     pub(super) frame: Arc<Frame>,
+    /// The declared session of its BEGIN and its COMMIT.
+    session: Option<Session>,
+}
+
+/// What opens a frame.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Opening {
+    FirstAttempt,
+    Retry,
+    Sandbox,
 }
 
 impl<D: Transactional> OpenFrame<D> {
@@ -23,25 +33,31 @@ impl<D: Transactional> OpenFrame<D> {
     pub(super) async fn begin(
         shared: &Arc<Shared<D>>,
         options: Options,
-        is_sandbox: bool,
+        opening: Opening,
     ) -> Result<Self, Error> {
-        let site = options.site;
+        let (site, is_retry) = (options.site, opening == Opening::Retry);
+        let is_sandbox = opening == Opening::Sandbox;
+        let has_session = shared.prepares_each_turn() && !is_sandbox;
+        let session = if has_session { sessions::for_use(shared, site)? } else { None };
         if !options.read_only {
             checkout::wait_to_write(shared).await?;
         }
-        let conn = checkout::conn(shared, site, Taker::Library).await?;
+        let conn = checkout::conn(shared, site, Taker::Transaction).await?;
         let parent = conn.frame(site)?;
         let (kind, options) = nest(parent.as_deref(), options, is_sandbox)?;
-        let mut turn = conn.lease().take_turn(&parent, site, Purpose::Transaction).await?;
+        let is_real = parent.is_none() && shared.sandbox.is_none();
+        let next = is_real.then_some(Effect::Plain);
+        let needs = Needs { next, session: session.clone(), is_retry };
+        let mut turn = conn.lease().take_turn(&parent, site, Purpose::Transaction, needs).await?;
         let depth = turn.depth() + 1;
-        if depth == 1 && shared.driver.in_transaction(&turn.link()?.connection) == Some(true) {
+        if is_real && shared.driver.in_transaction(&turn.link()?.connection) == Some(true) {
             return Err(Error::misuse(format!(
                 "{site} begins a transaction while a raw one is open on the connection. End that one first"
             )));
         }
         let level = turn.push_level()?;
         shared.control.get_or_init(Control::new);
-        turn.link()?.session.open_level();
+        turn.link()?.session.open_level(is_retry);
 
         let Options { isolation, read_only, .. } = options;
         let frame = Arc::new(Frame {
@@ -53,11 +69,12 @@ impl<D: Transactional> OpenFrame<D> {
             isolation,
             read_only,
             site,
+            tie: conn.tie.as_ref().map(|tie| tie.inside()),
             open: Mutex::new(Some((conn.handle.clone(), Hooks::default()))),
             poison: Mutex::new(None),
         });
         turn.frame = Some(frame.clone());
-        let (step, open) = (frame.opening_step(), Self { conn, frame });
+        let (step, open) = (frame.opening_step(), Self { conn, frame, session });
         if turn.defer(step) {
             return Ok(open);
         }
@@ -73,7 +90,11 @@ impl<D: Transactional> OpenFrame<D> {
     /// Waits for the statements before it, and makes sure that the frame may commit.
     pub(super) async fn last_turn(&self) -> Result<Turn<D>, Error> {
         let frame = Some(self.frame.clone());
-        let turn = self.conn.lease().take_turn(&frame, self.frame.site, Purpose::Transaction).await;
+        // Deferred triggers run at the COMMIT.
+        let next = (self.frame.depth == 1).then_some(Effect::Plain);
+        let (lease, needs) =
+            (self.conn.lease(), Needs { next, session: self.session.clone(), is_retry: false });
+        let turn = lease.take_turn(&frame, self.frame.site, Purpose::Transaction, needs).await;
         match self.frame.failure() {
             Some(cause) if cause.kind() == ErrorKind::Conflict => Err(cause),
             Some(cause) => Err(frame::failed(&cause, "the transaction was rolled back")),
@@ -93,7 +114,7 @@ impl<D: Transactional> OpenFrame<D> {
         let depth = usize::from(self.frame.depth);
         turn.pop_level(self.frame.level)?;
         if depth == 1 {
-            turn.link()?.session.keep_transaction_state();
+            turn.link()?.session.begin_commit();
             if is_last {
                 turn.announce_last_use();
             }
@@ -103,8 +124,12 @@ impl<D: Transactional> OpenFrame<D> {
         let work = async move {
             let result =
                 turn.step(if depth == 1 { Step::Commit } else { Step::Release { depth } }).await;
-            let result =
-                result.and_then(|()| turn.link()).map(|link| link.session.depth = depth - 1);
+            let result = result.and_then(|()| turn.link()).map(|link| {
+                link.session.depth = depth - 1;
+                if depth == 1 {
+                    link.session.keep_transaction_state();
+                }
+            });
             if let Some((hooks, outer)) = bequest.filter(|_| result.is_ok()) {
                 pass_on(hooks, &outer);
             }

@@ -59,6 +59,7 @@ messages! {
     Chained(Db) -> bool;
     Atomic(Db) -> bool;
     Wrapped(Db) -> bool;
+    Elastic(Db) -> bool;
 }
 
 impl Handler<PerMessage> for Runner {
@@ -144,6 +145,15 @@ impl Handler<Wrapped> for Runner {
     #[scoped]
     fn handle(&mut self, Wrapped(db): Wrapped, _: &mut Context<Self>) -> Self::Result {
         ActorResponse::r#async(wrap_future::<_, Self>(keeps_its_session(db)))
+    }
+}
+
+impl Handler<Elastic> for Runner {
+    type Result = ResponseActFuture<Self, bool>;
+
+    #[scoped(elastic)]
+    fn handle(&mut self, Elastic(db): Elastic, _: &mut Context<Self>) -> Self::Result {
+        is_elastic(db).into_actor(self).boxed_local()
     }
 }
 
@@ -290,5 +300,17 @@ fn one_pool_serves_several_arbiters_and_survives_one_stopping() {
         fixture.assert_no_report();
         survivor.stop();
         survivor.join().unwrap();
+    }));
+}
+
+#[test]
+fn a_handler_or_a_whole_life_can_be_elastic() {
+    Address::block_on(in_time(async {
+        let Fixture { db, .. } = &Fixture::new(1).await;
+        let runner = Runner { life: ActorScope::elastic(), ..Runner::new() }.start();
+        assert!(runner.send(Elastic(db.clone())).await.unwrap());
+        let worker = Address(runner, Form::ForLife);
+        assert!(worker.with_db(db, is_elastic).await);
+        assert!(worker.with_db(db, |db| async move { is_marked(&db).await }).await);
     }));
 }

@@ -95,3 +95,11 @@ pub async fn panic_in_transaction(db: Db) {
     .await
     .unwrap();
 }
+
+/// Whether the caller is in an elastic scope: a read holds nothing, and state pins its connection.
+pub async fn is_elastic(db: Db) -> bool {
+    notes(&db).await;
+    let holds_nothing = db.status().in_use == 0;
+    mark_session(&db).await;
+    holds_nothing && is_marked(&db).await
+}

@@ -43,6 +43,7 @@ macro_rules! runner {
 }
 
 runner!(PerMessage {} [] { scope_messages!(); });
+runner!(Elastic {} [] { scope_messages!(elastic); });
 runner!(Attribute {} [#[scoped]] {});
 runner!(ForLife { life: Scope = Scope::isolated() } [] { scope_messages!(self.life); });
 runner!(Survivor { life: Scope = Scope::isolated() } [] {
@@ -126,4 +127,12 @@ async fn an_actor_that_is_run_inside_a_transaction_stays_out_of_it() {
         }
     });
     assert!(in_time(caller).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn each_message_can_be_elastic() {
+    let (Fixture { db, .. }, actor) =
+        (&Fixture::new(1).await, Elastic::spawn(()).recipient::<Job>());
+    assert!(in_time(actor.with_db(db, is_elastic)).await);
+    assert!(!actor.with_db(db, |db| async move { is_marked(&db).await }).await);
 }

@@ -224,3 +224,15 @@ async fn every_other_hook_is_a_scope() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn each_message_or_a_whole_life_can_be_elastic() {
+    for (actor, keeps_state) in
+        [(ScopedActor::new(Runner), false), (ScopedActor::for_life(Runner), true)]
+    {
+        let Fixture { db, .. } = &Fixture::new(1).await;
+        let (actor, _) = Actor::spawn(None, actor.elastic(), None).await.unwrap();
+        assert!(in_time(actor.with_db(db, is_elastic)).await);
+        assert_eq!(actor.with_db(db, |db| async move { is_marked(&db).await }).await, keeps_state);
+    }
+}

@@ -14,8 +14,8 @@ use futures::future::{BoxFuture, Ready, ready};
 use futures::{FutureExt, StreamExt, stream};
 use http_body::Body as _;
 use http_client::Client;
-use scopepool::tower::{KeepScope, ScopeLayer};
-use scopepool::{Error, ErrorKind, Lent, ReportKind, lend, scoped};
+use scopepool::tower::{KeepScope, ScopeLayer, SessionLayer};
+use scopepool::{Error, ErrorKind, Lent, ReportKind, Session, lend, scoped};
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::pin;
@@ -238,4 +238,64 @@ async fn the_scope_covers_call_itself() {
     assert_eq!(db.status().in_use, 1);
     drop(response);
     assert_eq!(db.status().in_use, 0);
+}
+
+#[tokio::test]
+async fn the_layer_can_be_elastic() {
+    let Fixture { db, .. } = &Fixture::new(1).await;
+    let app = once(is_elastic(db.clone()).map(|it| it.to_string()));
+    let mut client = Client::of(app.layer(ScopeLayer::new().elastic())).await;
+    assert_eq!(in_time(client.get("/")).await, "true");
+    assert!(!is_marked(db).await);
+}
+
+#[tokio::test]
+async fn a_requests_session_covers_its_handler_and_its_streamed_body() {
+    async fn outer(State(db): State<Db>, request: Request, next: Next) -> Response {
+        db.with_session(Session::new().role("clerk"), next.run(request)).await
+    }
+
+    async fn handler(State(db): State<Db>) -> Body {
+        let shown = move || db.session().map(|it| format!("{:?}", Vec::from_iter(it.settings())));
+        let before = shown();
+        two_chunks(async move {
+            assert_eq!(shown(), before);
+            shown().unwrap_or_default()
+        })
+    }
+
+    let Fixture { db, .. } = &Fixture::new(1).await;
+    let declare = |request: &Request| Some(Session::new().set("tenant", request.uri().query()?));
+    let app = Router::new().route("/", get(handler)).layer(SessionLayer::new(db.clone(), declare));
+    let app = app.layer(from_fn_with_state(db.clone(), outer)).with_state(db.clone());
+    let mut client = Client::of(app).await;
+    for (path, expected) in
+        [("/?a", r#"[("tenant", "a"), ("role", "clerk")]"#), ("/", r#"[("role", "clerk")]"#)]
+    {
+        client.send(path).await;
+        client.head().await;
+        let chunks = [client.chunk().await, client.chunk().await, client.chunk().await];
+        assert_eq!(chunks, ["first", expected, ""]);
+    }
+}
+
+#[tokio::test]
+async fn requests_through_a_listener_stay_in_a_sandboxed_pool() {
+    async fn handler(State(db): State<Db>) -> String {
+        db.transaction(|| write(&db, "note")).await.unwrap();
+        let seen = scopepool::isolated(notes(&db)).await.len();
+        let was_marked = is_marked(&db).await;
+        mark_session(&db).await;
+        format!("{was_marked} {seen}")
+    }
+
+    let Fixture { db: real, .. } = &Fixture::new(1).await;
+    let db = scopepool::Pool::builder(real.driver().clone()).sandboxed().build().unwrap();
+    let mut client =
+        Client::of(Router::new().route("/", get(handler)).with_state(db.clone())).await;
+    assert_eq!([client.get("/").await, client.get("/").await], ["false 1", "false 2"]);
+    assert_eq!((notes(&db).await.len(), notes(real).await.len()), (2, 0));
+    db.close().await;
+    write(real, "real").await.unwrap();
+    assert_eq!(notes(real).await, ["real"]);
 }

@@ -3,7 +3,9 @@
 mod auto_traits;
 mod blocking;
 mod control;
+mod declared;
 mod diagnosis;
+mod elastic;
 mod events;
 mod fake;
 mod lending;

@@ -2,11 +2,13 @@
 
 use crate::actor::{Actor, Failure, Outcome};
 use crate::chance::{self, millis, one_in};
+use crate::server::SETTINGS;
 use crate::settings::LARGEST_POOL;
 use crate::verdict::trace;
 use crate::{statements, transactions};
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, stream};
+use scopepool::Session;
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::task::Poll;
@@ -26,6 +28,8 @@ const ACTIONS: &[(u32, &str, Action)] = &[
     (30, "transaction", |actor| transactions::transaction(actor).boxed()),
     (3, "sandbox", |actor| sandbox(actor).boxed()),
     (8, "scope", |actor| in_scope(actor).boxed()),
+    (8, "elastic", |actor| in_elastic_scope(actor).boxed()),
+    (14, "declare", |actor| declare(actor).boxed()),
     (4, "isolate", |actor| isolate(actor, act_in_turn).boxed()),
     (8, "hold a handle", |actor| hold_handle(actor).boxed()),
     (2, "use a stray handle", |actor| use_stray_handle(actor).boxed()),
@@ -74,6 +78,22 @@ pub async fn in_scope(mut actor: Actor) -> Outcome {
         act_in_turn(actor).await
     })
     .await
+}
+
+pub async fn in_elastic_scope(mut actor: Actor) -> Outcome {
+    scopepool::elastic(async move {
+        let _tenancy = actor.enter_elastic_scope();
+        act_in_turn(actor).await
+    })
+    .await
+}
+
+async fn declare(mut actor: Actor) -> Outcome {
+    let mut session = Session::new();
+    for (name, declared) in SETTINGS.iter().zip(&mut actor.declared).filter(|_| !one_in(3)) {
+        session = session.set(*name, declared.insert(fastrand::u8(..3)).to_string());
+    }
+    actor.world.clone().pool.with_session(session, act_in_turn(actor)).await
 }
 
 pub async fn isolate<F>(mut actor: Actor, work: impl FnOnce(Actor) -> F) -> Outcome
@@ -135,7 +155,8 @@ async fn spawn(actor: Actor) -> Outcome {
     let world = actor.world.clone();
     let child = Actor { may_be_neglected: false, ..actor };
     let task = if one_in(3) {
-        let child = Actor { tenancy: None, block: None, is_sandboxed: false, ..child };
+        let declared = Default::default();
+        let child = Actor { tenancy: None, block: None, is_sandboxed: false, declared, ..child };
         world.spawn(act_in_turn(child).map(drop))
     } else {
         world.spawn(scopepool::lend().run(act_in_turn(child).map(drop)))

@@ -3,7 +3,7 @@
 use crate::driver::Faulty;
 use crate::journal::BlockId;
 use crate::network::Network;
-use crate::server::OwnerId;
+use crate::server::{Declared, OwnerId};
 use crate::world::World;
 use scopepool::{Conn, Error};
 use std::sync::Arc;
@@ -45,7 +45,10 @@ impl Tenancy {
 
     pub fn renew(&self) {
         self.end();
-        self.owner.store(self.network.state().server.new_owner(true), Ordering::Relaxed);
+        let server = &mut self.network.state().server;
+        let owner = server.new_owner(true);
+        server.owners[owner].is_elastic = server.owners[self.owner()].is_elastic;
+        self.owner.store(owner, Ordering::Relaxed);
     }
 
     fn end(&self) {
@@ -69,6 +72,7 @@ pub struct Actor {
     pub tenancy: Option<Tenancy>,
     pub block: Option<BlockId>,
     pub handle: Option<Handle>,
+    pub declared: Declared,
     pub is_sandboxed: bool,
     /// Its parent may stop polling it, and then no deadline holds.
     pub may_be_neglected: bool,
@@ -82,6 +86,7 @@ impl Actor {
             tenancy: None,
             block: None,
             handle: None,
+            declared: Declared::default(),
             is_sandboxed: false,
             may_be_neglected: false,
             depth: 0,
@@ -96,6 +101,13 @@ impl Actor {
         let network = self.world.network.clone();
         let owner = Arc::new(network.state().server.new_owner(true).into());
         Some(EndOfTenancy(self.tenancy.insert(Tenancy { network, owner }).clone()))
+    }
+
+    /// The same inside an elastic scope.
+    pub fn enter_elastic_scope(&mut self) -> Option<EndOfTenancy> {
+        let end = self.enter_scope()?;
+        self.world.network.state().server.owners[end.0.owner()].is_elastic = true;
+        Some(end)
     }
 
     /// Who owns what the pool hands out here and now.

@@ -63,8 +63,9 @@ impl Network {
                 _ => {}
             }
             let is_behind = deferred.reset || !deferred.steps.is_empty();
-            let may_carry = matches!(request, Request::Step(_) | Request::Reset)
-                || state.defers == Some(Defers::UntilRequest);
+            let may_carry =
+                matches!(request, Request::Step(_) | Request::Declare(_) | Request::Reset)
+                    || state.defers == Some(Defers::UntilRequest);
             ensure!(may_carry || !is_behind, "session {id} gets {request:?} before a flush");
         }
         if std::mem::take(&mut self.state().wires[id].deferred.reset) {

@@ -3,10 +3,10 @@
 use crate::chance::{self, maybe_hang, maybe_panic};
 use crate::deferred::Defers;
 use crate::network::{Connection, Network};
-use crate::server::{DbError, Reply, Request, SessionId};
+use crate::server::{DbError, Declared, Reply, Request, SETTINGS, SessionId};
 use crate::verdict::{ensure, trace};
-use scopepool::driver::{BoxFuture, Fault, Remote, SqlDriver, Step, Transactional, Usage};
-use scopepool::{BoxError, Driver};
+use scopepool::driver::{BoxFuture, Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use scopepool::{BoxError, Driver, Session};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -76,6 +76,22 @@ impl Driver for Faulty {
             tokio::spawn(self.network.clone().reset_alone(id));
         }
         is_deferred
+    }
+
+    async fn apply_session(
+        &self,
+        connection: &mut Connection,
+        session: &Session,
+        _: Effect,
+    ) -> Result<(), DbError> {
+        connection.call(Request::Declare(declared(session))).await.map(drop)
+    }
+
+    fn defer_session(&self, connection: &mut Connection, session: &Session, _: Effect) -> bool {
+        maybe_panic("defer_session");
+        let (state, id) = (self.network.state(), connection.id);
+        let is_known = state.wires[id].is_idle() && !state.wires[id].deferred.reset;
+        is_known && state.server.declared(id) == declared(session)
     }
 
     async fn close(&self, connection: Connection) {
@@ -182,6 +198,10 @@ impl SqlDriver for Faulty {
     async fn query_integer(connection: &mut Connection, sql: &str) -> Reply {
         connection.call(parse_ledger_sql(sql)).await
     }
+}
+
+fn declared(session: &Session) -> Declared {
+    SETTINGS.map(|name| session.get(name)?.parse().ok())
 }
 
 fn parse_ledger_sql(sql: &str) -> Request {

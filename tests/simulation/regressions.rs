@@ -26,7 +26,8 @@ fn scripted(mut script: impl FnMut(&Request) -> Option<Fate> + Send + 'static) -
 }
 
 fn request(verb: Verb, row: Row, in_transaction: bool) -> Request {
-    Request::Statement(Statement { verb, row, owner: 0, transaction: in_transaction.then_some(0) })
+    let (transaction, declared) = (in_transaction.then_some(0), [None; 2]);
+    Request::Statement(Statement { verb, row, owner: 0, transaction, declared, is_pinned: false })
 }
 
 async fn insert(pool: &Pool<Faulty>, row: Row) -> Result<(), Error> {

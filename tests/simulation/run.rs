@@ -1,6 +1,6 @@
 //! One seed from start to finish: the workload, the recovery, the close and the audit.
 
-use crate::actions::{act_in_turn, in_scope};
+use crate::actions::{act_in_turn, in_elastic_scope, in_scope};
 use crate::actor::Actor;
 use crate::chance::{self, one_in};
 use crate::settings::{random_config, random_pool};
@@ -47,7 +47,11 @@ async fn work(world: &Arc<World>) {
             for _ in 0..2 {
                 chance::wait(chance::latency()).await;
                 let actor = actor.clone();
-                _ = if one_in(3) { act_in_turn(actor).await } else { in_scope(actor).await };
+                _ = match fastrand::u32(..4) {
+                    0 => act_in_turn(actor).await,
+                    1 => in_elastic_scope(actor).await,
+                    _ => in_scope(actor).await,
+                };
             }
         });
         if one_in(5) {

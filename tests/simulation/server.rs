@@ -8,6 +8,9 @@ use std::fmt;
 pub type SessionId = usize;
 pub type OwnerId = usize;
 pub type Row = usize;
+/// The value of each of two settings that can be declared.
+pub type Declared = [Option<u8>; 2];
+pub const SETTINGS: [&str; 2] = ["tenant", "role"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DbError {
@@ -52,12 +55,16 @@ pub struct Statement {
     pub owner: OwnerId,
     /// The outermost transaction or sandbox.
     pub transaction: Option<usize>,
+    pub declared: Declared,
+    /// It was asked for after its elastic scope had left state, and so must run on that session.
+    pub is_pinned: bool,
 }
 
 #[derive(Clone, Debug)]
 pub enum Request {
     Statement(Statement),
     Step(Step),
+    Declare(Declared),
     Ping,
     Reset,
     SetUp,
@@ -86,6 +93,7 @@ struct Transaction {
 struct Session {
     transaction: Option<Transaction>,
     setting: Option<OwnerId>,
+    declared: Declared,
     is_set_up: bool,
     /// In the order in which they had it.
     owners: Vec<OwnerId>,
@@ -95,8 +103,10 @@ struct Session {
 pub struct Owner {
     /// It is a scope that has neither ended nor given its connection back.
     pub is_holding: bool,
+    /// It holds only a session that it has left state in, and may use any other meanwhile.
+    pub is_elastic: bool,
     pub has_detached: bool,
-    state_in: Option<SessionId>,
+    pub state_in: Option<SessionId>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -140,6 +150,10 @@ impl Server {
         self.sessions.get(&id).is_some_and(|session| session.transaction.is_some())
     }
 
+    pub fn declared(&self, id: SessionId) -> Declared {
+        self.sessions.get(&id).map(|session| session.declared).unwrap_or_default()
+    }
+
     /// Whether its latest owner has changed a setting outside a transaction, which the pool knows.
     pub fn has_lasting_state(&self, id: SessionId) -> bool {
         let setter = self.sessions.get(&id).and_then(|session| session.setting);
@@ -158,17 +172,20 @@ impl Server {
     pub fn check_owner(&mut self, id: SessionId, statement: Statement) {
         let (session, owner) = (self.sessions.entry(id).or_default(), statement.owner);
         if session.owners.last() != Some(&owner) {
-            let is_taken = session.owners.last().is_some_and(|&last| self.owners[last].is_holding);
+            let holds = |it: &Owner| it.is_holding && (!it.is_elastic || it.state_in == Some(id));
+            let is_taken = session.owners.last().is_some_and(|&last| holds(&self.owners[last]));
+            let is_back = session.owners.contains(&owner) && !self.owners[owner].is_elastic;
             ensure!(
-                !session.owners.contains(&owner) && (!is_taken || self.has_reaper_struck),
+                !is_back && (!is_taken || self.has_reaper_struck),
                 "session {id} has two owners: {statement:?} came after {:?}",
                 session.owners
             );
             session.owners.push(owner);
         }
         let owner = &self.owners[owner];
+        let may_be_elsewhere = owner.has_detached || (owner.is_elastic && !statement.is_pinned);
         ensure!(
-            owner.has_detached || owner.state_in.is_none_or(|home| home == id),
+            may_be_elsewhere || owner.state_in.is_none_or(|home| home == id),
             "{statement:?} silently lost its session's state"
         );
     }
@@ -180,6 +197,8 @@ impl Server {
             !self.rules.expects_reset || session.setting.is_none_or(|setter| setter == owner),
             "{statement:?} sees another owner's setting"
         );
+        let found = session.declared;
+        ensure!(found == statement.declared, "{statement:?} runs in the session {found:?}");
         ensure!(session.is_set_up || !self.rules.expects_set_up, "{statement:?} misses on_connect");
         match (&mut session.transaction, statement.transaction) {
             (Some(open), Some(meant)) => ensure!(
@@ -231,9 +250,20 @@ impl Server {
     fn apply(&mut self, id: SessionId, request: &Request) -> Reply {
         let session = self.sessions.entry(id).or_default();
         let is_aborted = session.transaction.as_ref().is_some_and(|open| open.is_aborted);
+        let is_the_pools = !matches!(
+            request,
+            Request::Statement(_)
+                | Request::Step(_)
+                | Request::Declare(_)
+                | Request::Ping
+                | Request::Reset
+        );
+        let found = session.declared;
+        ensure!(!is_the_pools || found == [None; 2], "{request:?} runs in the session {found:?}");
         match request {
             Request::Ping => {}
             Request::Reset => {
+                session.declared = Declared::default();
                 (session.transaction, session.setting, session.is_set_up) = (None, None, false);
             }
             Request::Step(Step::Rollback) => session.transaction = None,
@@ -262,6 +292,7 @@ impl Server {
                     _ => {}
                 }
             }
+            Request::Declare(declared) => session.declared = *declared,
             Request::SetUp => session.is_set_up = true,
             Request::Statement(statement) => match statement.verb {
                 Verb::SelectNothing => return Err(DbError::NoRows),

@@ -1,7 +1,7 @@
 //! The ways to run one statement, each of which notes in the journal what its caller was told.
 
 use crate::actions::act;
-use crate::actor::{Actor, Handle, Outcome};
+use crate::actor::{Actor, Handle, Outcome, Tenancy};
 use crate::chance::{self, one_in, pick};
 use crate::driver::Faulty;
 use crate::journal::{BlockId, Told, Write};
@@ -24,6 +24,7 @@ struct Planned {
     block: Option<BlockId>,
     /// That of the handle, if it goes through one.
     owner: Option<OwnerId>,
+    is_pinned: bool,
 }
 
 impl Planned {
@@ -33,7 +34,13 @@ impl Planned {
         writes.push(Write { block, told: Told::Unknown, was_sent: false });
         let (row, owner) = (writes.len() - 1, handle.map(|handle| handle.owner));
         trace!("plans {verb:?} of row {row} in block {block:?}, by handle of {owner:?}");
-        Self { actor: actor.clone(), verb, row, block, owner }
+        let has_state = |scope: &Tenancy| {
+            actor.world.network.state().server.owners[scope.owner()].state_in.is_some()
+        };
+        // A transaction that began earlier has a connection of its own.
+        let is_pinned =
+            block.is_none() && (owner.is_some() || actor.tenancy.as_ref().is_some_and(has_state));
+        Self { actor: actor.clone(), verb, row, block, owner, is_pinned }
     }
 
     async fn send(self, connection: &mut Connection) -> Reply {
@@ -43,7 +50,8 @@ impl Planned {
             journal.outward(self.block).last()
         };
         let owner = self.owner.unwrap_or_else(|| self.actor.owner());
-        let statement = Statement { verb: self.verb, row: self.row, owner, transaction };
+        let (Self { verb, row, is_pinned, .. }, declared) = (self.clone(), self.actor.declared);
+        let statement = Statement { verb, row, owner, transaction, declared, is_pinned };
         connection.call(Request::Statement(statement)).await
     }
 

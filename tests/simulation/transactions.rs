@@ -77,6 +77,7 @@ async fn attempt(mut actor: Actor, latest: &Mutex<Option<BlockId>>) -> Outcome {
 fn add_hook(actor: &Actor, block: BlockId) -> Outcome {
     let (world, is_after_commit) = (actor.world.clone(), fastrand::bool());
     let uses_pool = !actor.is_sandboxed && one_in(4);
+    let declared = actor.declared;
     let index = world.books().journal.hooks.len();
     let hook = async move {
         trace!("hook {index} of block {block} runs");
@@ -86,7 +87,7 @@ fn add_hook(actor: &Actor, block: BlockId) -> Outcome {
             chance::plant_panic("a hook");
         }
         if uses_pool {
-            let actor = Actor { may_be_neglected: true, ..Actor::new(&world) };
+            let actor = Actor { may_be_neglected: true, declared, ..Actor::new(&world) };
             _ = isolate(actor, statements::run).await;
         }
     };

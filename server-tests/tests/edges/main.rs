@@ -11,9 +11,13 @@ mod deferred_steps;
 mod errors;
 #[path = "../common/events.rs"]
 mod events;
+mod functions;
 mod outcomes;
 mod resets;
 mod round_trips;
+mod sandboxed;
+mod session_costs;
+mod sessions;
 mod tls;
 mod urls;
 

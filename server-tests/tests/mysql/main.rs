@@ -5,6 +5,7 @@ mod connecting;
 #[path = "../common/round_trips.rs"]
 mod counting;
 mod database;
+mod declared;
 mod errors;
 mod failover;
 #[path = "../common/galera.rs"]

@@ -126,17 +126,20 @@ async fn on_connect_holds_for_the_first_owner_and_the_hundredth() {
 async fn each_policy_does_what_it_says() {
     let database = database();
     database.psql("CREATE FUNCTION hidden() RETURNS text LANGUAGE sql AS $$ SELECT set_config('work_mem', '77kB', false) $$");
+    database.psql("CREATE VIEW indirect AS SELECT hidden()");
     let new = || builder(&database.url());
-    for (builder, keeps_set, keeps_hidden) in [
-        (new(), false, false),
-        (new().reset(Reset::UnlessPlain), false, true),
-        (new().reset(Reset::Never), true, true),
-        (new().reset_sql("RESET lock_timeout"), false, true),
+    for (builder, keeps_set, keeps_called, keeps_hidden) in [
+        (new(), false, false, false),
+        (new().reset(Reset::UnlessPlain), false, false, true),
+        (new().reset(Reset::Never), true, true, true),
+        (new().reset_sql("RESET lock_timeout"), false, true, true),
     ] {
         let pool = builder.build().unwrap();
         pool.transaction(|| pool.batch_execute("SET lock_timeout = '77s'")).await.unwrap();
         assert_eq!(text(&pool, "current_setting('lock_timeout')").await == "77s", keeps_set);
         pool.execute("SELECT hidden()", &[]).await.unwrap();
+        assert_eq!(text(&pool, "current_setting('work_mem')").await == "77kB", keeps_called);
+        pool.execute("SELECT * FROM indirect", &[]).await.unwrap();
         assert_eq!(text(&pool, "current_setting('work_mem')").await == "77kB", keeps_hidden);
     }
 }

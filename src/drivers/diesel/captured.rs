@@ -120,6 +120,15 @@ pub(super) struct Resolved<'a> {
     pub(super) query: &'a Captured,
     /// For each of its types, the type's own OID and then its array's.
     pub(super) oids: Vec<u32>,
+    /// The text to send and cache it as, if not its own.
+    pub(super) key: Option<String>,
+}
+
+impl<'a> Resolved<'a> {
+    /// For a query of the driver's own, which binds no user-defined type.
+    pub(super) fn plain(query: &'a Captured) -> Self {
+        Self { query, oids: Vec::new(), key: None }
+    }
 }
 
 impl QueryFragment<Pg> for Resolved<'_> {
@@ -127,7 +136,7 @@ impl QueryFragment<Pg> for Resolved<'_> {
         if !self.query.may_cache {
             pass.unsafe_to_cache_prepared();
         }
-        pass.push_sql(&self.query.sql);
+        pass.push_sql(self.key.as_ref().unwrap_or(&self.query.sql));
         Ok(())
     }
 

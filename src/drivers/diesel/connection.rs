@@ -27,6 +27,8 @@ use tokio_postgres::Client;
 
 /// Diesel sets this after connecting, so the reset wipes it.
 const SET_UP: &str = "SET TIME ZONE 'UTC'";
+/// Diesel's cache has no bound, so it is emptied after this many search paths or roles.
+const MOST_MEANINGS: usize = 256;
 const TYPE_OIDS: &str =
     "SELECT pg_catalog.unnest(ARRAY[t.oid, t.typarray]) FROM pg_catalog.pg_type t";
 
@@ -38,8 +40,9 @@ pub struct DieselConnection {
     pub(super) io: Io,
     pub(super) seen: Seen,
     pub(super) excused: Excused,
-    /// In place of Diesel's own cache of OIDs, which cannot be emptied.
-    types: HashMap<TypeName, [u32; 2]>,
+    /// In place of Diesel's own cache of OIDs, which cannot be emptied. There is one for each
+    /// meaning that a declared session has given to names.
+    types: HashMap<u64, HashMap<TypeName, [u32; 2]>>,
 }
 
 impl DieselConnection {
@@ -67,7 +70,7 @@ impl DieselConnection {
     }
 
     pub(super) fn empty_outdated_caches(&mut self) {
-        if self.seen.take_outdated() {
+        if self.seen.take_outdated() || self.types.len() > MOST_MEANINGS {
             self.types.clear();
             // Changing its size is the only way to empty Diesel's.
             self.raw.set_prepared_statement_cache_size(CacheSize::Disabled);
@@ -76,15 +79,22 @@ impl DieselConnection {
     }
 
     pub(super) async fn resolve<'a>(&mut self, query: &'a Captured) -> QueryResult<Resolved<'a>> {
-        let mut oids = Vec::new();
-        for name in &query.types {
-            if !self.types.contains_key(name) {
-                let found = self.look_up(name).await?;
-                self.types.insert(name.clone(), found);
-            }
-            oids.extend(self.types[name]);
+        let (mut oids, meaning) = (Vec::new(), self.io.meaning());
+        if meaning != 0 {
+            self.types.entry(meaning).or_default();
         }
-        Ok(Resolved { query, oids })
+        for name in &query.types {
+            let found = match self.types.get(&meaning).and_then(|types| types.get(name)) {
+                Some(found) => *found,
+                None => {
+                    let found = self.look_up(name).await?;
+                    self.types.entry(meaning).or_default().insert(name.clone(), found);
+                    found
+                }
+            };
+            oids.extend(found);
+        }
+        Ok(Resolved { query, oids, key: self.io.cache_key(&query.sql) })
     }
 
     async fn look_up(&mut self, (name, schema): &TypeName) -> QueryResult<[u32; 2]> {
@@ -115,12 +125,12 @@ impl DieselConnection {
         S: SingleValue,
         T: FromSql<S, Pg> + FromSqlRow<S, Pg>,
     {
-        let rows = self.rows(Resolved { query, oids: Vec::new() }).await?;
+        let rows = self.rows(Resolved::plain(query)).await?;
         rows.iter().map(|row| T::build_from_row(row).map_err(Error::DeserializationError)).collect()
     }
 
     /// Waits until the server has answered all that was asked.
-    async fn settle(&mut self) -> QueryResult<()> {
+    pub(super) async fn settle(&mut self) -> QueryResult<()> {
         if self.io.settle().await { Ok(()) } else { self.raw.batch_execute("").await }
     }
 
@@ -143,7 +153,10 @@ impl DieselConnection {
         if !is_due {
             return Ok(());
         }
-        let result = self.raw.batch_execute(&step.sql()).await;
+        if step == Step::ResetSession {
+            self.seen.note_reset();
+        }
+        let result = self.raw.batch_execute(&self.io.sql(step)).await;
         self.io.end_step().await;
         result.map_err(|error| self.explain(error, None))
     }
@@ -188,7 +201,7 @@ impl DieselConnection {
         } else {
             let (find, mut finder) = (Captured::text(FIND_PREPARED, true), &self.raw);
             let find = async {
-                let rows = finder.load(Resolved { query: &find, oids: Vec::new() }).await?;
+                let rows = finder.load(Resolved::plain(&find)).await?;
                 rows.try_collect::<Vec<_>>().await
             };
             // Each request is queued at its first poll, so both travel in one flight.

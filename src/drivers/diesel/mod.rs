@@ -18,9 +18,9 @@ pub use handle::Handle;
 pub use {::diesel, diesel_async};
 
 use super::postgres::Postgres;
-use super::postgres_rules;
-use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
-use crate::{BoxError, Driver, Error, ErrorKind};
+use super::postgres_rules::{self, CallsFunctions, Functions};
+use crate::driver::{Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::{BoxError, Driver, Error, ErrorKind, Session};
 use ::diesel::sql_types::BigInt;
 use diesel_async::SimpleAsyncConnection;
 use error::{Cause, from_postgres};
@@ -98,6 +98,25 @@ impl Driver for Diesel {
         connection.defer_reset(usage, timeout)
     }
 
+    async fn apply_session(
+        &self,
+        connection: &mut DieselConnection,
+        session: &Session,
+        next: Effect,
+    ) -> Result<(), DieselError> {
+        connection.settle().await?;
+        connection.io.declare(session, next).map_err(from_postgres)
+    }
+
+    fn defer_session(
+        &self,
+        connection: &mut DieselConnection,
+        session: &Session,
+        next: Effect,
+    ) -> bool {
+        connection.io.defer_session(session, next)
+    }
+
     fn on_return(&self, connection: &mut DieselConnection) -> Option<Duration> {
         connection.on_return()
     }
@@ -121,6 +140,7 @@ impl Driver for Diesel {
         error: Option<&DieselError>,
         was_cancelled: bool,
     ) -> Option<DieselError> {
+        self.postgres.functions.note_error(error.and_then(DieselError::sqlstate));
         let doubt = connection.io.doubt(&mut connection.seen, was_cancelled).map(from_postgres);
         doubt.filter(|_| error.is_none_or(|error| self.classify(error) == Fault::Harmless))
     }
@@ -138,6 +158,17 @@ impl Driver for Diesel {
 
     fn sqlstate(&self, error: &DieselError) -> Option<String> {
         error.sqlstate().map(str::to_owned)
+    }
+}
+
+impl CallsFunctions for Diesel {
+    fn functions(&self) -> Option<&Functions> {
+        self.postgres.functions()
+    }
+
+    fn was_not_run(error: &Error) -> bool {
+        error.kind() == ErrorKind::Disconnected
+            && error.driver_error().is_some_and(DieselError::is_not_reset)
     }
 }
 

@@ -3,11 +3,12 @@
 use super::DieselError;
 use super::captured::{Captured, Resolved};
 use super::connection::{DieselConnection, Row};
+use super::error::from_postgres;
 use super::{Diesel, Handle};
+use crate::Conn;
 use crate::driver::{BoxFuture, Effect, Operation};
-use crate::drivers::postgres_rules::SecondTry;
+use crate::drivers::postgres_rules::{CallsFunctions, SecondTry, check_calls};
 use crate::drivers::sql::{Dialect, Reading, inspect};
-use crate::{Conn, ErrorKind};
 use diesel::associations::Identifiable;
 use diesel::connection::{Instrumentation, InstrumentationEvent, StrQueryHelper};
 use diesel::pg::Pg;
@@ -56,19 +57,20 @@ async fn send<T: Send + 'static>(
         )));
         query.sql.clone()
     });
-    let (mut operation, query) = (source.start(reading.effect), Arc::new(query));
+    let (mut operation, query) = (reading.describe(source.start(reading.effect)), Arc::new(query));
     let mut second_try = SecondTry::default();
+    let mut refusal = check_calls(&mut operation, &query.sql, reading).await.err();
     let result = loop {
+        if let Some(error) = refusal.take() {
+            break Err(error.into());
+        }
         let query = query.clone();
         let sent = operation.send(move |raw| Box::pin(attempt(raw, query, reading, step))).await;
         let may_repeat = |error: &crate::Error| {
             !operation.in_transaction()
                 && error.driver_error().is_some_and(DieselError::is_stale_statement)
         };
-        let was_not_run = sent.as_ref().is_err_and(|error| {
-            error.kind() == ErrorKind::Disconnected
-                && error.driver_error().is_some_and(DieselError::is_not_reset)
-        });
+        let was_not_run = sent.as_ref().is_err_and(Diesel::was_not_run);
         if !was_not_run && let Some(result) = second_try.settle(sent, may_repeat) {
             break result.map_err(Into::into);
         }
@@ -88,6 +90,7 @@ async fn attempt<T>(
     reading: Reading,
     step: Step<T>,
 ) -> Result<T, DieselError> {
+    connection.io.check_text(reading).map_err(from_postgres)?;
     connection.empty_outdated_caches();
     connection.seen.note(reading);
     let result = match connection.resolve(&query).await {

@@ -7,6 +7,7 @@ use super::kill::Killer;
 use super::session::{Baseline, SetUp, column, select, status_has};
 use super::target::Target;
 use crate::driver::{Effect, Remote, Usage};
+use crate::drivers::declared::{Declared, ROLE};
 use crate::drivers::sql::Reading;
 use futures::FutureExt;
 use mysql_async::consts::StatusFlags;
@@ -45,6 +46,9 @@ pub struct MySqlConnection {
     pub(super) only_reads: bool,
     /// The size of the largest row or request that the driver's own methods have carried.
     pub(super) largest_message: usize,
+    pub(super) declared: Declared,
+    /// Something other than a plain statement has run since the last reset in a sandbox.
+    pub(super) may_have_state: bool,
     last_used: Instant,
 }
 
@@ -78,6 +82,8 @@ impl MySqlConnection {
             sent: Sent::at_login(),
             only_reads: false,
             largest_message: 0,
+            declared: Declared::default(),
+            may_have_state: false,
             last_used: Instant::now(),
         })
     }
@@ -108,7 +114,7 @@ impl MySqlConnection {
         if column(&echo, 0) != Some(token) {
             return Err(Cause::OutOfStep.into());
         }
-        self.custody = Custody::Driver;
+        (self.custody, self.may_have_state) = (Custody::Driver, true);
         self.name_changes += 1;
         Ok(())
     }
@@ -147,6 +153,7 @@ impl MySqlConnection {
     ) -> Result<T, MySqlError> {
         self.reclaim().await?;
         self.only_reads = reading.only_reads;
+        self.may_have_state |= reading.effect != Effect::Plain;
         self.set_in_batch(reading.is_batch && !reading.only_reads && !self.in_pools_transaction);
         self.may_have_committed = reading.is_opaque && self.in_pools_transaction;
         let result = self.exchange(requests).await;
@@ -209,7 +216,8 @@ impl MySqlConnection {
         // Under a plain owner, any other statement is the `on_connect` hook's.
         let has_foreign_statements =
             |now: Sent| now.prepares != self.sent.prepares && !usage.is_plain();
-        match self.baseline.restore(&mut self.raw, set_up, usage).await? {
+        let has_role = std::mem::take(&mut self.declared).has_replaced(ROLE);
+        match self.baseline.restore(&mut self.raw, set_up, usage, has_role).await? {
             None => (self.name_changes, self.sent) = Default::default(),
             // They stay in mysql_async's cache, with the meaning that they had then.
             Some(undone) if undone.changed_settings && has_foreign_statements(undone.sent) => {

@@ -48,6 +48,8 @@ pub(super) enum Cause {
     OutOfStep,
     CannotReset(&'static str),
     RawTransactionOpen,
+    /// A declared session is refused, in these words and with the server's SQLSTATE.
+    Session(String, Option<String>),
     TransactionEnded,
     CommittedEarly,
     /// It reported success after a KILL, and changed nothing.
@@ -91,6 +93,13 @@ impl MySqlError {
         }
     }
 
+    pub(super) fn sqlstate(&self) -> Option<&str> {
+        match &self.0 {
+            Cause::Session(_, sqlstate) => sqlstate.as_deref(),
+            _ => self.server_error().map(|error| error.state.as_str()),
+        }
+    }
+
     /// Whether a healthy server turned the statement down.
     pub(super) fn is_refusal(&self) -> bool {
         self.server_error().is_some_and(is_refusal)
@@ -129,6 +138,7 @@ impl MySqlError {
             | Cause::Credentials(_)
             | Cause::CannotReset(_)
             | Cause::RawTransactionOpen
+            | Cause::Session(..)
             | Cause::TransactionEnded
             | Cause::Interrupted
             | Cause::NodeNotReached => Fault::Other,
@@ -232,7 +242,7 @@ impl fmt::Display for MySqlError {
             Cause::IdleTransaction(limit, error) => {
                 write!(f, "its transaction lay idle for longer than the server's limit of {limit:?}: {error}")
             }
-            Cause::Certificate(why) => f.write_str(why),
+            Cause::Certificate(why) | Cause::Session(why, _) => f.write_str(why),
             Cause::NodeNotReached => f.write_str("no new connection reached the session's server"),
         }
     }

@@ -17,11 +17,13 @@
 
 mod commands;
 mod connection;
+mod declare;
 mod ending;
 mod error;
 mod galera;
 mod kill;
 mod methods;
+mod sandbox;
 mod session;
 mod statement;
 mod target;
@@ -36,8 +38,8 @@ pub use mysql_async;
 
 use super::sql::{Dialect, inspect};
 use super::{buffers, credentials};
-use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
-use crate::{BoxError, Driver, Error, ErrorKind};
+use crate::driver::{Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::{BoxError, Driver, Error, ErrorKind, Session};
 use error::Cause;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Opts, OptsBuilder, Row};
@@ -130,6 +132,28 @@ impl Driver for MySql {
         connection.reset_session(&self.target.set_up, usage).await
     }
 
+    async fn apply_session(
+        &self,
+        connection: &mut MySqlConnection,
+        session: &Session,
+        next: Effect,
+    ) -> Result<(), MySqlError> {
+        connection.apply_session(session, next).await
+    }
+
+    fn defer_session(
+        &self,
+        connection: &mut MySqlConnection,
+        session: &Session,
+        next: Effect,
+    ) -> bool {
+        let is_ready = matches!(connection.declare(session), Ok(false));
+        if is_ready {
+            connection.declared.expect(next);
+        }
+        is_ready
+    }
+
     fn on_return(&self, connection: &mut MySqlConnection) -> Option<Duration> {
         buffers::life_left(connection.largest_message)
     }
@@ -175,13 +199,13 @@ impl Driver for MySql {
     }
 
     fn sqlstate(&self, error: &MySqlError) -> Option<String> {
-        error.server_error().map(|error| error.state.clone())
+        error.sqlstate().map(str::to_owned)
     }
 }
 
 impl Transactional for MySql {
     async fn step(&self, connection: &mut MySqlConnection, step: Step) -> Result<(), MySqlError> {
-        transaction::step(connection, step).await
+        transaction::step(connection, step, &self.target.set_up).await
     }
 
     fn in_transaction(&self, connection: &MySqlConnection) -> Option<bool> {

@@ -24,7 +24,7 @@ impl SetUp {
         self.0.after_connect().is_none() && self.0.init().is_empty() && self.0.setup().is_empty()
     }
 
-    async fn run(&self, raw: &mut Conn) -> mysql_async::Result<()> {
+    pub(super) async fn run(&self, raw: &mut Conn) -> mysql_async::Result<()> {
         if let Some(callback) = self.0.after_connect() {
             callback(raw).await?;
             // For a true status, whatever the callback did last.
@@ -43,6 +43,7 @@ impl SetUp {
 
 /// What a session was like when it was new.
 pub(super) struct Baseline {
+    pub(super) is_mariadb: bool,
     pub(super) is_writable: bool,
     pub(super) wait_timeout: Option<Duration>,
     /// How long the server lets a transaction lie idle.
@@ -98,6 +99,7 @@ impl Baseline {
         let claimed = raw.opts().wait_timeout().map(|seconds| seconds as u64);
         let seconds = column(&settings, 1).into_iter().chain(claimed).filter(|&s| s > 0).min();
         Ok(Self {
+            is_mariadb,
             is_writable: !is_on(2) && !is_on(3),
             wait_timeout: seconds.map(Duration::from_secs),
             transaction_timeout: (seconds.into_iter())
@@ -113,6 +115,11 @@ impl Baseline {
         })
     }
 
+    /// The SQL that puts back the login's settings, role and database. It may be empty.
+    pub(super) fn statements(&self) -> String {
+        join([&self.settings, &self.identity])
+    }
+
     /// Not by COM_CHANGE_USER, which logs in again with a password that may have been rotated.
     ///
     /// `None` means that the server's own reset ran, which zeroes the counts and empties the cache.
@@ -121,6 +128,7 @@ impl Baseline {
         raw: &mut Conn,
         set_up: &SetUp,
         usage: Usage,
+        has_declared_role: bool,
     ) -> Result<Option<Undone>, MySqlError> {
         if let Some(has_own_group) = self.has_own_group.filter(|_| !usage.is_plain()) {
             leave_group(raw, has_own_group).await?;
@@ -133,8 +141,8 @@ impl Baseline {
         // Reads and writes change neither the role nor the database.
         let is_itself = (usage.is_plain() && set_up.is_empty())
             || undone.as_ref().is_some_and(|undone| !undone.changed_settings);
-        let parts = [settings, if is_itself { "" } else { &self.identity }];
-        let restore = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("; ");
+        let restore =
+            join([settings, if is_itself && !has_declared_role { "" } else { &self.identity }]);
         if !restore.is_empty() {
             raw.query_drop(restore).await?;
         }
@@ -147,6 +155,10 @@ impl Baseline {
         }
         Ok(undone)
     }
+}
+
+fn join(parts: [&str; 2]) -> String {
+    Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("; ")
 }
 
 /// Before the reset, which zeroes the count and may take the privilege away.

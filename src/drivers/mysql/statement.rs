@@ -21,7 +21,8 @@ pub(super) async fn fetch(
     params: Params,
     keep: Keep,
 ) -> Result<Answer, MySqlError> {
-    let (mut text, values) = bind(sql, params)?;
+    let key = connection.declared.cache_key(sql);
+    let (mut text, values) = bind(key.as_deref().unwrap_or(sql), params)?;
     connection.reclaim().await?;
     // A statement stays bound to the database that it was prepared in, and the cache cannot be
     // cleared, so the text is made to miss it.

@@ -2,6 +2,7 @@
 
 use super::connection::MySqlConnection;
 use super::error::{Cause, MySqlError};
+use super::session::SetUp;
 use crate::driver::Step;
 use mysql_async::prelude::Queryable;
 
@@ -9,7 +10,11 @@ use mysql_async::prelude::Queryable;
 const COMMIT: &str = "COMMIT AND NO CHAIN NO RELEASE";
 const ROLLBACK: &str = "ROLLBACK AND NO CHAIN NO RELEASE";
 
-pub(super) async fn step(connection: &mut MySqlConnection, step: Step) -> Result<(), MySqlError> {
+pub(super) async fn step(
+    connection: &mut MySqlConnection,
+    step: Step,
+    set_up: &SetUp,
+) -> Result<(), MySqlError> {
     connection.reclaim().await?;
     let sql = match (step, connection.in_transaction()) {
         // The server would commit the open one without a word.
@@ -31,6 +36,7 @@ pub(super) async fn step(connection: &mut MySqlConnection, step: Step) -> Result
             connection.in_pools_transaction = false;
             return result.map_err(MySqlError::while_committing);
         }
+        (Step::ResetSession, _) => return connection.reset_in_transaction(set_up).await,
         (Step::Rollback, _) => return roll_back(connection).await,
         // The server has rolled back more already, which the pool learns from `in_transaction`.
         (Step::RollbackTo { .. }, Some(false)) => return Ok(()),

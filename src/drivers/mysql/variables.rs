@@ -55,6 +55,22 @@ impl Variables {
         Ok(statements.join("; "))
     }
 
+    /// Gives each setting of the session's own the global value, except those of the driver.
+    pub(super) async fn go_back_to_global(&self, raw: &mut Conn) -> Result<(), MySqlError> {
+        for (name, _) in self.session.iter().filter(|(name, value)| self.is_own(name, value)) {
+            match raw
+                .query_drop(format!("SET SESSION {name} = DEFAULT"))
+                .await
+                .map_err(MySqlError::from)
+            {
+                // It is read-only, or cannot change in a transaction.
+                Err(error) if error.is_refusal() => {}
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+
     /// Whether it came from `init_connect` or from the account, as MariaDB's `MAX_STATEMENT_TIME` does.
     fn is_own(&self, name: &str, value: &str) -> bool {
         let is_the_drivers = match name {

@@ -82,7 +82,10 @@ impl PostgresConnection {
         if !self.io.take_step(step)? {
             return Ok(());
         }
-        let result = self.client.batch_execute(&step.sql()).await;
+        if step == Step::ResetSession {
+            self.forget_owner();
+        }
+        let result = self.client.batch_execute(&self.io.sql(step)).await;
         self.io.end_step().await;
         result.map_err(|error| self.explain(error))
     }
@@ -142,14 +145,16 @@ impl PostgresConnection {
             }
             Prepared::Unnamed { sql: sql.as_str().into(), types: types? }
         };
-        self.cache.insert(sql, prepared);
+        self.cache.insert(self.io.cache_key(&sql).unwrap_or(sql), prepared);
         Ok(())
     }
 
     /// Takes note of a statement that is about to be sent.
-    pub(super) fn note(&mut self, reading: Reading) {
+    pub(super) fn note(&mut self, reading: Reading) -> Result<(), PostgresError> {
+        self.io.check_text(reading)?;
         self.seen.note(reading);
         self.set_cache_aside_if_outdated();
+        Ok(())
     }
 
     fn set_cache_aside_if_outdated(&mut self) {

@@ -26,6 +26,8 @@ pub(super) enum Cause {
     Server(Box<ServerError>, Option<Arc<tokio_postgres::Error>>),
     InDoubt(&'static str),
     RawTransactionOpen,
+    /// A declared session is refused, in these words.
+    Session(String),
     /// A deferred reset failed with this error, or was not answered in time.
     NotReset(Option<Box<ServerError>>),
     Dial(DialError),
@@ -70,7 +72,10 @@ impl PostgresError {
             Cause::NotReset(_) => return Fault::NotReset,
             Cause::StaleStatement(_) => return Fault::Conflict,
             Cause::Dial(error) if error.is_permanent() => return Fault::Rejected,
-            Cause::Dial(_) | Cause::Credentials(_) | Cause::RawTransactionOpen => {
+            Cause::Dial(_)
+            | Cause::Credentials(_)
+            | Cause::RawTransactionOpen
+            | Cause::Session(_) => {
                 return Fault::Other;
             }
             Cause::Parameter { .. } | Cause::ParameterCount { .. } | Cause::RowCount(_) => {
@@ -123,6 +128,7 @@ impl fmt::Display for PostgresError {
             Cause::Server(error, _) | Cause::NotReset(Some(error)) => error.fmt(f),
             Cause::NotReset(None) => f.write_str("no answer within cleanup_timeout"),
             Cause::InDoubt(why) => f.write_str(why),
+            Cause::Session(why) => f.write_str(why),
             Cause::RawTransactionOpen => f.write_str("a transaction cannot begin while a raw one is open on the connection. End that one first"),
             Cause::Dial(error) => error.fmt(f),
             Cause::Credentials(error) => write!(f, "the credentials hook failed: {error}"),
@@ -149,6 +155,7 @@ impl Error for PostgresError {
             Cause::ParameterCount { .. }
             | Cause::RowCount(_)
             | Cause::RawTransactionOpen
+            | Cause::Session(_)
             | Cause::NotReset(_)
             | Cause::InDoubt(_) => None,
         }

@@ -26,6 +26,8 @@ pub(in crate::drivers) struct Io {
     cancel: CancelRequest,
     /// One of the pool's transactions is open, so any commit is somebody else's.
     pub(super) in_transaction: bool,
+    /// It has had a declared session. If not, the wire need not be asked about one.
+    pub(super) has_session: bool,
     /// Others have had the client, and may have left requests in its queue.
     is_exposed: AtomicBool,
     /// They may also have prepared statements with SQL, which a deferred reset would not remove.
@@ -50,6 +52,7 @@ impl Io {
             reset,
             cancel,
             in_transaction: false,
+            has_session: false,
             is_exposed: AtomicBool::new(false),
             is_unaudited: false,
             wants_audit: false,
@@ -126,7 +129,7 @@ impl Io {
     }
 
     /// Whether the server has answered all that was asked, so that its last word still holds.
-    fn is_settled(&self) -> bool {
+    pub(super) fn is_settled(&self) -> bool {
         !self.is_exposed.load(Ordering::Relaxed)
             && !self.heard.is_ended()
             && self.wire.lock().unanswered() == 0
@@ -163,6 +166,10 @@ impl Io {
         }
         match step {
             Step::Flush => return Ok(false),
+            Step::ResetSession => {
+                wire.declared = Default::default();
+                return verify(wire).map(|()| true);
+            }
             Step::Verify => {
                 self.wants_audit = true;
                 return verify(wire).map(|()| false);
@@ -189,10 +196,15 @@ impl Io {
         if is_absorbed || (step == Step::Rollback && self.heard.status() == Status::Idle) {
             return Ok(false);
         }
+        wire.is_rollback_next = matches!(step, Step::Rollback | Step::RollbackTo { .. });
         if !self.in_transaction && self.wants_audit && self.is_unaudited {
             wire.audit = Audit::Wanted;
         }
         Ok(true)
+    }
+
+    pub(in crate::drivers) fn sql(&self, step: Step) -> String {
+        if step == Step::ResetSession { self.reset.join("; ") } else { step.sql() }
     }
 
     /// Call it after sending a step. It waits for an audit that went in the same flight.
@@ -218,7 +230,7 @@ impl Io {
     /// The SQL of a reset that is sent at once, on a connection that has settled.
     pub(in crate::drivers) fn reset_sql(&mut self) -> String {
         let wire = &mut *self.wire.lock();
-        (wire.steps, wire.refusal) = Default::default();
+        (wire.steps, wire.refusal, wire.declared) = Default::default();
         let rollback = if self.heard.status() == Status::Idle { "" } else { "ROLLBACK; " };
         format!("{rollback}{}", self.reset.join("; "))
     }

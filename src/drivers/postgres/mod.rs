@@ -6,6 +6,7 @@
 mod cache;
 mod canceller;
 mod connection;
+mod declare;
 pub(super) mod dial;
 mod error;
 pub(super) mod io;
@@ -25,9 +26,9 @@ pub use stream::{CopyIn, CopyOut, RowStream};
 pub use tokio_postgres;
 
 use super::credentials::{self, CredentialsHook};
-use super::postgres_rules;
-use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
-use crate::{BoxError, Driver, Error, ErrorKind};
+use super::postgres_rules::{self, CallsFunctions, Functions};
+use crate::driver::{Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::{BoxError, Driver, Error, ErrorKind, Session};
 use dial::{Login, Target};
 use error::Cause;
 use io::Io;
@@ -49,6 +50,7 @@ pub struct Postgres {
     pub(super) transaction_pooling: bool,
     /// Whether any connection has been writable. A pool for a replica must not retire itself.
     is_writer: Arc<AtomicBool>,
+    pub(super) functions: Arc<Functions>,
 }
 
 impl Postgres {
@@ -82,6 +84,7 @@ impl Postgres {
             on_notice: None,
             statement_cache: 256,
             is_writer: Arc::default(),
+            functions: Arc::default(),
         })
     }
 
@@ -94,7 +97,7 @@ impl Postgres {
     /// Works through a proxy that gives each transaction any backend, as PgBouncer can.
     ///
     /// Statements are then sent unnamed, and there is no session to reset, so do not leave state in
-    /// one. User-defined types need a proxy that tracks prepared statements.
+    /// one: declare it. User-defined types need a proxy that tracks prepared statements.
     #[must_use]
     pub fn transaction_pooling(self, enabled: bool) -> Self {
         Self { transaction_pooling: enabled, ..self }
@@ -127,6 +130,7 @@ impl Postgres {
         let login = login.map(|Credentials { user, password }| Login { user, password });
         let dialled = self.target.dial(login).await.map_err(Cause::Dial)?;
         self.is_writer.fetch_or(dialled.writable, Ordering::Relaxed);
+        dialled.wire.lock().is_behind_pooler = self.transaction_pooling;
         Ok(Io::start(dialled, self.on_notice.clone()))
     }
 
@@ -179,6 +183,25 @@ impl Driver for Postgres {
         connection.defer_reset(usage, timeout)
     }
 
+    async fn apply_session(
+        &self,
+        connection: &mut PostgresConnection,
+        session: &Session,
+        next: Effect,
+    ) -> Result<(), PostgresError> {
+        connection.settle().await?;
+        connection.io.declare(session, next)
+    }
+
+    fn defer_session(
+        &self,
+        connection: &mut PostgresConnection,
+        session: &Session,
+        next: Effect,
+    ) -> bool {
+        connection.io.defer_session(session, next)
+    }
+
     fn on_return(&self, connection: &mut PostgresConnection) -> Option<Duration> {
         connection.io.on_return()
     }
@@ -202,6 +225,7 @@ impl Driver for Postgres {
         error: Option<&PostgresError>,
         was_cancelled: bool,
     ) -> Option<PostgresError> {
+        self.functions.note_error(error.and_then(PostgresError::sqlstate));
         let doubt = connection.io.doubt(&mut connection.seen, was_cancelled);
         doubt.filter(|_| error.is_none_or(|error| self.classify(error) == Fault::Harmless))
     }
@@ -216,6 +240,17 @@ impl Driver for Postgres {
 
     fn sqlstate(&self, error: &PostgresError) -> Option<String> {
         error.sqlstate().map(str::to_owned)
+    }
+}
+
+impl CallsFunctions for Postgres {
+    fn functions(&self) -> Option<&Functions> {
+        (!self.transaction_pooling).then_some(&self.functions)
+    }
+
+    fn was_not_run(error: &Error) -> bool {
+        error.kind() == ErrorKind::Disconnected
+            && error.driver_error().is_some_and(PostgresError::is_not_reset)
     }
 }
 

@@ -5,11 +5,11 @@ use super::cache::Prepared;
 use super::connection::PostgresConnection;
 use super::error::{Cause, PostgresError, server_error};
 use super::params::{Encoded, Params, encode};
+use crate::Error;
 use crate::driver::Operation;
-use crate::drivers::postgres_rules::{Cached, SecondTry};
+use crate::drivers::postgres_rules::{Cached, CallsFunctions, SecondTry, check_calls};
 use crate::drivers::rows::{Keep, RowCount, Rows};
 use crate::drivers::sql::Reading;
-use crate::{Error, ErrorKind};
 use futures::TryStreamExt;
 use std::pin::pin;
 use tokio_postgres::{Client, Row, RowStream};
@@ -43,6 +43,7 @@ impl Request<'_> {
     ) -> Result<T, Error> {
         let reading = self.reading;
         let mut second_try = SecondTry::default();
+        self.check_calls().await?;
         loop {
             let result = match self.bind(params).await {
                 Ok(bound) => {
@@ -66,11 +67,12 @@ impl Request<'_> {
     }
 
     pub(super) async fn batch(mut self) -> Result<(), Error> {
+        self.check_calls().await?;
         loop {
             let (sql, reading) = (self.sql.to_owned(), self.reading);
             let step = self.operation.send(move |connection| {
                 Box::pin(async move {
-                    connection.note(reading);
+                    connection.note(reading)?;
                     let result = connection.client.batch_execute(&sql).await;
                     result.map_err(|error| connection.explain(error))
                 })
@@ -82,17 +84,23 @@ impl Request<'_> {
         }
     }
 
+    pub(super) fn check_calls(&mut self) -> impl Future<Output = Result<(), Error>> {
+        check_calls(&mut self.operation, self.sql, self.reading)
+    }
+
     /// Finds or prepares the statement, and encodes the parameters for it.
     pub(super) async fn bind(&mut self, params: Params<'_>) -> Result<Bound, Error> {
         let (mut prepared_on, mut has_fresh_types) = (None, false);
         loop {
             let connection = self.operation.connection().await?;
             let is_fresh = prepared_on.replace(connection.number) == Some(connection.number);
+            let key = connection.io.cache_key(self.sql);
+            let key = key.as_deref().unwrap_or(self.sql);
             if self.reading.must_not_cache && !is_fresh {
                 // A call that was dropped after its prepare has left it there.
-                connection.cache.remove(self.sql);
+                connection.cache.remove(key);
             }
-            if let Some(prepared) = connection.cache.get(self.sql, !self.reading.must_not_cache) {
+            if let Some(prepared) = connection.cache.get(key, !self.reading.must_not_cache) {
                 match encode(params, prepared.types()) {
                     Ok(params) => return Ok(Bound { prepared, params, is_fresh }),
                     Err(error) if is_fresh && has_fresh_types => {
@@ -100,7 +108,7 @@ impl Request<'_> {
                     }
                     // A column's type, or an enum's labels, may have changed since it was prepared.
                     Err(_) => {
-                        connection.cache.remove(self.sql);
+                        connection.cache.remove(key);
                         connection.client.clear_type_cache();
                         has_fresh_types = true;
                     }
@@ -119,10 +127,7 @@ impl Request<'_> {
 
 /// Whether the reset in front of a statement failed, so that it should go to another connection.
 pub(super) fn was_not_run<T>(result: &Result<T, Error>) -> bool {
-    result.as_ref().is_err_and(|error| {
-        error.kind() == ErrorKind::Disconnected
-            && error.driver_error().is_some_and(PostgresError::is_not_reset)
-    })
+    result.as_ref().is_err_and(Postgres::was_not_run)
 }
 
 impl Bound {
@@ -144,7 +149,7 @@ impl PostgresConnection {
         reading: Reading,
         keep: Keep,
     ) -> Result<Answer, PostgresError> {
-        self.note(reading);
+        self.note(reading)?;
         let result = async { collect(bound.open(&self.client).await?, keep).await }.await;
         result.map_err(|error| self.explain_for(&bound, error))
     }

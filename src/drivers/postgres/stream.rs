@@ -210,11 +210,12 @@ impl Request<'_> {
     pub(super) async fn stream(mut self, params: Params<'_>) -> Result<RowStream, Error> {
         let reading = self.reading;
         let mut second_try = SecondTry::default();
+        self.check_calls().await?;
         let rows = loop {
             let opened = match self.bind(params).await {
                 Ok(bound) => {
                     let open = self.operation.run(async move |connection| {
-                        connection.note(reading);
+                        connection.note(reading)?;
                         let rows = bound.open(connection.opening()).await;
                         rows.map_err(|error| connection.explain_for(&bound, error))
                     });
@@ -232,6 +233,7 @@ impl Request<'_> {
     }
 
     pub(super) async fn copy_out(mut self) -> Result<CopyOut, Error> {
+        self.check_calls().await?;
         let opened = loop {
             let sql = self.sql.to_owned();
             let open = self.operation.run(async move |connection| {

@@ -16,7 +16,7 @@ impl Unsent {
             (Step::Begin { .. } | Step::Savepoint { .. } | Step::Release { .. }, None) => {
                 self.0.push_back(step);
             }
-            (Step::Verify | Step::Flush, None) => return false,
+            (Step::Verify | Step::Flush | Step::ResetSession, None) => return false,
             // A rollback frees locks, so it does not wait.
             (Step::Commit | Step::Rollback | Step::RollbackTo { .. }, None) => {
                 self.0.clear();

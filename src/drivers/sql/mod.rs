@@ -4,6 +4,8 @@
 //! into functions or triggers. In doubt it says [`Effect::Session`], and it says
 //! [`Effect::TransactionControl`] only when sure, since the pool refuses that.
 
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+mod calls;
 mod lexer;
 #[cfg(feature = "mysql")]
 mod mysql;
@@ -17,7 +19,10 @@ mod tests;
 
 use self::lexer::{Lexer, Syntax, Token};
 use self::statement::Statement;
-use crate::driver::Effect;
+use crate::Driver;
+use crate::driver::{Effect, Operation};
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+pub(crate) use {calls::called_functions, postgres::PARSE_SETTINGS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dialect {
@@ -49,6 +54,16 @@ pub(crate) struct Reading {
     pub(crate) is_opaque: bool,
     /// SQLite: one of them needs the database's write lock.
     pub(crate) writes: bool,
+    /// The first of them reads what an earlier statement left, such as the last id.
+    pub(crate) reads_state: bool,
+    /// They change settings, and do nothing else.
+    pub(crate) only_sets: bool,
+    /// PostgreSQL: a hash of the names of the functions that they may call, or zero for none.
+    pub(crate) calls: u64,
+    /// PostgreSQL: one of them may define, change or drop a function.
+    pub(crate) changes_functions: bool,
+    /// PostgreSQL: one of them runs a procedure or a block, which may commit halfway.
+    pub(crate) runs_procedure: bool,
 }
 
 /// Functions that write nothing, and keywords that a parenthesis may follow.
@@ -99,6 +114,14 @@ impl Reading {
     fn raise(&mut self, effect: Effect) {
         self.effect = self.effect.max(effect);
     }
+
+    /// Tells the pool what it needs to know besides the effect.
+    pub(crate) fn describe<D: Driver>(self, mut operation: Operation<D>) -> Operation<D> {
+        if self.reads_state {
+            operation = operation.reading_state();
+        }
+        if self.only_sets { operation.only_setting() } else { operation }
+    }
 }
 
 /// One dialect's way to read a statement. Each statement gets a fresh value.
@@ -107,11 +130,19 @@ trait Rules: Default {
     /// The verbs of statements that change nothing by themselves.
     const QUERIES: &[&str] = &["select"];
 
+    /// The functions that, with no argument, read what an earlier statement left.
+    const READ_STATE: &[&str];
+
     /// Looks at the statement after each of its tokens.
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading);
 
     /// Whether a semicolon here belongs to the statement, as in a trigger's body.
     fn is_in_body(&self) -> bool {
+        false
+    }
+
+    /// Whether the statement, which has ended, only changes settings.
+    fn only_sets(&self, _: &Statement<'_>) -> bool {
         false
     }
 
@@ -140,6 +171,11 @@ fn read<R: Rules>(sql: &str) -> Reading {
         must_not_cache: false,
         is_opaque: false,
         writes: false,
+        reads_state: false,
+        only_sets: false,
+        calls: 0,
+        changes_functions: false,
+        runs_procedure: false,
     };
     let mut is_first = true;
     let mut lexer = Lexer::new(sql, R::SYNTAX);
@@ -150,12 +186,21 @@ fn read<R: Rules>(sql: &str) -> Reading {
             token == Token::Symbol(b';') && statement.depth == 0 && !rules.is_in_body();
         if !is_separator && token != Token::Nothing {
             statement.push(token);
+            let was_reading_state = reading.reads_state;
             rules.observe(&mut statement, &mut reading);
+            if let [name, Token::Symbol(b'('), Token::Symbol(b')')] = statement.recent {
+                reading.reads_state |= name.spells(R::READ_STATE);
+            }
+            // A later statement may be reading what the batch itself has left.
+            reading.reads_state &= is_first || was_reading_state;
             reading.only_reads = reading.only_reads && !may_write(&statement);
             continue;
         }
         if statement.head[0] != Token::Nothing {
             rules.conclude(&statement, &mut reading);
+            // A definition only keeps the call for later.
+            reading.reads_state &= !(is_first && statement.head[0].is_any(&["create", "alter"]));
+            reading.only_sets = (is_first || reading.only_sets) && rules.only_sets(&statement);
             reading.is_batch = !std::mem::take(&mut is_first);
             reading.only_reads &= statement.head[0].is_any(R::QUERIES);
         }

@@ -37,6 +37,7 @@ const CHANGES_NAMES: &[&str] = &["create", "alter", "drop", "rename", "deallocat
 const PARSE_SETTINGS: &[&str] =
     &["sql_mode", "names", "charset", "character", "collation_connection"];
 const SESSION_FUNCTIONS: &[&str] = &["get_lock", "release_lock", "release_all_locks"];
+const STATE_VARIABLES: &[&str] = &["last_insert_id", "identity", "warning_count", "error_count"];
 const READ_ONLY_SETTINGS: &[&str] = &["transaction_read_only", "tx_read_only"];
 
 /// Where a SET is in its list of assignments.
@@ -66,9 +67,13 @@ impl Rules for MySql {
         bracket_names: false,
     };
     const QUERIES: &[&str] = &["select", "do"];
+    const READ_STATE: &[&str] = &["last_insert_id", "row_count", "found_rows"];
 
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading) {
-        let [_, previous, token] = statement.recent;
+        let [earlier, previous, token] = statement.recent;
+        let is_variable = earlier == Token::Symbol(b'@') && previous == earlier;
+        reading.reads_state |= (is_variable && token.is_any(STATE_VARIABLES))
+            || (previous.is("show") && token.is_any(&["warnings", "errors"]));
         let leaves_state = match token {
             Token::Symbol(b'(') => previous.spells(SESSION_FUNCTIONS),
             Token::Symbol(b'=') => previous == Token::Symbol(b':'),
@@ -90,6 +95,12 @@ impl Rules for MySql {
             reading.changes_names |= token.spells(PARSE_SETTINGS);
             self.follow_assignments(statement, reading);
         }
+    }
+
+    fn only_sets(&self, statement: &Statement<'_>) -> bool {
+        let lasting = ["global", "persist", "persist_only", "password", "default", "statement"];
+        let is_lasting = statement.head[1..4].iter().any(|token| token.is_any(&lasting));
+        statement.head[0].is("use") || (statement.head[0].is("set") && !is_lasting)
     }
 
     fn conclude(&self, statement: &Statement<'_>, reading: &mut Reading) {

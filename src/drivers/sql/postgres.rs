@@ -2,7 +2,7 @@
 
 use super::lexer::{Syntax, Token};
 use super::statement::Statement;
-use super::{Reading, Rules};
+use super::{Reading, Rules, calls};
 use crate::driver::Effect;
 
 const PLAIN: &[&str] = &[
@@ -46,7 +46,7 @@ const SESSION_FUNCTIONS: &[&str] = &[
     "setseed",
 ];
 /// They decide what a statement's names and literals mean, which is fixed when it is prepared.
-const PARSE_SETTINGS: &[&str] = &[
+pub(crate) const PARSE_SETTINGS: &[&str] = &[
     "search_path",
     "schema",
     "all",
@@ -72,6 +72,10 @@ pub(super) struct Postgres {
     is_explained: bool,
     in_atomic_body: bool,
     set_config: Option<SetConfig>,
+    has_nextval: bool,
+    has_set_config: bool,
+    /// It reads a table, or calls something besides `set_config`.
+    does_more: bool,
 }
 
 impl Rules for Postgres {
@@ -84,6 +88,8 @@ impl Rules for Postgres {
         backtick_names: false,
         bracket_names: false,
     };
+    // They are followed with `nextval`, which makes a statement read its own state.
+    const READ_STATE: &[&str] = &[];
 
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading) {
         self.skip_explain(statement);
@@ -92,6 +98,7 @@ impl Rules for Postgres {
             return;
         }
         self.follow_set_config(statement, reading);
+        self.follow_calls(statement, reading);
         reading.asks_read_only |= statement.just_said_read_only();
 
         let [earlier, previous, token] = statement.recent;
@@ -118,11 +125,20 @@ impl Rules for Postgres {
         self.in_atomic_body
     }
 
+    fn only_sets(&self, statement: &Statement<'_>) -> bool {
+        let is_call = statement.head[0].is("select") && self.has_set_config && !self.does_more;
+        is_call || statement.head[0].is("set")
+    }
+
     fn conclude(&self, statement: &Statement<'_>, reading: &mut Reading) {
         reading.raise(effect(statement));
         let [verb, second, ..] = statement.head;
         reading.changes_names |= verb.is_any(CHANGES_NAMES);
         reading.must_not_cache |= verb.is_any(BORROWS_ITS_SHAPE);
+        reading.runs_procedure |= verb.is_any(&["call", "do"]);
+        reading.changes_functions |= verb.is("do")
+            || (verb.is_any(&["create", "alter", "drop"])
+                && statement.object().is_any(&["function", "routine", "extension"]));
         if verb.is_any(&["set", "reset"]) {
             let has_scope = second.is_any(&["local", "session"]);
             let at = if has_scope { 2 } else { 1 };
@@ -162,6 +178,24 @@ impl Postgres {
                 && statement.depth == 0
                 && statement.head[0].is("create")
                 && statement.object().is_any(&["function", "procedure"]);
+        }
+    }
+
+    fn follow_calls(&mut self, statement: &Statement<'_>, reading: &mut Reading) {
+        let [_, previous, token] = statement.recent;
+        if token != Token::Symbol(b'(') {
+            self.does_more |= statement.depth == 0 && token.is("from");
+            return;
+        }
+        self.has_nextval |= previous.spells(&["nextval", "setval"]);
+        reading.reads_state |= previous.spells(&["lastval", "currval"]) && !self.has_nextval;
+        if previous.spells(&["set_config"]) {
+            self.has_set_config = true;
+        } else {
+            self.does_more |= statement.depth == 1;
+        }
+        if let Some(name) = calls::call(statement).filter(|_| statement.head[0].is_any(PLAIN)) {
+            reading.calls = calls::add(reading.calls, name);
         }
     }
 

@@ -28,6 +28,7 @@ impl Rules for Sqlite {
         backtick_names: true,
         bracket_names: true,
     };
+    const READ_STATE: &[&str] = &["last_insert_rowid", "changes", "total_changes"];
 
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading) {
         let verb = statement.head[0];

@@ -231,3 +231,52 @@ fn any_text_gets_a_reading() {
         }
     }
 }
+
+#[cfg(feature = "postgres")]
+#[test]
+fn postgres_state_that_is_read_or_only_set() {
+    let reads = [
+        (true, "select pg_catalog.LASTVAL()"),
+        (true, "insert into t values (currval('s')); select 1"),
+        (false, "insert into t values (nextval('s'), currval('s'))"),
+        (false, "insert into t default values; select lastval()"),
+        (false, "create table t (a int default currval('s'))"),
+        (false, "select 'lastval()', lastval"),
+    ];
+    assert_flags(Dialect::Postgres, |reading| reading.reads_state, &reads);
+    let sets = [
+        (true, "set a.b = 1; set role r;"),
+        (
+            true,
+            "select pg_catalog.set_config($1, lower($2), false) as it, set_config('a', 'b', true)",
+        ),
+        (false, "select set_config('a', 'b', false), current_setting('a')"),
+        (false, "select set_config('a', 'b', false) from t"),
+        (false, "select 1; set a.b = 1"),
+        (false, ""),
+    ];
+    assert_flags(Dialect::Postgres, |reading| reading.only_sets, &sets);
+}
+
+#[cfg(feature = "postgres")]
+#[test]
+fn postgres_calls_are_found_by_name() {
+    let sql = r#"insert into t (a) select F(1), s."G""h" (2), f(count(*)), s.max(1), 'i(' where a in (1)"#;
+    assert_eq!(super::called_functions(sql), ["G\"h", "f", "max"]);
+    let calls = [(true, sql), (false, "select count(*) from t"), (false, "create table t (a int)")];
+    assert_flags(Dialect::Postgres, |reading| reading.calls != 0, &calls);
+}
+
+#[cfg(feature = "mysql")]
+#[test]
+fn mysql_state_that_is_read_or_only_set() {
+    let reads = [
+        (true, "select last_insert_id( )"),
+        (true, "show warnings"),
+        (false, "update t set n = last_insert_id(n + 1)"),
+        (false, "select identity, @identity from t"),
+    ];
+    assert_flags(Dialect::MySql, |reading| reading.reads_state, &reads);
+    let sets = [(true, "set @a = 1"), (true, "use shop"), (false, "set @@global.a = 1")];
+    assert_flags(Dialect::MySql, |reading| reading.only_sets, &sets);
+}

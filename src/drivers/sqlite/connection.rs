@@ -2,6 +2,7 @@
 
 use super::database::Database;
 use super::ends::Ends;
+use super::sandbox;
 use super::writers::WriteTurn;
 use crate::BoxError;
 use crate::driver::{BoxFuture, Effect, Remote, Step};
@@ -181,6 +182,7 @@ impl Session {
                 self.raw.execute_batch(&step.sql())
             }
             Step::Verify => self.verify(),
+            Step::ResetSession => sandbox::reset(&self.raw),
             _ => self.raw.execute_batch(&step.sql()),
         }
     }

@@ -62,7 +62,7 @@ macro_rules! statement_methods {
             #[track_caller]
             fn statement(&self, sql: &str) -> Request {
                 let reading = inspect(sql, Dialect::Sqlite);
-                let operation = self.operation(reading.effect);
+                let operation = reading.describe(self.operation(reading.effect));
                 (if reading.writes && !opens_other_database(reading) { operation.writing() } else { operation }, reading)
             }
         }

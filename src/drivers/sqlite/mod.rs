@@ -9,6 +9,7 @@ mod ends;
 mod methods;
 mod param;
 mod row;
+mod sandbox;
 mod url;
 mod writers;
 

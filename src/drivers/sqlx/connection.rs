@@ -5,6 +5,7 @@ use super::backend::Backend;
 use super::error::{SqlxError, is_refusal};
 use super::parked::Parkable;
 use crate::driver::Step;
+use crate::drivers::declared::Declared;
 use crate::drivers::orm::{Excused, Failure, Verdict};
 use crate::drivers::postgres_rules::{
     COMMITTED_UNSEEN, LOGIN_SETTINGS, Seen, Unsent, reset_statements,
@@ -34,6 +35,13 @@ pub struct SqlxConnection {
     /// Its owner has begun a transaction, so the next is likely to.
     pub(super) has_begun: bool,
     pub(super) reset_sql: Arc<str>,
+    pub(super) declared: Declared,
+    /// The latest use may have rolled something back.
+    pub(super) may_have_rolled_back: bool,
+    /// Its owner may have sent a BEGIN, which sqlx does not count.
+    pub(super) may_have_raw_transaction: bool,
+    /// What the names meant that sqlx's cache of types has. It has one OID for each name.
+    pub(super) meaning_of_types: u64,
 }
 
 /// The rows that the driver's own methods have read.
@@ -75,6 +83,10 @@ impl SqlxConnection {
             unsent,
             has_begun,
             reset_sql,
+            declared: Declared::default(),
+            may_have_rolled_back: false,
+            may_have_raw_transaction: false,
+            meaning_of_types: 0,
         })
     }
 
@@ -108,7 +120,14 @@ impl SqlxConnection {
             self.empty_outdated_caches().await?;
         }
         self.seen.note_step(step);
-        match self.send_step(step).await.map_err(|error| self.explain(error)) {
+        let result = self.send_step(step).await.map_err(|error| self.explain(error));
+        if result.is_err() || matches!(step, Step::Rollback | Step::RollbackTo { .. }) {
+            self.declared.note_rollback();
+        }
+        if matches!(step, Step::Commit | Step::Rollback) {
+            self.declared.note_idle(self.is_behind_pooler);
+        }
+        match result {
             // sqlx does not show how it ended.
             Err(error)
                 if step == Step::Verify && error.0.sqlstate() == Some(NO_ACTIVE_TRANSACTION) =>
@@ -130,11 +149,10 @@ impl SqlxConnection {
             Step::Savepoint { .. } | Step::Release { .. } => {
                 self.flush("").await.inspect_err(|_| self.unsent.0.clear())
             }
-            Step::Commit if self.depth() == 1 => {
-                let result = Manager::commit(&mut self.raw).await;
-                // sqlx still counts a transaction whose COMMIT has failed.
-                Manager::start_rollback(&mut self.raw);
-                result
+            Step::Commit if self.depth() == 1 => self.commit().await,
+            Step::ResetSession => {
+                self.forget_owner();
+                self.raw.execute(AssertSqlSafe(self.reset_sql.clone())).await.map(drop)
             }
             Step::Commit => Err(Error::Protocol(
                 "a transaction that sqlx began inside the pool's was leaked".to_owned(),
@@ -142,6 +160,13 @@ impl SqlxConnection {
             Step::Rollback if self.depth() > 0 => self.unwind().await,
             _ => self.raw.execute(AssertSqlSafe(step.sql())).await.map(drop),
         }
+    }
+
+    pub(super) async fn commit(&mut self) -> Result<(), Error> {
+        let result = Manager::commit(&mut self.raw).await;
+        // sqlx still counts a transaction whose COMMIT has failed.
+        Manager::start_rollback(&mut self.raw);
+        result
     }
 
     /// Sends `first` and the deferred steps as one query. They stay if it fails, so that nothing
@@ -190,6 +215,7 @@ impl Deref for SqlxConnection {
 
 impl DerefMut for SqlxConnection {
     fn deref_mut(&mut self) -> &mut PgConnection {
+        self.may_have_raw_transaction = true;
         &mut self.raw
     }
 }

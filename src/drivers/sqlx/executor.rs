@@ -26,7 +26,7 @@ macro_rules! executor {
                 'c: 'e,
                 E: 'q + Execute<'q, Postgres>,
             {
-                Request::new(query, |effect| self.operation(effect)).send(|raw, query| raw.execute(query))
+                Request::new(query, |effect| self.operation(effect)).send(|raw, query| raw.raw.execute(query))
             }
 
             fn fetch_many<'e, 'q: 'e, E>(self, query: E) -> BoxStream<'e, Result<Item, Error>>
@@ -58,8 +58,8 @@ macro_rules! executor {
                 'c: 'e,
             {
                 let parameters = parameters.to_vec();
-                Request::new(sql, |_| self.operation(Effect::Plain)).send(|raw, query| {
-                    Box::pin(async move { raw.prepare_with(query.sql(), &parameters).await })
+                Request::unrun(sql, self.operation(Effect::Plain)).send(|raw, query| {
+                    Box::pin(async move { raw.raw.prepare_with(query.sql(), &parameters).await })
                 })
             }
 
@@ -67,7 +67,7 @@ macro_rules! executor {
             where
                 'c: 'e,
             {
-                Request::new(sql, |_| self.operation(Effect::Plain)).send(|raw, query| raw.describe(query.sql()))
+                Request::unrun(sql, self.operation(Effect::Plain)).send(|raw, query| raw.raw.describe(query.sql()))
             }
         }
     };

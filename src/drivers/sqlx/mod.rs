@@ -6,6 +6,7 @@
 
 mod backend;
 mod connection;
+mod declare;
 mod error;
 mod executor;
 mod parked;
@@ -19,10 +20,10 @@ pub use {sqlx_core, sqlx_postgres};
 
 use super::buffers;
 use super::orm::Failure;
-use super::postgres_rules::{self, UNCONFIRMED};
+use super::postgres_rules::{self, CallsFunctions, Functions, UNCONFIRMED};
 use super::side_connection::SideConnection;
-use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
-use crate::{Driver, Error, ErrorKind};
+use crate::driver::{Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::{Driver, Error, ErrorKind, Session};
 use sqlx_core::connection::{ConnectOptions, Connection};
 use sqlx_core::executor::Executor;
 use sqlx_core::row::Row;
@@ -41,6 +42,7 @@ pub struct Sqlx {
     transaction_pooling: bool,
     /// Whether any connection has been writable. A pool for a replica must not retire itself.
     is_writer: Arc<AtomicBool>,
+    functions: Arc<Functions>,
 }
 
 impl Sqlx {
@@ -59,15 +61,15 @@ impl Sqlx {
 
     /// Takes settings that were built in code.
     pub fn from_config(options: PgConnectOptions) -> Self {
-        let (side, is_writer) = Default::default();
-        Self { options: Arc::new(options), side, transaction_pooling: false, is_writer }
+        let (side, is_writer, functions) = Default::default();
+        Self { options: Arc::new(options), side, transaction_pooling: false, is_writer, functions }
     }
 
     /// Works through a proxy that gives each transaction any backend, as PgBouncer can.
     ///
     /// Behind one, this must be on: a backend may be serving another client, so the pool then
     /// signals none, and waits for an abandoned statement to end. There is no session to reset, so
-    /// do not leave state in one. Statements with parameters need a proxy that tracks prepared
+    /// do not leave state in one: declare it. Statements with parameters need a proxy that tracks prepared
     /// statements.
     #[must_use]
     pub fn transaction_pooling(self, enabled: bool) -> Self {
@@ -125,6 +127,32 @@ impl Driver for Sqlx {
         !(self.transaction_pooling && usage.is_plain())
     }
 
+    async fn apply_session(
+        &self,
+        connection: &mut SqlxConnection,
+        session: &Session,
+        next: Effect,
+    ) -> Result<(), SqlxError> {
+        if connection.declare(session, next)? {
+            connection.send_session(next).await?;
+        }
+        connection.expect(next);
+        Ok(())
+    }
+
+    fn defer_session(
+        &self,
+        connection: &mut SqlxConnection,
+        session: &Session,
+        next: Effect,
+    ) -> bool {
+        let is_ready = matches!(connection.declare(session, next), Ok(false));
+        if is_ready {
+            connection.expect(next);
+        }
+        is_ready
+    }
+
     fn on_return(&self, connection: &mut SqlxConnection) -> Option<Duration> {
         // That frees what was sent. What was received stays, behind the small part that is left of it.
         connection.raw.connection.iter_mut().for_each(Connection::shrink_buffers);
@@ -137,6 +165,7 @@ impl Driver for Sqlx {
         error: Option<&SqlxError>,
         was_cancelled: bool,
     ) -> Option<SqlxError> {
+        self.functions.note_error(error.and_then(|error| error.0.sqlstate()));
         if error.is_some_and(SqlxError::is_stale_statement) {
             connection.seen.note_stale();
         }
@@ -167,6 +196,12 @@ impl Driver for Sqlx {
     }
 }
 
+impl CallsFunctions for Sqlx {
+    fn functions(&self) -> Option<&Functions> {
+        (!self.transaction_pooling).then_some(&self.functions)
+    }
+}
+
 impl Transactional for Sqlx {
     async fn step(&self, connection: &mut SqlxConnection, step: Step) -> Result<(), SqlxError> {
         connection.step(step).await
@@ -182,7 +217,7 @@ impl SqlDriver for Sqlx {
     const UNIX_TIME: &'static str = postgres_rules::UNIX_TIME;
 
     async fn run_sql(connection: &mut SqlxConnection, sql: &str) -> Result<(), SqlxError> {
-        connection.execute(AssertSqlSafe(sql)).await?;
+        connection.raw.execute(AssertSqlSafe(sql)).await?;
         Ok(())
     }
 
@@ -191,7 +226,7 @@ impl SqlDriver for Sqlx {
         sql: &str,
     ) -> Result<Option<i64>, SqlxError> {
         // As text, which is one flight and so reaches one backend behind a pooler.
-        let row = connection.fetch_optional(AssertSqlSafe(sql)).await?;
+        let row = connection.raw.fetch_optional(AssertSqlSafe(sql)).await?;
         Ok(row.map(|row| row.try_get(0)).transpose()?)
     }
 }

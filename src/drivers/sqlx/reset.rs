@@ -26,10 +26,15 @@ impl SqlxConnection {
         let is_simple = usage.is_plain() && self.depth() == 0 && !self.is_behind_pooler;
         let is_deferred = std::mem::take(&mut self.has_begun) && is_simple;
         if is_deferred {
-            self.seen.note_reset();
+            self.forget_owner();
             self.raw.park(self.reset_sql.clone(), timeout);
         }
         is_deferred
+    }
+
+    pub(super) fn forget_owner(&mut self) {
+        self.seen.note_reset();
+        (self.declared, self.may_have_raw_transaction) = Default::default();
     }
 
     /// Finishes any deferred reset. If it `may_begin`, a deferred BEGIN goes in the same query.
@@ -58,14 +63,14 @@ impl SqlxConnection {
 
     pub(super) async fn reset(&mut self, usage: Usage) -> Result<(), Error> {
         self.unsent.0.clear();
-        self.has_begun = false;
+        (self.has_begun, self.declared, self.may_have_raw_transaction) = Default::default();
         match (usage.is_plain(), self.is_behind_pooler) {
             (true, true) => return Ok(()),
             (false, true) => return self.after_any_transaction("").await.map(drop),
             (true, false) => _ = self.raw.execute(AssertSqlSafe(self.reset_sql.clone())).await?,
             (false, false) => self.reset_thoroughly().await?,
         }
-        self.seen.note_reset();
+        self.forget_owner();
         self.empty_outdated_caches().await
     }
 

@@ -3,14 +3,14 @@
 use super::{Sqlx, SqlxConnection, SqlxError};
 use crate::driver::{BoxFuture, Effect, Operation};
 use crate::drivers::orm::Verdict;
-use crate::drivers::postgres_rules::{Cached, SecondTry};
+use crate::drivers::postgres_rules::{Cached, SecondTry, check_calls};
 use crate::drivers::sql::{Dialect, Reading, inspect};
 use futures::channel::mpsc;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use sqlx_core::error::BoxDynError;
 use sqlx_core::executor::{Execute, Executor};
-use sqlx_core::sql_str::SqlStr;
+use sqlx_core::sql_str::{AssertSqlSafe, SqlSafeStr, SqlStr};
 use sqlx_core::{Either, Error};
 use sqlx_postgres::{PgArguments, PgQueryResult, PgRow, PgStatement, Postgres};
 use std::fmt::{self, Write};
@@ -94,7 +94,14 @@ impl Request {
             sql: query.sql(),
         };
         let reading = inspect(query.sql.as_str(), Dialect::Postgres);
-        Self { operation: start(reading.effect), query, reading }
+        Self { operation: reading.describe(start(reading.effect)), query, reading }
+    }
+
+    /// For a text that is only prepared or described.
+    pub(super) fn unrun(sql: SqlStr, operation: Operation<Sqlx>) -> Self {
+        let reading = Reading { calls: 0, ..inspect(sql.as_str(), Dialect::Postgres) };
+        let query = OwnedQuery { sql, statement: None, arguments: Ok(None), persistent: true };
+        Self { operation, query, reading }
     }
 
     pub(super) fn send<T, F>(self, step: F) -> BoxFuture<'static, Result<T, Error>>
@@ -107,6 +114,7 @@ impl Request {
     {
         let Self { mut operation, mut query, reading } = self;
         Box::pin(async move {
+            check_calls(&mut operation, query.sql.as_str(), reading).await?;
             let mut second_try = SecondTry::default();
             loop {
                 let spare = query.spare().map(Arc::new);
@@ -164,7 +172,20 @@ async fn attempt<T>(
     reading: Reading,
     step: impl for<'c> FnOnce(&'c mut SqlxConnection, OwnedQuery) -> BoxFuture<'c, Result<T, Error>>,
 ) -> Result<T, SqlxError> {
+    let meaning = connection.declared.meaning();
+    if meaning != connection.meaning_of_types && query.binds_named_type() {
+        connection.meaning_of_types = meaning;
+        connection.seen.note_stale();
+    }
+    if let Some(key) = connection.declared.cache_key(query.sql.as_str()) {
+        (query.sql, query.statement) = (AssertSqlSafe(key).into_sql_str(), None);
+    }
     connection.empty_outdated_caches().await?;
+    let is_wrapped = connection.is_lone(reading)?;
+    if is_wrapped {
+        Box::pin(connection.begin_lone()).await?;
+    }
+    connection.may_have_raw_transaction |= reading.effect == Effect::TransactionControl;
     connection.seen.note(reading);
     connection.rows.any = false;
     if reading.must_not_cache && connection.is_behind_pooler {
@@ -173,7 +194,11 @@ async fn attempt<T>(
     } else {
         query.persistent &= !reading.must_not_cache;
     }
-    match (step(connection, query).await.map_err(|error| connection.explain(error)), spare) {
+    let mut result = step(connection, query).await.map_err(|error| connection.explain(error));
+    if is_wrapped {
+        result = Box::pin(connection.end_lone(result)).await;
+    }
+    match (result, spare) {
         (Ok(value), Some(query)) => {
             connection.excused.remove(query.sql.as_str());
             Ok(value)

@@ -148,6 +148,8 @@ fn send<D: Driver>(
     runner: Runner<D>,
     sql: String,
 ) -> impl Future<Output = Result<Option<i64>, Error>> + Send + use<D> {
-    let mut operation = Operation::new(Source::Pool(shared.clone()), Effect::Plain, site);
+    // A declared role may have no right to the table, and a search path may hide it.
+    let mut operation =
+        Operation::new(Source::Pool(shared.clone()), Effect::Plain, site).internal();
     async move { operation.send(move |connection| runner(connection, sql)).await }
 }

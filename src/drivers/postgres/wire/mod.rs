@@ -1,7 +1,7 @@
 //! What passes between tokio-postgres and the server, and what the pool adds to it.
 //!
-//! A deferred reset and deferred transaction steps form the *front* of the client's next request.
-//! They go before it with no Sync between, so the server skips the request if one of them fails.
+//! A deferred reset, a declared session and deferred transaction steps form the *front* of the
+//! client's next request. They go before it with no Sync between, so the server skips the request if one of them fails.
 //! The client's later requests are held back until the front has been answered, and those answers
 //! are kept from the client. A front that has failed goes before the next request again, so no
 //! request ever runs without it.
@@ -13,6 +13,7 @@ mod heard;
 mod receive;
 mod script;
 mod send;
+mod settings;
 mod tap;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ mod tests;
 pub(crate) use heard::{Heard, Status};
 pub(super) use tap::Tap;
 
+use crate::drivers::declared::Declared;
 use crate::drivers::postgres_rules::{ServerError, Unsent, shorten};
 use bytes::BytesMut;
 use framer::Framer;
@@ -27,6 +29,7 @@ use parking_lot::Mutex;
 use postgres_protocol::message::frontend;
 use receive::Incoming;
 use script::Script;
+use settings::Changes;
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
@@ -70,6 +73,10 @@ pub(crate) struct Wire {
     pub(super) steps: Unsent,
     /// Why a step failed, until a rollback has made up for that.
     pub(super) refusal: Option<ServerError>,
+    pub(super) declared: Declared,
+    pub(super) is_behind_pooler: bool,
+    /// The client's next request is a rollback of the pool's, which needs no session.
+    pub(super) is_rollback_next: bool,
     /// Replies may be miscounted from now on, so no other owner should get the connection.
     pub(super) is_spent: bool,
     /// The server has named the session's user since the last reset, as it does at a change.
@@ -121,6 +128,7 @@ struct Front {
     reset_left: usize,
     /// The next step is a read-only savepoint, and the first of its two statements has completed.
     is_mid_step: bool,
+    changes: Changes,
 }
 
 /// A look for statements that code out of the pool's sight has prepared with SQL.
@@ -154,6 +162,7 @@ impl Wire {
         if !is_over || !is_idle || !is_enough || self.heard.is_ended() {
             return false;
         }
+        self.declared = Declared::default();
         if std::mem::take(&mut self.is_used) {
             self.reset = Reset::Owed { waited: Duration::ZERO, timeout };
         }

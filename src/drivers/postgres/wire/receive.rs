@@ -1,7 +1,7 @@
 //! The server's messages on their way to the client.
 
 use super::framer::{Framer, Piece};
-use super::{Audit, Request, Reset, Wire};
+use super::{Audit, Front, Request, Reset, Status, Wire};
 use crate::driver::Step;
 use postgres_protocol::message::backend::{
     CLOSE_COMPLETE_TAG, COMMAND_COMPLETE_TAG, COPY_IN_RESPONSE_TAG, DATA_ROW_TAG,
@@ -68,6 +68,8 @@ impl Wire {
         if tag != DATA_ROW_TAG {
             let room = LONGEST_KEPT - self.incoming.body.len();
             self.incoming.body.extend_from_slice(&piece[..room.min(piece.len())]);
+        } else if self.current_change().is_some() {
+            self.incoming.body.extend_from_slice(piece);
         }
         if self.incoming.framer.body_left() > 0 {
             return Ok(());
@@ -107,7 +109,7 @@ impl Wire {
     }
 
     /// Whether the next reply is the front's.
-    fn is_front_next(&self) -> bool {
+    pub(super) fn is_front_next(&self) -> bool {
         matches!(self.awaited.front(), Some(Request::Carrier { .. } | Request::Reset))
     }
 
@@ -122,14 +124,24 @@ impl Wire {
             }
             READY_FOR_QUERY_TAG => {
                 self.heard.message(tag, body);
+                if self.heard.status() == Status::Idle {
+                    self.declared.note_idle(self.is_behind_pooler);
+                }
                 self.end_request(inbox)?;
             }
             ERROR_RESPONSE_TAG => {
                 self.heard.message(tag, body);
+                self.declared.note_rollback();
                 self.meet_error(inbox);
             }
             COMMAND_COMPLETE_TAG if self.is_front_next() => self.confirm()?,
-            COMMAND_COMPLETE_TAG => self.heard.message(tag, body),
+            COMMAND_COMPLETE_TAG => {
+                self.heard.message(tag, body);
+                self.note_command(body);
+            }
+            DATA_ROW_TAG if self.front.is_some() && self.is_front_next() => {
+                self.take_earlier_value(body);
+            }
             DATA_ROW_TAG if self.awaited.front() == Some(&Request::Audit) => self.audit = Audit::No,
             _ => {}
         }
@@ -138,6 +150,9 @@ impl Wire {
     }
 
     fn meet_error(&mut self, inbox: &mut Vec<u8>) {
+        if let Some(error) = self.setting_error().filter(|_| !self.heard.is_ended()) {
+            self.incoming.withheld = error;
+        }
         match self.awaited.front() {
             _ if self.heard.is_ended() => inbox.append(&mut self.incoming.withheld),
             Some(Request::Carrier { is_simple: true }) => {
@@ -168,16 +183,20 @@ impl Wire {
                 return Ok(());
             }
             self.reset = Reset::Done;
+        } else if front.is_at_settings(!self.steps.0.is_empty()) {
+            self.confirm_setting();
         } else {
             let is_double =
                 matches!(self.steps.0.front(), Some(Step::Savepoint { read_only: true, .. }));
             front.is_mid_step = is_double && !front.is_mid_step;
             self.steps.0.pop_front_if(|_| !front.is_mid_step);
         }
+        let is_whole =
+            self.steps.0.is_empty() && !self.front.as_ref().is_some_and(Front::has_settings);
         match self.awaited.front_mut() {
             // Steps that were deferred meanwhile have yet to be sent.
             Some(request @ Request::Reset) => *request = Request::ResetDone,
-            Some(request) if self.steps.0.is_empty() => *request = Request::Active,
+            Some(request) if is_whole => *request = Request::Active,
             _ => return Ok(()),
         }
         self.front = None;
@@ -189,14 +208,17 @@ impl Wire {
         self.is_logged_in = true;
         self.awaited.pop_front();
         let withheld = std::mem::take(&mut self.incoming.withheld);
-        let Some(front) = self.front.take_if(|_| has_failed) else { return Ok(()) };
+        let Some(front) = self.front.take_if(|_| has_failed) else { return self.release_held() };
         if self.incoming.last_reply != ERROR_RESPONSE_TAG {
             return Err(io::Error::other("the server's replies are out of step"));
         } else if front.reset_left > 0 {
             self.fail_reset(self.heard.last_error());
             return self.check();
         }
-        self.refusal = self.refusal.take().or_else(|| self.heard.last_error());
+        // A setting that fails leaves the steps unsent, or else fails their transaction.
+        if !front.is_at_settings(!self.steps.0.is_empty()) {
+            self.refusal = self.refusal.take().or_else(|| self.heard.last_error());
+        }
         inbox.extend_from_slice(&withheld);
         self.release_held()
     }

@@ -1,10 +1,16 @@
 //! The messages that the wire sends of its own accord.
 
+use crate::drivers::declared::Change;
 use crate::drivers::postgres_rules::FIND_PREPARED;
 use bytes::BytesMut;
 use postgres_protocol::IsNull;
 use postgres_protocol::message::frontend;
 use std::io;
+
+/// Selects a setting's value, and then changes it.
+const SET: &str =
+    "SELECT pg_catalog.current_setting($1, true), pg_catalog.set_config($1, $2, $3) IS NULL";
+const SET_NAME: &str = "scopepool session";
 
 /// One connection's reset, as statements that the server has prepared.
 #[derive(Default)]
@@ -15,6 +21,8 @@ pub(super) struct Script {
     pub(super) statements: usize,
     /// The first of them alone.
     pub(super) begin: BytesMut,
+    /// The first and the last, which commit what has run before them.
+    pub(super) commit: BytesMut,
     /// A whole request, which has a row for each statement that an owner has prepared with SQL.
     pub(super) audit: BytesMut,
 }
@@ -31,7 +39,9 @@ impl Script {
         for sql in reset {
             execute(&script.add(sql, rehearsal)?, rehearsal)?;
         }
-        script.add("END", rehearsal)?;
+        script.commit = script.begin.clone();
+        execute(&script.add("END", rehearsal)?, &mut script.commit)?;
+        prepare(SET_NAME, SET, rehearsal)?;
         let name = "scopepool audit";
         prepare(name, FIND_PREPARED, rehearsal)?;
         execute(name, &mut script.audit)?;
@@ -59,6 +69,24 @@ pub(super) fn run_once(sql: &str, out: &mut BytesMut) -> io::Result<()> {
     })
 }
 
+/// Changes settings, with one statement for each. `is_prepared` says that the script may be used.
+pub(super) fn set(
+    changes: &[Change],
+    is_local: bool,
+    is_prepared: bool,
+    out: &mut BytesMut,
+) -> io::Result<()> {
+    let statement = if is_prepared { SET_NAME } else { "" };
+    if !is_prepared {
+        frontend::parse(statement, SET, [], out)?;
+    }
+    changes.iter().try_for_each(|(name, value)| {
+        let values =
+            [Some(name.as_str()), value.as_deref(), Some(if is_local { "t" } else { "f" })];
+        execute_with(statement, values, out)
+    })
+}
+
 fn prepare(name: &str, sql: &str, out: &mut BytesMut) -> io::Result<()> {
     // A proxy may hand on a backend that has had another of our connections.
     frontend::close(b'S', name, out)?;
@@ -66,7 +94,19 @@ fn prepare(name: &str, sql: &str, out: &mut BytesMut) -> io::Result<()> {
 }
 
 fn execute(name: &str, out: &mut BytesMut) -> io::Result<()> {
-    frontend::bind("", name, [], [], |(), _| Ok(IsNull::Yes), [], out)
-        .map_err(|_| io::Error::other("a statement's name cannot be encoded"))?;
+    execute_with(name, [], out)
+}
+
+fn execute_with<const N: usize>(
+    name: &str,
+    values: [Option<&str>; N],
+    out: &mut BytesMut,
+) -> io::Result<()> {
+    let write = |value: Option<&str>, out: &mut BytesMut| {
+        out.extend_from_slice(value.unwrap_or_default().as_bytes());
+        Ok(if value.is_some() { IsNull::No } else { IsNull::Yes })
+    };
+    frontend::bind("", name, [], values, write, [], out)
+        .map_err(|_| io::Error::other("a statement cannot be encoded"))?;
     frontend::execute("", 0, out)
 }

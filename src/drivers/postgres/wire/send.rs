@@ -43,7 +43,10 @@ impl Wire {
         // The client reads nothing more after its Terminate.
         let is_free =
             self.front.is_none() || self.is_mid_request || self.outgoing.tag() == TERMINATE;
-        let Some(mut header) = self.held.take_if(|_| is_free) else { return Ok(()) };
+        let is_too_soon = self.awaits_status() && self.held.is_some_and(|it| self.activates(it));
+        let Some(mut header) = self.held.take_if(|_| is_free && !is_too_soon) else {
+            return Ok(());
+        };
         match header {
             [COPY_DATA | COPY_DONE | COPY_FAIL | TERMINATE, ..] => {}
             [SYNC, ..] if self.copy_end.is_some() && !self.is_mid_request => {
@@ -68,6 +71,16 @@ impl Wire {
         Ok(())
     }
 
+    /// Whether a message is the first of its request that runs anything.
+    fn activates(&self, header: [u8; 5]) -> bool {
+        let is_passive = matches!(
+            header,
+            [COPY_DATA | COPY_DONE | COPY_FAIL | TERMINATE | CLOSE | SYNC | FLUSH, ..]
+                | [QUERY, 0, 0, 0, 5]
+        );
+        !is_passive && (!self.is_mid_request || self.awaited.back() == Some(&Request::Passive))
+    }
+
     fn join_request(&mut self) {
         if !std::mem::replace(&mut self.is_mid_request, true) {
             self.awaited.push_back(Request::Passive);
@@ -85,6 +98,10 @@ impl Wire {
         if is_resetting {
             self.send_reset(None);
         }
+        let settings_go_first = self.settings_go_first();
+        if settings_go_first == Some(true) {
+            self.send_settings(true, is_resetting)?;
+        }
         for step in &self.steps.0 {
             let is_usual = *step == Step::Begin { isolation: None, read_only: false };
             // Only beside a reset is it sure that the owner has not deallocated it.
@@ -93,6 +110,9 @@ impl Wire {
                 None => script::run_once(&step.sql(), &mut self.out)?,
             }
             self.front.get_or_insert_default();
+        }
+        if settings_go_first == Some(false) {
+            self.send_settings(false, is_resetting)?;
         }
         self.awaited.push_back(match self.front {
             Some(_) => Request::Carrier { is_simple: tag == QUERY },

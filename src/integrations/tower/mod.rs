@@ -1,13 +1,16 @@
-//! A tower layer that makes each HTTP request a scope.
+//! Tower layers that make each HTTP request a scope, and declare its session.
 //!
 //! ```
 //! use axum::{Router, routing::get};
 //! use scopepool::tower::ScopeLayer;
 //!
 //! # async fn orders() {}
-//! let app: Router = Router::new().route("/orders", get(orders)).layer(ScopeLayer::new());
+//! let app: Router = Router::new().route("/orders", get(orders)).layer(ScopeLayer::new().elastic());
 //! ```
 
+mod session;
+
+pub use session::{SessionBody, SessionFuture, SessionLayer, SessionService};
 pub use {http, http_body, tower_layer, tower_service};
 
 use super::in_scope::InScope;
@@ -27,12 +30,21 @@ use tower_service::Service;
 /// ends when the response's head is ready, unless the response carries [`KeepScope`].
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
-pub struct ScopeLayer;
+pub struct ScopeLayer {
+    is_elastic: bool,
+}
 
 impl ScopeLayer {
     /// Makes the layer. It serves every pool.
     pub fn new() -> Self {
-        Self
+        Self::default()
+    }
+
+    /// Makes the scopes [`elastic`](crate::elastic), so that a request holds a connection only
+    /// while it needs one.
+    #[must_use]
+    pub fn elastic(self) -> Self {
+        Self { is_elastic: true }
     }
 }
 
@@ -40,13 +52,13 @@ impl<S> Layer<S> for ScopeLayer {
     type Service = ScopeService<S>;
 
     fn layer(&self, inner: S) -> ScopeService<S> {
-        ScopeService { inner }
+        ScopeService { inner, is_elastic: self.is_elastic }
     }
 }
 
 /// A response extension that keeps the request's scope until the body ends, fails or is dropped.
 ///
-/// The body is then polled in that scope, and holds its connection however slowly the client reads.
+/// The body is then polled in that scope, and holds any connection of it however slowly the client reads.
 ///
 /// ```
 /// use axum::{Extension, body::Body, response::IntoResponse};
@@ -66,6 +78,7 @@ pub struct KeepScope;
 #[derive(Clone, Debug)]
 pub struct ScopeService<S> {
     inner: S,
+    is_elastic: bool,
 }
 
 impl<S, Request, B> Service<Request> for ScopeService<S>
@@ -81,7 +94,8 @@ where
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let mut scope = Scope::isolated();
+        let mut scope =
+            if self.is_elastic { Scope::isolated().elastic() } else { Scope::isolated() };
         let future = scope.enter(|| self.inner.call(request));
         ResponseFuture(InScope::new(Some(scope), future))
     }

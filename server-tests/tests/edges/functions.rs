@@ -1,0 +1,176 @@
+//! State that a function may have set is not lost silently.
+
+use crate::client::{Client, Told};
+use crate::events::Events;
+use crate::session_costs::round_trips;
+use crate::sessions::kill_backends;
+use crate::{builder, on_each, pool};
+use scopepool::{ErrorKind, Reset, elastic, scope};
+use server_tests::postgres::{Database, PostgresServer, database, psql};
+use server_tests::proxy::Proxy;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+on_each!(
+    a_call_prevents_a_silent_reconnect,
+    a_call_pins_an_elastic_scope_and_is_reset,
+    other_functions_leave_it_plain,
+    a_call_inside_the_attempt_does_not_prevent_the_retry,
+    a_function_that_is_defined_later_is_seen,
+    a_call_costs_nothing_once_it_is_warm,
+    the_last_id_needs_a_pinned_connection,
+    a_lone_setting_is_logged,
+);
+
+const FUNCTIONS: &str = "
+    CREATE FUNCTION set_tenant(name text) RETURNS text LANGUAGE sql AS
+        $$ SELECT set_config('app.tenant', name, false) $$;
+    CREATE SCHEMA auth;
+    CREATE FUNCTION auth.\"Log'In\"(name text) RETURNS text LANGUAGE plpgsql AS
+        $$ BEGIN RETURN set_tenant(name); END $$;
+    CREATE FUNCTION auth.lower(name text) RETURNS text LANGUAGE sql AS $$ SELECT set_tenant(name) $$;
+    CREATE FUNCTION shout(name text) RETURNS text STABLE LANGUAGE sql AS $$ SELECT upper(name) $$;
+    CREATE TABLE things (id serial, name text)";
+const SET: &str = "SELECT set_tenant('a') AS it";
+const CALLS: [&str; 5] = [
+    SET,
+    "select SET_TENANT /* now */ ('a') AS it",
+    "SELECT it FROM auth.\"Log'In\"('a') AS t (it)",
+    "SELECT auth.lower('a') AS it",
+    "INSERT INTO things (name) VALUES (public.set_tenant('a')) RETURNING name AS it",
+];
+const TENANT: &str = "SELECT coalesce(current_setting('app.tenant', true), '') AS it";
+
+fn with_functions() -> Database {
+    let database = database();
+    database.psql(FUNCTIONS);
+    database
+}
+
+async fn a_call_prevents_a_silent_reconnect<D: Client>() {
+    let database = with_functions();
+    let pool = pool::<D>(&database.url());
+    for in_transaction in [false, true] {
+        scope(async {
+            let set = || D::it(&pool, SET);
+            if in_transaction { pool.transaction(set).await } else { set().await }.unwrap();
+            kill_backends(&database);
+            let retried = pool.transaction(|| D::it(&pool, TENANT)).await.unwrap_err();
+            assert_eq!(retried.kind, Some(ErrorKind::SessionLost), "{retried:?}");
+        })
+        .await;
+    }
+}
+
+async fn a_call_pins_an_elastic_scope_and_is_reset<D: Client>() {
+    let database = with_functions();
+    let pool = builder::<D>(&database.url()).reset(Reset::UnlessPlain).build().unwrap();
+    // The second time, the pool knows without asking.
+    for sql in CALLS.into_iter().chain(CALLS) {
+        elastic(async {
+            D::it(&pool, sql).await.unwrap();
+            assert_eq!(
+                (pool.status().in_use, D::it(&pool, TENANT).await.unwrap()),
+                (1, "a".into()),
+                "{sql}"
+            );
+        })
+        .await;
+        assert_eq!(D::it(&pool, TENANT).await.unwrap(), "", "{sql}");
+    }
+}
+
+async fn other_functions_leave_it_plain<D: Client>() {
+    let database = with_functions();
+    let pool = pool::<D>(&database.url());
+    for sql in [
+        "SELECT shout('a') AS it",
+        "SELECT random()::text || clock_timestamp() || gen_random_uuid() AS it",
+        "SELECT 'set_tenant(1)' AS it -- set_tenant(2)",
+        "INSERT INTO public.things (name) VALUES ('x') RETURNING name::varchar(9)::text AS it",
+    ] {
+        let held = elastic(async { D::it(&pool, sql).await.map(|_| pool.status().in_use) });
+        assert_eq!(held.await.unwrap(), 0, "{sql}");
+    }
+}
+
+async fn a_call_inside_the_attempt_does_not_prevent_the_retry<D: Client>() {
+    const CONFLICT: &str = "DO $$ BEGIN RAISE serialization_failure; END $$";
+    let (database, runs) = (with_functions(), AtomicUsize::new(0));
+    let pool = pool::<D>(&database.url());
+    let body = || async {
+        D::it(&pool, SET).await?;
+        match runs.fetch_add(1, Ordering::Relaxed) % 4 {
+            0 | 2 => kill_backends(&database),
+            1 => D::batch(&pool, CONFLICT).await?,
+            _ => {}
+        }
+        D::it(&pool, TENANT).await
+    };
+    assert_eq!(scope(pool.transaction(body)).await.unwrap(), "a");
+    assert_eq!(elastic(pool.transaction(body)).await.unwrap(), "a");
+    assert_eq!(runs.into_inner(), 8);
+}
+
+async fn a_function_that_is_defined_later_is_seen<D: Client>() {
+    let database = with_functions();
+    let pool = pool::<D>(&database.url());
+    let held =
+        async |sql| elastic(async { D::it(&pool, sql).await.map(|_| pool.status().in_use) }).await;
+    held("SELECT later('a') AS it").await.unwrap_err();
+    database.psql(
+        "CREATE FUNCTION later(text) RETURNS text LANGUAGE sql AS $$ SELECT set_tenant($1) $$",
+    );
+    assert_eq!(held("SELECT later('a') AS it").await.unwrap(), 1);
+    assert_eq!(held("SELECT shout('a') AS it").await.unwrap(), 0);
+    D::batch(&pool, "ALTER FUNCTION shout VOLATILE").await.unwrap();
+    assert_eq!(held("SELECT shout('a') AS it").await.unwrap(), 1);
+}
+
+async fn a_call_costs_nothing_once_it_is_warm<D: Client>() {
+    let server = PostgresServer::start();
+    psql(&server.url(), FUNCTIONS);
+    let proxy = Proxy::start(server.port());
+    let pool = pool::<D>(&format!("{}?sslmode=disable", server.url_via(proxy.port())));
+    let mut counts = Vec::new();
+    for sql in ["SELECT 'a' AS it", "SELECT shout('a') AS it", SET] {
+        let statement = async || D::it(&pool, sql).await.map(drop);
+        let transaction = async || pool.transaction(|| statement()).await;
+        counts.push((
+            round_trips(&pool, &proxy, statement).await,
+            round_trips(&pool, &proxy, transaction).await,
+        ));
+    }
+    assert_eq!(counts, [counts[0]; 3]);
+}
+
+async fn the_last_id_needs_a_pinned_connection<D: Client>() {
+    let database = with_functions();
+    let pool = pool::<D>(&database.url());
+    let insert_and_read = || async {
+        D::batch(&pool, "INSERT INTO things DEFAULT VALUES").await?;
+        D::it(&pool, "SELECT lastval()::text AS it").await
+    };
+    elastic(async {
+        let refused: Told = insert_and_read().await.unwrap_err();
+        assert_eq!(refused.kind, Some(ErrorKind::Misuse), "{refused:?}");
+        assert_eq!(pool.transaction(insert_and_read).await.unwrap(), "2");
+        assert_eq!(scope(insert_and_read()).await.unwrap(), "3");
+        D::batch(&pool, "INSERT INTO things DEFAULT VALUES; SELECT lastval()").await.unwrap();
+        assert_eq!(pool.status().in_use, 0);
+    })
+    .await;
+}
+
+async fn a_lone_setting_is_logged<D: Client>() {
+    let ((events, _guard), database) = (Events::capture(), with_functions());
+    let pool = builder::<D>(&database.url()).require_scope(true).build().unwrap();
+    let logged = || events.text().matches("changes a setting outside any scope").count();
+    for sql in ["SET app.tenant = 'a'", "SELECT set_config('app.tenant', 'a', false)"] {
+        let before = logged();
+        scope(D::batch(&pool, sql)).await.and(elastic(D::batch(&pool, sql)).await).unwrap();
+        D::batch(&pool, &format!("{sql}; SELECT * FROM things")).await.unwrap();
+        assert_eq!(logged(), before, "{sql}");
+        D::batch(&pool, sql).await.unwrap();
+        assert_eq!(logged(), before + 1, "{sql}");
+    }
+}

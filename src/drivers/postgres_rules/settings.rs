@@ -1,0 +1,43 @@
+//! Which settings can be declared, and what depends on them.
+
+use crate::Session;
+use crate::driver::Effect;
+use crate::drivers::declared::{self, ROLE};
+use crate::drivers::sql::{PARSE_SETTINGS, Reading};
+
+/// The search path may name the role's own schema, and leaves out those that it may not use.
+pub(in crate::drivers) fn gives_meaning(name: &str) -> bool {
+    name == ROLE || PARSE_SETTINGS.contains(&name)
+}
+
+/// Whether it must be set before a transaction begins.
+pub(in crate::drivers) fn shapes_transactions(name: &str) -> bool {
+    name.starts_with("default_transaction_")
+}
+
+/// Why a session cannot be applied, if that is known without asking the server.
+pub(in crate::drivers) fn refusal(session: &Session, is_behind_pooler: bool) -> Option<String> {
+    session.settings().find_map(|(name, value)| {
+        let why = match name {
+            "transaction_isolation" | "transaction_read_only" | "transaction_deferrable" => {
+                "it would last for one transaction. Use the transaction's options"
+            }
+            "client_encoding" => "the driver needs UTF-8",
+            "session_authorization" => "it would undo the role. Use role()",
+            _ if is_behind_pooler && shapes_transactions(name) => {
+                "behind a transaction pooler it would come after BEGIN. Use the transaction's options"
+            }
+            _ => declared::refusal(name, value)?,
+        };
+        Some(declared::explain(name, None, why))
+    })
+}
+
+pub(in crate::drivers) const OUTLASTS_SESSION: &str = "not run, because it could end its transaction halfway, and the declared session with that. \
+    Send its statements one at a time, or inside transaction()";
+
+/// Whether a text could go on after a COMMIT or a ROLLBACK of its own.
+pub(in crate::drivers) fn may_outlast_transaction(reading: Reading, in_transaction: bool) -> bool {
+    (reading.is_batch && reading.effect == Effect::TransactionControl)
+        || (reading.runs_procedure && !in_transaction)
+}

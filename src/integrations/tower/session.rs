@@ -1,0 +1,189 @@
+//! Declaring a request's session, for its handler and for its body.
+
+use crate::{Driver, Pool, Session};
+use futures::{FutureExt, future};
+use http::Response;
+use http_body::{Body, Frame, SizeHint};
+use pin_project::pin_project;
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use tower_layer::Layer;
+use tower_service::Service;
+
+/// Runs each request in a [declared session](Pool::with_session), until its body has ended.
+///
+/// A server polls a streamed body after every middleware has returned, so a `with_session` around
+/// the handler does not cover it. This layer does, with the settings of any `with_session` around it.
+///
+/// ```
+/// use axum::{Router, extract::Request};
+/// use scopepool::{Pool, Session, postgres::Postgres, tower::SessionLayer};
+///
+/// /// What the middleware that authenticates has put in the request.
+/// #[derive(Clone)]
+/// struct User { tenant: String }
+///
+/// # fn example(db: Pool<Postgres>, app: Router) -> Router {
+/// app.layer(SessionLayer::new(db, |request: &Request| {
+///     let user = request.extensions().get::<User>()?;
+///     Some(Session::new().set("app.tenant", &user.tenant).role("tenant_user"))
+/// }))
+/// # }
+/// ```
+pub struct SessionLayer<D: Driver, F> {
+    pool: Pool<D>,
+    declare: F,
+}
+
+impl<D: Driver, F> SessionLayer<D, F> {
+    /// `declare` makes a request's session. With `None` the layer adds none, which
+    /// [`require_session`](crate::Builder::require_session) turns into an error at the first use.
+    pub fn new<Request>(pool: Pool<D>, declare: F) -> Self
+    where
+        F: Fn(&Request) -> Option<Session>,
+    {
+        Self { pool, declare }
+    }
+}
+
+impl<D: Driver, F: Clone> Clone for SessionLayer<D, F> {
+    fn clone(&self) -> Self {
+        Self { pool: self.pool.clone(), declare: self.declare.clone() }
+    }
+}
+
+impl<D: Driver, F: Clone, S> Layer<S> for SessionLayer<D, F> {
+    type Service = SessionService<D, F, S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        SessionService { layer: self.clone(), inner }
+    }
+}
+
+/// The service that [`SessionLayer`] makes.
+pub struct SessionService<D: Driver, F, S> {
+    layer: SessionLayer<D, F>,
+    inner: S,
+}
+
+impl<D: Driver, F: Clone, S: Clone> Clone for SessionService<D, F, S> {
+    fn clone(&self) -> Self {
+        self.layer.layer(self.inner.clone())
+    }
+}
+
+impl<D, F, S, Request, B> Service<Request> for SessionService<D, F, S>
+where
+    D: Driver,
+    F: Fn(&Request) -> Option<Session>,
+    S: Service<Request, Response = Response<B>>,
+{
+    type Response = Response<SessionBody<D, B>>;
+    type Error = S::Error;
+    type Future = SessionFuture<D, S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        let SessionLayer { pool, declare } = &self.layer;
+        let declared = declare(&request).map(|session| (pool.clone(), session));
+        let future = within(&declared, || self.inner.call(request));
+        SessionFuture { future, pool: pool.clone(), declared }
+    }
+}
+
+type Declared<D> = Option<(Pool<D>, Session)>;
+
+fn within<D: Driver, R>(declared: &Declared<D>, f: impl FnOnce() -> R) -> R {
+    let Some((pool, session)) = declared else { return f() };
+    let call = pool.with_session(session.clone(), future::lazy(|_| f()));
+    call.now_or_never().expect("a lazy future is ready at its first poll")
+}
+
+/// The future of [`SessionService`]. Cancelling it only cancels the inner one.
+#[pin_project]
+#[must_use = "a session does nothing unless it is polled"]
+pub struct SessionFuture<D: Driver, F> {
+    #[pin]
+    future: F,
+    pool: Pool<D>,
+    declared: Declared<D>,
+}
+
+impl<D: Driver, F, B, E> Future for SessionFuture<D, F>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+{
+    type Output = Result<Response<SessionBody<D, B>>, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let poll = || this.future.poll(cx).map(|response| (response, this.pool.session()));
+        let (response, whole) = ready!(within(this.declared, poll));
+        let declared = whole.map(|session| (this.pool.clone(), session));
+        Poll::Ready(Ok(response?.map(|body| SessionBody { body, declared })))
+    }
+}
+
+/// The body of a response from [`SessionService`], which is polled in the request's session.
+#[pin_project]
+pub struct SessionBody<D: Driver, B> {
+    #[pin]
+    body: B,
+    declared: Declared<D>,
+}
+
+impl<D: Driver, B: Body> Body for SessionBody<D, B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let this = self.project();
+        within(this.declared, || this.body.poll_frame(cx))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// Middleware that answers by itself, as for CORS, needs an empty body of the inner type.
+impl<D: Driver, B: Default> Default for SessionBody<D, B> {
+    fn default() -> Self {
+        Self { body: B::default(), declared: None }
+    }
+}
+
+impl<D: Driver, F> fmt::Debug for SessionLayer<D, F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SessionLayer").field("pool", &self.pool).finish_non_exhaustive()
+    }
+}
+
+impl<D: Driver, F, S: fmt::Debug> fmt::Debug for SessionService<D, F, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SessionService").field("inner", &self.inner).finish_non_exhaustive()
+    }
+}
+
+impl<D: Driver, F> fmt::Debug for SessionFuture<D, F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SessionFuture").finish_non_exhaustive()
+    }
+}
+
+impl<D: Driver, B> fmt::Debug for SessionBody<D, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SessionBody").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,141 @@
+//! Asking an elastic scope for a connection: the pinned one, or a checkout for the caller alone.
+
+use super::checkout::{Answer, Taker, owner_ended};
+use super::holdings::Holdings;
+use super::pins::{self, Reason, SharedHoldings, Tie};
+use crate::lease::{AnyHandle, Handle};
+use crate::pool::{Checkout, Who};
+use crate::report::Site;
+use crate::{Conn, Driver, Error, rt};
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+/// One caller, until it has its connection.
+pub(super) struct Branch {
+    holdings: SharedHoldings,
+    pool: u64,
+    /// It takes the scope's connection. Without one, it checks out for itself.
+    tie: Option<Tie>,
+    /// Names it among the scope's waiters.
+    number: u64,
+    has_waited: bool,
+    owner: Who,
+}
+
+impl Branch {
+    /// Decides which connection a caller gets. `None` in an ordinary scope.
+    pub(super) fn new(
+        shared: &SharedHoldings,
+        pool: u64,
+        site: Site,
+        taker: Taker,
+    ) -> Result<Option<Box<Self>>, Error> {
+        let mut holdings = shared.lock();
+        let Holdings { elastic: Some(elastic), is_ended: false, .. } = &mut *holdings else {
+            return Ok(None);
+        };
+        let reason = match taker {
+            Taker::User | Taker::LeavesState => Some(elastic.count(pool, true)),
+            _ if elastic.is_pinned(pool) => Some(elastic.count(pool, false)),
+            Taker::ReadsState => return Err(not_pinned(site)),
+            Taker::Statement | Taker::Transaction => None,
+        };
+        holdings.uses += 1;
+        let owner = Who { site, task: holdings.task, origin: holdings.origin };
+        let (number, holdings) = (holdings.uses, shared.clone());
+        let tie = reason.map(|reason| Tie { holdings: shared.clone(), pool, reason });
+        Ok(Some(Box::new(Self { holdings, pool, tie, number, has_waited: false, owner })))
+    }
+
+    /// Continues if the caller is to take the scope's connection.
+    pub(super) fn poll<D: Driver>(
+        &mut self,
+        checkout: &mut Checkout<'_, D>,
+        taker: Taker,
+        cx: &mut Context<'_>,
+    ) -> ControlFlow<Answer<D>> {
+        // The scope's end may have freed the very connection that it waited for.
+        if self.tie.is_some() || (self.has_waited && self.holdings.lock().is_ended) {
+            return Continue(());
+        }
+        let answer = match taker {
+            Taker::Transaction => self.poll_for_transaction(checkout, cx),
+            // As outside any scope, so that the pool can free it from a branch that is not polled.
+            _ => checkout
+                .poll_alone(Who::unscoped(self.owner.site, rt::task_id()), cx)
+                .map_ok(|link| Conn::new(Handle::open(checkout.pool, link))),
+        };
+        if answer.is_ready() || self.go_on_waiting(cx) {
+            return Break(answer);
+        }
+        *checkout = Checkout::new(checkout.pool);
+        Continue(())
+    }
+
+    fn poll_for_transaction<D: Driver>(
+        &self,
+        checkout: &mut Checkout<'_, D>,
+        cx: &mut Context<'_>,
+    ) -> Answer<D> {
+        let handle = Handle::open(checkout.pool, ready!(checkout.poll_alone(self.owner, cx))?);
+        let mut holdings = self.holdings.lock();
+        let Holdings { elastic: Some(elastic), is_ended: false, task, .. } = &mut *holdings else {
+            drop(holdings);
+            return Poll::Ready(Err(owner_ended(self.owner.site)));
+        };
+        let (key, task) = (elastic.transactions.insert(Some(handle.clone())), *task);
+        drop(holdings);
+        if task != self.owner.task {
+            handle.moved_to(task);
+        }
+        let (holdings, reason) = (self.holdings.clone(), Reason::Transaction(key));
+        let tie = Tie { holdings, pool: self.pool, reason };
+        Poll::Ready(Ok(Conn::new(handle).tied(Arc::new(tie))))
+    }
+
+    /// `false` if the scope has ended or has pinned a connection, which may be the pool's last.
+    fn go_on_waiting(&mut self, cx: &Context<'_>) -> bool {
+        let waker = cx.waker().clone();
+        let mut holdings = self.holdings.lock();
+        let (is_held, is_ended) = (holdings.held(self.pool).is_some(), holdings.is_ended);
+        let Some(elastic) = holdings.elastic.as_mut().filter(|_| !is_ended) else { return false };
+        if is_held && elastic.is_pinned(self.pool) {
+            let reason = elastic.count(self.pool, false);
+            self.tie = Some(Tie { holdings: self.holdings.clone(), pool: self.pool, reason });
+            return false;
+        }
+        let earlier = elastic.pins(self.pool).waiting.insert(self.number, waker);
+        drop((holdings, earlier));
+        self.has_waited = true;
+        true
+    }
+
+    /// Tells the waiting branches of any connection that has been pinned just now.
+    pub(super) fn announce(&self) {
+        pins::update(&self.holdings, |_| ());
+    }
+
+    /// The tie for the scope's connection, which the caller has got.
+    pub(super) fn take_tie(&mut self) -> Option<Arc<Tie>> {
+        self.tie.take().map(Arc::new)
+    }
+}
+
+impl Drop for Branch {
+    fn drop(&mut self) {
+        if self.has_waited {
+            let mut holdings = self.holdings.lock();
+            let pins = holdings.elastic.as_mut().map(|elastic| elastic.pins(self.pool));
+            let waker = pins.and_then(|pins| pins.waiting.remove(&self.number));
+            drop((holdings, waker));
+        }
+    }
+}
+
+fn not_pinned(site: Site) -> Error {
+    Error::misuse(format!(
+        "the statement at {site} reads what an earlier one left on its connection, but this elastic scope has none pinned. \
+         Have the earlier statement return the value, or put both in a transaction or in scopepool::scope()"
+    ))
+}
