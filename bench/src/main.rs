@@ -8,6 +8,7 @@ mod instructions;
 mod peers;
 mod postgres;
 mod recovery;
+mod services;
 mod table;
 mod tpcb;
 mod waiters;
@@ -16,7 +17,8 @@ use std::process::ExitCode;
 use table::Report;
 use tokio::runtime::{Builder, Runtime};
 
-const PARTS: [&str; 6] = ["cycles", "instructions", "waiters", "postgres", "delayed", "recovery"];
+const PARTS: [&str; 7] =
+    ["cycles", "instructions", "waiters", "postgres", "delayed", "services", "recovery"];
 
 fn main() -> ExitCode {
     let (mut report, mut chart, mut parts) = (Report::new(11), None, Vec::new());
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
             "waiters" => waiters::run(),
             "postgres" => postgres::run(&mut report, false),
             "delayed" => postgres::run(&mut report, true),
+            "services" => services::run(&mut report),
             _ => recovery::run(),
         }
     }

@@ -179,7 +179,7 @@ pub fn run(report: &mut Report, is_delayed: bool) {
 }
 
 /// 64 tasks ask as fast as they can. The figure is the time divided by the requests served.
-fn busy<'a, P, F>(
+pub fn busy<'a, P, F>(
     runtime: &'a Runtime,
     (name, pool): &'a (&'static str, P),
     request: fn(P) -> F,
@@ -207,7 +207,7 @@ where
 }
 
 /// One task pauses between requests. The figure is the median latency.
-fn light<'a, P, F>(
+pub fn light<'a, P, F>(
     runtime: &'a Runtime,
     (name, pool): &'a (&'static str, P),
     request: fn(P) -> F,
