@@ -87,6 +87,8 @@ pub use {drivers::*, integrations::*};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/transactions.md")]
 #[doc = include_str!("../docs/outcomes.md")]
+#[doc = include_str!("../docs/tenants.md")]
+#[cfg_attr(feature = "tower", doc = include_str!("../docs/web.md"))]
 #[cfg_attr(feature = "conformance", doc = include_str!("../docs/writing-a-driver.md"))]
 #[cfg_attr(all(feature = "diesel", feature = "redis", feature = "sqlx"), doc = include_str!("../docs/sqlx-diesel-redis.md"))]
 struct Manual;
