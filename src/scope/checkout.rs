@@ -13,7 +13,7 @@ use crate::lease::{AnyHandle, Handle, Kind};
 use crate::pool::{Checkout, Shared, Who};
 use crate::report::Site;
 use crate::{Conn, Driver, Error, ErrorKind, rt};
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -34,7 +34,14 @@ pub(crate) enum Taker {
 
 /// A handle to the current scope's connection, or else to a checkout of its own.
 pub(crate) fn conn<D: Driver>(pool: &Arc<Shared<D>>, site: Site, taker: Taker) -> Asking<'_, D> {
-    Asking { checkout: Checkout::new(pool), site, taker, is_first: true, rank: None, branch: None }
+    Asking {
+        checkout: Checkout::new(pool),
+        site,
+        taker,
+        is_first: true,
+        rank: None,
+        branch: ManuallyDrop::new(None),
+    }
 }
 
 pub(crate) struct Asking<'a, D: Driver> {
@@ -45,8 +52,15 @@ pub(crate) struct Asking<'a, D: Driver> {
     is_first: bool,
     /// Its place among the branches that yielded, and later among those that wait.
     rank: Option<Rank>,
-    /// Only in an elastic scope.
-    branch: Option<Box<Branch>>,
+    /// Only in an elastic scope. `Drop` takes it, so that the usual drop is one comparison.
+    branch: ManuallyDrop<Option<Box<Branch>>>,
+}
+
+impl<D: Driver> Drop for Asking<'_, D> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.branch.take().into_iter().for_each(drop);
+    }
 }
 
 pub(super) type Answer<D> = Poll<Result<Conn<D>, Error>>;
@@ -122,15 +136,15 @@ impl<D: Driver> Asking<'_, D> {
 
     /// An elastic scope counts as lent.
     fn poll_lent(&mut self, context: &mut Context, cx: &mut task::Context<'_>) -> Answer<D> {
-        if let (None, Some(holdings)) = (&self.branch, &context.lent) {
-            self.branch = Branch::new(holdings, self.checkout.pool.id, self.site, self.taker)?;
+        if let (None, Some(holdings)) = (&*self.branch, &context.lent) {
+            *self.branch = Branch::new(holdings, self.checkout.pool.id, self.site, self.taker)?;
         }
         let alone = self.branch.as_mut().map(|it| it.poll(&mut self.checkout, self.taker, cx));
         if let Some(Break(answer)) = alone {
             return answer;
         }
         let answer = self.poll_shared(context, cx);
-        let Some(branch) = &mut self.branch else { return answer };
+        let Some(branch) = &mut *self.branch else { return answer };
         branch.announce();
         answer.map_ok(|conn| branch.take_tie().into_iter().fold(conn, Conn::tied))
     }

@@ -114,6 +114,7 @@ impl<S: Stream> FusedStream for Scoped<S> {
 impl<T> PinnedDrop for Scoped<T> {
     #[inline]
     fn drop(self: Pin<&mut Self>) {
+        #[inline(never)]
         fn cancel<T>(scope: &mut Scope, mut inner: Pin<&mut Option<T>>) {
             scope.enter(|| inner.set(None));
         }
