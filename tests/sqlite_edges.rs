@@ -246,3 +246,20 @@ async fn a_declared_session_is_refused_by_name() {
     assert!(error.contains("Sqlite") && error.contains("app.tenant"), "{error}");
     assert!(items(&pool).await.is_empty());
 }
+
+#[tokio::test]
+async fn a_sandboxed_pool_keeps_its_set_up_and_nothing_else() {
+    let (real, _folder) = shop(builder).await;
+    let set_up =
+        "PRAGMA synchronous = NORMAL; PRAGMA recursive_triggers = ON; CREATE TEMP TABLE kept (n)";
+    let pool = builder(real.driver().clone()).sandboxed();
+    let pool = pool.on_connect(move |raw| Box::pin(raw.call(move |raw| raw.execute_batch(set_up))));
+    let pool = pool.build().unwrap();
+    add(&pool, 1).await.unwrap();
+    pool.batch_execute("PRAGMA recursive_triggers = OFF; CREATE TEMP TABLE gone (n)")
+        .await
+        .unwrap();
+    let shown = "SELECT group_concat(name) || (SELECT * FROM pragma_recursive_triggers) FROM sqlite_temp_schema";
+    assert_eq!(pool.query_one(shown, &[]).await.unwrap().get::<String>(0).unwrap(), "kept1");
+    assert_eq!((items(&pool).await, items(&real).await), (vec![1], vec![]));
+}

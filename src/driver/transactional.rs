@@ -70,7 +70,8 @@ pub enum Step {
     /// gets it.
     Flush,
     /// Resets the session as far as that can be done without ending the open transaction. Only a
-    /// [sandboxed](crate::Builder::sandboxed) pool takes it, between its owners.
+    /// [sandboxed](crate::Builder::sandboxed) pool takes it: just after its BEGIN, and between
+    /// its owners.
     ResetSession,
 }
 
@@ -124,6 +125,12 @@ pub trait Transactional: Driver {
     fn in_transaction(&self, connection: &Self::Connection) -> Option<bool> {
         let _ = connection;
         None
+    }
+
+    /// Whether [`Step::ResetSession`] goes back to the session as it was at BEGIN. If not, the pool
+    /// runs its `on_connect` hook again afterwards, inside the transaction.
+    fn resets_to_begin(&self) -> bool {
+        false
     }
 }
 

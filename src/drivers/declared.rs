@@ -10,8 +10,14 @@ use std::sync::LazyLock;
 
 pub(super) const ROLE: &str = "role";
 
-/// One setting, and the value to give it. `None` stands for a setting that had no value.
-pub(super) type Change = (String, Option<String>);
+#[derive(Clone)]
+pub(super) struct Change {
+    pub(super) name: String,
+    /// `None` puts back a setting that had no value.
+    pub(super) value: Option<String>,
+    /// It is to last only until the transaction ends.
+    pub(super) is_local: bool,
+}
 
 #[derive(Default)]
 pub(super) struct Declared {
@@ -30,8 +36,8 @@ pub(super) struct Declared {
 }
 
 struct Replaced {
-    name: String,
-    value: Option<String>,
+    /// What puts it back.
+    undo: Change,
     /// It has been put back, though a rollback could undo that.
     is_back: bool,
 }
@@ -76,7 +82,7 @@ impl Declared {
     }
 
     pub(super) fn is_due(&self) -> bool {
-        self.is_due && (self.has_settings() || self.replaced.iter().any(|it| !it.is_back))
+        self.is_due && (self.has_settings() || self.to_undo().next().is_some())
     }
 
     #[cfg(feature = "sqlx")]
@@ -86,27 +92,44 @@ impl Declared {
 
     /// What to send, in order. The role goes back first, since the declared one may lack the right
     /// to change the rest.
-    pub(super) fn changes(&self) -> Vec<Change> {
-        let open = || self.replaced.iter().filter(|it| !it.is_back);
-        let role = open().filter(|it| it.name == ROLE);
-        let others = open().filter(|it| it.name != ROLE && self.wanted.get(&it.name).is_none());
-        let back = role.chain(others).map(|it| (it.name.clone(), it.value.clone()));
-        let wanted = self.wanted.settings().map(|(name, value)| (name.into(), Some(value.into())));
-        back.chain(wanted).collect()
+    ///
+    /// `in_transaction` makes a setting local if it is replaced only now. The value that it replaces
+    /// may be a local one, which must not outlast the transaction by being put back.
+    pub(super) fn changes(&self, in_transaction: bool) -> Vec<Change> {
+        let role = self.to_undo().filter(|it| it.name == ROLE);
+        let others =
+            self.to_undo().filter(|it| it.name != ROLE && self.wanted.get(&it.name).is_none());
+        let wanted = self.wanted.settings().map(|(name, value)| {
+            let is_lasting = self.to_undo().any(|it| it.name == name && !it.is_local);
+            Change {
+                name: name.into(),
+                value: Some(value.into()),
+                is_local: in_transaction && !is_lasting,
+            }
+        });
+        role.chain(others).cloned().chain(wanted).collect()
+    }
+
+    fn to_undo(&self) -> impl Iterator<Item = &Change> {
+        self.replaced.iter().filter(|it| !it.is_back).map(|it| &it.undo)
     }
 
     /// Takes the value that a setting had just before one of the changes.
-    pub(super) fn note_earlier(&mut self, name: &str, value: Option<String>) {
-        self.replaced.retain(|it| it.name != name || !it.is_back);
-        if !self.replaced.iter().any(|it| it.name == name) {
-            self.replaced.push(Replaced { name: name.to_owned(), value, is_back: false });
+    pub(super) fn note_earlier(&mut self, change: &Change, value: Option<String>) {
+        if !self.to_undo().any(|it| it.name == change.name) {
+            let undo = Change { value, ..change.clone() };
+            self.replaced
+                .retain(|it| (&it.undo.name, it.undo.is_local) != (&undo.name, undo.is_local));
+            self.replaced.push(Replaced { undo, is_back: false });
         }
     }
 
     /// The server has taken all of the changes.
     pub(super) fn note_applied(&mut self, is_tentative: bool) {
         (self.is_due, self.has_changed, self.is_tentative) = (false, false, is_tentative);
-        self.replaced.iter_mut().for_each(|it| it.is_back = self.wanted.get(&it.name).is_none());
+        for replaced in &mut self.replaced {
+            replaced.is_back |= self.wanted.get(&replaced.undo.name).is_none();
+        }
         self.replaced.retain(|it| is_tentative || !it.is_back);
     }
 
@@ -117,7 +140,7 @@ impl Declared {
 
     #[cfg(feature = "mysql")]
     pub(super) fn has_replaced(&self, name: &str) -> bool {
-        self.replaced.iter().any(|it| it.name == name)
+        self.to_undo().any(|it| it.name == name)
     }
 }
 
@@ -137,12 +160,26 @@ impl Declared {
         }
     }
 
-    /// No transaction is open. Settings that were `local` to the last one have gone with it.
-    pub(super) fn note_idle(&mut self, is_local: bool) {
+    /// The transaction in which any local settings were made has ended.
+    pub(super) fn forget_local(&mut self) {
+        let count = self.replaced.len();
+        self.replaced.retain(|it| !it.undo.is_local);
+        self.is_due |= self.replaced.len() < count;
+    }
+
+    /// No transaction is open.
+    pub(super) fn note_idle(&mut self) {
+        self.forget_local();
         if std::mem::take(&mut self.is_tentative) {
-            self.is_due |= is_local;
-            self.replaced.retain(|it| !is_local && !it.is_back);
+            self.replaced.retain(|it| !it.is_back);
         }
+    }
+
+    /// Whether another session differs in any setting with one of these `names`.
+    #[cfg(feature = "postgres")]
+    pub(super) fn differs_in(&self, other: &Session, names: impl Fn(&str) -> bool) -> bool {
+        let chosen = |(name, _): &(&str, &str)| names(name);
+        !self.wanted.settings().filter(chosen).eq(other.settings().filter(chosen))
     }
 }
 

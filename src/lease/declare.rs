@@ -14,6 +14,11 @@ impl Needs {
     }
 }
 
+fn asks_for_read_only((name, value): (&str, &str)) -> bool {
+    let is_off = ["off", "false", "no", "0"].iter().any(|off| value.eq_ignore_ascii_case(off));
+    name.ends_with("read_only") && !name.contains('.') && !is_off
+}
+
 impl<D: Driver> Turn<D> {
     /// Whether the turn has its session, or will have, without a call.
     pub(super) fn declare_by_deferring(&mut self, needs: &Needs) -> bool {
@@ -23,8 +28,8 @@ impl<D: Driver> Turn<D> {
         }
         let (driver, session) = (&self.lease.pool.driver, needs.session());
         // The server's refusal of a write is then no sign of a failover.
-        link.session.is_declared_read_only =
-            session.settings().any(|(name, _)| name.ends_with("read_only"));
+        link.session.is_declared_read_only &= self.frame.is_some();
+        link.session.is_declared_read_only |= session.settings().any(asks_for_read_only);
         let defer = || driver.defer_session(&mut link.connection, session, next);
         let is_deferred = shielded(defer) == Some(true);
         link.has_declared |= is_deferred;

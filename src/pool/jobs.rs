@@ -184,16 +184,31 @@ async fn clean<D: Driver>(pool: &Shared<D>, link: &mut Link<D>) -> Result<(), D:
     if !pool.resets(&link.session) {
         return Ok(());
     }
-    // The user's own reset may not undo a declared session, and must not run in one.
-    if std::mem::take(&mut link.has_declared) && pool.reset.is_some() {
-        pool.driver.apply_session(&mut link.connection, &Session::new(), Effect::Plain).await?;
-    }
     match &pool.reset {
-        Some(hook) => hook(&mut link.connection).await?,
-        None => pool.driver.reset(&mut link.connection, link.session.usage).await?,
+        Some(hook) => {
+            // It must not run in a declared session, and its rollback may bring one back.
+            undeclare(pool, link, Effect::Unknown).await?;
+            hook(&mut link.connection).await?;
+            undeclare(pool, link, Effect::Plain).await?;
+        }
+        None => {
+            pool.driver.reset(&mut link.connection, link.session.usage).await?;
+            link.has_declared = false;
+        }
     }
     match &pool.on_connect {
         Some(hook) => hook(&mut link.connection).await,
         None => Ok(()),
     }
+}
+
+async fn undeclare<D: Driver>(
+    pool: &Shared<D>,
+    link: &mut Link<D>,
+    next: Effect,
+) -> Result<(), D::Error> {
+    if link.has_declared {
+        pool.driver.apply_session(&mut link.connection, &Session::new(), next).await?;
+    }
+    Ok(())
 }

@@ -21,6 +21,7 @@ pub(crate) struct Sandbox<D: Driver> {
     real: Control<D>,
     /// The same one level down, for the owners.
     pub(super) nested: fn() -> Control<D>,
+    resets_to_begin: fn(&D) -> bool,
     was_opened: AtomicBool,
 }
 
@@ -42,7 +43,8 @@ impl<D: Transactional> Sandbox<D> {
             defer_step: |_, _, _| false,
             in_transaction: D::in_transaction,
         };
-        Self { real: Control::new(), nested, was_opened: AtomicBool::new(false) }
+        let (real, resets_to_begin) = (Control::new(), D::resets_to_begin);
+        Self { real, nested, resets_to_begin, was_opened: AtomicBool::new(false) }
     }
 }
 
@@ -70,6 +72,10 @@ impl<D: Driver> Sandbox<D> {
         let begun = (self.real.step)(&pool.driver, &mut link.connection, begin).await;
         let words = "the sandbox could not be opened";
         begun.map_err(|error| pool.driver_error(ErrorKind::Rejected, words, error))?;
+        // A rehearsal, while a set-up that commits has nothing of the test's to commit.
+        let words = "the sandbox could not be opened, since the session cannot be set up inside a transaction";
+        let cleaned = self.clean(pool, link).await;
+        cleaned.map_err(|error| pool.driver_error(ErrorKind::Rejected, words, error))?;
         self.was_opened.store(true, Ordering::Relaxed);
         pool.executor.spawn(lend_out_when_idle(pool.clone()));
         Ok(())
@@ -88,7 +94,7 @@ impl<D: Driver> Sandbox<D> {
         }
         link.has_declared = false;
         step(driver, connection, Step::ResetSession).await?;
-        if let Some(hook) = &pool.on_connect {
+        if let Some(hook) = pool.on_connect.as_ref().filter(|_| !(self.resets_to_begin)(driver)) {
             hook(connection).await?;
         }
         step(driver, connection, Step::Verify).await

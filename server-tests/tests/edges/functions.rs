@@ -19,6 +19,7 @@ on_each!(
     a_call_costs_nothing_once_it_is_warm,
     the_last_id_needs_a_pinned_connection,
     a_lone_setting_is_logged,
+    a_hidden_catalog_fails_no_transaction,
 );
 
 const FUNCTIONS: &str = "
@@ -134,7 +135,7 @@ async fn a_call_costs_nothing_once_it_is_warm<D: Client>() {
     let mut counts = Vec::new();
     for sql in ["SELECT 'a' AS it", "SELECT shout('a') AS it", SET] {
         let statement = async || D::it(&pool, sql).await.map(drop);
-        let transaction = async || pool.transaction(|| statement()).await;
+        let transaction = async || pool.transaction(&statement).await;
         counts.push((
             round_trips(&pool, &proxy, statement).await,
             round_trips(&pool, &proxy, transaction).await,
@@ -173,4 +174,18 @@ async fn a_lone_setting_is_logged<D: Client>() {
         D::batch(&pool, sql).await.unwrap();
         assert_eq!(logged(), before + 1, "{sql}");
     }
+}
+
+async fn a_hidden_catalog_fails_no_transaction<D: Client>() {
+    let database = with_functions();
+    database.psql("REVOKE SELECT ON pg_proc FROM PUBLIC");
+    let pool = pool::<D>(&format!("{}?options=-c%20role%3Dpg_monitor", database.url()));
+    elastic(async {
+        assert_eq!(
+            pool.transaction(|| D::it(&pool, "SELECT shout('a') AS it")).await.unwrap(),
+            "A"
+        );
+        assert_eq!(pool.status().in_use, 1, "in doubt, it counts as volatile");
+    })
+    .await;
 }

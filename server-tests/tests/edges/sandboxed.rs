@@ -14,6 +14,7 @@ on_each!(
     requests_that_overlap_each_have_their_session,
     a_scope_with_state_is_not_robbed_of_it,
     a_sandbox_that_is_lost_stays_lost,
+    each_scope_is_set_up_and_a_set_up_that_commits_is_refused,
 );
 
 fn sandboxed<D: Client>() -> (Pool<D>, Database) {
@@ -114,4 +115,18 @@ async fn a_sandbox_that_is_lost_stays_lost<D: Client>() {
         assert!(told.words.contains("sandbox has lost"), "{told:?}");
         assert_eq!(database.psql(NOTES), "a1,b1");
     }
+}
+
+async fn each_scope_is_set_up_and_a_set_up_that_commits_is_refused<D: Client>() {
+    let database = with_notes();
+    let set_up_by = |sql: &'static str| {
+        let builder = builder::<D>(&database.url()).sandboxed();
+        builder.on_connect(move |raw| Box::pin(D::run_sql(raw, sql))).build().unwrap()
+    };
+    let pool = set_up_by("SET app.tenant = 'hook'");
+    D::batch(&pool, "SET app.tenant = 'own'").await.unwrap();
+    assert_eq!(D::it(&pool, WHO).await.unwrap(), "postgres/hook");
+    let told = add(&set_up_by("BEGIN; SET app.tenant = 'hook'; COMMIT"), "a2").await.unwrap_err();
+    assert_eq!(told.kind, Some(ErrorKind::Rejected), "{told:?}");
+    assert_eq!(database.psql(NOTES), "a1,b1");
 }

@@ -43,10 +43,10 @@ async fn it_costs_at_most_one_round_trip_for_each_change<D: Client>() {
     let pool = pool::<D>(&format!("{}?sslmode=disable", server.url_via(proxy.port())));
     let read = async || D::it(&pool, NOTES).await.map(drop);
     let three = async || read().await.and(read().await).and(read().await);
-    let transactions =
-        async || pool.transaction(|| three()).await.and(pool.transaction(|| three()).await);
+    let transactions = async || pool.transaction(&three).await.and(pool.transaction(&three).await);
     assert_eq!(extra_cost(&pool, &proxy, &three).await, change::<D>());
-    assert_eq!(extra_cost(&pool, &proxy, transactions).await, change::<D>());
+    // On sqlx the settings may go with a deferred reset and the BEGIN.
+    assert!(extra_cost(&pool, &proxy, transactions).await <= change::<D>());
     let alternating =
         async || notes_of(&pool, "a").await.and(notes_of(&pool, "b").await).and(read().await);
     let undeclared = round_trips(&pool, &proxy, three).await;
@@ -145,6 +145,12 @@ async fn behind_a_pooler_it_fails_closed<D: Client>() {
     for sql in ["COMMIT; DELETE FROM notes", "DO $$ BEGIN COMMIT; DELETE FROM notes; END $$"] {
         pool.with_session(tenant("a"), D::batch(&pool, sql)).await.unwrap_err();
     }
+    scope(async {
+        D::batch(&pool, "BEGIN; DELETE FROM notes").await.unwrap();
+        drop(notes_of(&pool, "a").await);
+        D::batch(&pool, "ROLLBACK").await.unwrap();
+    })
+    .await;
     let delete =
         pool.run(async |raw| D::run_sql(raw, "DELETE FROM notes WHERE tenant = 'b'").await);
     let outcome = pool.with_session(tenant("a"), delete).await;

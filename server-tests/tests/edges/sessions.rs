@@ -18,6 +18,11 @@ on_each!(
     it_shapes_the_transaction_and_its_deferred_triggers,
     the_ledger_is_not_in_it,
     a_failed_raw_transaction_can_be_rolled_back_in_it,
+    a_reset_of_the_users_own_does_not_bring_it_back,
+    a_local_value_that_it_replaced_stays_local,
+    only_the_session_around_a_transaction_shapes_it,
+    a_setting_that_fails_before_commit_rolls_back,
+    a_batch_may_not_go_on_after_rolling_it_back,
 );
 
 /// A role that every server has, and that row-level security applies to.
@@ -189,10 +194,14 @@ async fn it_wins_over_what_a_statement_has_set<D: Client>() {
     scope(pool.with_session(tenant("a"), request)).await;
 }
 
-pub fn bad_sessions() -> [(Session, &'static str); 7] {
+pub fn bad_sessions() -> [(Session, &'static str); 8] {
     let with = |name: &str, value: &str| tenant("a").set(name, value);
     [
         (with("work_mem", "hunter2"), "\"work_mem\""),
+        (
+            with("lock_timeout", "-777"),
+            "\"lock_timeout\" could not be applied, so nothing was run: the server does not",
+        ),
         (with("no_such_setting", "hunter2"), "\"no_such_setting\""),
         (with("app.x", "hunter2\0"), "\"app.x\""),
         (with("transaction_read_only", "on"), "\"transaction_read_only\""),
@@ -319,6 +328,107 @@ async fn a_failed_raw_transaction_can_be_rolled_back_in_it<D: Client>() {
         assert_eq!(D::it(&pool, NOTES).await.unwrap(), "a1,b1");
     })
     .await;
+}
+
+async fn a_reset_of_the_users_own_does_not_bring_it_back<D: Client>() {
+    let database = with_notes();
+    let pool = builder::<D>(&database.url()).reset_sql("ROLLBACK; RESET ALL").build().unwrap();
+    for last in ["SELECT 1", "SELECT 1 / 0"] {
+        let leaves_open = async { D::batch(&pool, "BEGIN").await.and(D::batch(&pool, last).await) };
+        drop(scope(pool.with_session(tenant("a"), leaves_open)).await);
+        assert_eq!(who(&pool).await, "postgres/", "{last}");
+    }
+}
+
+async fn a_local_value_that_it_replaced_stays_local<D: Client>() {
+    let database = with_notes();
+    let pool = pool::<D>(&database.url());
+    let body = async |last| {
+        D::batch(&pool, "SET LOCAL ROLE pg_read_all_stats; SET LOCAL app.tenant = 'local'").await?;
+        assert_eq!(notes_of(&pool, "a").await?, "a1");
+        assert_eq!(who(&pool).await, "pg_read_all_stats/local");
+        D::batch(&pool, last).await
+    };
+    scope(async {
+        for last in ["SELECT 1", "SELECT 1 / 0"] {
+            drop(pool.transaction(|| body(last)).await);
+            assert_eq!(who(&pool).await, "postgres/", "{last}");
+        }
+    })
+    .await;
+}
+
+async fn only_the_session_around_a_transaction_shapes_it<D: Client>() {
+    const LEVEL: &str = "SELECT current_setting('transaction_isolation') AS it";
+    let database = with_notes();
+    let pool = pool::<D>(&database.url());
+    let strict = || tenant("a").set("default_transaction_isolation", "serializable");
+    // Several times, so that a reset is deferred in front of some.
+    for _ in 0..5 {
+        let inner = pool.transaction(|| pool.with_session(strict(), D::it(&pool, LEVEL)));
+        assert_eq!(inner.await.unwrap(), "read committed");
+        let first = || {
+            pool.with_session(
+                strict().set("default_transaction_isolation", "read committed"),
+                D::it(&pool, LEVEL),
+            )
+        };
+        assert_eq!(
+            pool.with_session(strict(), pool.transaction(first)).await.unwrap(),
+            "serializable"
+        );
+        let by_hand = || {
+            D::batch(
+                &pool,
+                "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT date_trunc('day', now())",
+            )
+        };
+        pool.with_session(tenant("a"), pool.transaction(by_hand)).await.unwrap();
+        assert_eq!(pool.transaction(|| D::it(&pool, WHO)).await.unwrap(), "postgres/");
+        scope(async {
+            assert_eq!(
+                pool.with_session(tenant("b"), pool.transaction(|| D::it(&pool, NOTES)))
+                    .await
+                    .unwrap(),
+                "b1"
+            );
+            assert_eq!(who(&pool).await, "postgres/");
+        })
+        .await;
+    }
+}
+
+async fn a_setting_that_fails_before_commit_rolls_back<D: Client>() {
+    let database = with_notes();
+    let pool = pool::<D>(&database.url());
+    let insert = || {
+        pool.with_session(tenant("a"), D::batch(&pool, "INSERT INTO notes (body) VALUES ('a2')"))
+    };
+    scope(async {
+        let told = pool
+            .with_session(tenant("a").role("no_such_role"), pool.transaction(insert))
+            .await
+            .unwrap_err();
+        assert!(told.words.contains("\"role\""), "{told:?}");
+        assert_eq!(pool.transaction(|| D::it(&pool, NOTES)).await.unwrap(), "a1,b1");
+    })
+    .await;
+}
+
+async fn a_batch_may_not_go_on_after_rolling_it_back<D: Client>() {
+    let database = with_notes();
+    let pool = pool::<D>(&database.url());
+    let body = || async {
+        D::batch(&pool, "SAVEPOINT s").await?;
+        pool.with_session(tenant("b"), D::batch(&pool, "ROLLBACK TO s; DELETE FROM notes")).await
+    };
+    let told = pool.with_session(tenant("a"), pool.transaction(body)).await.unwrap_err();
+    assert!(told.words.contains("one at a time"), "{told:?}");
+    let whole = || D::batch(&pool, "BEGIN; INSERT INTO notes (body) VALUES ('a2'); COMMIT");
+    scope(pool.with_session(tenant("a"), async { whole().await.and(whole().await) }))
+        .await
+        .unwrap();
+    assert_eq!(database.psql(NOTES), "a1,a2,a2,b1");
 }
 
 #[tokio::test]

@@ -158,6 +158,9 @@ impl DieselConnection {
         }
         let result = self.raw.batch_execute(&self.io.sql(step)).await;
         self.io.end_step().await;
+        if result.is_err() && self.io.has_skipped_commit(step) {
+            self.raw.batch_execute("ROLLBACK").await?;
+        }
         result.map_err(|error| self.explain(error, None))
     }
 

@@ -17,7 +17,7 @@ pub use error::{DieselError, pool_error};
 pub use handle::Handle;
 pub use {::diesel, diesel_async};
 
-use super::postgres::Postgres;
+use super::postgres::{Postgres, declare};
 use super::postgres_rules::{self, CallsFunctions, Functions};
 use crate::driver::{Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
 use crate::{BoxError, Driver, Error, ErrorKind, Session};
@@ -105,6 +105,9 @@ impl Driver for Diesel {
         next: Effect,
     ) -> Result<(), DieselError> {
         connection.settle().await?;
+        if connection.io.must_begin_first(session) {
+            connection.raw.batch_execute(declare::NOTHING).await?;
+        }
         connection.io.declare(session, next).map_err(from_postgres)
     }
 

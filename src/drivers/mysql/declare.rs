@@ -42,19 +42,20 @@ impl MySqlConnection {
     }
 
     async fn send_changes(&mut self) -> Result<(), MySqlError> {
-        let changes = self.declared.changes();
+        let changes = self.declared.changes(false);
         let sql = Vec::from_iter(changes.iter().map(|change| self.statements(change))).join("; ");
         let mut results = Vec::new();
         let outcome = self.exchange(async |raw| gather(raw, sql, &mut results).await).await;
-        for ((name, _), result) in changes.iter().zip(results.iter().step_by(2)) {
-            self.declared.note_earlier(name, result.as_ref().and_then(|row| column(row, 0)));
+        for (change, result) in changes.iter().zip(results.iter().step_by(2)) {
+            self.declared.note_earlier(change, result.as_ref().and_then(|row| column(row, 0)));
         }
         let Err(error) = outcome else {
             self.declared.note_applied(false);
             return Ok(());
         };
         let cause = error.server_error().filter(|_| error.is_refusal());
-        let Some((cause, (name, value))) = cause.zip(changes.get(results.len() / 2)) else {
+        let Some((cause, Change { name, value, .. })) = cause.zip(changes.get(results.len() / 2))
+        else {
             return Err(error);
         };
         let words = declared::explain(name, value.as_deref(), &cause.message);
@@ -62,7 +63,7 @@ impl MySqlConnection {
     }
 
     /// Two statements, which select a setting's value and then change it.
-    fn statements(&self, (name, value): &Change) -> String {
+    fn statements(&self, Change { name, value, .. }: &Change) -> String {
         let value = value.as_deref();
         if name == ROLE {
             // MySQL lists the roles that it had quoted, and MariaDB does not.

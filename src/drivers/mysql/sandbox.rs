@@ -20,7 +20,8 @@ impl MySqlConnection {
         self.apply_session(&Session::new(), Effect::Plain).await?;
         self.reclaim().await?;
         if !std::mem::take(&mut self.may_have_state) {
-            return Ok(());
+            // The pool's rehearsal must show whether the set-up commits.
+            return self.exchange(async |raw| set_up.run(raw).await).await;
         }
         let list =
             if self.baseline.is_mariadb { MARIADB_USER_VARIABLES } else { MYSQL_USER_VARIABLES };

@@ -87,6 +87,9 @@ impl PostgresConnection {
         }
         let result = self.client.batch_execute(&self.io.sql(step)).await;
         self.io.end_step().await;
+        if result.is_err() && self.io.has_skipped_commit(step) {
+            self.client.batch_execute("ROLLBACK").await?;
+        }
         result.map_err(|error| self.explain(error))
     }
 

@@ -4,9 +4,12 @@ use super::error::{Cause, PostgresError};
 use super::io::Io;
 use super::wire::Status;
 use crate::Session;
-use crate::driver::Effect;
+use crate::driver::{Effect, Step};
 use crate::drivers::postgres_rules::settings;
 use crate::drivers::sql::Reading;
+
+/// A query that runs nothing. Unlike an empty one, it carries a front.
+pub(in crate::drivers) const NOTHING: &str = ";";
 
 impl Io {
     /// `false` if the session is refused, or if an earlier use may have left a request in the
@@ -18,7 +21,20 @@ impl Io {
             return true;
         }
         drop(wire);
-        self.is_settled() && self.declare(session, next).is_ok()
+        self.is_settled() && !self.must_begin_first(session) && self.declare(session, next).is_ok()
+    }
+
+    /// Whether a deferred BEGIN must be sent in the session that it has, before this one shapes it.
+    /// [`NOTHING`] carries it.
+    pub(in crate::drivers) fn must_begin_first(&self, session: &Session) -> bool {
+        let wire = self.wire.lock();
+        wire.steps.has_begin() && wire.declared.differs_in(session, settings::shapes_transactions)
+    }
+
+    /// Whether the server has skipped a COMMIT over a setting in front of it. A ROLLBACK must follow.
+    pub(in crate::drivers) fn has_skipped_commit(&self, step: Step) -> bool {
+        let is_left = self.wire.lock().unanswered() == 0 && self.heard.status() == Status::Failed;
+        step == Step::Commit && is_left && !self.heard.is_ended()
     }
 
     /// Call it on a connection that has settled.

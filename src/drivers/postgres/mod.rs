@@ -6,7 +6,7 @@
 mod cache;
 mod canceller;
 mod connection;
-mod declare;
+pub(super) mod declare;
 pub(super) mod dial;
 mod error;
 pub(super) mod io;
@@ -190,6 +190,9 @@ impl Driver for Postgres {
         next: Effect,
     ) -> Result<(), PostgresError> {
         connection.settle().await?;
+        if connection.io.must_begin_first(session) {
+            connection.client.batch_execute(declare::NOTHING).await?;
+        }
         connection.io.declare(session, next)
     }
 

@@ -12,6 +12,12 @@ use std::time::{Duration, Instant};
 /// Another client may have redefined a function.
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
 const MOST_VERDICTS: usize = 4096;
+/// What the server is installed with has a lower one.
+const FIRST_USER_OID: u32 = 16384;
+/// No list of names has this key.
+const CATALOG_IS_HIDDEN: u64 = 0;
+const IS_HIDDEN: &str = "SELECT (NOT (pg_catalog.has_table_privilege('pg_catalog.pg_proc', 'SELECT') \
+                         AND pg_catalog.has_table_privilege('pg_catalog.pg_language', 'SELECT')))::int::bigint";
 const UNDEFINED_FUNCTION: &str = "42883";
 
 /// One driver's verdicts, by [`Reading::calls`].
@@ -65,11 +71,12 @@ pub(in crate::drivers) async fn check_calls<D: CallsFunctions>(
     if reading.calls == 0 || reading.effect > Effect::Local {
         return Ok(());
     }
-    // A batch may define the function that it calls.
-    let known = functions.recall(reading.calls).or(reading.changes_functions.then_some(true));
-    let may_change = match known {
+    // A batch may define the function that it calls. Or it may lock a table or choose an isolation
+    // level, which must come before a transaction's first query.
+    let cannot_ask = reading.is_batch && reading.effect == Effect::Local;
+    let may_change = match functions.recall(reading.calls) {
         Some(verdict) => verdict,
-        None => Box::pin(look_up(operation, sql, reading.calls)).await?,
+        None => cannot_ask || Box::pin(look_up(operation, sql, reading.calls)).await?,
     };
     if may_change {
         operation.may_leave_state();
@@ -86,25 +93,37 @@ async fn look_up<D: CallsFunctions>(
     let query = format!(
         "SELECT pg_catalog.count(*) FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = p.prolang \
          WHERE p.proname = ANY (ARRAY[{names}]::pg_catalog.name[]) AND p.provolatile = 'v' \
-         AND p.pronamespace <> 'pg_catalog'::pg_catalog.regnamespace AND l.lanname NOT IN ('c', 'internal')"
+         AND p.oid >= {FIRST_USER_OID} AND l.lanname NOT IN ('c', 'internal')"
     );
+    // Asked apart, since a query that the role may not run would fail its transaction.
+    let is_hidden = match operation.driver().functions().and_then(|it| it.recall(CATALOG_IS_HIDDEN))
+    {
+        Some(is_hidden) => is_hidden,
+        None => ask(operation, CATALOG_IS_HIDDEN, IS_HIDDEN).await?,
+    };
+    Ok(is_hidden || ask(operation, calls, &query).await?)
+}
+
+/// Whether a query selects more than zero. The answer is kept under `key`.
+async fn ask<D: CallsFunctions>(
+    operation: &mut Operation<D>,
+    key: u64,
+    query: &str,
+) -> Result<bool, Error> {
     loop {
-        let query = query.clone();
+        let query = query.to_owned();
         let step =
             operation.send(|raw| Box::pin(async move { D::query_integer(raw, &query).await }));
-        return match step.await {
-            Ok(count) => {
-                let verdict = count != Some(0);
-                operation.driver().functions().inspect(|it| it.keep(calls, verdict));
-                Ok(verdict)
-            }
+        let count = match step.await {
             Err(error) if D::was_not_run(&error) => continue,
-            // The role may not read the catalog, and the statement may work all the same.
+            // The statement may work all the same, and else has its own error.
             Err(error) if error.kind() == ErrorKind::Statement && !operation.in_transaction() => {
-                Ok(true)
+                return Ok(true);
             }
-            Err(error) => Err(error),
+            count => count?,
         };
+        operation.driver().functions().inspect(|it| it.keep(key, count != Some(0)));
+        return Ok(count != Some(0));
     }
 }
 

@@ -1,8 +1,9 @@
 //! Which settings can be declared, and what depends on them.
 
+use super::ServerError;
 use crate::Session;
 use crate::driver::Effect;
-use crate::drivers::declared::{self, ROLE};
+use crate::drivers::declared::{self, Change, ROLE};
 use crate::drivers::sql::{PARSE_SETTINGS, Reading};
 
 /// The search path may name the role's own schema, and leaves out those that it may not use.
@@ -33,11 +34,22 @@ pub(in crate::drivers) fn refusal(session: &Session, is_behind_pooler: bool) -> 
     })
 }
 
-pub(in crate::drivers) const OUTLASTS_SESSION: &str = "not run, because it could end its transaction halfway, and the declared session with that. \
+/// The words of a change's failure.
+pub(in crate::drivers) fn explain(
+    Change { name, value, .. }: &Change,
+    error: &ServerError,
+) -> String {
+    // Errors of this class may show the value in any form, as in other units.
+    let is_value = error.sqlstate.starts_with("22") && name != ROLE;
+    let cause = if is_value { "the server does not accept its value" } else { &error.message };
+    declared::explain(name, value.as_deref(), cause)
+}
+
+pub(in crate::drivers) const OUTLASTS_SESSION: &str = "not run, because it could end its transaction or savepoint halfway, and the declared session with that. \
     Send its statements one at a time, or inside transaction()";
 
 /// Whether a text could go on after a COMMIT or a ROLLBACK of its own.
 pub(in crate::drivers) fn may_outlast_transaction(reading: Reading, in_transaction: bool) -> bool {
-    (reading.is_batch && reading.effect == Effect::TransactionControl)
+    (reading.is_batch && (reading.effect == Effect::TransactionControl || reading.rolls_back))
         || (reading.runs_procedure && !in_transaction)
 }

@@ -64,6 +64,10 @@ pub(crate) struct Reading {
     pub(crate) changes_functions: bool,
     /// PostgreSQL: one of them runs a procedure or a block, which may commit halfway.
     pub(crate) runs_procedure: bool,
+    /// PostgreSQL: one of them is a ROLLBACK, perhaps to a savepoint.
+    pub(crate) rolls_back: bool,
+    /// PostgreSQL: the last that begins or ends a transaction leaves one open.
+    pub(crate) leaves_open: bool,
 }
 
 /// Functions that write nothing, and keywords that a parenthesis may follow.
@@ -176,6 +180,8 @@ fn read<R: Rules>(sql: &str) -> Reading {
         calls: 0,
         changes_functions: false,
         runs_procedure: false,
+        rolls_back: false,
+        leaves_open: false,
     };
     let mut is_first = true;
     let mut lexer = Lexer::new(sql, R::SYNTAX);

@@ -136,6 +136,11 @@ impl Rules for Postgres {
         reading.changes_names |= verb.is_any(CHANGES_NAMES);
         reading.must_not_cache |= verb.is_any(BORROWS_ITS_SHAPE);
         reading.runs_procedure |= verb.is_any(&["call", "do"]);
+        reading.rolls_back |= verb.is("rollback");
+        if effect(statement) == Effect::TransactionControl {
+            let is_chained = statement.recent[2].is("chain") && !statement.recent[1].is("no");
+            reading.leaves_open = verb.is_any(&["begin", "start"]) || is_chained;
+        }
         reading.changes_functions |= verb.is("do")
             || (verb.is_any(&["create", "alter", "drop"])
                 && statement.object().is_any(&["function", "routine", "extension"]));

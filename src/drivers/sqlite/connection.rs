@@ -2,7 +2,7 @@
 
 use super::database::Database;
 use super::ends::Ends;
-use super::sandbox;
+use super::sandbox::Original;
 use super::writers::WriteTurn;
 use crate::BoxError;
 use crate::driver::{BoxFuture, Effect, Remote, Step};
@@ -39,6 +39,8 @@ struct Session {
     has_other_database: bool,
     /// Since the pool's latest transaction began.
     ends: Ends,
+    /// Only in a sandboxed pool.
+    original: Option<Original>,
 }
 
 impl SqliteConnection {
@@ -138,7 +140,14 @@ impl Session {
     fn new(mut raw: Connection) -> rusqlite::Result<Self> {
         Ends::install(&mut raw)?;
         let ends = Ends::default();
-        Ok(Self { raw, read_only_from: None, write_turn: None, has_other_database: false, ends })
+        Ok(Self {
+            raw,
+            read_only_from: None,
+            write_turn: None,
+            has_other_database: false,
+            ends,
+            original: None,
+        })
     }
 
     /// A transaction that is open already has its lock, or is not one that the pool can queue.
@@ -182,7 +191,10 @@ impl Session {
                 self.raw.execute_batch(&step.sql())
             }
             Step::Verify => self.verify(),
-            Step::ResetSession => sandbox::reset(&self.raw),
+            Step::ResetSession => match &self.original {
+                Some(original) => original.restore(&self.raw),
+                None => Original::read(&self.raw).map(|original| self.original = Some(original)),
+            },
             _ => self.raw.execute_batch(&step.sql()),
         }
     }

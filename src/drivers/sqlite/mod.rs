@@ -137,6 +137,11 @@ impl Transactional for Sqlite {
     fn in_transaction(&self, connection: &SqliteConnection) -> Option<bool> {
         connection.in_transaction()
     }
+
+    /// A hook's `ATTACH` or `PRAGMA synchronous` could not run again in a transaction.
+    fn resets_to_begin(&self) -> bool {
+        true
+    }
 }
 
 impl SqlDriver for Sqlite {

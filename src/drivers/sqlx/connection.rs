@@ -38,8 +38,10 @@ pub struct SqlxConnection {
     pub(super) declared: Declared,
     /// The latest use may have rolled something back.
     pub(super) may_have_rolled_back: bool,
-    /// Its owner may have sent a BEGIN, which sqlx does not count.
-    pub(super) may_have_raw_transaction: bool,
+    /// A statement has sent a BEGIN, which sqlx does not count, and none has ended it.
+    pub(super) has_raw_transaction: bool,
+    /// Code that the driver cannot see has had it, and may have done the same.
+    pub(super) was_exposed: bool,
     /// What the names meant that sqlx's cache of types has. It has one OID for each name.
     pub(super) meaning_of_types: u64,
 }
@@ -85,7 +87,8 @@ impl SqlxConnection {
             reset_sql,
             declared: Declared::default(),
             may_have_rolled_back: false,
-            may_have_raw_transaction: false,
+            has_raw_transaction: false,
+            was_exposed: false,
             meaning_of_types: 0,
         })
     }
@@ -119,13 +122,21 @@ impl SqlxConnection {
         if matches!(step, Step::Begin { .. } | Step::Flush) {
             self.empty_outdated_caches().await?;
         }
+        // They have waited for the reset in vain, and must still come before the BEGIN.
+        if step == Step::Flush
+            && self.unsent.has_begin()
+            && self.declared.is_due()
+            && !self.is_behind_pooler
+        {
+            self.send_changes().await?;
+        }
         self.seen.note_step(step);
         let result = self.send_step(step).await.map_err(|error| self.explain(error));
         if result.is_err() || matches!(step, Step::Rollback | Step::RollbackTo { .. }) {
             self.declared.note_rollback();
         }
         if matches!(step, Step::Commit | Step::Rollback) {
-            self.declared.note_idle(self.is_behind_pooler);
+            self.declared.note_idle();
         }
         match result {
             // sqlx does not show how it ended.
@@ -215,7 +226,7 @@ impl Deref for SqlxConnection {
 
 impl DerefMut for SqlxConnection {
     fn deref_mut(&mut self) -> &mut PgConnection {
-        self.may_have_raw_transaction = true;
+        self.was_exposed = true;
         &mut self.raw
     }
 }

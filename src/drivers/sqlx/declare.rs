@@ -4,7 +4,7 @@ use super::SqlxConnection;
 use super::error::{SqlxError, is_refusal};
 use crate::Session;
 use crate::driver::{Effect, Fault};
-use crate::drivers::declared;
+use crate::drivers::declared::{self, Change};
 use crate::drivers::orm::Verdict;
 use crate::drivers::postgres_rules::{literal, settings};
 use crate::drivers::sql::Reading;
@@ -20,10 +20,12 @@ use sqlx_postgres::PgTransactionManager as Manager;
 /// Has a row for each change, with the value that it replaced. The values are bound, since sqlx
 /// logs the text.
 const SET: &str = "\
-    SELECT pg_catalog.current_setting(name, true), pg_catalog.set_config(name, value, $3) IS NULL \
-    FROM ROWS FROM (pg_catalog.unnest($1), pg_catalog.unnest($2)) AS changes (name, value)";
+    SELECT pg_catalog.current_setting(name, true), pg_catalog.set_config(name, value, is_local) IS NULL \
+    FROM ROWS FROM (pg_catalog.unnest($1), pg_catalog.unnest($2), pg_catalog.unnest($3)) \
+    AS changes (name, value, is_local)";
 const IN_FAILED_TRANSACTION: &str = "25P02";
-const NEEDS_TRANSACTION: &str = "behind a transaction pooler, a declared session covers lock() and run() only inside transaction()";
+const NEEDS_TRANSACTION: &str = "behind a transaction pooler, a declared session cannot cover a raw transaction, \
+    nor lock() or run() outside a transaction. Use transaction()";
 
 fn refuse(why: impl Into<String>) -> SqlxError {
     let mut error = SqlxError::from(Error::InvalidArgument(why.into()));
@@ -41,15 +43,21 @@ impl SqlxConnection {
         if std::mem::take(&mut self.may_have_rolled_back) {
             self.declared.note_rollback();
         }
+        if self.depth() == 0 {
+            self.declared.forget_local();
+        }
         self.declared.declare(session, settings::gives_meaning);
         if self.is_behind_pooler && self.depth() == 0 {
             // A lone statement brings its own transaction.
             let is_raw = next == Effect::Unknown && self.declared.has_settings();
             return if is_raw { Err(refuse(NEEDS_TRANSACTION)) } else { Ok(false) };
         }
-        // Only a BEGIN finds it parked, and that goes in one query with the reset.
+        // Only a BEGIN finds it parked, and the settings then go in one query with that and the reset.
+        // One that the reset itself sets would not be replacing its default.
+        let is_the_logins =
+            |name: &str| self.reset_sql.to_lowercase().contains(&format!("('{name}',"));
         let may_wait = self.raw.connection.is_none()
-            && !session.settings().any(|(name, _)| settings::shapes_transactions(name));
+            && !session.settings().any(|(name, _)| is_the_logins(name));
         Ok(self.declared.is_due() && !may_wait)
     }
 
@@ -74,24 +82,25 @@ impl SqlxConnection {
         }
     }
 
-    async fn send_changes(&mut self) -> Result<(), SqlxError> {
-        let (names, values): (Vec<_>, Vec<_>) = self.declared.changes().into_iter().unzip();
+    pub(super) async fn send_changes(&mut self) -> Result<(), SqlxError> {
+        let changes = self.declared.changes(self.depth() > 0);
         // The server would refuse the whole array, and not say for which of them.
-        let has_nul = |text: &str| text.contains('\0');
-        let mut changes = names.iter().zip(&values);
-        if let Some((name, _)) =
-            changes.find(|(name, value)| has_nul(name) || value.as_deref().is_some_and(has_nul))
-        {
-            return Err(refuse(declared::explain(name, None, "it has a NUL character")));
+        let has_nul =
+            |it: &&Change| it.value.iter().chain([&it.name]).any(|text| text.contains('\0'));
+        if let Some(change) = changes.iter().find(has_nul) {
+            return Err(refuse(declared::explain(&change.name, None, "it has a NUL character")));
         }
-        let is_tentative = self.depth() > 0 || self.may_have_raw_transaction;
-        let set = query(SET).bind(&names).bind(&values).bind(self.is_behind_pooler);
-        let (mut rows, mut changes) = (self.raw.fetch(set), names.iter().zip(&values));
+        let is_tentative = self.depth() > 0 || self.has_raw_transaction || self.was_exposed;
+        let set = query(SET)
+            .bind(Vec::from_iter(changes.iter().map(|change| change.name.as_str())))
+            .bind(Vec::from_iter(changes.iter().map(|change| change.value.as_deref())))
+            .bind(Vec::from_iter(changes.iter().map(|change| change.is_local)));
+        let (mut rows, mut changes) = (self.raw.fetch(set), changes.iter());
         let error = loop {
             match rows.try_next().await {
                 Ok(Some(row)) => {
                     let earlier = row.try_get(0)?;
-                    changes.next().inspect(|(name, _)| self.declared.note_earlier(name, earlier));
+                    changes.next().inspect(|change| self.declared.note_earlier(change, earlier));
                 }
                 Ok(None) => {
                     self.declared.note_applied(is_tentative);
@@ -102,33 +111,43 @@ impl SqlxConnection {
         };
         let error = SqlxError::from(error);
         let cause = error.0.server.clone().filter(|_| error.0.fault(false) == Fault::Other);
-        let Some((cause, (name, value))) = cause.zip(changes.next()) else { return Err(error) };
-        let mut error = refuse(declared::explain(name, value.as_deref(), &cause.message));
+        let Some((cause, change)) = cause.zip(changes.next()) else { return Err(error) };
+        let mut error = refuse(settings::explain(change, &cause));
         error.0.server = Some(cause);
         Err(error)
+    }
+
+    /// The changes that are due, as SQL to go in front of a BEGIN, whose text sqlx does not log.
+    pub(super) fn changes_as_sql(&self, is_local: bool) -> String {
+        let set = |Change { name, value, .. }| {
+            let (name, value) = (literal(&name), literal(&value.unwrap_or_default()));
+            format!("SELECT pg_catalog.set_config({name}, {value}, {is_local}); ")
+        };
+        self.declared.changes(is_local).into_iter().map(set).collect()
+    }
+
+    /// That SQL has run just after a reset, so each setting has replaced its default.
+    pub(super) fn note_sent_after_reset(&mut self) {
+        self.declared.changes(false).iter().for_each(|it| self.declared.note_earlier(it, None));
+        self.declared.note_applied(false);
     }
 
     /// Whether a statement needs a transaction of its own, to have its session behind a pooler.
     /// Fails for a text that could go on without its session.
     pub(super) fn is_lone(&self, reading: Reading) -> Result<bool, SqlxError> {
-        let is_raw = self.may_have_raw_transaction && self.declared.is_in_doubt();
+        let is_in_doubt =
+            (self.depth() > 0 || self.has_raw_transaction) && self.declared.is_in_doubt();
         let is_lone = self.is_behind_pooler && self.depth() == 0 && self.declared.has_settings();
-        if (is_lone && reading.effect == Effect::TransactionControl)
-            || (is_raw && settings::may_outlast_transaction(reading, true))
-        {
+        if is_lone && (self.has_raw_transaction || reading.effect == Effect::TransactionControl) {
+            return Err(refuse(NEEDS_TRANSACTION));
+        } else if is_in_doubt && settings::may_outlast_transaction(reading, true) {
             return Err(refuse(settings::OUTLASTS_SESSION));
         }
         Ok(is_lone)
     }
 
     pub(super) async fn begin_lone(&mut self) -> Result<(), SqlxError> {
-        let set = |(name, value): declared::Change| {
-            let (name, value) = (literal(&name), literal(&value.unwrap_or_default()));
-            format!("pg_catalog.set_config({name}, {value}, true)")
-        };
-        let sets = Vec::from_iter(self.declared.changes().into_iter().map(set)).join(", ");
-        // sqlx does not log the text of a BEGIN.
-        let begin = AssertSqlSafe(format!("BEGIN; SELECT {sets}")).into_sql_str();
+        let begin = AssertSqlSafe(format!("BEGIN; {}", self.changes_as_sql(true))).into_sql_str();
         match Manager::begin(&mut self.raw, Some(begin)).await {
             Err(error) if is_refusal(&error) => {}
             begun => return Ok(begun?),
@@ -151,7 +170,7 @@ impl SqlxConnection {
             Err(error) if error.0.fault(false) != Fault::Harmless => self.unwind().await,
             _ => self.commit().await,
         };
-        self.declared.note_idle(true);
+        self.declared.note_idle();
         match result {
             Err(error) if error.0.fault(false) != Fault::Harmless => Err(error),
             result => ended.map_err(|error| self.explain(error)).and(result),

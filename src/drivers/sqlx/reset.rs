@@ -34,7 +34,7 @@ impl SqlxConnection {
 
     pub(super) fn forget_owner(&mut self) {
         self.seen.note_reset();
-        (self.declared, self.may_have_raw_transaction) = Default::default();
+        (self.declared, self.has_raw_transaction, self.was_exposed) = Default::default();
     }
 
     /// Finishes any deferred reset. If it `may_begin`, a deferred BEGIN goes in the same query.
@@ -46,12 +46,13 @@ impl SqlxConnection {
                 return limit.on(self.raw.execute(AssertSqlSafe(sql))).await;
             }
             // In a transaction of its own, or a rollback of the owner's would undo it.
-            match limit.on(self.flush(&format!("BEGIN; {sql}; COMMIT; "))).await {
+            let first = format!("BEGIN; {sql}; {}COMMIT; ", self.changes_as_sql(false));
+            match limit.on(self.flush(&first)).await {
                 // Alone, it shows whether the error was its own.
                 Err(error) if is_refusal(&error) => {
                     limit.on(self.after_any_transaction(&sql)).await
                 }
-                result => result,
+                result => result.map(|()| self.note_sent_after_reset()),
             }
         };
         reset.await.map_err(|error| {
@@ -63,7 +64,7 @@ impl SqlxConnection {
 
     pub(super) async fn reset(&mut self, usage: Usage) -> Result<(), Error> {
         self.unsent.0.clear();
-        (self.has_begun, self.declared, self.may_have_raw_transaction) = Default::default();
+        (self.has_begun, self.declared, self.has_raw_transaction) = Default::default();
         match (usage.is_plain(), self.is_behind_pooler) {
             (true, true) => return Ok(()),
             (false, true) => return self.after_any_transaction("").await.map(drop),

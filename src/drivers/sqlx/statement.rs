@@ -99,7 +99,8 @@ impl Request {
 
     /// For a text that is only prepared or described.
     pub(super) fn unrun(sql: SqlStr, operation: Operation<Sqlx>) -> Self {
-        let reading = Reading { calls: 0, ..inspect(sql.as_str(), Dialect::Postgres) };
+        let reading = inspect(sql.as_str(), Dialect::Postgres);
+        let reading = Reading { calls: 0, effect: reading.effect.min(Effect::Session), ..reading };
         let query = OwnedQuery { sql, statement: None, arguments: Ok(None), persistent: true };
         Self { operation, query, reading }
     }
@@ -185,7 +186,8 @@ async fn attempt<T>(
     if is_wrapped {
         Box::pin(connection.begin_lone()).await?;
     }
-    connection.may_have_raw_transaction |= reading.effect == Effect::TransactionControl;
+    let is_control = reading.effect == Effect::TransactionControl;
+    connection.has_raw_transaction |= is_control;
     connection.seen.note(reading);
     connection.rows.any = false;
     if reading.must_not_cache && connection.is_behind_pooler {
@@ -195,6 +197,7 @@ async fn attempt<T>(
         query.persistent &= !reading.must_not_cache;
     }
     let mut result = step(connection, query).await.map_err(|error| connection.explain(error));
+    connection.has_raw_transaction &= !is_control || reading.leaves_open || result.is_err();
     if is_wrapped {
         result = Box::pin(connection.end_lone(result)).await;
     }

@@ -125,7 +125,7 @@ impl Wire {
             READY_FOR_QUERY_TAG => {
                 self.heard.message(tag, body);
                 if self.heard.status() == Status::Idle {
-                    self.declared.note_idle(self.is_behind_pooler);
+                    self.declared.note_idle();
                 }
                 self.end_request(inbox)?;
             }

@@ -70,19 +70,14 @@ pub(super) fn run_once(sql: &str, out: &mut BytesMut) -> io::Result<()> {
 }
 
 /// Changes settings, with one statement for each. `is_prepared` says that the script may be used.
-pub(super) fn set(
-    changes: &[Change],
-    is_local: bool,
-    is_prepared: bool,
-    out: &mut BytesMut,
-) -> io::Result<()> {
+pub(super) fn set(changes: &[Change], is_prepared: bool, out: &mut BytesMut) -> io::Result<()> {
     let statement = if is_prepared { SET_NAME } else { "" };
     if !is_prepared {
         frontend::parse(statement, SET, [], out)?;
     }
-    changes.iter().try_for_each(|(name, value)| {
+    changes.iter().try_for_each(|Change { name, value, is_local }| {
         let values =
-            [Some(name.as_str()), value.as_deref(), Some(if is_local { "t" } else { "f" })];
+            [Some(name.as_str()), value.as_deref(), Some(if *is_local { "t" } else { "f" })];
         execute_with(statement, values, out)
     })
 }

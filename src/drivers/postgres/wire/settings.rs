@@ -6,7 +6,8 @@
 //! statement shares their implicit transaction.
 
 use super::{Front, Status, Wire, script};
-use crate::drivers::declared::{self, Change};
+use crate::drivers::declared::Change;
+use crate::drivers::postgres_rules::settings;
 use bytes::{Buf, BufMut};
 use postgres_protocol::message::backend::ERROR_RESPONSE_TAG;
 use std::collections::VecDeque;
@@ -48,10 +49,10 @@ impl Wire {
     }
 
     pub(super) fn send_settings(&mut self, is_first: bool, is_resetting: bool) -> io::Result<()> {
-        let changes = self.declared.changes();
+        let changes = self.declared.changes(!is_first);
         // Only beside a reset is it sure that the owner has not deallocated the script.
         let prepared = self.script.as_ref().filter(|_| is_resetting);
-        script::set(&changes, self.is_behind_pooler, prepared.is_some(), &mut self.out)?;
+        script::set(&changes, prepared.is_some(), &mut self.out)?;
         // The BEGIN comes last, so that a setting that fails leaves no transaction open.
         match prepared {
             Some(script) if is_first => self.out.extend_from_slice(&script.commit),
@@ -71,10 +72,11 @@ impl Wire {
 
     /// Takes the row of a change, whose first column is the value that it replaced.
     pub(super) fn take_earlier_value(&mut self, mut row: &[u8]) {
-        let Some((name, _)) = self.current_change().cloned() else { return };
+        let Some(change) = self.current_change().cloned() else { return };
         let length = row.try_get_i16().and_then(|_| row.try_get_i32()).unwrap_or(-1);
         let value = usize::try_from(length).ok().and_then(|length| row.get(..length));
-        self.declared.note_earlier(&name, value.map(|it| String::from_utf8_lossy(it).into_owned()));
+        self.declared
+            .note_earlier(&change, value.map(|it| String::from_utf8_lossy(it).into_owned()));
     }
 
     pub(super) fn confirm_setting(&mut self) {
@@ -90,8 +92,8 @@ impl Wire {
 
     /// If a change has just failed: an ErrorResponse that names the setting and not its value.
     pub(super) fn setting_error(&self) -> Option<Vec<u8>> {
-        let ((name, value), error) = self.current_change().zip(self.heard.last_error())?;
-        let words = declared::explain(name, value.as_deref(), &error.message);
+        let (change, error) = self.current_change().zip(self.heard.last_error())?;
+        let words = settings::explain(change, &error);
         let body = format!("SERROR\0VERROR\0C{}\0M{words}\0\0", error.sqlstate);
         let mut message = vec![ERROR_RESPONSE_TAG];
         message.put_u32(u32::try_from(body.len() + size_of::<u32>()).ok()?);
@@ -101,9 +103,11 @@ impl Wire {
 
     /// Follows the end of a transaction or a savepoint, by the tag of a client's statement.
     pub(super) fn note_command(&mut self, tag: &[u8]) {
-        // With AND CHAIN, no ReadyForQuery shows that local settings have gone.
-        if tag == b"ROLLBACK\0" || (tag == b"COMMIT\0" && self.is_behind_pooler) {
-            self.declared.note_rollback();
+        match tag {
+            b"ROLLBACK\0" => self.declared.note_rollback(),
+            // With AND CHAIN, no ReadyForQuery shows that the transaction has ended.
+            b"COMMIT\0" => self.declared.forget_local(),
+            _ => {}
         }
     }
 }
