@@ -32,8 +32,6 @@ pub struct Operation<D: Driver> {
     reads_state: bool,
     only_sets: bool,
     may_leave_state: bool,
-    /// It has asked the pool for its `Conn`.
-    has_asked: bool,
     /// The checkout exists for this operation alone.
     is_last: bool,
     /// The last step succeeded and kept the turn, so the connection needs no new look.
@@ -62,7 +60,6 @@ impl<D: Driver> Operation<D> {
             reads_state: false,
             only_sets: false,
             may_leave_state: false,
-            has_asked: false,
             is_last: false,
             is_prepared: false,
             is_in_step: false,
@@ -96,10 +93,10 @@ impl<D: Driver> Operation<D> {
     /// The owner then gets no silent reconnect, an elastic scope is pinned, and
     /// [`UnlessPlain`](crate::Reset::UnlessPlain) resets. The driver's [`Usage`](crate::driver::Usage)
     /// does not change.
-    pub fn may_leave_state(&mut self) {
+    pub fn mark_hidden_state(&mut self) {
         (self.may_leave_state, self.is_prepared) = (true, false);
         // A checkout for it alone cannot be pinned, so it asks again.
-        if let (Source::Conn(conn), true) = (&self.source, self.has_asked && self.is_last) {
+        if let (Source::Conn(conn), true) = (&self.source, self.is_last) {
             (self.turn, self.source) = (None, Source::Pool(conn.lease().pool.clone()));
         }
     }
@@ -230,7 +227,7 @@ impl<D: Driver> Operation<D> {
                 pool.events.setting_lost(self.site);
             }
             is_simple &= conn.tie.is_none();
-            (self.source, self.has_asked) = (Source::Conn(conn), true);
+            self.source = Source::Conn(conn);
         } else if let Source::Conn(conn) = &self.source {
             is_simple &= conn.is_simple();
         }

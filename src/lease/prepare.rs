@@ -14,7 +14,7 @@ const STATE_LOST: &str = "the session was lost with state in it (a setting, a lo
                           or a call of a volatile function), so its owner gets no other connection until it ends or calls release()";
 
 /// What a turn is for, as far as its connection must be readied for that.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Needs {
     /// What it may do. `None` for a savepoint's step, which any session will do for.
     pub(crate) next: Option<Effect>,

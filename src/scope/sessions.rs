@@ -44,9 +44,13 @@ fn find(sessions: &Sessions, pool: u64) -> Option<&Session> {
     sessions.iter().find(|(id, _)| *id == pool).map(|(_, session)| session)
 }
 
+fn current(pool: u64) -> Option<Session> {
+    find(&all()?, pool).cloned()
+}
+
 /// The session that a use of the pool at `site` runs in.
 pub(crate) fn for_use<D: Driver>(pool: &Shared<D>, site: Site) -> Result<Option<Session>, Error> {
-    let session = all().and_then(|sessions| find(&sessions, pool.id).cloned());
+    let session = current(pool.id);
     if session.is_none() && pool.config.require_session {
         let name = &pool.config.name;
         return Err(Error::misuse(format!(
@@ -125,7 +129,7 @@ impl<D: Driver> Pool<D> {
     /// The session that the caller is inside, with the settings of every enclosing
     /// [`with_session`](Self::with_session).
     pub fn session(&self) -> Option<Session> {
-        find(&all()?, self.shared().id).cloned()
+        current(self.shared().id)
     }
 }
 

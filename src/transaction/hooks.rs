@@ -21,9 +21,8 @@ impl<D: Transactional> Pool<D> {
     /// Runs `hook` once the outermost transaction has committed, before that returns.
     ///
     /// Hooks run in the order in which they were added, outside the transaction and in the declared
-    /// session that they were added in. One that was added
-    /// in a savepoint or an attempt that is rolled back is dropped. If the caller is cancelled while
-    /// they run, they finish in the background.
+    /// session that they were added in. One that was added in a savepoint or an attempt that is
+    /// rolled back is dropped. If the caller is cancelled while they run, they finish in the background.
     ///
     /// # Errors
     ///

@@ -126,7 +126,7 @@ async fn state_that_the_text_does_not_show_pins_too() {
     elastic(async {
         let mut operation = db.operation(Effect::Plain);
         operation.connection().await.unwrap();
-        operation.may_leave_state();
+        operation.mark_hidden_state();
         operation.connection().await.unwrap().settings.push("x");
         drop(operation);
         assert_eq!(settings(&db).await, ["x"]);

@@ -5,6 +5,7 @@
 use super::connection::MySqlConnection;
 use super::error::{Cause, MySqlError};
 use super::session::{column, quote};
+use super::variables::text_literal;
 use crate::Session;
 use crate::driver::Effect;
 use crate::drivers::declared::{self, Change, ROLE};
@@ -82,8 +83,7 @@ impl MySqlConnection {
         let value = match value {
             None => "NULL".to_owned(),
             Some(value) if user_variable.is_none() && is_number(value) => value.to_owned(),
-            // Hex means the same in every `sql_mode`.
-            Some(value) => format!("_utf8mb4 X'{}'", hex::encode(value)),
+            Some(value) => text_literal(value),
         };
         format!("SELECT {variable} LIMIT 1; SET {variable} = {value}")
     }

@@ -83,10 +83,15 @@ impl Variables {
     }
 }
 
-/// Text goes in hex, which means the same in every `sql_mode`.
+/// A number as it is, since a numeric variable takes no string, and anything else as text.
 pub(super) fn literal(value: &str) -> String {
     if !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
         return value.to_owned();
     }
+    text_literal(value)
+}
+
+/// Text goes in hex, which means the same in every `sql_mode`.
+pub(super) fn text_literal(value: &str) -> String {
     format!("_utf8mb4 X'{}'", hex::encode(value))
 }

@@ -79,7 +79,7 @@ pub(in crate::drivers) async fn check_calls<D: CallsFunctions>(
         None => cannot_ask || Box::pin(look_up(operation, sql, reading.calls)).await?,
     };
     if may_change {
-        operation.may_leave_state();
+        operation.mark_hidden_state();
     }
     Ok(())
 }

@@ -7,11 +7,17 @@ use super::statement::Statement;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// Keywords that a parenthesis may follow, and the commonest of the server's own functions.
-const NOT_THE_USERS: &str = "all and any array as between by case cast coalesce conflict distinct else except exists \
-    extract filter from greatest group having in intersect join lateral least like limit materialized not nullif \
-    offset on or over returning row select set some then union using values when where \
-    array_agg avg char count current_setting generate_series length lower max min nextval now numeric \
-    pg_backend_pid pg_sleep repeat set_config string_agg sum unnest upper varchar";
+#[rustfmt::skip]
+const NOT_THE_USERS: &[&str] = &[
+    "all", "and", "any", "array", "as", "between", "by", "case", "cast", "coalesce", "conflict",
+    "distinct", "else", "except", "exists", "extract", "filter", "from", "greatest", "group",
+    "having", "in", "intersect", "join", "lateral", "least", "like", "limit", "materialized", "not",
+    "nullif", "offset", "on", "or", "over", "returning", "row", "select", "set", "some", "then",
+    "union", "using", "values", "when", "where", "array_agg", "avg", "char", "count",
+    "current_setting", "generate_series", "length", "lower", "max", "min", "nextval", "now",
+    "numeric", "pg_backend_pid", "pg_sleep", "repeat", "set_config", "string_agg", "sum", "unnest",
+    "upper", "varchar",
+];
 
 /// The name before the parenthesis that the statement has just opened, if it may be a user's function.
 pub(super) fn call<'a>(statement: &Statement<'a>) -> Option<Token<'a>> {
@@ -19,9 +25,8 @@ pub(super) fn call<'a>(statement: &Statement<'a>) -> Option<Token<'a>> {
     else {
         return None;
     };
-    let is_known = || NOT_THE_USERS.split(' ').any(|word| name.is(word));
     let is_table = earlier.is_any(&["into", "copy"]);
-    (earlier == Token::Symbol(b'.') || !(is_table || is_known())).then_some(name)
+    (earlier == Token::Symbol(b'.') || !(is_table || name.is_any(NOT_THE_USERS))).then_some(name)
 }
 
 /// Adds a name to a hash of names. The result is never zero.

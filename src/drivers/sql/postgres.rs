@@ -88,7 +88,7 @@ impl Rules for Postgres {
         backtick_names: false,
         bracket_names: false,
     };
-    // They are followed with `nextval`, which makes a statement read its own state.
+    // `follow_calls` finds them instead: after `nextval`, a statement reads only its own state.
     const READ_STATE: &[&str] = &[];
 
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading) {
@@ -131,13 +131,14 @@ impl Rules for Postgres {
     }
 
     fn conclude(&self, statement: &Statement<'_>, reading: &mut Reading) {
-        reading.raise(effect(statement));
+        let effect = effect(statement);
+        reading.raise(effect);
         let [verb, second, ..] = statement.head;
         reading.changes_names |= verb.is_any(CHANGES_NAMES);
         reading.must_not_cache |= verb.is_any(BORROWS_ITS_SHAPE);
         reading.runs_procedure |= verb.is_any(&["call", "do"]);
         reading.rolls_back |= verb.is("rollback");
-        if effect(statement) == Effect::TransactionControl {
+        if effect == Effect::TransactionControl {
             let is_chained = statement.recent[2].is("chain") && !statement.recent[1].is("no");
             reading.leaves_open = verb.is_any(&["begin", "start"]) || is_chained;
         }
