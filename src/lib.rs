@@ -79,7 +79,7 @@ pub use scope::{Lent, Scope, Scoped, WithSession, elastic, isolated, lend, scope
 pub use scopepool_macros::{scoped, transactional};
 pub use session::Session;
 pub use status::{Snapshot, Status, Waiters};
-pub use transaction::{Retry, TransactionBuilder};
+pub use transaction::{Retry, Transaction, TransactionBuilder};
 #[allow(unused_imports, unreachable_pub, reason = "each module is behind its feature")]
 pub use {drivers::*, integrations::*};
 

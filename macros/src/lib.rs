@@ -40,6 +40,7 @@ pub fn scoped(options: TokenStream, item: TokenStream) -> TokenStream {
 /// |---|---|
 /// | `isolation = serializable` | Sets the level. The others are `repeatable_read` and `read_committed`. |
 /// | `read_only` | Starts a read-only transaction. |
+/// | `deferrable` | Calls the transaction builder's `deferrable`. |
 /// | `retry = <expression>` | Passes a retry policy to the transaction builder's `retry`. |
 /// | `exactly_once` | Calls the transaction builder's `exactly_once`. |
 /// | `once` | Never retries, and so accepts any argument. |

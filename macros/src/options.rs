@@ -41,13 +41,14 @@ pub(crate) struct TransactionalOptions {
     pub(crate) isolation: Option<Ident>,
     pub(crate) retry: Option<Expr>,
     pub(crate) read_only: bool,
+    pub(crate) deferrable: bool,
     pub(crate) once: bool,
     pub(crate) exactly_once: bool,
 }
 
 const POOL_FIRST: &str =
     "name the pool first, as in `#[transactional(db)]` or `#[transactional(self.db, read_only)]`";
-const UNKNOWN_OPTION: &str = "unknown option: use `isolation = <level>`, `read_only`, `once`, \
+const UNKNOWN_OPTION: &str = "unknown option: use `isolation = <level>`, `read_only`, `deferrable`, `once`, \
                               `exactly_once` or `retry = <policy>`";
 const UNKNOWN_LEVEL: &str = "write `isolation = serializable`, `isolation = repeatable_read` \
                              or `isolation = read_committed`";
@@ -59,6 +60,7 @@ impl Parse for TransactionalOptions {
             isolation: None,
             retry: None,
             read_only: false,
+            deferrable: false,
             once: false,
             exactly_once: false,
         };
@@ -98,6 +100,7 @@ impl TransactionalOptions {
                 self.retry = Some(input.parse()?);
             }
             "read_only" => self.read_only = true,
+            "deferrable" => self.deferrable = true,
             "once" => self.once = true,
             "exactly_once" => self.exactly_once = true,
             _ => return Err(Error::new(name.span(), UNKNOWN_OPTION)),

@@ -37,6 +37,9 @@ fn configure(options: &TransactionalOptions) -> (TokenStream, TokenStream) {
     if options.read_only {
         transaction.extend(quote!(.read_only()));
     }
+    if options.deferrable {
+        transaction.extend(quote!(.deferrable()));
+    }
     if options.exactly_once {
         transaction.extend(quote!(.exactly_once()));
     }

@@ -37,6 +37,8 @@ pub enum Step {
         isolation: Option<Isolation>,
         /// Whether writes must fail.
         read_only: bool,
+        /// Whether it should wait for a snapshot that is safe from conflicts, where the server can.
+        deferrable: bool,
     },
     /// Commits it.
     Commit,
@@ -76,13 +78,18 @@ pub enum Step {
 }
 
 impl Step {
+    /// A transaction with no options.
+    pub(crate) const BEGIN: Self =
+        Self::Begin { isolation: None, read_only: false, deferrable: false };
+
     /// The step as PostgreSQL spells it. Other servers differ in `Begin` and in `read_only`.
     pub fn sql(self) -> String {
         match self {
-            Self::Begin { isolation, read_only } => {
+            Self::Begin { isolation, read_only, deferrable } => {
                 let level = isolation.map(|level| format!(" ISOLATION LEVEL {level}"));
                 let access = if read_only { " READ ONLY" } else { "" };
-                format!("BEGIN{}{access}", level.unwrap_or_default())
+                let wait = if deferrable { " DEFERRABLE" } else { "" };
+                format!("BEGIN{}{access}{wait}", level.unwrap_or_default())
             }
             Self::Commit => "COMMIT".to_owned(),
             Self::Rollback => "ROLLBACK".to_owned(),

@@ -20,6 +20,7 @@ pub(crate) enum Kind {
 pub(crate) struct Hooks {
     pub(crate) after_commit: Vec<BoxFuture<'static, ()>>,
     pub(crate) after_rollback: Vec<BoxFuture<'static, ()>>,
+    pub(crate) after_undo: Vec<BoxFuture<'static, ()>>,
 }
 
 pub(crate) struct Frame {
@@ -31,6 +32,7 @@ pub(crate) struct Frame {
     pub(crate) kind: Kind,
     pub(crate) isolation: Option<Isolation>,
     pub(crate) read_only: bool,
+    pub(crate) deferrable: bool,
     pub(crate) site: Site,
     /// For the handles that are issued in it, in an elastic scope.
     pub(crate) tie: Option<Arc<Tie>>,
@@ -47,9 +49,9 @@ impl Frame {
     }
 
     pub(crate) fn opening_step(&self) -> Step {
-        let Self { depth, isolation, read_only, .. } = *self;
+        let Self { depth, isolation, read_only, deferrable, .. } = *self;
         if depth == 1 {
-            Step::Begin { isolation, read_only }
+            Step::Begin { isolation, read_only, deferrable }
         } else {
             Step::Savepoint { depth: depth.into(), read_only }
         }

@@ -68,7 +68,7 @@ impl<D: Driver> Sandbox<D> {
         pool: &Arc<Shared<D>>,
         link: &mut Link<D>,
     ) -> Result<(), Error> {
-        let begin = Step::Begin { isolation: None, read_only: false };
+        let begin = Step::BEGIN;
         let begun = (self.real.step)(&pool.driver, &mut link.connection, begin).await;
         let words = "the sandbox could not be opened";
         begun.map_err(|error| pool.driver_error(ErrorKind::Rejected, words, error))?;

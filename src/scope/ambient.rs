@@ -27,6 +27,12 @@ impl Ambient {
         Arc::new(ambient)
     }
 
+    pub(super) fn with_frame(mut self, frame: Arc<Frame>) -> Self {
+        self.frames.retain(|outer| outer.pool != frame.pool);
+        self.frames.push(frame);
+        self
+    }
+
     pub(super) fn frame(&self, pool: u64) -> Option<&Arc<Frame>> {
         self.frames.iter().find(|frame| frame.pool == pool)
     }
@@ -47,10 +53,7 @@ pub(crate) fn inside<F: Future, B: FnOnce() -> F>(
     body: B,
 ) -> impl Future<Output = F::Output> + use<F, B> {
     let outer = context::with(rt::task_id(), |context| context.ambient.as_deref().cloned());
-    let mut ambient = outer.flatten().unwrap_or_default();
-    ambient.frames.retain(|outer| outer.pool != frame.pool);
-    ambient.frames.push(frame.clone());
-    let mut ambient = Some(Arc::new(ambient));
+    let mut ambient = Some(Arc::new(outer.flatten().unwrap_or_default().with_frame(frame.clone())));
     let mut body = within(&mut ambient, || Box::pin(body()));
     poll_fn(move |cx| within(&mut ambient, || body.as_mut().poll(cx)))
 }

@@ -5,6 +5,7 @@ use super::context::Context;
 use super::holdings::Holdings;
 use super::sessions::{self, Layer, Sessions};
 use super::{Role, context};
+use crate::lease::{Frame, Kind};
 use crate::rt::{self, Mutex};
 use crate::{Scope, Scoped};
 use std::fmt;
@@ -23,6 +24,19 @@ use std::sync::Arc;
 pub fn lend() -> Lent {
     let scope = context::with(rt::task_id(), |context| (context.lend(), context.ambient.clone()));
     Lent { scope, sessions: sessions::all() }
+}
+
+/// Lends the sandbox that `frame` is or is in, without the transactions inside that. Otherwise nothing.
+pub(crate) fn lend_sandbox(frame: Arc<Frame>) -> Lent {
+    let mut outward = std::iter::successors(Some(frame), |frame| frame.parent.clone());
+    let Some(sandbox) = outward.find(|frame| frame.kind == Kind::Sandbox) else {
+        return Lent::default();
+    };
+    let mut lent = lend();
+    if let Some((_, Some(ambient))) = &mut lent.scope {
+        *ambient = Arc::new(Ambient::clone(ambient).with_frame(sandbox));
+    }
+    lent
 }
 
 /// A scope on loan, made by [`lend`]. The default value lends nothing.

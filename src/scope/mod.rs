@@ -18,6 +18,7 @@ mod visit;
 
 pub(crate) use checkout::Taker;
 pub use future::{Scoped, elastic, isolated, scope};
+pub(crate) use lend::lend_sandbox;
 pub use lend::{Lent, lend};
 pub(crate) use pins::Tie;
 pub use sessions::WithSession;

@@ -1,28 +1,34 @@
 //! One run of a transaction's body, from BEGIN to its hooks.
 
-use super::hooks::{Due, Hook};
+use super::hooks::{Bequest, Due, Hook};
 use super::ledger::{Ledger, Token};
 use super::open::{OpenFrame, Opening};
 use super::{Options, TransactionBuilder};
 use crate::driver::Transactional;
 use crate::lease::{Hooks, Kind, Turn};
-use crate::scope::{ambient, context};
-use crate::{Error, ErrorKind, Lent, Pool, Retry, lend};
+use crate::scope::{ambient, context, lend_sandbox};
+use crate::{Error, ErrorKind, Lent, Pool, Retry};
 use futures::future::OptionFuture;
 use scopeguard::defer;
 use std::pin::Pin;
 
-pub(super) struct Attempt<'a, D: Transactional> {
-    pool: &'a Pool<D>,
+pub(super) struct Attempt<D: Transactional> {
+    pub(super) pool: Pool<D>,
     options: Options,
     retry: Retry,
     number: u32,
-    ledger: Option<&'a Ledger<D>>,
+    ledger: Option<Ledger<D>>,
     is_outermost: bool,
     /// The checkout exists for this transaction alone.
-    is_last: bool,
+    pub(super) is_last: bool,
     /// Keeps hooks that finish in the background inside the sandbox, if there is one.
     sandbox: Lent,
+}
+
+impl<D: Transactional> Clone for Attempt<D> {
+    fn clone(&self) -> Self {
+        Self { pool: self.pool.clone(), sandbox: self.sandbox.clone(), ..*self }
+    }
 }
 
 pub(super) enum End<T, E> {
@@ -36,16 +42,17 @@ pub(super) enum End<T, E> {
 
 // `transact` is on the stack once for each level of nesting. A debug build gives every temporary
 // its own room there, so all that comes before or after the body is done elsewhere.
-impl<'a, D: Transactional> Attempt<'a, D> {
-    pub(super) fn new(builder: &'a TransactionBuilder<'a, D>, number: u32) -> Self {
+impl<D: Transactional> Attempt<D> {
+    pub(super) fn new(builder: &TransactionBuilder<'_, D>, number: u32) -> Self {
         let TransactionBuilder { pool, options, retry, .. } = *builder;
-        let outer = ambient::frame(pool.shared().id).map(|outer| outer.kind);
+        let frame = ambient::frame(pool.shared().id);
+        let outer = frame.as_ref().map(|outer| outer.kind);
         let is_real = outer.is_none() && pool.shared().sandbox.is_none();
-        let ledger = builder.ledger.as_ref().filter(|_| is_real);
+        let ledger = builder.ledger.filter(|_| is_real);
         let is_outermost = outer.is_none_or(|kind| kind == Kind::Sandbox);
         let is_last = !context::is_scoped();
-        let sandbox = if outer == Some(Kind::Sandbox) { lend() } else { Lent::default() };
-        Self { pool, options, retry, number, ledger, is_outermost, is_last, sandbox }
+        let sandbox = frame.map_or_else(Lent::default, lend_sandbox);
+        Self { pool: pool.clone(), options, retry, number, ledger, is_outermost, is_last, sandbox }
     }
 
     pub(super) async fn transact<T, E: From<Error>, Fut: Future<Output = Result<T, E>>>(
@@ -56,27 +63,31 @@ impl<'a, D: Transactional> Attempt<'a, D> {
             Ok(open) => open,
             Err(error) => return never_begun(error),
         };
-        // A cancellation or a panic leaves these in the frame, and they run in the background.
-        defer!(drop(self.due(open.close().after_rollback)));
+        defer!(self.abandon(&open));
         let result = ambient::inside(&open.frame, body).await;
         boxed(|| self.finish(&open, result)).await
     }
 
+    /// A cancellation or a panic leaves the hooks in the frame, and they run in the background.
+    pub(super) fn abandon(&self, open: &OpenFrame<D>) {
+        drop(self.due(open.close().for_rollback(self.is_outermost)));
+    }
+
     fn due(&self, hooks: Vec<Hook>) -> Option<Due<D>> {
-        let hooks = Some(hooks).filter(|hooks| self.is_outermost && !hooks.is_empty())?.into();
+        let hooks = Some(hooks).filter(|hooks| !hooks.is_empty())?.into();
         Some(Due { hooks, pool: self.pool.shared().clone(), sandbox: self.sandbox.clone() })
     }
 
-    async fn begin(&self) -> Result<OpenFrame<D>, Error> {
+    pub(super) async fn begin(&self) -> Result<OpenFrame<D>, Error> {
         if let Some(ledger) = self.ledger.filter(|_| !self.options.read_only) {
-            boxed(|| ledger.prepare(self.pool, self.options.site)).await?;
+            boxed(|| ledger.prepare(&self.pool, self.options.site)).await?;
         }
         let opening = if self.number > 1 { Opening::Retry } else { Opening::FirstAttempt };
         OpenFrame::begin(self.pool.shared(), self.options, opening).await
     }
 
     /// Commits or rolls back.
-    async fn finish<T, E: From<Error>>(
+    pub(super) async fn finish<T, E: From<Error>>(
         &self,
         open: &OpenFrame<D>,
         result: Result<T, E>,
@@ -89,7 +100,8 @@ impl<'a, D: Transactional> Attempt<'a, D> {
             Ok((value, (turn, token))) => {
                 // Out of the frame first: once COMMIT is sent, cancelling must run none of them.
                 let mut hooks = open.close();
-                let end = match open.commit(turn, &mut hooks, self.is_last).await {
+                let bequest = self.bequest(open, &mut hooks);
+                let end = match open.commit(turn, bequest, &mut hooks, self.is_last).await {
                     Ok(()) => End::Committed(value),
                     Err(error)
                         if error.kind() == ErrorKind::OutcomeUnknown && open.frame.depth == 1 =>
@@ -111,16 +123,37 @@ impl<'a, D: Transactional> Attempt<'a, D> {
         })
     }
 
-    /// Asks the ledger about an outcome that is in doubt, and runs the hooks. `None` calls for
-    /// another attempt.
-    pub(super) async fn settle<T, E: From<Error>>(
+    /// Takes a savepoint's hooks, to be passed on as it is released.
+    fn bequest(&self, open: &OpenFrame<D>, hooks: &mut Hooks) -> Option<Bequest<D>> {
+        let outer = open.frame.parent.clone().filter(|_| !self.is_outermost)?;
+        let mut hooks = std::mem::take(hooks);
+        let undo = self.due(Hooks::undoing(&mut hooks));
+        Some(Bequest { hooks, undo, outer })
+    }
+
+    /// Like [`settle`](Self::settle). `None` calls for another attempt, whose time has come.
+    pub(super) async fn settle_or_pause<T, E: From<Error>>(
         &self,
         ended: Box<(End<T, E>, Hooks)>,
     ) -> Option<Result<T, E>> {
+        let cause = match self.settle(ended).await {
+            (result, None) => return Some(result),
+            (_, Some(cause)) => cause,
+        };
+        self.retry.back_off(self.pool.shared(), self.options.site, self.number, &cause).await;
+        None
+    }
+
+    /// Asks the ledger about an outcome that is in doubt, and runs the hooks. The second part is
+    /// the cause for another attempt, if there is to be one.
+    pub(super) async fn settle<T, E: From<Error>>(
+        &self,
+        ended: Box<(End<T, E>, Hooks)>,
+    ) -> (Result<T, E>, Option<Error>) {
         let ((end, hooks), retry, number) = (*ended, self.retry, self.number);
         let end = match (end, self.ledger) {
             (End::InDoubt(value, error, token), Some(ledger)) => {
-                match boxed(|| ledger.has_committed(self.pool, token, self.options.site)).await {
+                match boxed(|| ledger.has_committed(&self.pool, token, self.options.site)).await {
                     Some(true) => End::Committed(value),
                     Some(false) => failed(error.restated(
                         ErrorKind::Disconnected,
@@ -131,27 +164,24 @@ impl<'a, D: Transactional> Attempt<'a, D> {
             }
             (end, _) => end,
         };
-        let (result, hooks) = match end {
-            End::Committed(value) => (Ok(value), hooks.after_commit),
-            End::InDoubt(_, error, _) | End::Unknown(error) => return Some(Err(error.into())),
-            End::Failed(error, Some(cause))
-                if self.is_outermost && retry.allows(number, &cause) =>
-            {
-                drop((error, hooks));
-                retry.back_off(self.pool.shared(), self.options.site, number, &cause).await;
-                return None;
+        let (result, again, hooks) = match end {
+            End::Committed(value) => (Ok(value), None, hooks.after_commit),
+            End::InDoubt(_, error, _) | End::Unknown(error) => return (Err(error.into()), None),
+            End::Failed(error, cause) => {
+                let again = cause.filter(|cause| self.is_outermost && retry.allows(number, cause));
+                let hooks = hooks.for_rollback(self.is_outermost && again.is_none());
+                (Err(error), again, hooks)
             }
-            End::Failed(error, _) => (Err(error), hooks.after_rollback),
         };
         OptionFuture::from(self.due(hooks).map(Due::run)).await;
-        Some(result)
+        (result, again)
     }
 
     /// Everything between a body's `Ok` and its COMMIT.
     async fn seal(&self, open: &OpenFrame<D>) -> Result<(Turn<D>, Option<Token>), Error> {
         let token = match self.ledger.filter(|_| !self.options.read_only) {
             Some(ledger) if open.frame.failure().is_none() => {
-                let record = || ledger.record(self.pool, self.options.site);
+                let record = || ledger.record(&self.pool, self.options.site);
                 Some(ambient::inside(&open.frame, record).await?)
             }
             _ => None,

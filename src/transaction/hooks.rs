@@ -7,7 +7,7 @@ use crate::pool::Shared;
 use crate::report::Site;
 use crate::scope::ambient;
 use crate::scope::sessions::{self, Layer};
-use crate::{Driver, Error, Lent, Pool};
+use crate::{Driver, Error, ErrorKind, Lent, Pool};
 use futures::FutureExt;
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -46,6 +46,23 @@ impl<D: Transactional> Pool<D> {
         self.add_hook(Box::pin(hook), |hooks| &mut hooks.after_rollback)
     }
 
+    /// Runs `hook` when the work of the current transaction or savepoint is undone: by its own
+    /// rollback, by that of one around it, or before a retry. Use it to clean up an effect outside
+    /// the database, in code that cannot know whether its caller has a transaction open.
+    ///
+    /// These hooks run newest first, and before those of [`after_rollback`](Self::after_rollback).
+    /// A savepoint's run inside the transaction around it, before the nested call returns. After a
+    /// cancellation or a panic they run in the background, outside any transaction. None runs if
+    /// the outcome is unknown.
+    ///
+    /// # Errors
+    ///
+    /// [`Misuse`](crate::ErrorKind::Misuse) outside a transaction.
+    #[track_caller]
+    pub fn after_undo(&self, hook: impl Future<Output = ()> + Send + 'static) -> Result<(), Error> {
+        self.add_hook(Box::pin(hook), |hooks| &mut hooks.after_undo)
+    }
+
     #[track_caller]
     fn add_hook(&self, hook: Hook, list: fn(&mut Hooks) -> &mut Vec<Hook>) -> Result<(), Error> {
         let frame = ambient::frame(self.shared().id).filter(|frame| frame.kind != Kind::Sandbox);
@@ -62,11 +79,42 @@ impl<D: Transactional> Pool<D> {
     }
 }
 
-/// A released savepoint's hooks share the fate of the frame around it.
-pub(super) fn pass_on(mut hooks: Hooks, outer: &Frame) {
-    if let Some((_, outer)) = &mut *outer.open.lock() {
-        outer.after_commit.append(&mut hooks.after_commit);
-        outer.after_rollback.append(&mut hooks.after_rollback);
+impl Hooks {
+    /// Takes out those that undo the frame's work, in the order in which they run.
+    pub(super) fn undoing(&mut self) -> Vec<Hook> {
+        self.after_undo.drain(..).rev().collect()
+    }
+
+    /// What a rollback runs. It `is_final` if it ends the outermost transaction for good.
+    pub(super) fn for_rollback(mut self, is_final: bool) -> Vec<Hook> {
+        let mut due = self.undoing();
+        due.extend(self.after_rollback.into_iter().filter(|_| is_final));
+        due
+    }
+}
+
+/// The hooks of a savepoint that is being released. Dropping it counts as a rollback.
+pub(super) struct Bequest<D: Driver> {
+    pub(super) hooks: Hooks,
+    pub(super) undo: Option<Due<D>>,
+    pub(super) outer: Arc<Frame>,
+}
+
+impl<D: Driver> Bequest<D> {
+    /// Lets the hooks share the fate of the frame around them. Returns those that are due instead,
+    /// because the release has failed or that frame has been rolled back meanwhile.
+    pub(super) fn settle(mut self, released: &Result<(), Error>) -> Option<Due<D>> {
+        match released {
+            Ok(()) => {}
+            Err(error) if error.kind() != ErrorKind::OutcomeUnknown => return self.undo,
+            Err(_) => return self.undo.map(Due::put_off).and(None),
+        }
+        let mut open = self.outer.open.lock();
+        let Some((_, outer)) = &mut *open else { return self.undo };
+        outer.after_commit.append(&mut self.hooks.after_commit);
+        outer.after_rollback.append(&mut self.hooks.after_rollback);
+        outer.after_undo.extend(self.undo.iter_mut().flat_map(|due| due.hooks.drain(..).rev()));
+        None
     }
 }
 
@@ -79,6 +127,11 @@ pub(super) struct Due<D: Driver> {
 }
 
 impl<D: Driver> Due<D> {
+    /// Gives hooks that undo work back unrun, in the order in which they were added.
+    pub(super) fn put_off(mut self) -> Vec<Hook> {
+        self.hooks.drain(..).rev().collect()
+    }
+
     pub(super) async fn run(mut self) {
         poll_fn(|cx| {
             // Each is out of the list while it is polled, so one that panics is not polled again.

@@ -4,8 +4,10 @@ mod attempt;
 mod hooks;
 mod ledger;
 mod open;
+mod owned;
 mod retry;
 
+pub use owned::Transaction;
 pub use retry::Retry;
 
 use crate::driver::{SqlDriver, Transactional};
@@ -19,7 +21,7 @@ use open::{OpenFrame, Opening};
 use std::fmt;
 
 /// A transaction's options, from [`Pool::transaction_with`].
-#[must_use = "call run() or run_once() to start the transaction"]
+#[must_use = "call run(), run_once() or begin() to start the transaction"]
 pub struct TransactionBuilder<'a, D: Transactional> {
     pool: &'a Pool<D>,
     options: Options,
@@ -32,6 +34,7 @@ struct Options {
     site: Site,
     isolation: Option<Isolation>,
     read_only: bool,
+    deferrable: bool,
 }
 
 impl<D: Transactional> Pool<D> {
@@ -62,7 +65,8 @@ impl<D: Transactional> Pool<D> {
     /// A [`transaction`](Self::transaction) with options.
     #[track_caller]
     pub fn transaction_with(&self) -> TransactionBuilder<'_, D> {
-        let options = Options { site: Site::caller(), isolation: None, read_only: false };
+        let options =
+            Options { site: Site::caller(), isolation: None, read_only: false, deferrable: false };
         TransactionBuilder { pool: self, options, retry: Retry::default(), ledger: None }
     }
 
@@ -111,6 +115,14 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
         self
     }
 
+    /// Has a transaction that is serializable and read-only wait for a snapshot on which it cannot
+    /// meet a conflict, as a long report should. Only PostgreSQL has this. Other servers, other
+    /// transactions and nested ones ignore it.
+    pub fn deferrable(mut self) -> Self {
+        self.options.deferrable = true;
+        self
+    }
+
     /// How often and how soon to run again. A nested transaction never does.
     pub fn retry(mut self, retry: Retry) -> Self {
         self.retry = retry;
@@ -128,7 +140,7 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
         loop {
             let attempt = Attempt::new(&self, number);
             let ended = boxed(|| Scope::for_transaction().run(attempt.transact(&mut body))).await;
-            if let Some(result) = boxed(|| attempt.settle(ended)).await {
+            if let Some(result) = boxed(|| attempt.settle_or_pause(ended)).await {
                 return result;
             }
             number += 1;

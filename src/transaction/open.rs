@@ -1,7 +1,7 @@
 //! Opening and ending one transaction, savepoint or sandbox.
 
 use super::Options;
-use super::hooks::pass_on;
+use super::hooks::{Bequest, Due};
 use crate::driver::{Effect, Step, Transactional};
 use crate::lease::{Frame, Hooks, Kind, Needs, Purpose, Turn, frame, statement};
 use crate::pool::{Control, Shared};
@@ -59,7 +59,7 @@ impl<D: Transactional> OpenFrame<D> {
         shared.control.get_or_init(Control::new);
         turn.link()?.session.open_level(is_retry);
 
-        let Options { isolation, read_only, .. } = options;
+        let Options { isolation, read_only, deferrable, .. } = options;
         let frame = Arc::new(Frame {
             pool: shared.id,
             level,
@@ -68,6 +68,7 @@ impl<D: Transactional> OpenFrame<D> {
             kind,
             isolation,
             read_only,
+            deferrable,
             site,
             tie: conn.tie.as_ref().map(|tie| tie.inside()),
             open: Mutex::new(Some((conn.handle.clone(), Hooks::default()))),
@@ -104,10 +105,12 @@ impl<D: Transactional> OpenFrame<D> {
 
     /// `is_last` says that the connection goes back to the pool straight afterwards.
     ///
-    /// A savepoint passes its `hooks` on as it is released, whether or not its caller is still there.
+    /// A savepoint's `bequest` is passed on as it is released, whether or not its caller is still
+    /// there. If that fails, the hooks that undo its work come back in `hooks`.
     pub(super) async fn commit(
         &self,
         mut turn: Turn<D>,
+        bequest: Option<Bequest<D>>,
         hooks: &mut Hooks,
         is_last: bool,
     ) -> Result<(), Error> {
@@ -119,8 +122,6 @@ impl<D: Transactional> OpenFrame<D> {
                 turn.announce_last_use();
             }
         }
-        let outer = self.frame.parent.clone().filter(|_| self.frame.kind == Kind::Savepoint);
-        let bequest = outer.map(|outer| (std::mem::take(hooks), outer));
         let work = async move {
             let result =
                 turn.step(if depth == 1 { Step::Commit } else { Step::Release { depth } }).await;
@@ -130,13 +131,15 @@ impl<D: Transactional> OpenFrame<D> {
                     link.session.keep_transaction_state();
                 }
             });
-            if let Some((hooks, outer)) = bequest.filter(|_| result.is_ok()) {
-                pass_on(hooks, &outer);
-            }
+            let undo = bequest.and_then(|bequest| bequest.settle(&result));
             turn.unwind(depth - 1).await;
-            (turn, result)
+            (turn, Ok((result, undo)))
         };
-        statement::run(self.conn.lease(), false, work).await.1
+        let (result, undo) = statement::run(self.conn.lease(), false, work).await.1?;
+        hooks
+            .after_undo
+            .extend(undo.filter(|_| result.is_err()).into_iter().flat_map(Due::put_off));
+        result
     }
 
     /// Returns once it is rolled back, unless something inside it still has the turn.

@@ -19,7 +19,7 @@ pub(super) async fn step(
     let sql = match (step, connection.in_transaction()) {
         // The server would commit the open one without a word.
         (Step::Begin { .. }, Some(true)) => return Err(Cause::RawTransactionOpen.into()),
-        (Step::Begin { isolation, read_only }, _) => {
+        (Step::Begin { isolation, read_only, .. }, _) => {
             let level = isolation.map(|level| format!("SET TRANSACTION ISOLATION LEVEL {level}; "));
             let mode = if read_only { " READ ONLY" } else { "" };
             connection.in_pools_transaction = false;

@@ -35,6 +35,14 @@ pub(super) struct Ledger<D: Driver> {
     query: Runner<D>,
 }
 
+impl<D: Driver> Copy for Ledger<D> {}
+
+impl<D: Driver> Clone for Ledger<D> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
 impl<D: SqlDriver> Ledger<D> {
     pub(super) fn new() -> Self {
         Self {
@@ -61,7 +69,7 @@ impl<D: Driver> Ledger<D> {
         if due.is_none_or(|due| due <= now) {
             *due = Some(now + PRUNE_EVERY);
             drop(due);
-            let prune = Self { ..*self }.prune(shared.clone(), site);
+            let prune = self.prune(shared.clone(), site);
             // If it fails, the next one makes up for it.
             shared.executor.spawn(async move { drop(prune.await) });
         }

@@ -103,7 +103,10 @@ impl Wire {
             self.send_settings(true, is_resetting)?;
         }
         for step in &self.steps.0 {
-            let is_usual = *step == Step::Begin { isolation: None, read_only: false };
+            let is_usual = matches!(
+                step,
+                Step::Begin { isolation: None, read_only: false, deferrable: false, .. }
+            );
             // Only beside a reset is it sure that the owner has not deallocated it.
             match self.script.as_ref().filter(|_| is_resetting && is_usual) {
                 Some(script) => self.out.extend_from_slice(&script.begin),

@@ -12,7 +12,7 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const BEGIN: Step = Step::Begin { isolation: None, read_only: false };
+const BEGIN: Step = Step::BEGIN;
 const READ_ONLY: Step = Step::Savepoint { depth: 2, read_only: true };
 
 fn message(tag: u8, body: &[u8]) -> Vec<u8> {

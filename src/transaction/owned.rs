@@ -1,0 +1,109 @@
+//! A transaction as a value, for code that begins and ends one in separate calls.
+
+use super::TransactionBuilder;
+use super::attempt::{Attempt, boxed};
+use super::open::OpenFrame;
+use crate::driver::Transactional;
+use crate::report::Site;
+use crate::scope::ambient;
+use crate::{Conn, Error, ErrorKind, Retry, Scope};
+use std::fmt;
+
+/// An open transaction or savepoint, from [`TransactionBuilder::begin`]. Dropping it rolls it back.
+///
+/// It is not ambient: only calls on [`conn`](Self::conn) and inside [`run`](Self::run) join it. It
+/// has its scope's connection until it ends, so that scope's other calls wait, and fail after
+/// `lock_timeout`. It never runs again.
+#[must_use = "a transaction is rolled back unless it is committed"]
+pub struct Transaction<D: Transactional> {
+    // Before `open`, whose drop may end the checkout.
+    conn: Conn<D>,
+    open: OpenFrame<D>,
+    attempt: Attempt<D>,
+}
+
+impl<D: Transactional> TransactionBuilder<'_, D> {
+    /// Begins a transaction that the caller ends by hand. Inside another it is a savepoint.
+    ///
+    /// Prefer [`run`](Self::run), which can retry. Cancelling leaves no transaction open.
+    pub fn begin(self) -> impl Future<Output = Result<Transaction<D>, Error>> + Send + use<D> {
+        let (pool, options, ledger) = (self.pool.clone(), self.options, self.ledger);
+        async move {
+            let builder =
+                TransactionBuilder { pool: &pool, options, retry: Retry::never(), ledger };
+            let mut attempt = Attempt::new(&builder, 1);
+            attempt.is_last = false;
+            let open = boxed(|| attempt.begin()).await?;
+            let conn = Conn::of(open.conn.handle.clone(), Some(open.frame.clone()))?;
+            Ok(Transaction { conn, open, attempt })
+        }
+    }
+}
+
+impl<D: Transactional> Transaction<D> {
+    /// A handle whose calls run in this transaction. It is revoked when that ends.
+    pub fn conn(&self) -> &Conn<D> {
+        &self.conn
+    }
+
+    /// Runs `future` with this as the ambient transaction, so that calls on the pool join it.
+    ///
+    /// Cancelling it leaves the transaction open, though a statement that is dropped fails it.
+    pub async fn run<F: Future>(&self, future: F) -> F::Output {
+        let inside = async {
+            // The caller may be in a savepoint of it already.
+            let innermost = self.conn.frame(self.open.frame.site).ok().flatten();
+            ambient::inside(innermost.as_ref().unwrap_or(&self.open.frame), || future).await
+        };
+        Scope::for_transaction().run(inside).await
+    }
+
+    /// Begins a savepoint inside this transaction, which waits until that has ended.
+    ///
+    /// Cancelling leaves no savepoint open.
+    #[track_caller]
+    pub fn begin(&self) -> impl Future<Output = Result<Self, Error>> + Send {
+        self.run(self.attempt.pool.transaction_with().begin())
+    }
+
+    /// Commits, and runs the hooks. If a statement in it has failed, this rolls back and fails.
+    ///
+    /// Cancelling rolls back, unless COMMIT has been sent.
+    pub async fn commit(self) -> Result<(), Error> {
+        self.end(Ok(())).await
+    }
+
+    /// Rolls back, and runs the hooks. It fails only if some of the work may have been committed
+    /// behind the pool's back.
+    ///
+    /// Cancelling rolls back too.
+    #[track_caller]
+    pub fn rollback(self) -> impl Future<Output = Result<(), Error>> + Send {
+        let asked = Error::new(ErrorKind::RolledBack, format!("rolled back at {}", Site::caller()));
+        async move {
+            let ended = self.end(Err(asked.clone())).await;
+            ended.or_else(|error| if error.is_clone_of(&asked) { Ok(()) } else { Err(error) })
+        }
+    }
+
+    async fn end(self, result: Result<(), Error>) -> Result<(), Error> {
+        let attempt = self.attempt.clone();
+        let finish = attempt.finish(&self.open, result);
+        let ended = boxed(|| Scope::for_transaction().run(finish)).await;
+        // The hooks may need the connection.
+        drop(self);
+        boxed(|| attempt.settle(ended)).await.0
+    }
+}
+
+impl<D: Transactional> Drop for Transaction<D> {
+    fn drop(&mut self) {
+        self.attempt.abandon(&self.open);
+    }
+}
+
+impl<D: Transactional> fmt::Debug for Transaction<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transaction").field("site", &self.open.frame.site.0).finish_non_exhaustive()
+    }
+}
