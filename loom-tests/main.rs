@@ -17,8 +17,9 @@ mount! {
     conn = "../src/conn.rs",
     driver = "../src/driver/mod.rs",
     error = "../src/error.rs",
+    guard = "../src/guard.rs",
     lease = "../src/lease/mod.rs",
-    operation = "../src/operation.rs",
+    operation = "../src/operation/mod.rs",
     pool = "../src/pool/mod.rs",
     report = "../src/report.rs",
     scope = "../src/scope/mod.rs",
@@ -34,6 +35,7 @@ use config::{Config, Reset};
 use conn::Conn;
 use driver::{Driver, Isolation};
 use error::{BoxError, Error, ErrorKind};
+use guard::{Guard, OwnedGuard};
 use pool::Pool;
 use report::{Holder, Report, ReportKind};
 use scope::{Lent, Scope, Scoped, isolated, lend, scope};

@@ -1,4 +1,4 @@
-//! The handle to a checked-out connection, and the guard that locks it.
+//! The handle to a checked-out connection.
 
 use crate::driver::Effect;
 use crate::lease::{AnyHandle, Frame, Handle, Hold, Lease, Needs, Purpose};
@@ -6,10 +6,10 @@ use crate::pool::Link;
 use crate::report::Site;
 use crate::scope::order::poll_budget;
 use crate::scope::{Tie, ambient, checkout, context, sessions};
-use crate::{Driver, Error, ErrorKind};
+use crate::{Driver, Error, ErrorKind, Guard, OwnedGuard};
 use std::fmt;
 use std::future::poll_fn;
-use std::ops::{Deref, DerefMut};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 /// A revocable handle to a checked-out connection.
@@ -18,12 +18,12 @@ use std::sync::Arc;
 /// from a scope or a transaction fails with [`ErrorKind::Revoked`] once that has ended. Outside any
 /// scope, the connection goes back when the last clone is dropped.
 ///
-/// Reach the connection through a driver's statement methods, [`run`](Self::run) or
-/// [`lock`](Self::lock).
+/// Reach the connection through a driver's statement methods or [`run`](Self::run), where the pool
+/// sees errors and can retry. [`lock`](Self::lock) is for what neither fits.
 pub struct Conn<D: Driver> {
     pub(crate) handle: Arc<Handle<D>>,
     /// The transaction that it was issued in.
-    frame: Option<Arc<Frame>>,
+    pub(crate) frame: Option<Arc<Frame>>,
     /// Only in an elastic scope. Last, so that the scope does not take `handle` for a leak.
     pub(crate) tie: Option<Arc<Tie>>,
 }
@@ -57,7 +57,25 @@ impl<D: Driver> Conn<D> {
     /// Cancelling gives up the place in line, and nothing else.
     #[track_caller]
     pub fn lock(&self) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
-        let site = Site::caller();
+        self.lock_at(Site::caller())
+    }
+
+    /// [`lock`](Self::lock) for a guard that borrows nothing: `pool.conn().await?.lock_owned().await?`.
+    ///
+    /// Cancelling gives up the place in line, and drops the handle.
+    #[track_caller]
+    pub fn lock_owned(self) -> impl Future<Output = Result<OwnedGuard<D>, Error>> + Send {
+        self.into_guard(Site::caller())
+    }
+
+    pub(crate) async fn into_guard(self, site: Site) -> Result<OwnedGuard<D>, Error> {
+        // Its drop would end the turn.
+        let link = ManuallyDrop::new(self.lock_at(site).await?).link.take();
+        Ok(OwnedGuard { conn: self, link })
+    }
+
+    #[inline(always)]
+    fn lock_at(&self, site: Site) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
         #[inline(always)]
         async move {
             let mut rank = None;
@@ -147,42 +165,5 @@ impl<D: Driver> Clone for Conn<D> {
 impl<D: Driver> fmt::Debug for Conn<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Conn").field("pool", &self.lease().pool.config.name).finish_non_exhaustive()
-    }
-}
-
-/// Exclusive access to a driver's connection, from [`Conn::lock`].
-#[must_use = "the lock is released as soon as the guard is dropped"]
-pub struct Guard<'a, D: Driver> {
-    lease: &'a Arc<Lease<D>>,
-    /// `None` only during `drop`.
-    link: Option<Box<Link<D>>>,
-}
-
-const HELD: &str = "a guard has its connection until it is dropped";
-
-impl<D: Driver> Deref for Guard<'_, D> {
-    type Target = D::Connection;
-
-    fn deref(&self) -> &D::Connection {
-        &self.link.as_ref().expect(HELD).connection
-    }
-}
-
-impl<D: Driver> DerefMut for Guard<'_, D> {
-    fn deref_mut(&mut self) -> &mut D::Connection {
-        &mut self.link.as_mut().expect(HELD).connection
-    }
-}
-
-impl<D: Driver> Drop for Guard<'_, D> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.lease.put_back(self.link.take());
-    }
-}
-
-impl<D: Driver> fmt::Debug for Guard<'_, D> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Guard").field("pool", &self.lease.pool.config.name).finish_non_exhaustive()
     }
 }

@@ -9,9 +9,14 @@ use std::time::Duration;
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Holder {
-    /// The call that checked it out.
+    /// The call that checked it out. Where a library such as sqlx hides that, it is the line of the
+    /// innermost scope or transaction, or else the driver's.
     #[cfg_attr(feature = "serde", serde(serialize_with = "as_text"))]
     pub site: &'static Location<'static>,
+    /// The scope's [name](crate::Scope::named) and the `tracing` span at the checkout. It is kept only
+    /// in a named scope, or where a library hides the call.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    pub label: Option<String>,
     /// `None` under `block_on`, as in the body of `#[tokio::main]`.
     #[cfg_attr(feature = "serde", serde(serialize_with = "as_optional_text"))]
     pub task: Option<tokio::task::Id>,
@@ -20,11 +25,33 @@ pub struct Holder {
     pub age: Duration,
     /// Whether a scope owns the connection, rather than a bare handle.
     pub scoped: bool,
+    /// The site is a driver's, and the label says more.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub(crate) hides_site: bool,
+}
+
+impl Holder {
+    pub(crate) fn place(&self) -> String {
+        place(self.site, self.label.as_deref(), self.hides_site)
+    }
+}
+
+/// The best that can be said of where a checkout was asked for.
+pub(crate) fn place(
+    site: &'static Location<'static>,
+    label: Option<&str>,
+    hides_site: bool,
+) -> String {
+    match label {
+        Some(label) if hides_site => label.to_owned(),
+        Some(label) => format!("{} in {label}", Site(site)),
+        None => Site(site).to_string(),
+    }
 }
 
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (", Site(self.site))?;
+        write!(f, "{} (", self.place())?;
         match self.task {
             Some(task) => write!(f, "task {task}")?,
             None => f.write_str("no task")?,

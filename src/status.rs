@@ -1,7 +1,7 @@
 //! Views of a pool for operators.
 
 use crate::Holder;
-use crate::report::Site;
+use crate::report::place;
 use std::fmt;
 use std::panic::Location;
 use std::time::Duration;
@@ -51,11 +51,23 @@ pub struct Waiters {
     /// The call that waits.
     #[cfg_attr(feature = "serde", serde(serialize_with = "crate::report::as_text"))]
     pub site: &'static Location<'static>,
+    /// The oldest one's [label](Holder::label).
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    pub label: Option<String>,
     /// How many wait there.
     pub count: usize,
     /// How long the oldest has waited.
     #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
     pub age: Duration,
+    /// The site is a driver's, and the label says more.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub(crate) hides_site: bool,
+}
+
+impl Waiters {
+    pub(crate) fn place(&self) -> String {
+        place(self.site, self.label.as_deref(), self.hides_site)
+    }
 }
 
 /// Who holds and who waits, at one instant. It displays as a table.
@@ -102,13 +114,13 @@ impl fmt::Display for Snapshot {
         };
         row("STATE", "COUNT", "AGE", "TASK", "CALL SITE")?;
         for (state, holders) in [("holds", &self.holders), ("written off", &self.written_off)] {
-            for Holder { site, task, age, .. } in holders {
+            for holder @ Holder { task, age, .. } in holders {
                 let task = task.map_or("-".to_owned(), |task| task.to_string());
-                row(state, "1", &format!("{age:.1?}"), &task, &Site(site).to_string())?;
+                row(state, "1", &format!("{age:.1?}"), &task, &holder.place())?;
             }
         }
-        self.waiters.iter().try_for_each(|Waiters { site, count, age }| {
-            row("waits", &count.to_string(), &format!("{age:.1?}"), "-", &Site(site).to_string())
+        self.waiters.iter().try_for_each(|waiters @ Waiters { count, age, .. }| {
+            row("waits", &count.to_string(), &format!("{age:.1?}"), "-", &waiters.place())
         })
     }
 }

@@ -133,6 +133,13 @@ settings! {
     /// Reports, once, a connection that has been held for this long.
     [with = "or_never"]
     report_hold_after: into Option<Duration> = Some(Duration::from_secs(30)), "Default: 30 s.";
+    /// Logs a warning for each statement that has its connection for this long, with its text and
+    /// without its values.
+    [with = "or_never"]
+    report_statement_after: into Option<Duration> = None, "Default: none.";
+    /// Opens a `tracing` span for each statement and transaction, with OpenTelemetry's database
+    /// attributes. It has a statement's text, and none of its values.
+    trace_statements: as bool = false, "Default: false.";
     /// Revokes a connection that has been held for this long, whoever has it.
     [with = "or_never"]
     max_hold: into Option<Duration> = None, "Default: none.", > ZERO;

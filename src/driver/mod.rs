@@ -1,10 +1,12 @@
 //! What a driver implements, and what it builds its statement methods on.
 
 pub(crate) mod optional;
+mod server;
 mod transactional;
 
 pub use crate::operation::Operation;
 pub use futures::future::BoxFuture;
+pub use server::Server;
 pub use transactional::{Isolation, SqlDriver, Step, Transactional};
 
 use crate::Session;
@@ -167,6 +169,11 @@ pub trait Driver: Send + Sync + 'static {
     /// How long the server lets this connection lie idle. The pool closes it before then.
     fn idle_limit(&self, connection: &Self::Connection) -> Option<Duration> {
         None
+    }
+
+    /// What it connects to, for [traces](crate::Builder::trace_statements). It is asked once.
+    fn server(&self) -> Server {
+        Server::new("other_sql")
     }
 
     /// What an error means for the connection and its transaction.

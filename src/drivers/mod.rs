@@ -2,7 +2,7 @@
 
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "redis", feature = "sqlx"))]
 mod buffers;
-#[cfg(any(feature = "mysql", feature = "postgres"))]
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlx"))]
 mod credentials;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlx"))]
 mod declared;
@@ -20,6 +20,8 @@ mod postgres_rules;
 pub mod redis;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod rows;
+#[cfg(feature = "sea-orm")]
+pub mod sea_orm;
 #[cfg(any(feature = "mysql", feature = "sqlx"))]
 mod side_connection;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite", feature = "sqlx"))]

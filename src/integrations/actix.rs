@@ -55,6 +55,7 @@ pub trait ScopeExt<A: Actor>: ActorFuture<A> + Sized {
     /// Makes this future a scope, which gives its connections back when the future ends.
     ///
     /// Cancelling it, as stopping or restarting the actor does, rolls back an open transaction.
+    #[track_caller]
     fn scoped(self) -> ScopedActorFuture<Self> {
         self.in_scope(Scope::new())
     }
@@ -78,12 +79,14 @@ pub struct ActorScope(Arc<Mutex<Scope>>);
 
 impl ActorScope {
     /// A scope that has no connection yet, and never joins another.
+    #[track_caller]
     pub fn new() -> Self {
         Self(Arc::new(Mutex::new(Scope::isolated())))
     }
 
     /// Like [`new`](Self::new), but [`elastic`](crate::elastic): the actor keeps a connection only
     /// once a handler has left state on it.
+    #[track_caller]
     pub fn elastic() -> Self {
         Self(Arc::new(Mutex::new(Scope::isolated().elastic())))
     }
@@ -91,6 +94,7 @@ impl ActorScope {
     /// Runs an actor future in this scope. Futures that are interleaved take turns on the connection.
     ///
     /// Cancelling one rolls back a transaction that it began, and does not end the scope.
+    #[track_caller]
     pub fn run<A: Actor, F: ActorFuture<A>>(&self, future: F) -> ScopedActorFuture<F> {
         let lent = self.0.lock().lend();
         let future = InScope::new(Some(lent.scope()), future);

@@ -15,8 +15,9 @@
 pub use ::ractor;
 
 use super::in_scope::InScope;
-use crate::{Scope, isolated};
+use crate::Scope;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
+use std::panic::Location;
 use std::{fmt, mem};
 use tokio::sync::Mutex;
 
@@ -33,20 +34,23 @@ pub struct ScopedActor<A> {
     /// Never contended: ractor runs one handler at a time.
     life: Option<Mutex<Scope>>,
     is_elastic: bool,
+    site: &'static Location<'static>,
 }
 
 impl<A: Actor> ScopedActor<A> {
     /// Makes each message, and each of the other hooks, a scope. An idle actor holds no connection.
+    #[track_caller]
     pub fn new(actor: A) -> Self {
-        Self { actor, life: None, is_elastic: false }
+        Self { actor, life: None, is_elastic: false, site: Location::caller() }
     }
 
     /// Makes the actor's whole life one scope, so that its session lasts from message to message.
     ///
     /// The actor holds a connection from its first use until it stops, or calls
     /// [`release`](crate::Pool::release).
+    #[track_caller]
     pub fn for_life(actor: A) -> Self {
-        Self { actor, life: Some(Mutex::new(Scope::isolated())), is_elastic: false }
+        Self { life: Some(Mutex::new(Scope::isolated())), ..Self::new(actor) }
     }
 
     /// Makes its scopes [`elastic`](crate::elastic), so that they hold a connection only while they
@@ -54,16 +58,17 @@ impl<A: Actor> ScopedActor<A> {
     #[must_use]
     pub fn elastic(self) -> Self {
         let life = self.life.map(|life| Mutex::new(life.into_inner().elastic()));
-        Self { actor: self.actor, life, is_elastic: true }
+        Self { actor: self.actor, life, is_elastic: true, site: self.site }
     }
 
     async fn run<F: Future>(&self, hook: impl FnOnce() -> F) -> F::Output {
         // A hook may do work before it returns its future.
         let hook = async { hook().await };
+        let scope = || Scope::isolated().opened_at(self.site);
         match &self.life {
             Some(life) => InScope::<_, &mut Scope>::new(Some(&mut *life.lock().await), hook).await,
-            None if self.is_elastic => Scope::isolated().elastic().run(hook).await,
-            None => isolated(hook).await,
+            None if self.is_elastic => scope().elastic().run(hook).await,
+            None => scope().run(hook).await,
         }
     }
 

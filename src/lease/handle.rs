@@ -70,6 +70,7 @@ impl<D: Driver> Handle<D> {
             Some(hold) if matches!(hold.purpose, Purpose::Lock | Purpose::Stream) => {
                 Some((ReportKind::GuardLeaked, Some(hold.site)))
             }
+            Some(hold) if hold.purpose == Purpose::Loan => None,
             None if ended.link.is_none() => None,
             _ => leaked.map(|taken_at| (ReportKind::HandleLeaked, taken_at)),
         };

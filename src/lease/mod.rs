@@ -49,6 +49,8 @@ pub(crate) struct Hold {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
     Lock,
+    /// A lock that a task gives back, a moment after its user is done.
+    Loan,
     Stream,
     Statement,
     /// Beginning or ending a transaction.
@@ -125,6 +127,15 @@ impl<D: Driver> Lease<D> {
         }
     }
 
+    /// The guard that has the turn may outlive the lease.
+    pub(crate) fn expect_late_return(&self) {
+        self.state.lock().holder.iter_mut().for_each(|holder| holder.purpose = Purpose::Loan);
+    }
+
+    pub(crate) fn stamp(&self) -> Stamp {
+        self.state.lock().stamp
+    }
+
     /// If nobody is using it: a number that changes with each use, and whether its session is plain.
     pub(crate) fn rest(&self) -> Option<(u64, bool)> {
         let state = self.state.lock();
@@ -133,21 +144,28 @@ impl<D: Driver> Lease<D> {
     }
 
     /// Ends the lease that the reaper saw, unless it has ended or been used since its `rest`.
+    /// Returns whether there is something to report now.
     pub(crate) fn revoke(&self, stamp: Stamp, why: ReportKind, rest: Option<u64>) -> bool {
         let ended = self.update(|state| {
             let is_used = rest.is_some_and(|rest| rest != state.progress);
             let is_same = state.stamp == stamp && !is_used;
             is_same.then(|| state.end(Ending::Reclaimed(why))).flatten()
         });
-        ended.map(|ended| self.wind_up(ended)).is_some()
+        let is_excused = why == ReportKind::TaskFinished;
+        ended.is_some_and(|ended| {
+            let is_news = !is_excused || ended.loan().is_none();
+            self.wind_up(ended);
+            is_news
+        })
     }
 
     /// Gives back the connection of a lease that has ended, or starts the grace for its turn.
     fn wind_up(&self, ended: Ended<D>) {
+        let loan = ended.loan();
         if let Some(link) = ended.link {
             self.pool.recycle(link);
         } else if ended.holder.is_some_and(|hold| hold.purpose != Purpose::Cleanup) {
-            self.pool.start_grace(ended.stamp);
+            self.pool.start_grace(ended.stamp, loan);
         }
     }
 

@@ -4,8 +4,9 @@
 
 use super::statement::{Answer, Parked};
 use super::waiters::Waiters;
-use super::{Ending, Frame, Hold};
+use super::{Ending, Frame, Hold, Purpose};
 use crate::pool::{Link, Remembered, SessionState, Stamp, Who};
+use crate::report::Site;
 use crate::{Driver, Error};
 use std::sync::Arc;
 use std::task::Waker;
@@ -31,6 +32,13 @@ pub(super) struct Ended<D: Driver> {
     pub(super) stamp: Stamp,
     /// To be dropped outside the lock.
     _loss: Option<Box<Loss>>,
+}
+
+impl<D: Driver> Ended<D> {
+    /// Where the guard was taken that has the turn, if that is expected to come back late.
+    pub(super) fn loan(&self) -> Option<Site> {
+        self.holder.filter(|hold| hold.purpose == Purpose::Loan).map(|hold| hold.site)
+    }
 }
 
 /// How a lease came to lose a connection.
@@ -190,6 +198,7 @@ impl<D: Driver> State<D> {
             return false;
         };
         self.levels.truncate(index);
+        self.wake_abandoned();
         self.waiters.iter_mut().for_each(|waiters| waiters.turn_away(level, &mut self.woken));
         true
     }
@@ -216,6 +225,7 @@ impl<D: Driver> State<D> {
         }
         (self.ending, self.must_unwind, self.timer) = (Some(ending), false, None);
         self.levels.clear();
+        self.wake_abandoned();
         if let Some(mut waiters) = self.waiters.take() {
             waiters.turn_away(Level::BASE, &mut self.woken);
         }

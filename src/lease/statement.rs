@@ -4,7 +4,7 @@
 //! that owns its data can be taken over by a task of its own: when its caller drops it, or stops
 //! polling it while someone waits.
 
-use super::{Ending, Hold, Lease, State, Turn};
+use super::{Ending, Hold, Lease, Purpose, State, Turn};
 use crate::driver::BoxFuture;
 use crate::pool::Origin;
 use crate::rt::{self, Ordering};
@@ -89,6 +89,14 @@ impl<D: Driver> State<D> {
         self.taken_over.push((self.turn, receiver));
         (self.last_taken_over, self.progress) = (self.turn, self.progress + 1);
         Some(TakenOver { work: work?, answer, turn: self.turn, is_lone })
+    }
+
+    /// A statement that runs on without its caller must hear that its transaction has ended.
+    pub(super) fn wake_abandoned(&mut self) {
+        if self.holder.is_some_and(|hold| hold.purpose == Purpose::Cleanup) {
+            self.is_woken = true;
+            self.woken.extend(self.parked.as_mut().and_then(|parked| parked.caller.take()));
+        }
     }
 
     fn unpark(&mut self, turn: u64) -> Option<Parked> {

@@ -21,6 +21,8 @@ pub(super) struct Call {
     /// Its connection proved not to be reset, and the turn may go on with another. If it does not,
     /// its transaction fails.
     pub(super) may_move: bool,
+    /// It is not stopped for want of a caller, as long as its transaction is open.
+    pub(super) runs_on: bool,
 }
 
 /// Why a call has no value for its caller.
@@ -55,13 +57,19 @@ impl<D: Driver> Supervisor<'_, D> {
         let mut timer = config.statement_timeout.map(|limit| Box::pin(executor.sleep(limit)));
         let finished = poll_fn(|cx| match work.as_mut().poll(cx) {
             Poll::Ready(result) => Poll::Ready(Ok(result)),
-            _ if self.lease.is_abandoned.load(Ordering::Relaxed) => Poll::Ready(Err(false)),
+            _ if self.lease.is_abandoned.load(Ordering::Relaxed) && !self.runs_on() => {
+                Poll::Ready(Err(false))
+            }
             _ => timer.as_mut().map_or(Poll::Pending, |it| it.poll_unpin(cx).map(|()| Err(true))),
         });
         match finished.await {
             Ok(result) => Ok(result),
             Err(is_late) => Box::pin(self.stop(work, is_late, may_be_cancelled)).await,
         }
+    }
+
+    fn runs_on(&self) -> bool {
+        self.call.runs_on && self.lease.update(|state| state.ending.is_none() && !state.must_unwind)
     }
 
     async fn stop<T, F: Future<Output = Result<T, D::Error>>>(

@@ -88,6 +88,11 @@ impl<D: Driver> Turn<D> {
         self.link.iter_mut().for_each(|link| self.lease.pool.announce_last_use(link));
     }
 
+    /// Lets the next calls finish if their caller goes, unless their transaction does too.
+    pub(crate) fn run_on(&mut self) {
+        self.call.runs_on = true;
+    }
+
     /// The caller takes over the duty to put the connection back.
     pub(crate) fn into_link(mut self) -> Result<Box<Link<D>>, Error> {
         let link = self.link.take().ok_or_else(|| self.lease.loss_cause())?;

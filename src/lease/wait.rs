@@ -166,7 +166,7 @@ impl<D: Driver> Waiting<'_, D> {
     fn timed_out(&self, holder: Hold) -> Error {
         let Config { lock_timeout, name, .. } = &self.lease.pool.config;
         let what = match holder.purpose {
-            Purpose::Lock => "the lock taken",
+            Purpose::Lock | Purpose::Loan => "the lock taken",
             Purpose::Stream => "the stream opened",
             Purpose::Transaction => "the transaction begun",
             Purpose::Statement | Purpose::Cleanup => "an operation that nobody polls, started",

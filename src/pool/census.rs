@@ -1,5 +1,6 @@
 //! Reading a pool's state.
 
+use super::waiters::Waiter;
 use super::{Phase, Shared, State};
 use crate::status::Waiters;
 use crate::time::Time;
@@ -10,10 +11,19 @@ use std::sync::Arc;
 impl<D: Driver> State<D> {
     /// Who has the lent slots that are `Ready` or `WrittenOff`, oldest first.
     pub(super) fn holders(&self, phase: Phase) -> Vec<Holder> {
-        let holders = self.slots.lent(phase).map(|(_, who, slot)| who.holder(slot.since, self.now));
+        let holders = self
+            .slots
+            .lent(phase)
+            .map(|(_, who, slot)| who.holder(slot.since, slot.label(), self.now));
         let mut holders: Vec<_> = holders.collect();
         holders.sort_by_key(|holder| Reverse(holder.age));
         holders
+    }
+
+    fn describe(&self, waiter: &Waiter<D>) -> Waiters {
+        let Holder { site, label, age, hides_site, .. } =
+            waiter.who.holder(waiter.place.since, waiter.label(), self.now);
+        Waiters { site, label, count: 1, age, hides_site }
     }
 }
 
@@ -43,10 +53,9 @@ impl<D: Driver> Shared<D> {
         self.update_now(|state| {
             let mut waiters: Vec<Waiters> = Vec::new();
             for (_, waiter) in state.waiters.iter() {
-                let (site, age) = (waiter.who.site.0, state.now.since(waiter.place.since));
-                match waiters.iter_mut().find(|group| group.site == site) {
+                match waiters.iter_mut().find(|group| group.site == waiter.who.site.0) {
                     Some(group) => group.count += 1,
-                    None => waiters.push(Waiters { site, count: 1, age }),
+                    None => waiters.push(state.describe(waiter)),
                 }
             }
             Snapshot {
@@ -63,16 +72,17 @@ impl<D: Driver> Shared<D> {
     /// Returns when that wait will be long, if it is not yet.
     pub(super) fn observe(self: &Arc<Self>) -> Time {
         let (status, oldest, now) = self.update(|state| {
-            let oldest = state.waiters.iter().next().map(|(_, it)| (it.who.site, it.place.since));
+            let oldest =
+                state.waiters.iter().next().map(|(_, it)| (state.describe(it), it.place.since));
             (self.status(state), oldest, state.now)
         });
         self.events.meter.observe(Some((&status, self.config.min_idle)));
-        let Some((site, since)) = oldest else { return Time::NEVER };
+        let Some((oldest, since)) = oldest else { return Time::NEVER };
         let slow_at = since.after(self.config.report_wait_after);
         if slow_at > now {
             return slow_at;
         }
-        self.events.slow_wait(site, now.since(since), &status);
+        self.events.slow_wait(oldest.place(), now.since(since), &status);
         Time::NEVER
     }
 

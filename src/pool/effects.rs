@@ -1,8 +1,8 @@
 //! What the pool's rules leave to be done once its lock is released.
 
 use super::{Link, Phase, Stamp};
-use crate::Driver;
 use crate::driver::Remote;
+use crate::{Driver, Report};
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -23,6 +23,7 @@ pub(super) enum Effect<D: Driver> {
     WakeKeeper,
     /// A connection opened, closed or failed to open.
     Changed,
+    Report(Box<Report>),
     /// Its destructor may be a driver's or an executor's.
     Drop(Box<dyn Send>),
 }

@@ -87,7 +87,7 @@ impl Events {
         self.meter.count(total, more);
     }
 
-    pub(super) fn slow_wait(&self, site: Site, waited: Duration, status: &Status) {
+    pub(super) fn slow_wait(&self, site: impl Display, waited: Duration, status: &Status) {
         self.throttle("slow wait", 1, |_| tracing::warn!(target: "scopepool", pool = self.pool, "slow wait: {site} has waited {waited:.1?} for a connection ({status})"));
     }
 

@@ -16,6 +16,7 @@ mod effects;
 mod events;
 mod jobs;
 mod keeper;
+mod label;
 mod link;
 #[cfg_attr(not(feature = "metrics"), path = "no_meter.rs")]
 mod meter;
@@ -27,12 +28,14 @@ mod stalls;
 mod state;
 mod stop;
 pub(crate) mod tasks;
+pub(crate) mod trace;
 mod upkeep;
 mod waiters;
 mod who;
 
 pub(crate) use checkout::Checkout;
 pub(crate) use events::ReportHook;
+pub(crate) use label::Label;
 pub(crate) use link::{Control, Link, SessionState};
 pub(crate) use sandbox::Sandbox;
 pub(crate) use shared::{ConnectionHook, Shared};
@@ -47,7 +50,7 @@ use crate::report::Site;
 use crate::rt::Home;
 use crate::scope::Taker;
 use crate::scope::checkout::{self as scoped};
-use crate::{Builder, Config, Conn, Driver, Error, Snapshot, Status};
+use crate::{Builder, Config, Conn, Driver, Error, OwnedGuard, Snapshot, Status};
 use effects::Job;
 use events::{Timing, Total};
 use meter::Stopwatch;
@@ -115,8 +118,17 @@ impl<D: Driver> Pool<D> {
     where
         F: AsyncFnOnce(&mut D::Connection) -> Result<T, D::Error>,
     {
-        let mut steps = self.operation(Effect::Unknown);
+        let mut steps = self.operation(Effect::Unknown).traced(String::new);
         async move { steps.run(operation).await }
+    }
+
+    /// [`conn`](Self::conn) and [`Conn::lock_owned`] in one call.
+    ///
+    /// Cancelling gives up the place in the queue or in line.
+    #[track_caller]
+    pub fn lock_owned(&self) -> impl Future<Output = Result<OwnedGuard<D>, Error>> + Send + use<D> {
+        let (pool, site) = (self.shared().clone(), Site::caller());
+        async move { scoped::conn(&pool, site, Taker::User).await?.into_guard(site).await }
     }
 
     /// Starts a statement on the current scope's connection, or on a checkout for it alone. For

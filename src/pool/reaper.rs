@@ -19,12 +19,13 @@ pub(super) fn patrol<D: Driver>(pool: &Arc<Shared<D>>, all_notes: &mut HashMap<S
     let (leases, now, others_wait) = pool.update(|state| {
         let held = state.slots.lent(Phase::Ready);
         let held = held.filter(|(.., slot)| slot.cut_at == Time::NEVER && slot.since < state.now);
-        let held =
-            held.filter_map(|(stamp, who, it)| Some((stamp, who, it.since, it.lease.clone()?)));
+        let held = held.filter_map(|(stamp, who, it)| {
+            Some((stamp, who, it.since, it.label().cloned(), it.lease.clone()?))
+        });
         (Vec::from_iter(held), state.now, state.waiters.len() > 0)
     });
     let mut earlier = std::mem::take(all_notes);
-    for (stamp, who, since, lease) in leases {
+    for (stamp, who, since, label, lease) in leases {
         if others_wait && lease.probe(true) {
             pool.update(|state| state.overslept(who.runner()));
         }
@@ -45,7 +46,7 @@ pub(super) fn patrol<D: Driver>(pool: &Arc<Shared<D>>, all_notes: &mut HashMap<S
             };
             if is_news {
                 notes.reported.push(kind);
-                let holder = who.holder(since, now);
+                let holder = who.holder(since, label.as_ref(), now);
                 pool.events.report(&Report { kind, holder, taken_at: None, revoked });
             }
         }

@@ -3,8 +3,9 @@
 use super::effects::Effect;
 use super::events::Events;
 use super::{Control, Link, Sandbox, Slot, Stamp, State, Use, Who, jobs, keeper, tasks};
-use crate::driver::{BoxFuture, Fault};
+use crate::driver::{BoxFuture, Fault, Server};
 use crate::lease::Lease;
+use crate::report::Site;
 use crate::rt::{AtomicBool, Clock, Executor, Mutex};
 use crate::shield::shielded;
 use crate::time::Time;
@@ -37,6 +38,7 @@ pub(crate) struct Shared<D: Driver> {
     pub(crate) clock: Clock,
     pub(crate) executor: Executor,
     pub(crate) events: Events,
+    pub(super) server: Server,
     /// When the exactly-once ledger is next pruned. `None` until its table is known to exist.
     pub(crate) ledger_due: Mutex<Option<Time>>,
     pub(super) on_change: Notify,
@@ -56,7 +58,9 @@ impl<D: Driver> Shared<D> {
         if !has_ping {
             (config.ping_after, config.keepalive) = (None, None);
         }
+        let server = driver.server();
         let shared = Arc::new(Self {
+            server,
             id: POOLS_MADE.fetch_add(1, Ordering::Relaxed),
             driver,
             has_ping,
@@ -132,6 +136,7 @@ impl<D: Driver> Shared<D> {
                     self.on_change.notify_waiters();
                     self.refresh_gauges();
                 }
+                Effect::Report(report) => self.events.report(&report),
                 Effect::Drop(value) => drop(value),
             }
         }
@@ -192,16 +197,17 @@ impl<D: Driver> Shared<D> {
         self.update_now(|state| state.free(stamp));
     }
 
-    /// Has a connection cut unless it comes back within `guard_grace`.
-    pub(crate) fn start_grace(self: &Arc<Self>, stamp: Stamp) {
-        self.update_now(|state| state.start_grace(stamp));
+    /// Has a connection cut unless it comes back within `guard_grace`. `unreported` is where a guard
+    /// was taken that is to be reported only then.
+    pub(crate) fn start_grace(self: &Arc<Self>, stamp: Stamp, unreported: Option<Site>) {
+        self.update_now(|state| state.start_grace(stamp, unreported));
     }
 
     pub(crate) fn borrower(self: &Arc<Self>, stamp: Stamp) -> Option<(Who, Holder)> {
         self.update_now(|state| {
             let slot = state.slots.find(stamp)?;
             let Use::Lent(who) = slot.using else { return None };
-            Some((who, who.holder(slot.since, state.now)))
+            Some((who, who.holder(slot.since, slot.label(), state.now)))
         })
     }
 

@@ -1,9 +1,10 @@
 //! One slot for each connection. This is the only place where capacity is counted.
 
-use super::Who;
+use super::{Label, Who};
 use crate::Driver;
 use crate::driver::Remote;
 use crate::lease::Lease;
+use crate::report::Site;
 use crate::time::Time;
 use slab::Slab;
 use std::sync::Arc;
@@ -48,6 +49,20 @@ pub(super) struct Slot<D: Driver> {
     /// The reaper's ways to the connection while it is lent.
     pub(super) lease: Option<Arc<Lease<D>>>,
     pub(super) remote: Option<Arc<dyn Remote>>,
+    /// While there is a `cut_at`: where the guard was taken, if the cut is the first news of it.
+    pub(super) unreported: Option<Site>,
+    /// With the serial of its checkout, so that the next need not clear it.
+    label: Option<(u64, Label)>,
+}
+
+impl<D: Driver> Slot<D> {
+    pub(super) fn label(&self) -> Option<&Label> {
+        self.label.as_ref().filter(|(serial, _)| *serial == self.serial).map(|(_, label)| label)
+    }
+
+    pub(super) fn set_label(&mut self, label: Label) {
+        self.label = Some((self.serial, label));
+    }
 }
 
 #[repr(C)]
@@ -89,6 +104,8 @@ impl<D: Driver> Slots<D> {
             cut_at: Time::NEVER,
             lease: None,
             remote: None,
+            unreported: None,
+            label: None,
         });
         Stamp { key: key as u32, serial }
     }

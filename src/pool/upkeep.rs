@@ -3,8 +3,9 @@
 use super::effects::Effect;
 use super::state::FAST_CLAIMS;
 use super::{Job, Link, Phase, Stamp, State, Use};
+use crate::report::Site;
 use crate::time::{TICK, Time};
-use crate::{Driver, Error, ErrorKind};
+use crate::{Driver, Error, ErrorKind, Report, ReportKind};
 use std::time::Duration;
 
 /// How long a granted waiter has to claim its connection.
@@ -49,10 +50,10 @@ impl<D: Driver> State<D> {
     }
 
     /// The owner of a lease has ended, but someone still has the connection in hand.
-    pub(super) fn start_grace(&mut self, stamp: Stamp) {
+    pub(super) fn start_grace(&mut self, stamp: Stamp, unreported: Option<Site>) {
         let cut_at = self.now + self.config.guard_grace;
         if let Some(slot) = self.slots.find(stamp).filter(|slot| slot.cut_at == Time::NEVER) {
-            slot.cut_at = cut_at;
+            (slot.cut_at, slot.unreported) = (cut_at, unreported);
             self.set_alarm(cut_at);
         }
     }
@@ -143,8 +144,20 @@ impl<D: Driver> State<D> {
 
     fn cut_overdue(&mut self) {
         let overdue = self.slots.lent(Phase::Ready).filter(|(.., slot)| slot.cut_at <= self.now);
-        let overdue = overdue.map(|(stamp, _, slot)| (stamp, slot.remote.clone()));
-        for (mut stamp, remote) in overdue.collect::<Vec<_>>() {
+        let overdue = overdue.map(|(stamp, who, slot)| {
+            let report = slot.unreported.map(|site| {
+                let holder = who.holder(slot.since, slot.label(), self.now);
+                Report {
+                    kind: ReportKind::GuardLeaked,
+                    holder,
+                    taken_at: Some(site.0),
+                    revoked: true,
+                }
+            });
+            (stamp, slot.remote.clone(), report)
+        });
+        for (mut stamp, remote, report) in overdue.collect::<Vec<_>>() {
+            report.into_iter().for_each(|it| self.effects.push(Effect::Report(Box::new(it))));
             if let Some(remote) = remote {
                 self.slots.set_phase(stamp.key, Phase::Closing);
                 self.slots.restamp(&mut stamp).using = Use::Nothing;

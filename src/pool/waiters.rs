@@ -1,7 +1,7 @@
 //! The queue: the waiters in a slab, and their keys in the order of service.
 
 use super::effects::Effects;
-use super::{Link, Who};
+use super::{Label, Link, Who};
 use crate::time::Time;
 use crate::{Driver, Error};
 use slab::Slab;
@@ -47,22 +47,28 @@ pub(super) struct Waiter<D: Driver> {
     pub(super) has_slept: bool,
     pub(super) members: u32,
     first_waker: Option<Waker>,
-    #[expect(clippy::box_collection, reason = "keeps the common lone waiter small")]
-    other_wakers: Option<Box<Vec<Option<Waker>>>>,
+    rare: Option<Box<Rare>>,
+}
+
+/// Kept apart, so that the common lone waiter is small.
+#[derive(Default)]
+struct Rare {
+    other_wakers: Vec<Option<Waker>>,
+    label: Option<Label>,
 }
 
 impl<D: Driver> Waiter<D> {
     /// Adds a member and returns its number.
     pub(super) fn admit(&mut self) -> u32 {
         self.members += 1;
-        let others = self.other_wakers.get_or_insert_default();
+        let others = &mut self.rare.get_or_insert_default().other_wakers;
         others.push(None);
         others.len() as u32
     }
 
     pub(super) fn waker(&mut self, member: u32) -> &mut Option<Waker> {
-        match (member.checked_sub(1), &mut self.other_wakers) {
-            (Some(index), Some(others)) => &mut others[index as usize],
+        match (member.checked_sub(1), &mut self.rare) {
+            (Some(index), Some(rare)) => &mut rare.other_wakers[index as usize],
             _ => &mut self.first_waker,
         }
     }
@@ -71,9 +77,18 @@ impl<D: Driver> Waiter<D> {
         if let Some(waker) = self.first_waker.take() {
             effects.wake(waker);
         }
-        if let Some(others) = &mut self.other_wakers {
-            others.iter_mut().filter_map(Option::take).for_each(|waker| effects.wake(waker));
+        if let Some(rare) = &mut self.rare {
+            let others = rare.other_wakers.iter_mut().filter_map(Option::take);
+            others.for_each(|waker| effects.wake(waker));
         }
+    }
+
+    pub(super) fn label(&self) -> Option<&Label> {
+        self.rare.as_ref()?.label.as_ref()
+    }
+
+    pub(super) fn set_label(&mut self, label: Label) {
+        self.rare.get_or_insert_default().label.get_or_insert(label);
     }
 }
 
@@ -126,7 +141,7 @@ impl<D: Driver> Waiters<D> {
             has_slept: false,
             members: 1,
             first_waker: Some(waker),
-            other_wakers: None,
+            rare: None,
         }) as u32;
         if returned {
             self.requeue(key)

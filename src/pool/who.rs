@@ -1,5 +1,6 @@
 //! The identity of a borrower, cheap enough to record on every checkout.
 
+use super::Label;
 use crate::report::Site;
 use crate::time::Time;
 use crate::{Holder, rt};
@@ -83,8 +84,9 @@ impl Who {
         self.task.map_or(Party::Thread(self.origin.thread()), Party::Task)
     }
 
-    pub(super) fn holder(&self, since: Time, now: Time) -> Holder {
-        let (site, age) = (self.site.0, now.since(since));
-        Holder { site, task: self.task, age, scoped: self.is_scoped() }
+    pub(super) fn holder(&self, since: Time, label: Option<&Label>, now: Time) -> Holder {
+        let (site, age, scoped) = (self.site.0, now.since(since), self.is_scoped());
+        let hides_site = label.is_some_and(|label| label.replaces_site);
+        Holder { site, label: label.map(Label::text), task: self.task, age, scoped, hides_site }
     }
 }

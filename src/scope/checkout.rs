@@ -10,7 +10,7 @@ use super::holdings::Claim;
 use super::order::{Order, Rank, poll_budget};
 use super::{ambient, context, sessions};
 use crate::lease::{AnyHandle, Handle, Kind};
-use crate::pool::{Checkout, Shared, Who};
+use crate::pool::{Checkout, Label, Shared, Who};
 use crate::report::Site;
 use crate::{Conn, Driver, Error, ErrorKind, rt};
 use std::mem::{self, ManuallyDrop};
@@ -117,8 +117,30 @@ impl<D: Driver> Asking<'_, D> {
         task: Option<tokio::task::Id>,
         cx: &mut task::Context<'_>,
     ) -> Answer<D> {
-        let scoped = context::with(task, |context| self.poll_scoped(context, cx));
+        let scoped = context::with(task, |context| {
+            let answer = self.poll_scoped(context, cx);
+            if context.rare.is_some() {
+                self.label(&answer, context.name().and_then(|name| Label::new(Some(name), false)));
+            }
+            answer
+        });
         scoped.unwrap_or_else(|| self.poll_unscoped(Who::unscoped(self.site, task), cx))
+    }
+
+    /// For a call that a library has made. Its site is the driver's, unless a scope's has replaced it.
+    pub(crate) fn poll_for_library(&mut self, cx: &mut task::Context<'_>) -> Answer<D> {
+        let answer = Pin::new(&mut *self).poll(cx);
+        self.label(&answer, Label::new(None, !context::is_scoped()));
+        answer
+    }
+
+    fn label(&self, answer: &Answer<D>, label: Option<Label>) {
+        let (pool, Some(label)) = (self.checkout.pool, label) else { return };
+        match (answer, self.checkout.waiter()) {
+            (Poll::Ready(Ok(conn)), _) => pool.label_holder(conn.lease().stamp(), label),
+            (Poll::Pending, Some(key)) => pool.label_waiter(key, label),
+            _ => {}
+        }
     }
 
     #[inline(always)]

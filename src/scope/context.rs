@@ -6,6 +6,7 @@ use super::order::Order;
 use super::pins::{self, Nest};
 use super::sessions::Layer;
 use crate::pool::{Origin, Remembered};
+use crate::report::Site;
 use crate::rt::{self, Mutex};
 use scopeguard::guard;
 use std::cell::Cell;
@@ -44,6 +45,8 @@ pub(super) enum Role {
 #[derive(Default)]
 pub(super) struct Context {
     pub(super) role: Role,
+    /// Where it was made. While another scope has joined it, the two have swapped theirs.
+    pub(super) site: Option<Site>,
     /// Another task that is polled inside this one, as on a `LocalSet`, must not see it.
     pub(super) task: Option<task::Id>,
     pub(super) own: Holdings,
@@ -68,18 +71,19 @@ pub(super) struct Rare {
     pub(super) sessions: Option<Layer>,
     /// In an ordinary scope that has joined an elastic one.
     pub(super) nest: Option<Nest>,
+    pub(super) name: Option<Arc<str>>,
 }
 
 impl Context {
     #[inline(always)]
-    pub(super) fn new(role: Role) -> Box<Self> {
+    pub(super) fn new(role: Role, site: Site) -> Box<Self> {
         let spare = SPARES.try_with(|spares| {
             let mut spare = spares.take()?;
             mem::forget(spares.replace(spare.next_spare.0.take()));
             Some(spare)
         });
         let mut context = spare.ok().flatten().unwrap_or_else(Self::allocate);
-        context.role = role;
+        (context.role, context.site) = (role, Some(site));
         context
     }
 
@@ -88,9 +92,13 @@ impl Context {
         Box::default()
     }
 
-    /// Whether it is neither lent, isolated nor in a transaction.
+    /// Whether it is neither lent, named, isolated nor in a transaction.
     pub(super) fn is_simple(&self) -> bool {
-        self.lent.is_none() && self.ambient.is_none()
+        self.lent.is_none() & self.ambient.is_none() & self.rare.is_none()
+    }
+
+    pub(super) fn name(&self) -> Option<Arc<str>> {
+        self.rare.as_ref()?.name.clone()
     }
 
     /// `f` must run no foreign code, such as a handle's destructor.
@@ -147,7 +155,7 @@ impl Context {
     /// Gives back what the scope owns.
     #[inline(always)]
     pub(super) fn end(mut self: Box<Self>) {
-        if !self.is_simple() || !self.own.others.is_empty() || self.rare.is_some() {
+        if !self.is_simple() || !self.own.others.is_empty() {
             return self.end_fully();
         }
         if let Some((handle, last_taken)) = self.own.first.vacate() {
@@ -202,6 +210,11 @@ pub(super) fn with_any<R>(f: impl FnOnce(Option<&mut Context>) -> R) -> R {
 #[inline]
 pub(crate) fn has_ambient() -> bool {
     with_any(|current| current.is_some_and(|context| context.ambient.is_some()))
+}
+
+/// Where the innermost scope or transaction was opened.
+pub(crate) fn site() -> Option<Site> {
+    with(rt::task_id(), |context| context.site)?
 }
 
 pub(crate) fn is_scoped() -> bool {

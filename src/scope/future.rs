@@ -16,6 +16,7 @@ use std::task::{Context, Poll, ready};
 /// Inside another scope it joins that one. A task spawned from it inherits nothing: see
 /// [`lend`](crate::lend).
 #[inline(always)]
+#[track_caller]
 pub fn scope<T>(inner: T) -> Scoped<T> {
     Scope::new().run(inner)
 }
@@ -23,6 +24,7 @@ pub fn scope<T>(inner: T) -> Scoped<T> {
 /// Like [`scope`], but with connections of its own even inside another scope or a transaction.
 ///
 /// The caller's connection stays checked out meanwhile, so the pool needs room for both.
+#[track_caller]
 pub fn isolated<T>(inner: T) -> Scoped<T> {
     Scope::isolated().run(inner)
 }
@@ -38,6 +40,7 @@ pub fn isolated<T>(inner: T) -> Scoped<T> {
 /// | A statement that reads what an earlier one left, such as `lastval()` | Refused unless one is pinned |
 ///
 /// Inside another scope it joins that one, and behaves as that does.
+#[track_caller]
 pub fn elastic<T>(inner: T) -> Scoped<T> {
     Scope::new().elastic().run(inner)
 }

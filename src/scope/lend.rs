@@ -6,6 +6,7 @@ use super::holdings::Holdings;
 use super::sessions::{self, Layer, Sessions};
 use super::{Role, context};
 use crate::lease::{Frame, Kind};
+use crate::report::Site;
 use crate::rt::{self, Mutex};
 use crate::{Scope, Scoped};
 use std::fmt;
@@ -54,18 +55,21 @@ type Loan = (Arc<Mutex<Holdings>>, Option<Arc<Ambient>>);
 
 impl Lent {
     /// Runs a future or a stream in the lent scope. Dropping it does not end that scope.
+    #[track_caller]
     pub fn run<T>(&self, inner: T) -> Scoped<T> {
         self.scope().run(inner)
     }
 
     /// Runs `f` with the lent scope as the current one, as blocking code needs.
+    #[track_caller]
     pub fn enter<R>(&self, f: impl FnOnce() -> R) -> R {
         self.scope().enter(f)
     }
 
     /// A stand-in for the lent scope. Dropping it ends nothing.
+    #[track_caller]
     pub fn scope(&self) -> Scope {
-        let mut context = Context::new(Role::Bystander);
+        let mut context = Context::new(Role::Bystander, Site::caller());
         if let Some((holdings, ambient)) = self.scope.clone() {
             (context.role, context.not_own) = (Role::Guest, u64::MAX);
             (context.lent, context.ambient) = (Some(holdings), ambient);

@@ -23,9 +23,12 @@ pub use lend::{Lent, lend};
 pub(crate) use pins::Tie;
 pub use sessions::WithSession;
 
+use crate::report::Site;
 use context::{Context, Role};
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::panic::Location;
+use std::sync::Arc;
 use visit::Visit;
 
 /// An owner of connections, for code that [`scope`] does not fit: a hand-written future, an
@@ -41,13 +44,15 @@ pub struct Scope {
 impl Scope {
     /// A scope that joins the one it is entered in, and owns connections if there is none.
     #[inline(always)]
+    #[track_caller]
     pub fn new() -> Self {
-        Self::of(Context::new(Role::Joining))
+        Self::of(Context::new(Role::Joining, Site::caller()))
     }
 
     /// A scope that has connections of its own wherever it is entered.
+    #[track_caller]
     pub fn isolated() -> Self {
-        Self::of(Context::new(Role::Isolated))
+        Self::of(Context::new(Role::Isolated, Site::caller()))
     }
 
     /// Makes it hold a connection only while it needs one, as [`elastic`] describes.
@@ -65,8 +70,25 @@ impl Scope {
         self
     }
 
-    pub(crate) fn for_transaction() -> Self {
-        Self::of(Context::new(Role::Transaction))
+    /// Names it in timeouts, reports and snapshots, as after a request or a job. A scope that joins
+    /// another goes by that one's name.
+    #[must_use]
+    pub fn named(mut self, name: impl Into<Arc<str>>) -> Self {
+        if let Some(context) = &mut *self.context {
+            context.rare.get_or_insert_default().name = Some(name.into());
+        }
+        self
+    }
+
+    /// Has it count as opened at this line, for a framework that opens scopes on a user's behalf.
+    #[must_use]
+    pub fn opened_at(mut self, site: &'static Location<'static>) -> Self {
+        self.context.iter_mut().for_each(|context| context.site = Some(Site(site)));
+        self
+    }
+
+    pub(crate) fn for_transaction(site: Site) -> Self {
+        Self::of(Context::new(Role::Transaction, site))
     }
 
     fn of(context: Box<Context>) -> Self {
@@ -92,6 +114,7 @@ impl Scope {
 }
 
 impl Default for Scope {
+    #[track_caller]
     fn default() -> Self {
         Self::new()
     }

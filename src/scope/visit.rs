@@ -80,6 +80,7 @@ fn join(inner: &mut Context, outer: &mut Context) -> u64 {
             *nest = Some(Nest::new(holdings));
         }
     }
+    std::mem::swap(&mut inner.site, &mut outer.site);
     let not_own = outer.not_own | inner.not_own;
     std::mem::replace(&mut outer.not_own, not_own)
 }
@@ -109,6 +110,7 @@ fn part(inner: &mut Option<Box<Context>>, not_own: u64) {
     with_any(|outer| {
         if let Some((outer, inner)) = outer.zip(inner.as_deref_mut()) {
             outer.not_own = not_own;
+            std::mem::swap(&mut inner.site, &mut outer.site);
             inner.uses_seen = outer.holdings(|holdings| holdings.uses);
         }
     });

@@ -6,11 +6,13 @@ use super::open::{OpenFrame, Opening};
 use super::{Options, TransactionBuilder};
 use crate::driver::Transactional;
 use crate::lease::{Hooks, Kind, Turn};
+use crate::pool::trace::record_error;
 use crate::scope::{ambient, context, lend_sandbox};
-use crate::{Error, ErrorKind, Lent, Pool, Retry};
+use crate::{Error, ErrorKind, Lent, Pool, Retry, Scope};
 use futures::future::OptionFuture;
 use scopeguard::defer;
 use std::pin::Pin;
+use tracing::{Instrument, Span};
 
 pub(super) struct Attempt<D: Transactional> {
     pub(super) pool: Pool<D>,
@@ -23,11 +25,17 @@ pub(super) struct Attempt<D: Transactional> {
     pub(super) is_last: bool,
     /// Keeps hooks that finish in the background inside the sandbox, if there is one.
     sandbox: Lent,
+    pub(super) span: Span,
 }
 
 impl<D: Transactional> Clone for Attempt<D> {
     fn clone(&self) -> Self {
-        Self { pool: self.pool.clone(), sandbox: self.sandbox.clone(), ..*self }
+        Self {
+            pool: self.pool.clone(),
+            sandbox: self.sandbox.clone(),
+            span: self.span.clone(),
+            ..*self
+        }
     }
 }
 
@@ -38,6 +46,18 @@ pub(super) enum End<T, E> {
     Unknown(Error),
     /// The second part is what the pool saw.
     Failed(E, Option<Error>),
+}
+
+impl<T, E> End<T, E> {
+    fn record(&self, span: &Span) {
+        let (outcome, error) = match self {
+            Self::Committed(_) => ("committed", None),
+            Self::InDoubt(_, error, _) | Self::Unknown(error) => ("unknown", Some(error)),
+            Self::Failed(_, cause) => ("rolled back", cause.as_ref()),
+        };
+        span.record("outcome", outcome);
+        error.inspect(|error| record_error(span, error));
+    }
 }
 
 // `transact` is on the stack once for each level of nesting. A debug build gives every temporary
@@ -52,7 +72,13 @@ impl<D: Transactional> Attempt<D> {
         let is_outermost = outer.is_none_or(|kind| kind == Kind::Sandbox);
         let is_last = !context::is_scoped();
         let sandbox = frame.map_or_else(Lent::default, lend_sandbox);
-        Self { pool: pool.clone(), options, retry, number, ledger, is_outermost, is_last, sandbox }
+        let (span, pool) =
+            (pool.shared().transaction_span(is_outermost, number, options.site), pool.clone());
+        Self { pool, options, retry, number, ledger, is_outermost, is_last, sandbox, span }
+    }
+
+    pub(super) fn scope(&self) -> Scope {
+        Scope::for_transaction(self.options.site)
     }
 
     pub(super) async fn transact<T, E: From<Error>, Fut: Future<Output = Result<T, E>>>(
@@ -64,13 +90,16 @@ impl<D: Transactional> Attempt<D> {
             Err(error) => return never_begun(error),
         };
         defer!(self.abandon(&open));
-        let result = ambient::inside(&open.frame, body).await;
+        let result = ambient::inside(&open.frame, body).instrument(self.span.clone()).await;
         boxed(|| self.finish(&open, result)).await
     }
 
     /// A cancellation or a panic leaves the hooks in the frame, and they run in the background.
     pub(super) fn abandon(&self, open: &OpenFrame<D>) {
-        drop(self.due(open.close().for_rollback(self.is_outermost)));
+        if open.frame.open.lock().is_some() {
+            self.span.record("outcome", "rolled back");
+            drop(self.due(open.close().for_rollback(self.is_outermost)));
+        }
     }
 
     fn due(&self, hooks: Vec<Hook>) -> Option<Due<D>> {
@@ -164,6 +193,7 @@ impl<D: Transactional> Attempt<D> {
             }
             (end, _) => end,
         };
+        end.record(&self.span);
         let (result, again, hooks) = match end {
             End::Committed(value) => (Ok(value), None, hooks.after_commit),
             End::InDoubt(_, error, _) | End::Unknown(error) => return (Err(error.into()), None),

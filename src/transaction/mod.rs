@@ -2,6 +2,7 @@
 
 mod attempt;
 mod hooks;
+mod idempotent;
 mod ledger;
 mod open;
 mod owned;
@@ -14,7 +15,7 @@ use crate::driver::{SqlDriver, Transactional};
 use crate::lease::Kind;
 use crate::report::Site;
 use crate::scope::ambient;
-use crate::{Error, Isolation, Pool, Scope, scope};
+use crate::{Error, Isolation, Pool, Scope};
 use attempt::{Attempt, boxed};
 use ledger::Ledger;
 use open::{OpenFrame, Opening};
@@ -94,7 +95,7 @@ impl<D: Transactional> Pool<D> {
     #[track_caller]
     pub fn sandbox<F: Future>(&self, test: F) -> impl Future<Output = Result<F::Output, Error>> {
         let (options, test) = (self.transaction_with().options, Box::pin(test));
-        scope(async move {
+        Scope::new().opened_at(options.site.0).run(async move {
             let open = boxed(|| OpenFrame::begin(self.shared(), options, Opening::Sandbox)).await?;
             let output = ambient::inside(&open.frame, || test).await;
             boxed(|| open.roll_back()).await.map(|()| output)
@@ -139,7 +140,7 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
         let mut number = 1;
         loop {
             let attempt = Attempt::new(&self, number);
-            let ended = boxed(|| Scope::for_transaction().run(attempt.transact(&mut body))).await;
+            let ended = boxed(|| attempt.scope().run(attempt.transact(&mut body))).await;
             if let Some(result) = boxed(|| attempt.settle_or_pause(ended)).await {
                 return result;
             }

@@ -6,8 +6,9 @@ use super::open::OpenFrame;
 use crate::driver::Transactional;
 use crate::report::Site;
 use crate::scope::ambient;
-use crate::{Conn, Error, ErrorKind, Retry, Scope};
+use crate::{Conn, Error, ErrorKind, Pool, Retry};
 use std::fmt;
+use tracing::Instrument;
 
 /// An open transaction or savepoint, from [`TransactionBuilder::begin`]. Dropping it rolls it back.
 ///
@@ -46,6 +47,11 @@ impl<D: Transactional> Transaction<D> {
         &self.conn
     }
 
+    /// The pool that it belongs to.
+    pub fn pool(&self) -> &Pool<D> {
+        &self.attempt.pool
+    }
+
     /// Runs `future` with this as the ambient transaction, so that calls on the pool join it.
     ///
     /// Cancelling it leaves the transaction open, though a statement that is dropped fails it.
@@ -55,7 +61,7 @@ impl<D: Transactional> Transaction<D> {
             let innermost = self.conn.frame(self.open.frame.site).ok().flatten();
             ambient::inside(innermost.as_ref().unwrap_or(&self.open.frame), || future).await
         };
-        Scope::for_transaction().run(inside).await
+        self.attempt.scope().run(inside.instrument(self.attempt.span.clone())).await
     }
 
     /// Begins a savepoint inside this transaction, which waits until that has ended.
@@ -89,7 +95,7 @@ impl<D: Transactional> Transaction<D> {
     async fn end(self, result: Result<(), Error>) -> Result<(), Error> {
         let attempt = self.attempt.clone();
         let finish = attempt.finish(&self.open, result);
-        let ended = boxed(|| Scope::for_transaction().run(finish)).await;
+        let ended = boxed(|| attempt.scope().run(finish)).await;
         // The hooks may need the connection.
         drop(self);
         boxed(|| attempt.settle(ended)).await.0

@@ -2,8 +2,7 @@
 
 use crate::pool::Shared;
 use crate::report::Site;
-use crate::scope::ambient;
-use crate::{Driver, Error, ErrorKind, Pool};
+use crate::{Driver, Error, ErrorKind};
 use std::time::Duration;
 
 /// How a transaction runs again after a conflict or a lost connection.
@@ -71,35 +70,5 @@ impl Retry {
             .saturating_mul(2u32.saturating_pow(attempt - 1))
             .min(self.longest_pause);
         bound - (bound / 2).mul_f64(fastrand::f64())
-    }
-}
-
-impl<D: Driver> Pool<D> {
-    /// Marks a statement as safe to repeat: `pool.idempotent(|| pool.query(..))`.
-    ///
-    /// It is run again, under the default [`Retry`], if its connection is lost or it meets a
-    /// conflict. Inside a transaction it runs once, and the transaction decides.
-    ///
-    /// Cancelling it cancels the statement.
-    #[track_caller]
-    pub fn idempotent<T, F, Fut>(&self, mut statement: F) -> impl Future<Output = Result<T, Error>>
-    where
-        F: FnMut() -> Fut,
-        Fut: Future<Output = Result<T, Error>>,
-    {
-        let site = Site::caller();
-        async move {
-            let is_alone = ambient::frame(self.shared().id).is_none();
-            let retry = if is_alone { Retry::default() } else { Retry::never() };
-            let mut attempt = 1;
-            loop {
-                let cause = match statement().await {
-                    Err(cause) if retry.allows(attempt, &cause) => cause,
-                    result => return result,
-                };
-                retry.back_off(self.shared(), site, attempt, &cause).await;
-                attempt += 1;
-            }
-        }
     }
 }

@@ -57,7 +57,8 @@ async fn send<T: Send + 'static>(
         )));
         query.sql.clone()
     });
-    let (mut operation, query) = (reading.describe(source.start(reading.effect)), Arc::new(query));
+    let mut operation = reading.describe(source.start(reading.effect).for_library(), &query.sql);
+    let query = Arc::new(query);
     let mut second_try = SecondTry::default();
     let mut refusal = check_calls(&mut operation, &query.sql, reading).await.err();
     let result = loop {

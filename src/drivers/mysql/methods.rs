@@ -63,7 +63,7 @@ macro_rules! statement_methods {
             #[track_caller]
             fn request(&self, sql: &str) -> Request {
                 let reading = inspect(sql, Dialect::MySql);
-                Request { operation: reading.describe(self.operation(reading.effect)), sql: sql.to_owned(), reading }
+                Request { operation: reading.describe(self.operation(reading.effect), sql), sql: sql.to_owned(), reading }
             }
         }
     };

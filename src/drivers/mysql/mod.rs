@@ -38,7 +38,7 @@ pub use mysql_async;
 
 use super::sql::{Dialect, inspect};
 use super::{buffers, credentials};
-use crate::driver::{Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{Effect, Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
 use crate::{BoxError, Driver, Error, ErrorKind, Session};
 use error::Cause;
 use mysql_async::prelude::Queryable;
@@ -192,6 +192,10 @@ impl Driver for MySql {
 
     fn idle_limit(&self, connection: &MySqlConnection) -> Option<Duration> {
         connection.baseline.wait_timeout
+    }
+
+    fn server(&self) -> Server {
+        self.target.server()
     }
 
     fn classify(&self, error: &MySqlError) -> Fault {

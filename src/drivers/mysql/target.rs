@@ -2,6 +2,7 @@
 
 use super::error::{Cause, MySqlError};
 use super::session::SetUp;
+use crate::driver::Server;
 use crate::drivers::credentials::{Credentials, CredentialsHook};
 use crate::drivers::side_connection::SideConnection;
 use mysql_async::{Conn, Opts, OptsBuilder};
@@ -45,6 +46,14 @@ impl Target {
             .setup(Vec::<String>::new());
         let (side, has_other_name) = Default::default();
         Ok(Self { opts: bare.into(), set_up, credentials: None, side, has_other_name })
+    }
+
+    pub(super) fn server(&self) -> Server {
+        let mut server = Server::new("mysql");
+        server.namespace = self.opts.db_name().map(str::to_owned);
+        server.address = Some(self.opts.socket().unwrap_or(self.opts.ip_or_hostname()).to_owned());
+        server.port = self.opts.socket().is_none().then(|| self.opts.tcp_port());
+        server
     }
 
     pub(super) async fn connect(&self, opts: Opts) -> Result<Conn, MySqlError> {

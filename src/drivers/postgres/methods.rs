@@ -66,7 +66,7 @@ macro_rules! statement_methods {
             #[track_caller]
             fn request<'a>(&self, sql: &'a str) -> Request<'a> {
                 let reading = readings::read(sql);
-                Request { operation: reading.describe(self.operation(reading.effect)), sql, reading }
+                Request { operation: reading.describe(self.operation(reading.effect), sql), sql, reading }
             }
         }
     };

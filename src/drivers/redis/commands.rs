@@ -89,6 +89,15 @@ pub(super) fn effect<'a>(commands: impl Iterator<Item = &'a Cmd>) -> Effect {
     if marks == Marks::default() { Effect::Plain } else { Effect::Session }
 }
 
+/// The names of the first few commands, for traces. Keys are left out with the values.
+pub(super) fn masked<'a>(mut commands: impl Iterator<Item = &'a Cmd>) -> String {
+    let name = |command| {
+        format!("{:.40}", String::from_utf8_lossy(words(command).next().unwrap_or_default()))
+    };
+    let names = Vec::from_iter(commands.by_ref().take(20).map(name)).join("; ");
+    if commands.next().is_some() { names + " ..." } else { names }
+}
+
 pub(super) fn blocks(command: &Cmd) -> bool {
     let mut words = words(command);
     let name = words.next().unwrap_or_default();

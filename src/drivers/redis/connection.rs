@@ -1,7 +1,7 @@
 //! Sending commands on a connection and through a handle, and undoing what they leave.
 
 use super::Redis;
-use super::commands::{Marks, blocks, effect, words};
+use super::commands::{Marks, blocks, effect, masked, words};
 use super::wire::{Line, Tripwire};
 use crate::Conn;
 use redis::aio::ConnectionLike;
@@ -179,7 +179,10 @@ impl ConnectionLike for RedisConnection {
 impl ConnectionLike for Conn<Redis> {
     fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
         Box::pin(async move {
-            let mut operation = self.operation(effect(iter::once(command)));
+            let mut operation = self
+                .operation(effect(iter::once(command)))
+                .for_library()
+                .traced(|| masked(iter::once(command)));
             // The step outlives a caller that gives up, so the caller keeps a clone.
             let kept = tripwire(iter::once(command));
             let (command, tripwire) = (command.clone(), kept.clone());
@@ -196,7 +199,10 @@ impl ConnectionLike for Conn<Redis> {
         count: usize,
     ) -> RedisFuture<'a, Vec<Value>> {
         Box::pin(async move {
-            let mut operation = self.operation(effect(pipeline.cmd_iter()));
+            let mut operation = self
+                .operation(effect(pipeline.cmd_iter()))
+                .for_library()
+                .traced(|| masked(pipeline.cmd_iter()));
             let kept = tripwire(pipeline.cmd_iter());
             let (pipeline, tripwire) = (pipeline.clone(), kept.clone());
             let sent = operation.send(move |raw| {

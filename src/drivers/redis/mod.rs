@@ -14,9 +14,9 @@ pub use connection::RedisConnection;
 pub use error::pool_error;
 
 use super::buffers;
-use crate::driver::{Fault, Remote, Usage};
+use crate::driver::{Fault, Remote, Server, Usage};
 use crate::{Driver, Error, ErrorKind};
-use ::redis::{Client, RedisError};
+use ::redis::{Client, ConnectionAddr, RedisError};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -110,6 +110,18 @@ impl Driver for Redis {
 
     fn remote(&self, connection: &RedisConnection) -> Option<Arc<dyn Remote>> {
         Some(Arc::new(Arc::downgrade(&connection.line)))
+    }
+
+    fn server(&self) -> Server {
+        let (info, mut server) = (self.client.get_connection_info(), Server::new("redis"));
+        server.namespace = Some(info.redis_settings().db().to_string());
+        (server.address, server.port) = match info.addr() {
+            ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
+                (Some(host.clone()), Some(*port))
+            }
+            other => (Some(other.to_string()), None),
+        };
+        server
     }
 
     fn classify(&self, error: &RedisError) -> Fault {

@@ -81,6 +81,14 @@ impl<'a> Lexer<'a> {
         }
     }
 
+    /// The next token, between whether anything was skipped before it and how it is written.
+    pub(super) fn next_with_source(&mut self) -> (bool, Token<'a>, &'a [u8]) {
+        let before = self.rest.len();
+        self.skip_spaces_and_comments();
+        let (from, token) = (self.rest, self.next_token());
+        (from.len() < before, token, &from[..from.len() - self.rest.len()])
+    }
+
     pub(super) fn next_token(&mut self) -> Token<'a> {
         self.skip_spaces_and_comments();
         let syntax = self.syntax;

@@ -7,6 +7,7 @@
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
 mod calls;
 mod lexer;
+mod mask;
 #[cfg(feature = "mysql")]
 mod mysql;
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
@@ -37,6 +38,7 @@ pub(crate) enum Dialect {
 /// What a text's statements do, taken together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Reading {
+    pub(crate) dialect: Dialect,
     /// The greatest of their effects.
     pub(crate) effect: Effect,
     /// A cached statement's names or types may resolve differently afterwards.
@@ -119,8 +121,9 @@ impl Reading {
         self.effect = self.effect.max(effect);
     }
 
-    /// Tells the pool what it needs to know besides the effect.
-    pub(crate) fn describe<D: Driver>(self, mut operation: Operation<D>) -> Operation<D> {
+    /// Tells the pool what it needs to know of `sql`, besides the effect.
+    pub(crate) fn describe<D: Driver>(self, operation: Operation<D>, sql: &str) -> Operation<D> {
+        let mut operation = operation.traced(|| masked(sql, self.dialect));
         if self.reads_state {
             operation = operation.reading_state();
         }
@@ -157,16 +160,29 @@ trait Rules: Default {
 pub(crate) fn inspect(sql: &str, dialect: Dialect) -> Reading {
     match dialect {
         #[cfg(any(feature = "postgres", feature = "sqlx"))]
-        Dialect::Postgres => read::<postgres::Postgres>(sql),
+        Dialect::Postgres => read::<postgres::Postgres>(sql, dialect),
         #[cfg(feature = "sqlite")]
-        Dialect::Sqlite => read::<sqlite::Sqlite>(sql),
+        Dialect::Sqlite => read::<sqlite::Sqlite>(sql, dialect),
         #[cfg(feature = "mysql")]
-        Dialect::MySql => read::<mysql::MySql>(sql),
+        Dialect::MySql => read::<mysql::MySql>(sql, dialect),
     }
 }
 
-fn read<R: Rules>(sql: &str) -> Reading {
+fn masked(sql: &str, dialect: Dialect) -> String {
+    let syntax = match dialect {
+        #[cfg(any(feature = "postgres", feature = "sqlx"))]
+        Dialect::Postgres => postgres::Postgres::SYNTAX,
+        #[cfg(feature = "sqlite")]
+        Dialect::Sqlite => sqlite::Sqlite::SYNTAX,
+        #[cfg(feature = "mysql")]
+        Dialect::MySql => mysql::MySql::SYNTAX,
+    };
+    mask::mask(sql, syntax)
+}
+
+fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
     let mut reading = Reading {
+        dialect,
         effect: Effect::Plain,
         changes_names: false,
         asks_read_only: false,

@@ -55,14 +55,14 @@ macro_rules! statement_methods {
                 T: Send + 'static,
                 F: FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
             {
-                let mut operation = self.operation(Effect::Unknown);
+                let mut operation = self.operation(Effect::Unknown).traced(String::new);
                 async move { operation.send(|connection| Box::pin(connection.call(f))).await }
             }
 
             #[track_caller]
             fn statement(&self, sql: &str) -> Request {
                 let reading = inspect(sql, Dialect::Sqlite);
-                let operation = reading.describe(self.operation(reading.effect));
+                let operation = reading.describe(self.operation(reading.effect), sql);
                 (if reading.writes && !opens_other_database(reading) { operation.writing() } else { operation }, reading)
             }
         }

@@ -19,7 +19,7 @@ pub use row::{Column, Row};
 pub use rusqlite;
 
 use super::sql::{Dialect, inspect};
-use crate::driver::{Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
 use crate::{Driver, Error, ErrorKind};
 use database::Database;
 use rusqlite::{ErrorCode, OptionalExtension};
@@ -111,6 +111,10 @@ impl Driver for Sqlite {
 
     fn remote(&self, connection: &SqliteConnection) -> Option<Arc<dyn Remote>> {
         Some(connection.remote())
+    }
+
+    fn server(&self) -> Server {
+        Server::new("sqlite")
     }
 
     fn classify(&self, error: &rusqlite::Error) -> Fault {

@@ -6,13 +6,12 @@ use super::Sqlx;
 use super::error::is_refusal;
 use crate::BoxError;
 use crate::driver::{BoxFuture, Remote};
-use crate::drivers::side_connection::SideConnection;
 use sqlx_core::Error;
 use sqlx_core::connection::{ConnectOptions, Connection};
 use sqlx_core::executor::Executor;
 use sqlx_core::row::Row;
 use sqlx_core::sql_str::AssertSqlSafe;
-use sqlx_postgres::{PgConnectOptions, PgConnection};
+use sqlx_postgres::PgConnection;
 use std::sync::{Arc, Weak};
 
 /// A role from the URL's `options` may not see or signal the login's own backends.
@@ -49,28 +48,26 @@ impl Backend {
     }
 
     pub(super) fn remote(&self, driver: &Sqlx) -> Arc<dyn Remote> {
-        let (options, side) = (driver.options.clone(), driver.side.clone());
-        Arc::new(Signaller { options, side, target: Arc::downgrade(&self.0) })
+        Arc::new(Signaller { driver: driver.clone(), target: Arc::downgrade(&self.0) })
     }
 }
 
 struct Signaller {
-    options: Arc<PgConnectOptions>,
-    side: Arc<SideConnection<PgConnection>>,
+    driver: Sqlx,
     target: Weak<Identity>,
 }
 
 impl Signaller {
     /// The server answers once it has sent the signal, so that cannot hit a later statement.
     async fn signal(&self, function: &str) -> Result<(), BoxError> {
-        let mut turn = self.side.turn().await;
+        let mut turn = self.driver.side.turn().await;
         let mut tries = 0;
         while tries < TRIES {
             let inherited = turn.inherit();
             let is_new = inherited.is_none();
             let mut side = match inherited {
                 Some(side) => side,
-                None => self.options.connect().await?,
+                None => self.driver.login().await?.connect().await?,
             };
             tries += usize::from(is_new);
             let Identity { pid, started } = *self.target.upgrade().ok_or("it is closed")?;

@@ -3,6 +3,7 @@
 use super::Sqlx;
 use super::backend::Backend;
 use super::error::{SqlxError, is_refusal};
+use super::lendable::Lendable;
 use super::parked::Parkable;
 use crate::driver::Step;
 use crate::drivers::declared::Declared;
@@ -63,7 +64,7 @@ impl RowsRead {
 }
 
 impl SqlxConnection {
-    pub(super) async fn open(mut raw: PgConnection, driver: &Sqlx) -> Result<Self, Error> {
+    pub(super) async fn open(mut raw: Lendable, driver: &Sqlx) -> Result<Self, Error> {
         let backend = if driver.transaction_pooling { None } else { Backend::of(&mut raw).await? };
         let settings = match raw.fetch_all(LOGIN_SETTINGS).await {
             // A server that only speaks the protocol may lack the catalog.
@@ -101,16 +102,6 @@ impl SqlxConnection {
     pub(super) async fn is_writable(&mut self) -> Result<bool, Error> {
         let row = self.raw.fetch_one("SHOW transaction_read_only").await?;
         Ok(row.try_get::<&str, _>(0)? == "off")
-    }
-
-    /// Pings. sqlx gives a dropped statement's error to the next call, so those are skipped.
-    pub(super) async fn settle(&mut self) -> Result<(), Error> {
-        loop {
-            match self.raw.ping().await {
-                Err(error) if is_refusal(&error) => {}
-                result => return result,
-            }
-        }
     }
 
     pub(super) async fn empty_outdated_caches(&mut self) -> Result<(), Error> {
@@ -205,7 +196,7 @@ impl SqlxConnection {
     }
 
     pub(super) fn depth(&self) -> usize {
-        self.raw.connection.as_ref().map_or(0, Manager::get_transaction_depth)
+        self.raw.connection.as_deref().map_or(0, Manager::get_transaction_depth)
     }
 
     pub(super) async fn unwind(&mut self) -> Result<(), Error> {
@@ -213,6 +204,16 @@ impl SqlxConnection {
             Manager::rollback(&mut self.raw).await?;
         }
         Ok(())
+    }
+}
+
+/// Pings. sqlx gives a dropped statement's error to the next call, so those are skipped.
+pub(super) async fn settle(connection: &mut PgConnection) -> Result<(), Error> {
+    loop {
+        match connection.ping().await {
+            Err(error) if is_refusal(&error) => {}
+            result => return result,
+        }
     }
 }
 

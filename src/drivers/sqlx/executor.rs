@@ -15,9 +15,11 @@ macro_rules! executor {
     ($(#[$doc:meta])* $owner:ty) => {
         $(#[$doc])*
         ///
-        /// Each joins the ambient transaction. Cancelling one, or dropping a stream before its query
-        /// has ended, stops it on the server and fails the transaction or savepoint that it is in.
-        /// Outside a transaction, it may have taken effect.
+        /// Each joins the ambient transaction. Cancelling one stops it on the server and fails the
+        /// transaction or savepoint that it is in. Outside a transaction, it may have taken effect.
+        ///
+        /// A stream that is dropped inside a transaction is read to its end instead, and the
+        /// transaction goes on. sqlx builds `fetch_all` of `query_as` and `query!` on a stream.
         impl<'c> Executor<'c> for &'_ $owner {
             type Database = Postgres;
 

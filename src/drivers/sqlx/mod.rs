@@ -4,27 +4,34 @@
 //! scope's connection and joins the ambient transaction. [`sqlx_core::Error`], which is
 //! `sqlx::Error`, converts from the pool's error, so a transaction's body can return it.
 
+mod acquire;
 mod backend;
 mod connection;
 mod declare;
 mod error;
 mod executor;
+mod lendable;
+mod login;
 mod parked;
 mod reset;
 mod statement;
 mod url;
 
+pub use super::credentials::Credentials;
+pub use acquire::Acquired;
 pub use connection::SqlxConnection;
 pub use error::{SqlxError, pool_error};
 pub use {sqlx_core, sqlx_postgres};
 
 use super::buffers;
+use super::credentials::CredentialsHook;
 use super::orm::Failure;
 use super::postgres_rules::{self, CallsFunctions, Functions, UNCONFIRMED};
 use super::side_connection::SideConnection;
-use crate::driver::{Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{Effect, Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
 use crate::{Driver, Error, ErrorKind, Session};
-use sqlx_core::connection::{ConnectOptions, Connection};
+use lendable::Lendable;
+use sqlx_core::connection::Connection;
 use sqlx_core::executor::Executor;
 use sqlx_core::row::Row;
 use sqlx_core::sql_str::AssertSqlSafe;
@@ -38,6 +45,7 @@ use std::time::Duration;
 #[derive(Clone)]
 pub struct Sqlx {
     options: Arc<PgConnectOptions>,
+    credentials: Option<CredentialsHook>,
     side: Arc<SideConnection<PgConnection>>,
     transaction_pooling: bool,
     /// Whether any connection has been writable. A pool for a replica must not retire itself.
@@ -61,16 +69,23 @@ impl Sqlx {
 
     /// Takes settings that were built in code.
     pub fn from_config(options: PgConnectOptions) -> Self {
-        let (side, is_writer, functions) = Default::default();
-        Self { options: Arc::new(options), side, transaction_pooling: false, is_writer, functions }
+        let (credentials, side, is_writer, functions) = Default::default();
+        Self {
+            options: Arc::new(options),
+            credentials,
+            side,
+            transaction_pooling: false,
+            is_writer,
+            functions,
+        }
     }
 
     /// Works through a proxy that gives each transaction any backend, as PgBouncer can.
     ///
     /// Behind one, this must be on: a backend may be serving another client, so the pool then
     /// signals none, and waits for an abandoned statement to end. There is no session to reset, so
-    /// do not leave state in one: declare it. Statements with parameters need a proxy that tracks prepared
-    /// statements.
+    /// do not leave state in one: declare it. Statements with parameters need a proxy that tracks
+    /// prepared statements.
     #[must_use]
     pub fn transaction_pooling(self, enabled: bool) -> Self {
         Self { transaction_pooling: enabled, ..self }
@@ -95,7 +110,8 @@ impl Driver for Sqlx {
 
     async fn connect(&self) -> Result<SqlxConnection, SqlxError> {
         let opening = async {
-            let mut connection = SqlxConnection::open(self.options.connect().await?, self).await?;
+            let raw = Lendable::connect(self.login().await?).await?;
+            let mut connection = SqlxConnection::open(raw, self).await?;
             self.is_writer.fetch_or(connection.is_writable().await?, Ordering::Relaxed);
             Ok(connection)
         };
@@ -106,7 +122,7 @@ impl Driver for Sqlx {
 
     async fn ping(&self, connection: &mut SqlxConnection) -> Result<(), SqlxError> {
         connection.catch_up(false).await?;
-        Ok(connection.settle().await?)
+        Ok(connection::settle(&mut connection.raw).await?)
     }
 
     async fn reset(&self, connection: &mut SqlxConnection, usage: Usage) -> Result<(), SqlxError> {
@@ -155,7 +171,7 @@ impl Driver for Sqlx {
 
     fn on_return(&self, connection: &mut SqlxConnection) -> Option<Duration> {
         // That frees what was sent. What was received stays, behind the small part that is left of it.
-        connection.raw.connection.iter_mut().for_each(Connection::shrink_buffers);
+        connection.raw.connection.iter_mut().for_each(|raw| raw.shrink_buffers());
         buffers::life_left(connection.rows.largest)
     }
 
@@ -179,8 +195,21 @@ impl Driver for Sqlx {
         drop(connection.raw.recall().await);
         if let Some(raw) = connection.raw.connection {
             // If the goodbye fails, the socket is closed all the same.
-            drop(raw.close().await);
+            drop(PgConnection::from(raw).close().await);
         }
+    }
+
+    fn is_closed(&self, connection: &SqlxConnection) -> bool {
+        connection.raw.is_lost()
+    }
+
+    fn server(&self) -> Server {
+        let socket = self.options.get_socket().map(|path| path.display().to_string());
+        let mut server = Server::new("postgresql");
+        server.namespace = self.options.get_database().map(str::to_owned);
+        server.address = socket.or_else(|| Some(self.options.get_host().to_owned()));
+        server.port = Some(self.options.get_port());
+        server
     }
 
     fn remote(&self, connection: &SqlxConnection) -> Option<Arc<dyn Remote>> {

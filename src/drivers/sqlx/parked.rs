@@ -4,6 +4,7 @@
 //! owner's BEGIN. Any other owner would wait for it. So it is deferred only for a moment, which is
 //! enough on a busy pool.
 
+use super::lendable::Lendable;
 use futures::channel::oneshot;
 use sqlx_core::Error;
 use sqlx_core::executor::Executor;
@@ -21,14 +22,14 @@ const MERGED_WITHIN: Duration = Duration::from_millis(2);
 const RECALLED: &str = "the pool flushes a deferred reset before anyone uses the connection";
 
 /// The connection, and whether the task has reset it. One whose reset failed is closed at once.
-type Returned = Result<(PgConnection, bool), Error>;
+type Returned = Result<(Lendable, bool), Error>;
 
 pub(super) struct Parkable {
-    /// `None` while it is parked, and after its reset has failed there.
-    pub(super) connection: Option<PgConnection>,
+    /// `None` while it is parked or lent, and if it has not come back from there.
+    pub(super) connection: Option<Lendable>,
     parked: Option<Parked>,
     /// The one that has the socket.
-    runtime: Handle,
+    pub(super) runtime: Handle,
 }
 
 struct Parked {
@@ -38,8 +39,16 @@ struct Parked {
 }
 
 impl Parkable {
-    pub(super) fn new(connection: PgConnection) -> Self {
+    pub(super) fn new(connection: Lendable) -> Self {
         Self { connection: Some(connection), parked: None, runtime: Handle::current() }
+    }
+
+    pub(super) fn is_lost(&self) -> bool {
+        self.connection.is_none() && self.parked.is_none()
+    }
+
+    pub(super) fn take(&mut self) -> Result<Lendable, Error> {
+        self.connection.take().ok_or_else(lost)
     }
 
     pub(super) fn park(&mut self, reset: Arc<str>, time: Duration) {
@@ -58,7 +67,9 @@ impl Parkable {
 
     /// Takes the connection back. `Some` if its reset has yet to be sent.
     pub(super) async fn recall(&mut self) -> Result<Option<Limit>, Error> {
-        let Some(parked) = &mut self.parked else { return Ok(None) };
+        let Some(parked) = &mut self.parked else {
+            return self.connection.as_ref().map(|_| None).ok_or_else(lost);
+        };
         parked.recall = None;
         let (returned, time) = ((&mut parked.task).await, parked.time);
         self.parked = None;
@@ -66,6 +77,10 @@ impl Parkable {
         self.connection = Some(connection);
         Ok((!is_reset).then(|| Limit { runtime: self.runtime.clone(), time }))
     }
+}
+
+fn lost() -> Error {
+    io::Error::from(io::ErrorKind::NotConnected).into()
 }
 
 /// How long a reset may take, by the pool's clock. The caller's may be paused, or missing.
@@ -89,7 +104,7 @@ impl Limit {
 
 impl From<Parkable> for PgConnection {
     fn from(parkable: Parkable) -> Self {
-        parkable.connection.expect(RECALLED)
+        parkable.connection.expect(RECALLED).into()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Resetting a session in as few round trips as sqlx allows.
 
 use super::SqlxConnection;
+use super::connection::settle;
 use super::error::{SqlxError, is_refusal};
 use crate::driver::{Fault, Usage};
 use crate::drivers::orm::Verdict;
@@ -97,7 +98,7 @@ impl SqlxConnection {
                 result => return result,
             }
         }
-        self.settle().await?;
+        settle(&mut self.raw).await?;
         self.unwind().await?;
         drop(self.raw.execute("BEGIN").await);
         self.raw.fetch_all(AssertSqlSafe(format!("ROLLBACK; {sql}"))).await

@@ -94,7 +94,8 @@ impl Request {
             sql: query.sql(),
         };
         let reading = inspect(query.sql.as_str(), Dialect::Postgres);
-        Self { operation: reading.describe(start(reading.effect)), query, reading }
+        let operation = reading.describe(start(reading.effect).for_library(), query.sql.as_str());
+        Self { operation, query, reading }
     }
 
     /// For a text that is only prepared or described.
@@ -102,7 +103,7 @@ impl Request {
         let reading = inspect(sql.as_str(), Dialect::Postgres);
         let reading = Reading { calls: 0, effect: reading.effect.min(Effect::Session), ..reading };
         let query = OwnedQuery { sql, statement: None, arguments: Ok(None), persistent: true };
-        Self { operation, query, reading }
+        Self { operation: operation.for_library(), query, reading }
     }
 
     pub(super) fn send<T, F>(self, step: F) -> BoxFuture<'static, Result<T, Error>>
@@ -141,7 +142,8 @@ impl Request {
     /// sqlx builds `query_as(..).fetch_all(..)` on this too, so it must not shut siblings out. The
     /// step is polled only when its rows have been taken. If a sibling needs the connection
     /// meanwhile, the pool runs the step to its end, and the rest of the rows queue here.
-    pub(super) fn stream<'a>(self) -> BoxStream<'a, Result<Item, Error>> {
+    pub(super) fn stream<'a>(mut self) -> BoxStream<'a, Result<Item, Error>> {
+        self.operation = self.operation.running_on();
         let (sender, mut queue) = mpsc::unbounded();
         let step = self.send(|raw, query| Box::pin(relay(raw, query, sender)));
         let (mut step, mut failure) = (Some(step), None);

@@ -5,11 +5,13 @@
 //! use scopepool::tower::ScopeLayer;
 //!
 //! # async fn orders() {}
-//! let app: Router = Router::new().route("/orders", get(orders)).layer(ScopeLayer::new().elastic());
+//! let app: Router = Router::new().route("/orders", get(orders)).layer(ScopeLayer::new().elastic().named());
 //! ```
 
+mod named;
 mod session;
 
+pub use named::{NamedScopeLayer, NamedScopeService};
 pub use session::{SessionBody, SessionFuture, SessionLayer, SessionService};
 pub use {http, http_body, tower_layer, tower_service};
 
@@ -19,6 +21,7 @@ use http::Response;
 use http_body::{Body, Frame, SizeHint};
 use pin_project::pin_project;
 use std::fmt;
+use std::panic::Location;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use tower_layer::Layer;
@@ -28,23 +31,37 @@ use tower_service::Service;
 ///
 /// The scope is [`isolated`](crate::isolated): it never joins one that the server is polled in. It
 /// ends when the response's head is ready, unless the response carries [`KeepScope`].
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ScopeLayer {
     is_elastic: bool,
+    site: &'static Location<'static>,
+}
+
+impl Default for ScopeLayer {
+    #[track_caller]
+    fn default() -> Self {
+        Self::new()
+    }
 }
 
 impl ScopeLayer {
     /// Makes the layer. It serves every pool.
+    #[track_caller]
     pub fn new() -> Self {
-        Self::default()
+        Self { is_elastic: false, site: Location::caller() }
     }
 
     /// Makes the scopes [`elastic`](crate::elastic), so that a request holds a connection only
     /// while it needs one.
     #[must_use]
     pub fn elastic(self) -> Self {
-        Self { is_elastic: true }
+        Self { is_elastic: true, ..self }
+    }
+
+    fn scope(self) -> Scope {
+        let scope = Scope::isolated().opened_at(self.site);
+        if self.is_elastic { scope.elastic() } else { scope }
     }
 }
 
@@ -52,7 +69,7 @@ impl<S> Layer<S> for ScopeLayer {
     type Service = ScopeService<S>;
 
     fn layer(&self, inner: S) -> ScopeService<S> {
-        ScopeService { inner, is_elastic: self.is_elastic }
+        ScopeService { inner, layer: *self }
     }
 }
 
@@ -78,7 +95,17 @@ pub struct KeepScope;
 #[derive(Clone, Debug)]
 pub struct ScopeService<S> {
     inner: S,
-    is_elastic: bool,
+    layer: ScopeLayer,
+}
+
+impl<S> ScopeService<S> {
+    fn call_in<Request>(&mut self, mut scope: Scope, request: Request) -> ResponseFuture<S::Future>
+    where
+        S: Service<Request>,
+    {
+        let future = scope.enter(|| self.inner.call(request));
+        ResponseFuture(InScope::new(Some(scope), future))
+    }
 }
 
 impl<S, Request, B> Service<Request> for ScopeService<S>
@@ -94,10 +121,7 @@ where
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let mut scope =
-            if self.is_elastic { Scope::isolated().elastic() } else { Scope::isolated() };
-        let future = scope.enter(|| self.inner.call(request));
-        ResponseFuture(InScope::new(Some(scope), future))
+        self.call_in(self.layer.scope(), request)
     }
 }
 

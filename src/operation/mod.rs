@@ -1,12 +1,17 @@
 //! One statement's use of a connection, in full view of the pool.
 
+pub(crate) mod failures;
+
 use crate::driver::{BoxFuture, Effect};
 use crate::lease::{Frame, Hold, Kind, Needs, Purpose, Turn, frame, statement};
 use crate::pool::Shared;
+use crate::pool::trace::StatementTrace;
 use crate::report::Site;
-use crate::scope::{Taker, ambient, checkout, sessions};
+use crate::scope::{Taker, ambient, checkout, context, sessions};
 use crate::{Conn, Driver, Error, Session, rt};
+use futures::FutureExt;
 use std::fmt;
+use std::future::poll_fn;
 use std::sync::Arc;
 
 /// One statement, as a driver's statement method runs it. It comes from `operation` on a
@@ -26,6 +31,10 @@ pub struct Operation<D: Driver> {
     site: Site,
     /// The declared session, as of its first step.
     session: Option<Session>,
+    trace: Option<Box<StatementTrace<D>>>,
+    /// Its site is a driver's.
+    is_for_library: bool,
+    runs_on: bool,
     /// It is the pool's own, and runs in no declared session.
     is_internal: bool,
     writes: bool,
@@ -55,6 +64,9 @@ impl<D: Driver> Operation<D> {
             effect,
             site,
             session: None,
+            trace: None,
+            is_for_library: false,
+            runs_on: false,
             is_internal: false,
             writes: false,
             reads_state: false,
@@ -87,6 +99,27 @@ impl<D: Driver> Operation<D> {
         self
     }
 
+    /// Says that a library has made the call, so that its line tells the user nothing. The pool
+    /// then names the scope's line and the current `tracing` span.
+    pub fn for_library(mut self) -> Self {
+        self.is_for_library = true;
+        self
+    }
+
+    /// Lets a [`send`](Self::send) step that is dropped inside a transaction run to its end, and
+    /// the transaction go on. It is still cancelled if that is rolled back.
+    pub fn running_on(mut self) -> Self {
+        self.runs_on = true;
+        self
+    }
+
+    /// Has the statement show in traces and in the slow-statement log. `text` is called only if the
+    /// pool's settings ask for either, and must leave out every value.
+    pub fn traced(mut self, text: impl FnOnce() -> String) -> Self {
+        self.trace = StatementTrace::new(self.pool(), text);
+        self
+    }
+
     /// Says that the steps from now on may leave state which their text does not show, as a
     /// function can. The next one may run on another connection.
     ///
@@ -111,7 +144,7 @@ impl<D: Driver> Operation<D> {
         self
     }
 
-    fn pool(&self) -> &Shared<D> {
+    fn pool(&self) -> &Arc<Shared<D>> {
         match &self.source {
             Source::Pool(pool) => pool,
             Source::Conn(conn) => &conn.lease().pool,
@@ -182,12 +215,15 @@ impl<D: Driver> Operation<D> {
     /// Until [`finish`](Self::finish), the scope's other statements fail at once. Dropping the
     /// operation before then counts as dropping a step.
     pub fn keep_streaming(&mut self) -> Result<(), Error> {
+        self.trace.iter_mut().for_each(|trace| trace.go_on());
         self.turn()?.keep_streaming()
     }
 
     /// Ends a stream, and shows the pool how it ended.
     pub fn finish<T>(mut self, result: Result<T, D::Error>) -> Result<T, Error> {
-        self.turn()?.conclude_now(result)
+        let result = self.turn()?.conclude_now(result);
+        self.observe(result.as_ref().err());
+        result
     }
 
     /// Whether the steps so far ran inside one of the pool's transactions, where a failed
@@ -204,23 +240,36 @@ impl<D: Driver> Operation<D> {
     async fn begin_step(&mut self) -> Result<Turn<D>, Error> {
         self.fail_if_dropped();
         self.is_in_step = true;
+        if self.is_for_library || self.trace.is_some() {
+            self.introduce();
+        }
         if let Some(turn) = self.turn.take_if(|_| self.is_prepared) {
             return Ok(turn);
         }
         if self.pool().prepares_each_turn() && self.session.is_none() && !self.is_internal {
             let session = sessions::for_use(self.pool(), self.site);
-            self.session = session.inspect_err(|_| self.is_in_step = false)?;
+            self.session = session.map_err(|error| self.refused(error))?;
         }
-        let mut is_simple = self.turn.is_none();
+        let mut is_simple = self.turn.is_none() && self.trace.is_none();
         if let Source::Pool(pool) = &self.source {
             // Known before the first await, in case the step is dropped there.
             self.frame = ambient::frame(pool.id);
             if self.writes {
                 let allowed = Box::pin(checkout::wait_to_write(pool)).await;
-                allowed.inspect_err(|_| self.is_in_step = false)?;
+                if let Err(error) = allowed {
+                    return Err(self.refused(error));
+                }
             }
-            let conn = checkout::conn(pool, self.site, self.taker()).await;
-            let conn = conn.inspect_err(|_| self.is_in_step = false)?;
+            let (mut asking, is_for_library) =
+                (checkout::conn(pool, self.site, self.taker()), self.is_for_library);
+            let conn = poll_fn(move |cx| match is_for_library {
+                true => asking.poll_for_library(cx),
+                false => asking.poll_unpin(cx),
+            });
+            let conn = match conn.await {
+                Ok(conn) => conn,
+                Err(error) => return Err(self.refused(error)),
+            };
             // A scope would have a handle too.
             self.is_last = Arc::strong_count(&conn.handle) == 1;
             if self.only_sets && self.is_last && pool.config.require_scope {
@@ -238,9 +287,42 @@ impl<D: Driver> Operation<D> {
         {
             return self.record(Turn::new(conn.lease(), Some(link), None, hold));
         }
-        let turn = Box::pin(self.wait_for_turn()).await;
-        self.is_in_step = turn.is_ok();
-        self.record(turn?)
+        let mut turn = Box::pin(self.wait_for_turn()).await.map_err(|error| self.refused(error))?;
+        self.trace.iter_mut().for_each(|trace| trace.has_turn());
+        if self.runs_on && self.in_transaction() {
+            turn.run_on();
+        }
+        self.record(turn)
+    }
+
+    /// Finds the user's line, and tells the trace that a step begins.
+    #[cold]
+    fn introduce(&mut self) {
+        if self.is_for_library {
+            let begun_at = match &self.source {
+                Source::Conn(conn) => conn.frame.as_ref().map(|frame| frame.site),
+                Source::Pool(_) => None,
+            };
+            self.site = context::site().or(begun_at).unwrap_or(self.site);
+        }
+        self.trace.iter_mut().for_each(|trace| trace.begin_step(self.site));
+    }
+
+    /// Ends a step that never got to run.
+    #[cold]
+    fn refused(&mut self, error: Error) -> Error {
+        self.is_in_step = false;
+        self.observe(Some(&error));
+        error
+    }
+
+    /// Tells those who follow the statement how a step has ended.
+    #[cold]
+    fn observe(&mut self, error: Option<&Error>) {
+        self.trace.iter_mut().for_each(|trace| trace.end_step(error));
+        if let Some(error) = error.filter(|_| self.frame.is_none()) {
+            failures::note(self.pool().id, error);
+        }
     }
 
     /// Finds the transaction that the statement belongs to, and a turn in it: its own, if it can.
@@ -290,11 +372,14 @@ impl<D: Driver> Operation<D> {
 
     fn end_step<T>(&mut self, turn: Option<Turn<D>>, result: Result<T, Error>) -> Result<T, Error> {
         (self.turn, self.is_prepared, self.is_in_step) = (turn, result.is_ok(), false);
+        if result.is_err() || self.trace.is_some() {
+            self.observe(result.as_ref().err());
+        }
         result
     }
 
     fn fail_if_dropped(&self) {
-        if let Some(frame) = self.frame.as_ref().filter(|_| self.is_in_step) {
+        if let Some(frame) = self.frame.as_ref().filter(|_| self.is_in_step && !self.runs_on) {
             frame.fail(&frame::dropped(self.site));
         }
     }
@@ -332,7 +417,7 @@ impl<D: Driver> Conn<D> {
     where
         F: AsyncFnOnce(&mut D::Connection) -> Result<T, D::Error>,
     {
-        let mut steps = self.operation(Effect::Unknown);
+        let mut steps = self.operation(Effect::Unknown).traced(String::new);
         async move { steps.run(operation).await }
     }
 

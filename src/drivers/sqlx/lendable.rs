@@ -1,0 +1,100 @@
+//! A connection that can be lent to one of sqlx's `Transaction`s.
+//!
+//! Such a transaction can own nothing but a connection of sqlx's pool. So each connection is opened
+//! by a pool of one that is all its own, and which never opens another.
+
+use super::connection::settle;
+use futures::FutureExt;
+use sqlx_core::Error;
+use sqlx_core::connection::{ConnectOptions, Connection};
+use sqlx_core::pool::PoolConnection;
+use sqlx_postgres::{PgConnectOptions, PgConnection, PgPool, PgPoolOptions, Postgres};
+use std::io::ErrorKind::{InvalidInput, Unsupported};
+use std::ops::{Deref, DerefMut};
+use std::pin::pin;
+use std::time::Duration;
+
+/// The deadlines are those of our own pool.
+const NEVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+/// No system has such a socket, so a connect to it fails without any I/O.
+const NOWHERE: &str = "/\0";
+const PRESENT: &str = "the connection is taken out only as its wrapper ends";
+
+pub(super) struct Lendable {
+    connection: Option<PoolConnection<Postgres>>,
+    home: PgPool,
+}
+
+impl Lendable {
+    pub(super) async fn connect(options: PgConnectOptions) -> Result<Self, Error> {
+        let nowhere = || options.clone().socket(NOWHERE);
+        let home = pool_of_one().connect_lazy_with(options.clone());
+        // sqlx's pool would try a server that is down again and again, and never say why. So its
+        // first poll gets the real settings, and any further attempt fails at once.
+        let mut first = pin!(home.acquire());
+        let early = first.as_mut().now_or_never();
+        home.set_connect_options(nowhere());
+        let connection = match if let Some(early) = early { early } else { first.await } {
+            Err(Error::Io(error)) if matches!(error.kind(), InvalidInput | Unsupported) => {
+                // This shows the cause, unless the server has come up meanwhile.
+                options.connect().await?.close().await?;
+                home.set_connect_options(options.clone());
+                home.acquire().await.inspect(|_| home.set_connect_options(nowhere()))?
+            }
+            connected => connected?,
+        };
+        Ok(Self { connection: Some(connection), home })
+    }
+
+    /// The future resolves after the first part has been dropped, with `None` if the connection
+    /// has not survived.
+    pub(super) fn lend(mut self) -> (PoolConnection<Postgres>, impl Future<Output = Option<Self>>) {
+        let home = self.home.clone();
+        let back = async move { Some(Self { connection: Some(home.acquire().await.ok()?), home }) };
+        (self.connection.take().expect(PRESENT), back)
+    }
+}
+
+fn pool_of_one() -> PgPoolOptions {
+    PgPoolOptions::new()
+        .max_connections(1)
+        .max_lifetime(None)
+        .idle_timeout(None)
+        .acquire_timeout(NEVER)
+        .acquire_slow_threshold(NEVER)
+        .test_before_acquire(false)
+        .after_release(|connection, _| {
+            Box::pin(async move {
+                // With a rollback queued, a dropped statement's error may be too, over which sqlx's
+                // pool would close the connection.
+                Ok(!connection.should_flush() || settle(connection).await.is_ok())
+            })
+        })
+}
+
+impl From<Lendable> for PgConnection {
+    fn from(mut lendable: Lendable) -> Self {
+        lendable.connection.take().expect(PRESENT).detach()
+    }
+}
+
+/// Otherwise sqlx would spawn a task to take it back, and panic where there is no runtime.
+impl Drop for Lendable {
+    fn drop(&mut self) {
+        drop(self.connection.take().map(PoolConnection::detach));
+    }
+}
+
+impl Deref for Lendable {
+    type Target = PgConnection;
+
+    fn deref(&self) -> &PgConnection {
+        self.connection.as_ref().expect(PRESENT)
+    }
+}
+
+impl DerefMut for Lendable {
+    fn deref_mut(&mut self) -> &mut PgConnection {
+        self.connection.as_mut().expect(PRESENT)
+    }
+}
