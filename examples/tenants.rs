@@ -38,7 +38,9 @@ impl From<Error> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (StatusCode::SERVICE_UNAVAILABLE, self.0.to_string()).into_response()
+        // The message names files and lines, which are not for clients.
+        eprintln!("{}", self.0);
+        StatusCode::SERVICE_UNAVAILABLE.into_response()
     }
 }
 

@@ -148,3 +148,24 @@ fn a_cancellation_against_the_end_of_the_scope() {
         assert_eq!(db.at_rest(), [1]);
     });
 }
+
+#[test]
+fn a_statement_that_runs_on_against_the_rollback() {
+    explore(|| {
+        let db = Db::with_idle_connections(1);
+        let (mut owner, conn) = db.owner();
+        let (open, within, _commit) = begin(&db, &owner.lend());
+        server(|server| server.stalls_next = true);
+        let mut operation = db.start().running_on();
+        let left = async move { operation.send(|it| Box::pin(it.run("left", 1))).await.is_ok() };
+        let left = Task::new(within.run(left)).pending();
+        let leaver = spawn(move || drop(left));
+        drop(open);
+        leaver.join();
+        // Long enough for the cancel to be sent.
+        advance(CLAIM_WITHIN);
+        assert_eq!(turn(&conn, "sibling").finish(), Ok(1));
+        drop((conn, owner));
+        assert_eq!(db.at_rest(), [1]);
+    });
+}

@@ -273,7 +273,9 @@ impl<D: Driver> Operation<D> {
             // A scope would have a handle too.
             self.is_last = Arc::strong_count(&conn.handle) == 1;
             if self.only_sets && self.is_last && pool.config.require_scope {
-                pool.events.setting_lost(self.site);
+                let holder = pool.borrower(conn.lease().stamp());
+                pool.events
+                    .setting_lost(holder.map_or(self.site.to_string(), |(_, it)| it.place()));
             }
             is_simple &= conn.tie.is_none();
             self.source = Source::Conn(conn);

@@ -299,3 +299,35 @@ async fn requests_through_a_listener_stay_in_a_sandboxed_pool() {
     write(real, "real").await.unwrap();
     assert_eq!(notes(real).await, ["real"]);
 }
+
+#[tokio::test]
+async fn a_holder_is_named_after_its_request() {
+    let fixture = Fixture::new(1).await;
+    let holder = |State(db): State<Db>| async move {
+        let _conn = db.conn().await.unwrap();
+        db.snapshot().holders[0].to_string()
+    };
+    let app = Router::new().route("/orders/{id}", get(holder)).with_state(fixture.db.clone());
+    for layer in [ScopeLayer::new().named(), ScopeLayer::new().named().elastic()] {
+        let request = Request::get("/orders/7?token=secret").body(Body::empty()).unwrap();
+        let body = layer.layer(app.clone()).call(request).await.unwrap().into_body();
+        let text = axum::body::to_bytes(Body::new(body), 1000).await.unwrap();
+        assert!(String::from_utf8_lossy(&text).contains(" in GET /orders/7 ("), "{text:?}");
+    }
+    let _next = fixture.db.conn().await.unwrap();
+    assert_eq!(fixture.db.snapshot().holders[0].label, None);
+}
+
+#[tokio::test]
+async fn a_librarys_call_is_put_down_to_the_layers_line() {
+    let fixture = Fixture::new(1).await;
+    let db = fixture.db.clone();
+    let app = once(async move {
+        let mut operation = db.operation(scopepool::driver::Effect::Plain).for_library();
+        operation.connection().await.unwrap();
+        db.snapshot().holders[0].site.line().to_string()
+    });
+    let (layer, line) = (ScopeLayer::new(), line!());
+    let body = layer.layer(app).call(Request::new(Body::empty())).await.unwrap().into_body();
+    assert_eq!(axum::body::to_bytes(Body::new(body), 1000).await.unwrap(), line.to_string());
+}

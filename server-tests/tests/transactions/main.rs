@@ -3,10 +3,12 @@
 mod atomicity;
 mod attribute;
 mod hooks;
+mod owned;
 mod retry;
 mod sandbox;
 #[path = "../common/sql.rs"]
 mod sql;
+mod undo;
 
 use scopepool::driver::SqlDriver;
 use scopepool::postgres::Postgres;

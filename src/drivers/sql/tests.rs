@@ -280,3 +280,27 @@ fn mysql_state_that_is_read_or_only_set() {
     let sets = [(true, "set @a = 1"), (true, "use shop"), (false, "set @@global.a = 1")];
     assert_flags(Dialect::MySql, |reading| reading.only_sets, &sets);
 }
+
+#[cfg(all(feature = "postgres", feature = "mysql", feature = "sqlite"))]
+#[test]
+fn masking_leaves_no_value() {
+    use super::Dialect::{MySql, Postgres, Sqlite};
+    let cases = [
+        (Postgres, "ALTER ROLE \"a b\"\n  PASSWORD 's''1' -- s", "ALTER ROLE \"a b\" PASSWORD ?"),
+        (
+            Postgres,
+            "select E's\\n', $t$ s $t$, $12, -1.5e3, t1.c2",
+            "select ?, ?, $12, -?.?, t1.c2",
+        ),
+        (Postgres, "select 'left open", "select ?"),
+        (Postgres, "select 'a\\' s ', 1", "select ? ..."),
+        (MySql, "select 'a\\', 's', 0x73", "select ? ..."),
+        (MySql, "select /*! \"s\", */ `é`, 0x73 # s", "select ?, `é`, ?"),
+        (Sqlite, "select ?2, :name, x'73', [a b]", "select ?2, :name, x?, [a b]"),
+    ];
+    for (dialect, sql, expected) in cases {
+        assert_eq!(super::masked(sql, dialect), expected);
+    }
+    let long = super::masked(&"é, ".repeat(100_000), Postgres);
+    assert!(long.len() < 2100 && long.ends_with(" ..."));
+}

@@ -1,0 +1,2 @@
+-- no-transaction
+CREATE INDEX CONCURRENTLY authors_descending ON authors (id DESC);

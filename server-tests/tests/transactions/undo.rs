@@ -1,0 +1,125 @@
+//! Hooks that run when the work at their level is undone.
+
+use crate::{Backend, add, give_up, items, kind, on_both};
+use futures::FutureExt;
+use scopepool::{Error, ErrorKind, Pool};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use tokio::sync::{Notify, mpsc};
+
+on_both!(
+    a_savepoints_run_as_it_rolls_back,
+    a_released_savepoints_share_the_outer_fate,
+    each_retried_attempt_runs_its_own,
+    a_cancellation_runs_every_levels,
+    a_sandbox_keeps_them_inside,
+);
+
+/// Stands for files that were uploaded, and records their removal.
+#[derive(Clone, Default)]
+struct Removed(Arc<Mutex<Vec<&'static str>>>);
+
+impl Removed {
+    fn upload<D: Backend>(&self, pool: &Pool<D>, name: &'static str) -> Result<(), Error> {
+        pool.after_undo(self.note(name))
+    }
+
+    fn note(&self, name: &'static str) -> impl Future<Output = ()> + use<> {
+        let removed = self.clone();
+        async move { removed.0.lock().unwrap().push(name) }
+    }
+
+    fn take(&self) -> Vec<&'static str> {
+        std::mem::take(&mut self.0.lock().unwrap())
+    }
+}
+
+async fn a_savepoints_run_as_it_rolls_back<D: Backend>(pool: &Pool<D>) {
+    let removed = Removed::default();
+    assert_eq!(kind(removed.upload(pool, "outside")), ErrorKind::Misuse);
+    let failing = || async {
+        removed.upload(pool, "first")?;
+        removed.upload(pool, "second")?;
+        pool.after_rollback(removed.note("rolled back"))?;
+        give_up::<()>()
+    };
+    let outer = pool.transaction(|| async {
+        removed.upload(pool, "outer")?;
+        pool.transaction(failing).await.unwrap_err();
+        assert_eq!(removed.take(), ["second", "first"]);
+        add(pool, 1).await
+    });
+    outer.await.unwrap();
+    assert_eq!((removed.take(), items(pool).await), (vec![], vec![1]));
+    pool.transaction(failing).await.unwrap_err();
+    assert_eq!(removed.take(), ["second", "first", "rolled back"]);
+}
+
+async fn a_released_savepoints_share_the_outer_fate<D: Backend>(pool: &Pool<D>) {
+    let removed = Removed::default();
+    let work = || async {
+        removed.upload(pool, "a")?;
+        pool.transaction(|| async { removed.upload(pool, "b").and(removed.upload(pool, "c")) })
+            .await?;
+        removed.upload(pool, "d")
+    };
+    pool.transaction(work).await.unwrap();
+    assert_eq!(removed.take(), [""; 0]);
+    pool.transaction(|| async { work().await.and(give_up::<()>()) }).await.unwrap_err();
+    assert_eq!(removed.take(), ["d", "c", "b", "a"]);
+}
+
+async fn each_retried_attempt_runs_its_own<D: Backend>(pool: &Pool<D>) {
+    let (removed, attempts) = (Removed::default(), AtomicU32::new(0));
+    let outer = pool.transaction(|| async {
+        let number = attempts.fetch_add(1, Relaxed);
+        assert_eq!(removed.take(), if number == 0 { vec![] } else { vec!["inner", "outer"] });
+        removed.upload(pool, "outer")?;
+        pool.after_rollback(removed.note("rolled back"))?;
+        pool.transaction(|| async {
+            removed.upload(pool, "inner")?;
+            if number < 2 { D::conflict(pool).await } else { Ok(()) }
+        })
+        .await
+    });
+    outer.await.unwrap();
+    assert_eq!((removed.take(), attempts.into_inner()), (vec![], 3));
+}
+
+async fn a_cancellation_runs_every_levels<D: Backend>(pool: &Pool<D>) {
+    let (begun, (sender, mut ran)) = (Notify::new(), mpsc::unbounded_channel());
+    let hook = |level: u8| {
+        let sender = sender.clone();
+        pool.after_undo(async move { sender.send(level).unwrap() })
+    };
+    let endless = pool.transaction(|| async {
+        hook(1)?;
+        pool.transaction(|| async {
+            hook(2)?;
+            begun.notify_one();
+            std::future::pending::<Result<(), Error>>().await
+        })
+        .await
+    });
+    futures::future::select(endless.boxed(), begun.notified().boxed()).await;
+    drop(sender);
+    let mut levels = vec![];
+    while ran.recv_many(&mut levels, 10).await > 0 {}
+    levels.sort();
+    assert_eq!(levels, [1, 2]);
+}
+
+async fn a_sandbox_keeps_them_inside<D: Backend>(pool: &Pool<D>) {
+    let test = async {
+        let ((done, is_done), later) = (tokio::sync::oneshot::channel(), pool.clone());
+        let outer = pool.transaction_with().begin().await?;
+        let inner = outer.begin().await?;
+        let hook = async move { drop(done.send(add(&later, 1).await)) };
+        inner.run(async { pool.after_undo(hook) }).await?;
+        drop((inner, outer));
+        is_done.await.unwrap()?;
+        Ok::<_, Error>(items(pool).await)
+    };
+    assert_eq!(pool.sandbox(test).await.unwrap().unwrap(), [1]);
+    assert_eq!(items(pool).await, crate::NONE);
+}
