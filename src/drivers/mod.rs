@@ -1,13 +1,19 @@
 //! The drivers that ship with the crate. They use nothing of it but its public API.
 
+#[cfg(feature = "bb8")]
+pub mod bb8;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "redis", feature = "sqlx"))]
 mod buffers;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod credentials;
+#[cfg(feature = "deadpool")]
+pub mod deadpool;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlx"))]
 mod declared;
 #[cfg(feature = "diesel")]
 pub mod diesel;
+#[cfg(any(feature = "bb8", feature = "deadpool"))]
+mod managers;
 #[cfg(feature = "mysql")]
 pub mod mysql;
 #[cfg(any(feature = "diesel", feature = "sqlx"))]
