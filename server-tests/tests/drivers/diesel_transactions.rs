@@ -3,17 +3,17 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use diesel::prelude::*;
 use diesel::result::Error;
+use scopepool::Pool;
+use scopepool::diesel::Diesel;
 use scopepool::diesel::diesel_async::{
     AsyncConnection, AsyncConnectionCore, RunQueryDsl, SimpleAsyncConnection,
 };
-use scopepool::diesel::{Diesel, pool_error};
-use scopepool::{ErrorKind, Pool};
 use tokio::sync::{Barrier, Notify};
 
 use crate::diesel_queries::{items, one};
 use crate::support::{drop_at, ids, pool, raise, shop};
 
-async fn insert(
+pub async fn insert(
     conn: &mut impl AsyncConnectionCore<Backend = diesel::pg::Pg>,
     id: i64,
 ) -> QueryResult<()> {
@@ -91,11 +91,9 @@ async fn diesel_s_transaction_nests_both_ways_under_spawn() {
 }
 
 #[tokio::test]
-async fn a_transaction_begun_by_hand_is_refused_and_a_test_transaction_rolls_back() {
+async fn a_test_transaction_rolls_back() {
     let db = shop();
     let mut handle = one(&db).handle();
-    let refused = handle.begin_test_transaction().await.unwrap_err();
-    assert_eq!(pool_error(&refused).unwrap().kind(), ErrorKind::Misuse);
     handle.test_transaction(async |conn| insert(conn, 1).await).await;
     assert_eq!(ids(&db), "");
 }

@@ -1,6 +1,9 @@
 //! The conformance suite on every driver, and what is special to sqlx, Diesel and Redis.
 
 mod conformance;
+mod diesel_by_hand;
+mod diesel_events;
+mod diesel_migrations;
 mod diesel_queries;
 mod diesel_transactions;
 mod redis;

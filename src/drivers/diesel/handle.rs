@@ -1,10 +1,14 @@
 //! A stand-in for a Diesel connection, whose transactions are the pool's.
 
 use super::Diesel;
+use super::levels::Levels;
 use super::statement::Source;
+use super::transactions::PoolTransactions;
+use crate::Pool;
 use crate::driver::{Effect, Operation};
-use crate::{Error, ErrorKind, Pool};
-use diesel::connection::{CacheSize, Instrumentation, TransactionManagerStatus};
+use diesel::connection::{
+    CacheSize, Instrumentation, TransactionManagerStatus, get_default_instrumentation,
+};
 use diesel::result::Error as QueryError;
 use diesel::{ConnectionError, ConnectionResult, QueryResult};
 use diesel_async::{AsyncConnection, TransactionManager};
@@ -16,25 +20,39 @@ use std::fmt;
 /// It holds no connection: each query runs on the current scope's, or outside a scope on a checkout
 /// of its own. Diesel's `transaction` on it is one of the pool's that runs once, and a savepoint
 /// inside another. Cancelling that rolls it back, unless COMMIT has been sent.
+///
+/// A transaction that is begun by hand, as by `AsyncMigrationHarness` or `begin_test_transaction`,
+/// is a [`Transaction`](crate::Transaction) that the handle keeps, with its connection. Only this
+/// handle's queries join it, and dropping the handle rolls it back. Cancelling its begin leaves
+/// nothing open. Cancelling its commit rolls it back, unless COMMIT has been sent.
 pub struct Handle {
-    pool: Pool<Diesel>,
+    pub(super) pool: Pool<Diesel>,
+    pub(super) levels: Levels,
     may_cache: bool,
     instrumentation: Option<Box<dyn Instrumentation>>,
-    /// Diesel asks to borrow one. The pool keeps the real count.
-    status: TransactionManagerStatus,
+    /// It was set on this handle. Diesel's default hears of queries from the connection itself.
+    has_own_instrumentation: bool,
 }
 
 impl Pool<Diesel> {
     /// Something to run Diesel's queries and transactions on. It does no I/O.
     pub fn handle(&self) -> Handle {
-        let (instrumentation, status) = Default::default();
-        Handle { pool: self.clone(), may_cache: true, instrumentation, status }
+        Handle {
+            pool: self.clone(),
+            levels: Levels::default(),
+            may_cache: true,
+            instrumentation: None,
+            has_own_instrumentation: false,
+        }
     }
 }
 
 impl Source for Handle {
     fn start(&self, effect: Effect) -> Operation<Diesel> {
-        self.pool.operation(effect)
+        match self.levels.owned() {
+            Some(transaction) => transaction.conn().operation(effect),
+            None => self.pool.operation(effect),
+        }
     }
 
     fn may_cache(&self) -> bool {
@@ -42,7 +60,7 @@ impl Source for Handle {
     }
 
     fn observer(&mut self) -> Option<&mut dyn Instrumentation> {
-        self.instrumentation.as_deref_mut()
+        self.instrumentation.as_deref_mut().filter(|_| self.has_own_instrumentation)
     }
 }
 
@@ -62,17 +80,33 @@ impl AsyncConnection for Handle {
         Ok(pool.handle())
     }
 
+    /// Inside another of this handle's transactions it fails, where Diesel's own would panic.
+    async fn begin_test_transaction(&mut self) -> QueryResult<()> {
+        if self.levels.count() > 0 {
+            return Err(QueryError::AlreadyInTransaction);
+        }
+        PoolTransactions::begin_transaction(self).await?;
+        self.levels.status.set_test_transaction_flag();
+        Ok(())
+    }
+
     fn transaction_state(&mut self) -> &mut TransactionManagerStatus {
-        &mut self.status
+        &mut self.levels.status
     }
 
     fn instrumentation(&mut self) -> &mut dyn Instrumentation {
+        // Made late, since most handles live for one query.
+        if self.instrumentation.is_none() {
+            self.instrumentation = get_default_instrumentation();
+        }
         &mut self.instrumentation
     }
 
-    /// It is told when each of this handle's queries starts and finishes, without the parameters.
+    /// It is told when each of this handle's queries starts and finishes, without the parameters,
+    /// and when each of its transactions begins and ends.
     fn set_instrumentation(&mut self, instrumentation: impl Instrumentation) {
         self.instrumentation = Some(Box::new(instrumentation));
+        self.has_own_instrumentation = true;
     }
 
     /// It applies to this handle's queries.
@@ -84,76 +118,5 @@ impl AsyncConnection for Handle {
 impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Handle").field("pool", &self.pool).finish_non_exhaustive()
-    }
-}
-
-/// Runs Diesel's transactions as the pool's.
-#[derive(Debug)]
-pub struct PoolTransactions;
-
-/// Diesel's callers promise a conversion from its error, and the pool needs one from its own.
-struct FromPool<E>(E);
-
-impl<E: From<QueryError>> From<Error> for FromPool<E> {
-    fn from(error: Error) -> Self {
-        Self(QueryError::from(error).into())
-    }
-}
-
-impl TransactionManager<Handle> for PoolTransactions {
-    type TransactionStateData = TransactionManagerStatus;
-
-    async fn begin_transaction(_: &mut Handle) -> QueryResult<()> {
-        let advice = "a transaction on a pool's handle cannot be begun by hand. \
-                      Use transaction(), or pool.sandbox() in a test";
-        Err(Error::new(ErrorKind::Misuse, advice).into())
-    }
-
-    async fn rollback_transaction(_: &mut Handle) -> QueryResult<()> {
-        Err(QueryError::NotInTransaction)
-    }
-
-    async fn commit_transaction(_: &mut Handle) -> QueryResult<()> {
-        Err(QueryError::NotInTransaction)
-    }
-
-    fn transaction_manager_status_mut(handle: &mut Handle) -> &mut TransactionManagerStatus {
-        &mut handle.status
-    }
-
-    #[expect(clippy::manual_async_fn, reason = "an async fn cannot state the trait's `'conn`")]
-    fn transaction<'a, 'conn, F, R, E>(
-        handle: &'conn mut Handle,
-        body: F,
-    ) -> impl Future<Output = Result<R, E>> + Send + 'conn
-    where
-        for<'r> F: AsyncFnOnce(&'r mut Handle) -> Result<R, E>
-            + FnOnceSend<&'r mut Handle, Result<R, E>>
-            + Send
-            + 'a,
-        E: From<QueryError> + Send,
-        R: Send,
-        'a: 'conn,
-    {
-        async move {
-            let pool = handle.pool.clone();
-            let body = async move { body.start(handle).await.map_err(FromPool) };
-            pool.transaction_with().run_once(body).await.map_err(|FromPool(error)| error)
-        }
-    }
-}
-
-/// A closure whose future is `Send`. diesel-async has such a bound and does not export it.
-pub trait FnOnceSend<A, R> {
-    fn start(self, argument: A) -> impl Future<Output = R> + Send;
-}
-
-impl<A, R, F, Fut> FnOnceSend<A, R> for F
-where
-    F: FnOnce(A) -> Fut,
-    Fut: Future<Output = R> + Send,
-{
-    fn start(self, argument: A) -> impl Future<Output = R> + Send {
-        self(argument)
     }
 }

@@ -8,7 +8,9 @@ mod captured;
 mod connection;
 mod error;
 mod handle;
+mod levels;
 mod statement;
+mod transactions;
 
 pub use super::credentials::Credentials;
 pub use super::postgres::Canceller;
