@@ -10,8 +10,11 @@ use crate::support::*;
 
 macro_rules! id {
     ($source:expr) => {
-        $source
-            .run(async |redis| Ok(cmd("CLIENT").arg("ID").query_async::<i64>(&mut **redis).await?))
+        $source.run(async |redis| {
+            // The crate's default is too short for a busy machine.
+            redis.set_response_timeout(PATIENCE);
+            Ok(cmd("CLIENT").arg("ID").query_async::<i64>(&mut **redis).await?)
+        })
     };
 }
 
