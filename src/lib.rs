@@ -38,7 +38,8 @@
 //! # Features
 //!
 //! Only `macros` is on by default. The modules `postgres`, `sqlite`, `mysql`, `sqlx`, `diesel`,
-//! `redis`, `tower`, `actix`, `ractor`, `kameo` and `conformance` each need the feature of that name.
+//! `redis`, `deadpool`, `bb8`, `tower`, `actix`, `ractor`, `kameo` and `conformance` each need the
+//! feature of that name.
 //! `rustls` adds TLS, `metrics` publishes a pool's figures, and `serde` loads a [`Config`] and
 //! serializes a [`Snapshot`].
 #![forbid(unsafe_code)]
@@ -88,6 +89,11 @@ pub use {drivers::*, integrations::*};
 #[doc = include_str!("../docs/transactions.md")]
 #[doc = include_str!("../docs/outcomes.md")]
 #[doc = include_str!("../docs/tenants.md")]
+#[doc = include_str!("../docs/clusters.md")]
+#[doc = include_str!("../docs/performance.md")]
+#[cfg_attr(feature = "mysql", doc = include_str!("../docs/mysql.md"))]
+#[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]
+#[cfg_attr(all(feature = "actix", feature = "kameo", feature = "ractor"), doc = include_str!("../docs/actors.md"))]
 #[cfg_attr(feature = "tower", doc = include_str!("../docs/web.md"))]
 #[cfg_attr(feature = "conformance", doc = include_str!("../docs/writing-a-driver.md"))]
 #[cfg_attr(all(feature = "diesel", feature = "redis", feature = "sqlx"), doc = include_str!("../docs/sqlx-diesel-redis.md"))]

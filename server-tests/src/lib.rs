@@ -17,3 +17,8 @@ pub mod proxy;
 pub mod redis;
 pub mod server_dir;
 pub mod wait;
+
+// Here and not in scopepool, whose examples would then all have to build Diesel's migrations.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/diesel.md")]
+struct Manual;
