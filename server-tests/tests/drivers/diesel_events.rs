@@ -1,6 +1,6 @@
 //! What Diesel's instrumentation hears of a handle's transactions.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::pending;
 
 use diesel::QueryResult;
@@ -19,7 +19,8 @@ const QUERY: &str = "select 'watched'";
 
 thread_local! {
     /// The default instrumentation is for the whole process, so it is made only where this is set.
-    static HEARD: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+    static WANTS_DEFAULT: Cell<bool> = const { Cell::new(false) };
+    static HEARD: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
 fn record(event: InstrumentationEvent<'_>) {
@@ -32,11 +33,11 @@ fn record(event: InstrumentationEvent<'_>) {
         }
         _ => return,
     };
-    HEARD.with_borrow_mut(|heard| heard.get_or_insert_default().push(words));
+    HEARD.with_borrow_mut(|heard| heard.push(words));
 }
 
 fn heard() -> String {
-    HEARD.take().unwrap_or_default().join(", ")
+    HEARD.take().join(", ")
 }
 
 fn watched(pool: &Pool<Diesel>) -> Handle {
@@ -88,11 +89,8 @@ async fn a_cancelled_transaction_is_heard_to_roll_back() {
 
 #[tokio::test]
 async fn the_default_instrumentation_hears_of_each_thing_once() {
-    HEARD.set(Some(Vec::new()));
-    set_default_instrumentation(|| {
-        HEARD.with_borrow(Option::is_some).then(|| Box::new(record) as _)
-    })
-    .unwrap();
+    WANTS_DEFAULT.set(true);
+    set_default_instrumentation(|| WANTS_DEFAULT.get().then(|| Box::new(record) as _)).unwrap();
     let db = shop();
     let mut handle = one(&db).handle();
     handle.transaction(async |conn| conn.batch_execute(QUERY).await).await.unwrap();
