@@ -75,6 +75,7 @@ impl<D: Driver> Conn<D> {
     }
 
     #[inline(always)]
+    #[expect(clippy::manual_async_fn, reason = "an async fn's body cannot be marked inline")]
     fn lock_at(&self, site: Site) -> impl Future<Output = Result<Guard<'_, D>, Error>> + Send {
         #[inline(always)]
         async move {

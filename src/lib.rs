@@ -91,6 +91,8 @@ pub use {drivers::*, integrations::*};
 #[doc = include_str!("../docs/transactions.md")]
 #[doc = include_str!("../docs/outcomes.md")]
 #[doc = include_str!("../docs/tenants.md")]
+#[doc = include_str!("../docs/operating.md")]
+#[doc = include_str!("../docs/tracing.md")]
 #[doc = include_str!("../docs/clusters.md")]
 #[doc = include_str!("../docs/performance.md")]
 #[cfg_attr(feature = "mysql", doc = include_str!("../docs/mysql.md"))]
@@ -98,7 +100,6 @@ pub use {drivers::*, integrations::*};
 #[cfg_attr(all(feature = "actix", feature = "kameo", feature = "ractor"), doc = include_str!("../docs/actors.md"))]
 #[cfg_attr(feature = "tower", doc = include_str!("../docs/web.md"))]
 #[cfg_attr(feature = "conformance", doc = include_str!("../docs/writing-a-driver.md"))]
-#[cfg_attr(all(feature = "diesel", feature = "redis", feature = "sqlx"), doc = include_str!("../docs/sqlx-diesel-redis.md"))]
 #[cfg_attr(all(feature = "bb8", feature = "deadpool"), doc = include_str!("../docs/managers.md"))]
 struct Manual;
 

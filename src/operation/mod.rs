@@ -1,17 +1,17 @@
 //! One statement's use of a connection, in full view of the pool.
 
 pub(crate) mod failures;
+mod observe;
 
 use crate::driver::{BoxFuture, Effect};
 use crate::lease::{Frame, Hold, Kind, Needs, Purpose, Turn, frame, statement};
 use crate::pool::Shared;
 use crate::pool::trace::StatementTrace;
 use crate::report::Site;
-use crate::scope::{Taker, ambient, checkout, context, sessions};
+use crate::scope::{Taker, ambient, checkout, sessions};
 use crate::{Conn, Driver, Error, Session, rt};
-use futures::FutureExt;
 use std::fmt;
-use std::future::poll_fn;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 /// One statement, as a driver's statement method runs it. It comes from `operation` on a
@@ -31,7 +31,10 @@ pub struct Operation<D: Driver> {
     site: Site,
     /// The declared session, as of its first step.
     session: Option<Session>,
-    trace: Option<Box<StatementTrace<D>>>,
+    /// One of the next three is set. The usual statement looks only at this.
+    is_special: bool,
+    /// `Drop` takes it.
+    trace: ManuallyDrop<Option<Box<StatementTrace<D>>>>,
     /// Its site is a driver's.
     is_for_library: bool,
     runs_on: bool,
@@ -64,7 +67,8 @@ impl<D: Driver> Operation<D> {
             effect,
             site,
             session: None,
-            trace: None,
+            is_special: false,
+            trace: ManuallyDrop::new(None),
             is_for_library: false,
             runs_on: false,
             is_internal: false,
@@ -99,24 +103,13 @@ impl<D: Driver> Operation<D> {
         self
     }
 
-    /// Says that a library has made the call, so that its line tells the user nothing. The pool
-    /// then names the scope's line and the current `tracing` span.
-    pub fn for_library(mut self) -> Self {
-        self.is_for_library = true;
-        self
-    }
-
-    /// Lets a [`send`](Self::send) step that is dropped inside a transaction run to its end, and
-    /// the transaction go on. It is still cancelled if that is rolled back.
+    /// Lets a step that is dropped inside a transaction leave that unharmed. One from
+    /// [`send`](Self::send) runs to its end, unless the transaction is rolled back meanwhile.
+    ///
+    /// One that had yet to get its turn never runs. So if it [writes](Self::writing), that still
+    /// fails the transaction.
     pub fn running_on(mut self) -> Self {
-        self.runs_on = true;
-        self
-    }
-
-    /// Has the statement show in traces and in the slow-statement log. `text` is called only if the
-    /// pool's settings ask for either, and must leave out every value.
-    pub fn traced(mut self, text: impl FnOnce() -> String) -> Self {
-        self.trace = StatementTrace::new(self.pool(), text);
+        (self.runs_on, self.is_special) = (true, true);
         self
     }
 
@@ -240,8 +233,8 @@ impl<D: Driver> Operation<D> {
     async fn begin_step(&mut self) -> Result<Turn<D>, Error> {
         self.fail_if_dropped();
         self.is_in_step = true;
-        if self.is_for_library || self.trace.is_some() {
-            self.introduce();
+        if self.is_special {
+            self.begin_special_step();
         }
         if let Some(turn) = self.turn.take_if(|_| self.is_prepared) {
             return Ok(turn);
@@ -250,7 +243,7 @@ impl<D: Driver> Operation<D> {
             let session = sessions::for_use(self.pool(), self.site);
             self.session = session.map_err(|error| self.refused(error))?;
         }
-        let mut is_simple = self.turn.is_none() && self.trace.is_none();
+        let mut is_simple = self.turn.is_none() && !self.is_special;
         if let Source::Pool(pool) = &self.source {
             // Known before the first await, in case the step is dropped there.
             self.frame = ambient::frame(pool.id);
@@ -260,12 +253,8 @@ impl<D: Driver> Operation<D> {
                     return Err(self.refused(error));
                 }
             }
-            let (mut asking, is_for_library) =
-                (checkout::conn(pool, self.site, self.taker()), self.is_for_library);
-            let conn = poll_fn(move |cx| match is_for_library {
-                true => asking.poll_for_library(cx),
-                false => asking.poll_unpin(cx),
-            });
+            let conn =
+                checkout::conn(pool, self.site, self.taker()).for_library(self.is_for_library);
             let conn = match conn.await {
                 Ok(conn) => conn,
                 Err(error) => return Err(self.refused(error)),
@@ -273,9 +262,7 @@ impl<D: Driver> Operation<D> {
             // A scope would have a handle too.
             self.is_last = Arc::strong_count(&conn.handle) == 1;
             if self.only_sets && self.is_last && pool.config.require_scope {
-                let holder = pool.borrower(conn.lease().stamp());
-                pool.events
-                    .setting_lost(holder.map_or(self.site.to_string(), |(_, it)| it.place()));
+                self.report_lost_setting(&conn);
             }
             is_simple &= conn.tie.is_none();
             self.source = Source::Conn(conn);
@@ -289,42 +276,30 @@ impl<D: Driver> Operation<D> {
         {
             return self.record(Turn::new(conn.lease(), Some(link), None, hold));
         }
-        let mut turn = Box::pin(self.wait_for_turn()).await.map_err(|error| self.refused(error))?;
-        self.trace.iter_mut().for_each(|trace| trace.has_turn());
-        if self.runs_on && self.in_transaction() {
-            turn.run_on();
-        }
+        let turn = Box::pin(self.take_turn()).await?;
         self.record(turn)
     }
 
-    /// Finds the user's line, and tells the trace that a step begins.
     #[cold]
-    fn introduce(&mut self) {
-        if self.is_for_library {
-            let begun_at = match &self.source {
-                Source::Conn(conn) => conn.frame.as_ref().map(|frame| frame.site),
-                Source::Pool(_) => None,
-            };
-            self.site = context::site().or(begun_at).unwrap_or(self.site);
+    fn begin_special_step(&mut self) {
+        self.introduce();
+        if self.runs_on {
+            (self.is_prepared, self.is_in_step) = (false, self.writes);
         }
-        self.trace.iter_mut().for_each(|trace| trace.begin_step(self.site));
     }
 
-    /// Ends a step that never got to run.
-    #[cold]
-    fn refused(&mut self, error: Error) -> Error {
-        self.is_in_step = false;
-        self.observe(Some(&error));
-        error
-    }
-
-    /// Tells those who follow the statement how a step has ended.
-    #[cold]
-    fn observe(&mut self, error: Option<&Error>) {
-        self.trace.iter_mut().for_each(|trace| trace.end_step(error));
-        if let Some(error) = error.filter(|_| self.frame.is_none()) {
-            failures::note(self.pool().id, error);
+    /// The way to a turn for any but the simplest statement.
+    async fn take_turn(&mut self) -> Result<Turn<D>, Error> {
+        if let (Source::Conn(conn), None) = (&self.source, &self.turn) {
+            self.label(conn);
         }
+        let mut turn = self.wait_for_turn().await.map_err(|error| self.refused(error))?;
+        self.trace.iter_mut().for_each(|trace| trace.has_turn());
+        if self.runs_on && self.in_transaction() {
+            turn.run_on();
+            self.is_in_step = false;
+        }
+        Ok(turn)
     }
 
     /// Finds the transaction that the statement belongs to, and a turn in it: its own, if it can.
@@ -374,14 +349,14 @@ impl<D: Driver> Operation<D> {
 
     fn end_step<T>(&mut self, turn: Option<Turn<D>>, result: Result<T, Error>) -> Result<T, Error> {
         (self.turn, self.is_prepared, self.is_in_step) = (turn, result.is_ok(), false);
-        if result.is_err() || self.trace.is_some() {
+        if result.is_err() || self.is_special {
             self.observe(result.as_ref().err());
         }
         result
     }
 
     fn fail_if_dropped(&self) {
-        if let Some(frame) = self.frame.as_ref().filter(|_| self.is_in_step && !self.runs_on) {
+        if let Some(frame) = self.frame.as_ref().filter(|_| self.is_in_step) {
             frame.fail(&frame::dropped(self.site));
         }
     }
@@ -394,6 +369,7 @@ fn no_turn(site: Site) -> Error {
 impl<D: Driver> Drop for Operation<D> {
     fn drop(&mut self) {
         self.fail_if_dropped();
+        self.trace.take().into_iter().for_each(drop);
     }
 }
 

@@ -81,6 +81,10 @@ async fn check<D: Driver>(pool: &Arc<Shared<D>>, mut link: Box<Link<D>>) {
 }
 
 async fn reset<D: Driver>(pool: &Arc<Shared<D>>, mut link: Box<Link<D>>) {
+    // A driver may have nothing left to show a user's hook.
+    if pool.reset.is_some() && pool.is_closed(&link) {
+        return pool.discard(link);
+    }
     let remote = link.remote.clone().filter(|_| link.session.opaque);
     let cancel = remote.as_deref().map(|remote| || remote.cancel());
     let work =

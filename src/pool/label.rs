@@ -2,6 +2,7 @@
 
 use super::{Shared, Stamp};
 use crate::Driver;
+use crate::scope::context;
 use std::sync::Arc;
 use tracing::Metadata;
 
@@ -20,6 +21,11 @@ impl Label {
         let span = tracing::Span::current().metadata();
         let span = span.filter(|span| span.target() != super::trace::TARGET);
         (name.is_some() || span.is_some()).then_some(Self { name, span, replaces_site })
+    }
+
+    /// For a call that a library has made. A scope's line stands in for the driver's, if there is one.
+    pub(crate) fn for_library() -> Option<Self> {
+        Self::new(None, !context::is_scoped())
     }
 
     pub(super) fn text(&self) -> String {

@@ -38,6 +38,7 @@ pub(crate) fn conn<D: Driver>(pool: &Arc<Shared<D>>, site: Site, taker: Taker) -
         checkout: Checkout::new(pool),
         site,
         taker,
+        is_for_library: false,
         is_first: true,
         rank: None,
         branch: ManuallyDrop::new(None),
@@ -48,6 +49,7 @@ pub(crate) struct Asking<'a, D: Driver> {
     checkout: Checkout<'a, D>,
     site: Site,
     taker: Taker,
+    is_for_library: bool,
     /// It has yet to look for a connection.
     is_first: bool,
     /// Its place among the branches that yielded, and later among those that wait.
@@ -124,16 +126,21 @@ impl<D: Driver> Asking<'_, D> {
             }
             answer
         });
-        scoped.unwrap_or_else(|| self.poll_unscoped(Who::unscoped(self.site, task), cx))
-    }
-
-    /// For a call that a library has made. Its site is the driver's, unless a scope's has replaced it.
-    pub(crate) fn poll_for_library(&mut self, cx: &mut task::Context<'_>) -> Answer<D> {
-        let answer = Pin::new(&mut *self).poll(cx);
-        self.label(&answer, Label::new(None, !context::is_scoped()));
+        let answer =
+            scoped.unwrap_or_else(|| self.poll_unscoped(Who::unscoped(self.site, task), cx));
+        if self.is_for_library && answer.is_pending() {
+            self.label(&answer, Label::for_library());
+        }
         answer
     }
 
+    /// Has its wait labelled, if a library has made the call.
+    pub(crate) fn for_library(mut self, is_for_library: bool) -> Self {
+        self.is_for_library = is_for_library;
+        self
+    }
+
+    #[cold]
     fn label(&self, answer: &Answer<D>, label: Option<Label>) {
         let (pool, Some(label)) = (self.checkout.pool, label) else { return };
         match (answer, self.checkout.waiter()) {

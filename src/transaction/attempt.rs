@@ -96,9 +96,17 @@ impl<D: Transactional> Attempt<D> {
 
     /// A cancellation or a panic leaves the hooks in the frame, and they run in the background.
     pub(super) fn abandon(&self, open: &OpenFrame<D>) {
-        if open.frame.open.lock().is_some() {
-            self.span.record("outcome", "rolled back");
-            drop(self.due(open.close().for_rollback(self.is_outermost)));
+        if open.frame.open.lock().is_none() {
+            return;
+        }
+        match open.frame.failure() {
+            Some(cause) if cause.kind() == ErrorKind::OutcomeUnknown => {
+                End::<(), ()>::Unknown(cause).record(&self.span);
+            }
+            cause => {
+                End::<(), ()>::Failed((), cause).record(&self.span);
+                drop(self.due(open.close().for_rollback(self.is_outermost)));
+            }
         }
     }
 

@@ -20,6 +20,7 @@ use attempt::{Attempt, boxed};
 use ledger::Ledger;
 use open::{OpenFrame, Opening};
 use std::fmt;
+use std::panic::Location;
 
 /// A transaction's options, from [`Pool::transaction_with`].
 #[must_use = "call run(), run_once() or begin() to start the transaction"]
@@ -121,6 +122,12 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
     /// transactions and nested ones ignore it.
     pub fn deferrable(mut self) -> Self {
         self.options.deferrable = true;
+        self
+    }
+
+    /// Has it count as begun at this line, for a library that begins transactions on a user's behalf.
+    pub fn opened_at(mut self, site: &'static Location<'static>) -> Self {
+        self.options.site = Site(site);
         self
     }
 

@@ -96,9 +96,16 @@ impl<D: Transactional> Transaction<D> {
         let attempt = self.attempt.clone();
         let finish = attempt.finish(&self.open, result);
         let ended = boxed(|| attempt.scope().run(finish)).await;
+        let outer = self.open.frame.parent.clone();
         // The hooks may need the connection.
         drop(self);
-        boxed(|| attempt.settle(ended)).await.0
+        let settle = || attempt.settle(ended);
+        match outer {
+            Some(outer) => {
+                attempt.scope().run(async { ambient::inside(&outer, settle).await }).await.0
+            }
+            None => boxed(settle).await.0,
+        }
     }
 }
 

@@ -6,6 +6,9 @@ use scopepool::sqlx::{Sqlx, pool_error};
 use scopepool::{ErrorKind, Pool, ReportKind, Session, elastic, scope};
 use server_tests::postgres::{PostgresServer, Shutdown};
 use sqlx::{Acquire, Executor, Postgres, query_scalar};
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Poll;
 use std::time::Duration;
 use tokio::sync::mpsc;
 
@@ -80,10 +83,8 @@ async fn a_statement_that_fails_after_its_caller_has_gone_harms_only_its_savepoi
     let pool = one(&db);
     let body = || async {
         let mut savepoint = pool.begin().await?;
-        let endless = savepoint.execute("select pg_sleep(300)");
-        drop_at(until_sleepers_are(1, &db), endless).await;
+        drop_at(until_sleepers_are(1, &db), savepoint.execute("select pg_sleep(300)")).await;
         drop(savepoint);
-        db.psql("select pg_cancel_backend(pid) from pg_stat_activity where wait_event = 'PgSleep' and datname = current_database()");
         insert(&pool, 1).await
     };
     pool.transaction(body).await.unwrap();
@@ -167,4 +168,75 @@ async fn a_server_that_is_down_is_still_named_as_the_cause() {
     server.stop(Shutdown::Fast);
     let error = pool.begin().await.unwrap_err();
     assert!(error.to_string().contains("refused"), "{error}");
+}
+
+#[tokio::test]
+async fn cancelling_begin_at_any_point_leaves_the_outer_transaction_whole() {
+    let db = shop();
+    let pool = one(&db);
+    for polls in 1..6 {
+        let body = || async {
+            insert(&pool, polls).await?;
+            let (mut begin, mut left) = (pool.begin(), polls);
+            poll_fn(|cx| {
+                left -= 1;
+                let is_over = begin.as_mut().poll(cx).is_ready() || left == 0;
+                if is_over { Poll::Ready(()) } else { Poll::Pending }
+            })
+            .await;
+            Ok::<_, sqlx::Error>(())
+        };
+        pool.transaction(body).await.unwrap();
+    }
+    assert_eq!(ids(&db), "1,2,3,4,5");
+}
+
+#[tokio::test]
+async fn a_query_that_is_dropped_with_it_is_stopped() {
+    let db = shop();
+    let pool = builder(&db, 1).guard_grace(PATIENCE).build().unwrap();
+    let endless = || async {
+        let mut transaction = pool.begin().await?;
+        insert(&mut *transaction, 1).await?;
+        transaction.execute("select pg_sleep(300)").await
+    };
+    drop_at(until_sleepers_are(1, &db), endless()).await;
+    until_sleepers_are(0, &db).await;
+    drop_at(until_sleepers_are(1, &db), scope(endless())).await;
+    insert(&pool, 1).await.unwrap();
+    assert_eq!(pool.status().leaks, 0);
+}
+
+#[tokio::test]
+async fn a_session_that_dies_in_a_savepoint_is_not_replaced_in_silence() {
+    let db = shop();
+    let hook_runs = std::sync::Arc::new(AtomicBool::new(false));
+    let seen = hook_runs.clone();
+    let pool = builder(&db, 1).reset_with(move |_| {
+        seen.store(true, Relaxed);
+        Box::pin(async { Ok(()) })
+    });
+    let pool = pool.build().unwrap();
+    let die = || async {
+        pool.begin().await?.execute("select pg_terminate_backend(pg_backend_pid())").await
+    };
+    die().await.unwrap_err();
+    until(|| pool.status().size == 0).await;
+    assert!(!hook_runs.load(Relaxed), "the hook was given a connection that is gone");
+    scope(async {
+        pool.execute("select pg_advisory_lock(1)").await.unwrap();
+        // The body goes on until the connection is back, and so is there for the rollback.
+        let body = async {
+            let died = die().await;
+            let others = "select count(*) - 1 from pg_stat_activity where datname = current_database() and backend_type = 'client backend'";
+            until(|| db.psql(others) == "0").await;
+            tokio::task::yield_now().await;
+            died
+        };
+        pool.transaction_with().run_once(body).await.unwrap_err();
+        let error = insert(&pool, 1).await.unwrap_err();
+        assert!(error.to_string().contains("lost"), "{error}");
+        insert(&pool, 1).await.unwrap_err();
+    })
+    .await;
 }

@@ -109,3 +109,21 @@ async fn outside_a_transaction_it_is_stopped() {
     insert(&pool, 1).await.unwrap();
     until_sleepers_are(0, &db).await;
 }
+
+#[tokio::test]
+async fn one_that_was_never_sent_fails_the_transaction_only_if_it_writes() {
+    let db = shop();
+    let pool = one(&db);
+    let attempt = async |id, sql| {
+        let body = async {
+            insert(&pool, id).await?;
+            let _guard = pool.lock_owned().await?;
+            assert!(futures::poll!(query(sql).fetch(&pool).next()).is_pending());
+            Ok::<_, sqlx::Error>(())
+        };
+        pool.transaction_with().run_once(body).await
+    };
+    attempt(1, "select * from items").await.unwrap();
+    attempt(2, "insert into items values (3) returning id").await.unwrap_err();
+    assert_eq!(ids(&db), "1");
+}

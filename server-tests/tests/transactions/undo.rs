@@ -13,6 +13,7 @@ on_both!(
     each_retried_attempt_runs_its_own,
     a_cancellation_runs_every_levels,
     a_sandbox_keeps_them_inside,
+    an_owned_savepoints_run_in_the_transaction_around_it,
 );
 
 /// Stands for files that were uploaded, and records their removal.
@@ -122,4 +123,32 @@ async fn a_sandbox_keeps_them_inside<D: Backend>(pool: &Pool<D>) {
     };
     assert_eq!(pool.sandbox(test).await.unwrap().unwrap(), [1]);
     assert_eq!(items(pool).await, crate::NONE);
+}
+
+async fn an_owned_savepoints_run_in_the_transaction_around_it<D: Backend>(pool: &Pool<D>) {
+    let (outer, later) = (pool.transaction_with().begin().await.unwrap(), pool.clone());
+    let inner = outer.begin().await.unwrap();
+    let hook = async move { add(&later, 1).await.unwrap() };
+    inner.run(async { pool.after_undo(hook) }).await.unwrap();
+    inner.rollback().await.unwrap();
+    assert_eq!((outer.run(items(pool)).await, items(pool).await), (vec![1], vec![]));
+}
+
+#[tokio::test]
+async fn none_runs_if_the_work_may_have_been_committed() {
+    crate::with_pool::<crate::Postgres>(async |pool| {
+        let (sender, ran) = tokio::sync::oneshot::channel();
+        let transaction = pool.transaction_with().begin().await.unwrap();
+        let work = async {
+            pool.after_undo(async move { sender.send(()).unwrap() })?;
+            add(pool, 1).await?;
+            pool.run(async |raw| Ok(raw.batch_execute("COMMIT").await?)).await?;
+            add(pool, 2).await
+        };
+        assert_eq!(kind(transaction.run(work).await), ErrorKind::OutcomeUnknown);
+        drop(transaction);
+        assert!(ran.await.is_err());
+        assert_eq!(items(pool).await, [1]);
+    })
+    .await;
 }

@@ -3,7 +3,7 @@
 use super::Diesel;
 use super::levels::Levels;
 use super::statement::Source;
-use super::transactions::PoolTransactions;
+use super::transactions::{FnOnceSend, PoolTransactions, transact};
 use crate::Pool;
 use crate::driver::{Effect, Operation};
 use diesel::connection::{
@@ -13,6 +13,7 @@ use diesel::result::Error as QueryError;
 use diesel::{ConnectionError, ConnectionResult, QueryResult};
 use diesel_async::{AsyncConnection, TransactionManager};
 use std::fmt;
+use std::panic::Location;
 
 /// What code that was written for an `AsyncPgConnection` takes in its place. It comes from
 /// [`Pool::handle`].
@@ -78,6 +79,24 @@ impl AsyncConnection for Handle {
             pool.map_err(|error| ConnectionError::InvalidConnectionUrl(error.to_string()))?;
         pool.ready().await.map_err(|error| ConnectionError::BadConnection(error.to_string()))?;
         Ok(pool.handle())
+    }
+
+    // Diesel's own does the same, but would hide the caller's line.
+    #[track_caller]
+    fn transaction<'a, 'conn, R, E, F>(
+        &'conn mut self,
+        body: F,
+    ) -> impl Future<Output = Result<R, E>> + Send + 'conn
+    where
+        for<'r> F: AsyncFnOnce(&'r mut Self) -> Result<R, E>
+            + FnOnceSend<&'r mut Self, Result<R, E>>
+            + Send
+            + 'a,
+        E: From<QueryError> + Send + 'a,
+        R: Send + 'a,
+        'a: 'conn,
+    {
+        transact(self, body, Location::caller())
     }
 
     /// Inside another of this handle's transactions it fails, where Diesel's own would panic.

@@ -8,6 +8,7 @@ use diesel::result::Error as QueryError;
 use diesel_async::{AsyncConnection, TransactionManager};
 use scopeguard::{ScopeGuard, guard};
 use std::num::NonZeroU32;
+use std::panic::Location;
 
 /// Runs Diesel's transactions as the pool's.
 #[derive(Debug)]
@@ -74,7 +75,7 @@ impl TransactionManager<Handle> for PoolTransactions {
         &mut handle.levels.status
     }
 
-    #[expect(clippy::manual_async_fn, reason = "an async fn cannot state the trait's `'conn`")]
+    #[track_caller]
     fn transaction<'a, 'conn, F, R, E>(
         handle: &'conn mut Handle,
         body: F,
@@ -88,31 +89,42 @@ impl TransactionManager<Handle> for PoolTransactions {
         R: Send,
         'a: 'conn,
     {
-        async move {
-            let (pool, outer) = (handle.pool.clone(), handle.levels.owned().cloned());
-            let (count, depth) = (handle.levels.count(), handle.announce_begin());
-            let body = async move {
-                handle.levels.push(depth, None).map_err(|error| FromPool(error.into()))?;
-                // This covers an error, a cancellation and a panic.
-                let mut handle = guard(handle, move |handle| handle.abandon_levels(count));
-                let value = body.start(&mut **handle).await.map_err(FromPool)?;
-                if handle.levels.count() != count + 1 {
-                    let words = "the closure of transaction() has left open a transaction that it began by hand";
-                    return Err(Error::new(ErrorKind::Misuse, words).into());
-                }
-                let handle = ScopeGuard::into_inner(handle);
-                handle.levels.pop_above(count);
-                handle.announce(InstrumentationEvent::commit_transaction(depth));
-                Ok(value)
-            };
-            let transaction = pool.transaction_with().run_once(body);
-            let result = match outer {
-                Some(outer) => Box::pin(outer.run(transaction)).await,
-                None => transaction.await,
-            };
-            result.map_err(|FromPool(error)| error)
-        }
+        transact(handle, body, Location::caller())
     }
+}
+
+pub(super) async fn transact<F, R, E>(
+    handle: &mut Handle,
+    body: F,
+    site: &'static Location<'static>,
+) -> Result<R, E>
+where
+    F: for<'r> FnOnceSend<&'r mut Handle, Result<R, E>>,
+    E: From<QueryError>,
+{
+    let (pool, outer) = (handle.pool.clone(), handle.levels.owned().cloned());
+    let (count, depth) = (handle.levels.count(), handle.announce_begin());
+    let body = async move {
+        handle.levels.push(depth, None).map_err(|error| FromPool(error.into()))?;
+        // This covers an error, a cancellation and a panic.
+        let mut handle = guard(handle, move |handle| handle.abandon_levels(count));
+        let value = body.start(&mut **handle).await.map_err(FromPool)?;
+        if handle.levels.count() != count + 1 {
+            let words =
+                "the closure of transaction() has left open a transaction that it began by hand";
+            return Err(Error::new(ErrorKind::Misuse, words).into());
+        }
+        let handle = ScopeGuard::into_inner(handle);
+        handle.levels.pop_above(count);
+        handle.announce(InstrumentationEvent::commit_transaction(depth));
+        Ok(value)
+    };
+    let transaction = pool.transaction_with().opened_at(site).run_once(body);
+    let result = match outer {
+        Some(outer) => Box::pin(outer.run(transaction)).await,
+        None => transaction.await,
+    };
+    result.map_err(|FromPool(error)| error)
 }
 
 /// A closure whose future is `Send`. diesel-async has such a bound and does not export it.

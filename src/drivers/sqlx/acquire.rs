@@ -1,6 +1,7 @@
 //! sqlx's `Acquire`, for migrations and for code that is generic over pools and connections.
 
 use super::Sqlx;
+use super::loan::begin;
 use crate::driver::BoxFuture;
 use crate::{Conn, Guard, OwnedGuard, Pool};
 use futures::FutureExt;
@@ -91,14 +92,4 @@ impl<'c> Acquire<'c> for &'_ Conn<Sqlx> {
         let guard = self.clone().lock_owned();
         Box::pin(async move { begin(guard.await?).await })
     }
-}
-
-/// Nothing tells of the transaction's drop but the connection's return to its own pool. So a task
-/// keeps the guard until then.
-async fn begin<'c>(mut guard: OwnedGuard<Sqlx>) -> Result<Transaction<'c, Postgres>, Error> {
-    OwnedGuard::expect_late_drop(&guard);
-    guard.was_exposed = true;
-    let (lent, back) = guard.raw.take()?.lend();
-    guard.raw.runtime.clone().spawn(async move { guard.raw.connection = back.await });
-    Transaction::begin(lent, None).await
 }

@@ -29,11 +29,17 @@ struct Identity {
 
 /// The backend of a connection, for as long as that is open. Afterwards, a proxy that pools
 /// sessions may give it to somebody else.
-pub(super) struct Backend(Arc<Identity>);
+pub(super) struct Backend {
+    _identity: Arc<Identity>,
+    pub(super) remote: Arc<dyn Remote>,
+}
 
 impl Backend {
     /// `None` if the server does not say.
-    pub(super) async fn of(connection: &mut PgConnection) -> Result<Option<Self>, Error> {
+    pub(super) async fn of(
+        connection: &mut PgConnection,
+        driver: &Sqlx,
+    ) -> Result<Option<Self>, Error> {
         let sql = format!(
             "{AS_LOGIN}; SELECT pid, {STARTED} FROM pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid())"
         );
@@ -44,11 +50,13 @@ impl Backend {
         let identity = row.and_then(|row| {
             Some(Identity { pid: row.try_get(0).ok()?, started: row.try_get(1).ok()? })
         });
-        Ok(identity.map(|identity| Self(Arc::new(identity))))
-    }
-
-    pub(super) fn remote(&self, driver: &Sqlx) -> Arc<dyn Remote> {
-        Arc::new(Signaller { driver: driver.clone(), target: Arc::downgrade(&self.0) })
+        Ok(identity.map(Arc::new).map(|identity| {
+            let target = Arc::downgrade(&identity);
+            Self {
+                _identity: identity,
+                remote: Arc::new(Signaller { driver: driver.clone(), target }),
+            }
+        }))
     }
 }
 

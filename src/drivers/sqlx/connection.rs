@@ -65,7 +65,8 @@ impl RowsRead {
 
 impl SqlxConnection {
     pub(super) async fn open(mut raw: Lendable, driver: &Sqlx) -> Result<Self, Error> {
-        let backend = if driver.transaction_pooling { None } else { Backend::of(&mut raw).await? };
+        let backend =
+            if driver.transaction_pooling { None } else { Backend::of(&mut raw, driver).await? };
         let settings = match raw.fetch_all(LOGIN_SETTINGS).await {
             // A server that only speaks the protocol may lack the catalog.
             Err(error) if is_refusal(&error) => Vec::new(),

@@ -5,6 +5,8 @@
 
 use super::connection::settle;
 use futures::FutureExt;
+use futures::channel::oneshot;
+use parking_lot::Mutex;
 use sqlx_core::Error;
 use sqlx_core::connection::{ConnectOptions, Connection};
 use sqlx_core::pool::PoolConnection;
@@ -12,6 +14,7 @@ use sqlx_postgres::{PgConnectOptions, PgConnection, PgPool, PgPoolOptions, Postg
 use std::io::ErrorKind::{InvalidInput, Unsupported};
 use std::ops::{Deref, DerefMut};
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The deadlines are those of our own pool.
@@ -20,15 +23,20 @@ const NEVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 const NOWHERE: &str = "/\0";
 const PRESENT: &str = "the connection is taken out only as its wrapper ends";
 
+/// Where its pool says that the connection has been dropped.
+type News = Arc<Mutex<Option<oneshot::Sender<bool>>>>;
+
 pub(super) struct Lendable {
     connection: Option<PoolConnection<Postgres>>,
     home: PgPool,
+    news: News,
 }
 
 impl Lendable {
     pub(super) async fn connect(options: PgConnectOptions) -> Result<Self, Error> {
         let nowhere = || options.clone().socket(NOWHERE);
-        let home = pool_of_one().connect_lazy_with(options.clone());
+        let news = News::default();
+        let home = pool_of_one(news.clone()).connect_lazy_with(options.clone());
         // sqlx's pool would try a server that is down again and again, and never say why. So its
         // first poll gets the real settings, and any further attempt fails at once.
         let mut first = pin!(home.acquire());
@@ -43,19 +51,25 @@ impl Lendable {
             }
             connected => connected?,
         };
-        Ok(Self { connection: Some(connection), home })
+        Ok(Self { connection: Some(connection), home, news })
     }
 
-    /// The future resolves after the first part has been dropped, with `None` if the connection
-    /// has not survived.
-    pub(super) fn lend(mut self) -> (PoolConnection<Postgres>, impl Future<Output = Option<Self>>) {
-        let home = self.home.clone();
-        let back = async move { Some(Self { connection: Some(home.acquire().await.ok()?), home }) };
-        (self.connection.take().expect(PRESENT), back)
+    /// Gives the connection, and two futures. The first resolves once it has been dropped, and says
+    /// whether a transaction was open then. The second gives it back, if it has survived.
+    pub(super) fn lend(
+        mut self,
+    ) -> (PoolConnection<Postgres>, impl Future<Output = bool>, impl Future<Output = Option<Self>>)
+    {
+        let (home, news, (sender, dropped)) =
+            (self.home.clone(), self.news.clone(), oneshot::channel());
+        *news.lock() = Some(sender);
+        let back =
+            async move { Some(Self { connection: Some(home.acquire().await.ok()?), home, news }) };
+        (self.connection.take().expect(PRESENT), dropped.map(|was_open| was_open == Ok(true)), back)
     }
 }
 
-fn pool_of_one() -> PgPoolOptions {
+fn pool_of_one(news: News) -> PgPoolOptions {
     PgPoolOptions::new()
         .max_connections(1)
         .max_lifetime(None)
@@ -63,12 +77,11 @@ fn pool_of_one() -> PgPoolOptions {
         .acquire_timeout(NEVER)
         .acquire_slow_threshold(NEVER)
         .test_before_acquire(false)
-        .after_release(|connection, _| {
-            Box::pin(async move {
-                // With a rollback queued, a dropped statement's error may be too, over which sqlx's
-                // pool would close the connection.
-                Ok(!connection.should_flush() || settle(connection).await.is_ok())
-            })
+        .after_release(move |connection, _| {
+            let has_rollback_queued = connection.should_flush();
+            news.lock().take().map(|lender| lender.send(has_rollback_queued));
+            // A dropped statement's error may come first, over which sqlx would close the connection.
+            Box::pin(async move { Ok(!has_rollback_queued || settle(connection).await.is_ok()) })
         })
 }
 

@@ -11,6 +11,7 @@ mod declare;
 mod error;
 mod executor;
 mod lendable;
+mod loan;
 mod login;
 mod parked;
 mod reset;
@@ -213,7 +214,7 @@ impl Driver for Sqlx {
     }
 
     fn remote(&self, connection: &SqlxConnection) -> Option<Arc<dyn Remote>> {
-        Some(connection.backend.as_ref()?.remote(self))
+        Some(connection.backend.as_ref()?.remote.clone())
     }
 
     fn classify(&self, error: &SqlxError) -> Fault {

@@ -67,9 +67,7 @@ impl Parkable {
 
     /// Takes the connection back. `Some` if its reset has yet to be sent.
     pub(super) async fn recall(&mut self) -> Result<Option<Limit>, Error> {
-        let Some(parked) = &mut self.parked else {
-            return self.connection.as_ref().map(|_| None).ok_or_else(lost);
-        };
+        let Some(parked) = &mut self.parked else { return Ok(None) };
         parked.recall = None;
         let (returned, time) = ((&mut parked.task).await, parked.time);
         self.parked = None;
@@ -79,7 +77,7 @@ impl Parkable {
     }
 }
 
-fn lost() -> Error {
+pub(super) fn lost() -> Error {
     io::Error::from(io::ErrorKind::NotConnected).into()
 }
 

@@ -3,6 +3,7 @@
 use super::SqlxConnection;
 use super::connection::settle;
 use super::error::{SqlxError, is_refusal};
+use super::parked::lost;
 use crate::driver::{Fault, Usage};
 use crate::drivers::orm::Verdict;
 use sqlx_core::Error;
@@ -40,6 +41,9 @@ impl SqlxConnection {
 
     /// Finishes any deferred reset. If it `may_begin`, a deferred BEGIN goes in the same query.
     pub(super) async fn catch_up(&mut self, may_begin: bool) -> Result<(), SqlxError> {
+        if self.raw.is_lost() {
+            return Err(lost().into());
+        }
         let reset = async {
             let Some(limit) = self.raw.recall().await? else { return Ok(()) };
             let sql = self.reset_sql.clone();

@@ -80,6 +80,8 @@ pub(super) struct Request {
     operation: Operation<Sqlx>,
     query: OwnedQuery,
     reading: Reading,
+    /// Dropping it inside a transaction harms neither.
+    runs_on: bool,
 }
 
 impl Request {
@@ -95,7 +97,7 @@ impl Request {
         };
         let reading = inspect(query.sql.as_str(), Dialect::Postgres);
         let operation = reading.describe(start(reading.effect).for_library(), query.sql.as_str());
-        Self { operation, query, reading }
+        Self { operation, query, reading, runs_on: false }
     }
 
     /// For a text that is only prepared or described.
@@ -103,7 +105,7 @@ impl Request {
         let reading = inspect(sql.as_str(), Dialect::Postgres);
         let reading = Reading { calls: 0, effect: reading.effect.min(Effect::Session), ..reading };
         let query = OwnedQuery { sql, statement: None, arguments: Ok(None), persistent: true };
-        Self { operation: operation.for_library(), query, reading }
+        Self { operation: operation.for_library(), query, reading, runs_on: false }
     }
 
     pub(super) fn send<T, F>(self, step: F) -> BoxFuture<'static, Result<T, Error>>
@@ -114,9 +116,13 @@ impl Request {
             + Send
             + 'static,
     {
-        let Self { mut operation, mut query, reading } = self;
+        let Self { mut operation, mut query, reading, runs_on } = self;
         Box::pin(async move {
             check_calls(&mut operation, query.sql.as_str(), reading).await?;
+            // Only now, or a write could be left out unnoticed.
+            if runs_on && !reading.only_reads {
+                operation = operation.writing().running_on();
+            }
             let mut second_try = SecondTry::default();
             loop {
                 let spare = query.spare().map(Arc::new);
@@ -143,7 +149,10 @@ impl Request {
     /// step is polled only when its rows have been taken. If a sibling needs the connection
     /// meanwhile, the pool runs the step to its end, and the rest of the rows queue here.
     pub(super) fn stream<'a>(mut self) -> BoxStream<'a, Result<Item, Error>> {
-        self.operation = self.operation.running_on();
+        self.runs_on = true;
+        if self.reading.only_reads {
+            self.operation = self.operation.running_on();
+        }
         let (sender, mut queue) = mpsc::unbounded();
         let step = self.send(|raw, query| Box::pin(relay(raw, query, sender)));
         let (mut step, mut failure) = (Some(step), None);
