@@ -4,6 +4,7 @@ pub(crate) mod optional;
 mod transactional;
 
 pub use crate::operation::Operation;
+pub use crate::pool::Companion;
 pub use futures::future::BoxFuture;
 pub use transactional::{Isolation, SqlDriver, Step, Transactional};
 

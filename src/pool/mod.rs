@@ -9,6 +9,7 @@ mod backoff;
 mod census;
 mod checkin;
 mod checkout;
+mod companion;
 mod cycles;
 mod demand;
 mod diagnosis;
@@ -32,6 +33,7 @@ mod waiters;
 mod who;
 
 pub(crate) use checkout::Checkout;
+pub use companion::Companion;
 pub(crate) use events::ReportHook;
 pub(crate) use link::{Control, Link, SessionState};
 pub(crate) use sandbox::Sandbox;
