@@ -6,8 +6,16 @@ mod buffers;
 mod credentials;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlx"))]
 mod declared;
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+mod dedicated;
 #[cfg(feature = "diesel")]
 pub mod diesel;
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+pub mod leader;
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+mod libpq;
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+pub mod listen;
 #[cfg(feature = "mysql")]
 pub mod mysql;
 #[cfg(any(feature = "diesel", feature = "sqlx"))]

@@ -6,6 +6,8 @@
 
 mod captured;
 mod connection;
+mod dedicated;
+mod environment;
 mod error;
 mod handle;
 mod statement;

@@ -26,6 +26,8 @@ pub(super) enum Cause {
     Server(Box<ServerError>, Option<Arc<tokio_postgres::Error>>),
     InDoubt(&'static str),
     RawTransactionOpen,
+    /// The connection ended, and the client gave no reason.
+    Ended,
     /// A declared session is refused, in these words.
     Session(String),
     /// A deferred reset failed with this error, or was not answered in time.
@@ -70,6 +72,7 @@ impl PostgresError {
             Cause::Server(error, _) => return error.fault(is_writer, false),
             Cause::InDoubt(_) => return Fault::OutcomeUnknown,
             Cause::NotReset(_) => return Fault::NotReset,
+            Cause::Ended => return Fault::Disconnected,
             Cause::StaleStatement(_) => return Fault::Conflict,
             Cause::Dial(error) if error.is_permanent() => return Fault::Rejected,
             Cause::Dial(_)
@@ -127,6 +130,7 @@ impl fmt::Display for PostgresError {
             }
             Cause::Server(error, _) | Cause::NotReset(Some(error)) => error.fmt(f),
             Cause::NotReset(None) => f.write_str("no answer within cleanup_timeout"),
+            Cause::Ended => f.write_str("connection closed"),
             Cause::InDoubt(why) => f.write_str(why),
             Cause::Session(why) => f.write_str(why),
             Cause::RawTransactionOpen => f.write_str("a transaction cannot begin while a raw one is open on the connection. End that one first"),
@@ -157,6 +161,7 @@ impl Error for PostgresError {
             | Cause::RawTransactionOpen
             | Cause::Session(_)
             | Cause::NotReset(_)
+            | Cause::Ended
             | Cause::InDoubt(_) => None,
         }
     }

@@ -2,11 +2,13 @@
 //!
 //! `Pool<Postgres>` and `Conn<Postgres>` have `query`, `query_one`, `query_opt`, `execute`,
 //! `batch_execute`, `query_stream`, `copy_in` and `copy_out`.
+//! The pool also makes [listeners](crate::listen) and [advisory locks](crate::leader).
 
 mod cache;
 mod canceller;
 mod connection;
 pub(super) mod declare;
+mod dedicated;
 pub(super) mod dial;
 mod error;
 pub(super) mod io;
@@ -26,10 +28,11 @@ pub use stream::{CopyIn, CopyOut, RowStream};
 pub use tokio_postgres;
 
 use super::credentials::{self, CredentialsHook};
+use super::libpq;
 use super::postgres_rules::{self, CallsFunctions, Functions};
 use crate::driver::{Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
 use crate::{BoxError, Driver, Error, ErrorKind, Session};
-use dial::{Login, Target};
+use dial::{Dialled, Login, Target};
 use error::Cause;
 use io::Io;
 use std::fmt;
@@ -64,6 +67,18 @@ impl Postgres {
     /// [`ErrorKind::Config`], with the cause and without the password.
     pub fn from_url(url: &str) -> Result<Self, Error> {
         Self::new(Target::parse(url))
+    }
+
+    /// Reads `DATABASE_URL` as [`from_url`](Self::from_url) does. What that leaves out, or everything
+    /// if it is not set, comes from libpq's `PG*` variables. With no password in either, each login
+    /// reads the password file: `PGPASSFILE`, or else `~/.pgpass`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`], naming the variable and without the password: if no variable names a
+    /// server, or one is malformed or cannot be obeyed, as `PGSERVICE` cannot.
+    pub fn from_env() -> Result<Self, Error> {
+        Self::new(Ok(Target::from_env().map_err(libpq::error)?))
     }
 
     /// Takes settings that were built in code. They cannot name a CA, so TLS does not verify.
@@ -123,6 +138,10 @@ impl Postgres {
 
 impl Postgres {
     pub(super) async fn dial(&self) -> Result<(Client, Io), PostgresError> {
+        Ok(Io::start(self.log_in().await?, self.on_notice.clone()))
+    }
+
+    async fn log_in(&self) -> Result<Dialled, PostgresError> {
         let login = match &self.credentials {
             Some(fetch) => Some(fetch().await.map_err(Cause::Credentials)?),
             None => None,
@@ -131,7 +150,7 @@ impl Postgres {
         let dialled = self.target.dial(login).await.map_err(Cause::Dial)?;
         self.is_writer.fetch_or(dialled.writable, Ordering::Relaxed);
         dialled.wire.lock().is_behind_pooler = self.transaction_pooling;
-        Ok(Io::start(dialled, self.on_notice.clone()))
+        Ok(dialled)
     }
 
     pub(super) fn is_writer(&self) -> bool {

@@ -7,6 +7,8 @@
 mod backend;
 mod connection;
 mod declare;
+mod dedicated;
+mod environment;
 mod error;
 mod executor;
 mod parked;

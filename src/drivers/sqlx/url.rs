@@ -30,6 +30,12 @@ const ESCAPE: &str = "it seems to have an unescaped character in its password or
 
 /// Also says whether `pgbouncer=true` is there.
 pub(super) fn parse(text: &str) -> Result<(PgConnectOptions, bool), String> {
+    let (url, is_behind_pooler) = clean(text)?;
+    Ok((options(&url, is_behind_pooler)?, is_behind_pooler))
+}
+
+/// The URL with only what sqlx knows, and whether `pgbouncer=true` was there.
+pub(super) fn clean(text: &str) -> Result<(Url, bool), String> {
     let mut url = Url::parse(text).map_err(|cause| match text.contains("://") {
         true => cause.to_string(),
         false => SCHEME.to_owned(),
@@ -70,12 +76,13 @@ pub(super) fn parse(text: &str) -> Result<(PgConnectOptions, bool), String> {
         }
         may_be_password = key.ends_with("password") || (may_be_password && !is_known(key));
     }
-    let options = PgConnectOptions::from_url(&url).map_err(|cause| cause.to_string())?;
+    Ok((url, is_behind_pooler))
+}
+
+pub(super) fn options(url: &Url, is_behind_pooler: bool) -> Result<PgConnectOptions, String> {
+    let options = PgConnectOptions::from_url(url).map_err(|cause| cause.to_string())?;
     // PgBouncer refuses this start-up parameter, which no server since version 12 needs.
-    Ok((
-        if is_behind_pooler { options.extra_float_digits(None) } else { options },
-        is_behind_pooler,
-    ))
+    Ok(if is_behind_pooler { options.extra_float_digits(None) } else { options })
 }
 
 const SCHEME: &str =

@@ -55,6 +55,9 @@ const ELSEWHERE: &[(&str, &str)] = &[
     ("statement_cache_size", "`statement_cache` on the driver"),
 ];
 
+/// The parameters that have a value.
+pub(super) type Values = BTreeMap<&'static str, Vec<u8>>;
+
 /// The last part says that a proxy pools by transaction.
 type Reading = (Config, TlsParameters, bool);
 
@@ -64,19 +67,25 @@ pub(super) fn read(text: &str) -> Result<Reading, String> {
     if text.is_empty() {
         return Err("the connection string is empty".into());
     }
-    syntax::split(text).and_then(interpret).map_err(|cause| {
-        if syntax::has_late_at_sign(text) { syntax::ESCAPE_THE_PASSWORD.into() } else { cause }
-    })
+    values(text).and_then(interpret).map_err(|cause| blame(text, cause))
 }
 
-fn interpret(parameters: Vec<Parameter>) -> Result<Reading, String> {
+/// Replaces an error that may quote a piece of a badly escaped password.
+pub(super) fn blame(text: &str, cause: String) -> String {
+    if syntax::has_late_at_sign(text) { syntax::ESCAPE_THE_PASSWORD.into() } else { cause }
+}
+
+pub(super) fn values(text: &str) -> Result<Values, String> {
     // As in libpq, the last mention of a key wins, and an empty value unsets it.
-    let mut values = BTreeMap::new();
-    for parameter in parameters {
+    let mut values = Values::new();
+    for parameter in syntax::split(text)? {
         values.insert(supported_key(&parameter)?, parameter.value);
     }
     values.retain(|_, value| !value.is_empty());
+    Ok(values)
+}
 
+pub(super) fn interpret(values: Values) -> Result<Reading, String> {
     let mut tls = TlsParameters { reads_default_root: true, ..TlsParameters::default() };
     let (mut password, mut schema, mut is_behind_pooler) = (None, None, false);
     let mut for_config = String::new();
@@ -146,11 +155,15 @@ fn flag(key: &str, value: &str) -> Result<bool, String> {
     }
 }
 
-/// Quotes a name, and then escapes it for `options`, which the server splits at spaces.
+/// Quotes a name, and then escapes it for `options`.
 fn as_option(name: &str) -> String {
-    let quoted = format!("\"{}\"", name.replace('"', "\"\""));
+    escape_option(&format!("\"{}\"", name.replace('"', "\"\"")))
+}
+
+/// The server splits `options` at spaces.
+pub(super) fn escape_option(value: &str) -> String {
     let escape = |c: char| (c == '\\' || c.is_ascii_whitespace() || c == '\x0b').then_some('\\');
-    quoted.chars().flat_map(|c| escape(c).into_iter().chain([c])).collect()
+    value.chars().flat_map(|c| escape(c).into_iter().chain([c])).collect()
 }
 
 fn supported_key(parameter: &Parameter) -> Result<&'static str, String> {

@@ -20,9 +20,12 @@ pub(super) enum Host {
         ip: Option<IpAddr>,
         port: u16,
     },
-    /// The socket file itself, not its directory.
     #[cfg(unix)]
-    Unix(PathBuf),
+    Unix {
+        /// The socket file itself, not its directory.
+        path: PathBuf,
+        port: u16,
+    },
 }
 
 impl Host {
@@ -39,7 +42,7 @@ impl Host {
 
     #[cfg(unix)]
     fn unix(directory: &Path, port: u16) -> Self {
-        Self::Unix(directory.join(format!(".s.PGSQL.{port}")))
+        Self::Unix { path: directory.join(format!(".s.PGSQL.{port}")), port }
     }
 
     /// libpq's default is fixed when it is built: Linux distributions choose the
@@ -62,7 +65,18 @@ impl Host {
         match self {
             Self::Tcp { name, .. } => Some(name),
             #[cfg(unix)]
-            Self::Unix(_) => None,
+            Self::Unix { .. } => None,
+        }
+    }
+
+    /// The host and port that the password file knows it by.
+    pub(super) fn in_passfile(&self) -> (String, u16) {
+        match self {
+            Self::Tcp { name, port, .. } => (name.clone(), *port),
+            #[cfg(unix)]
+            Self::Unix { path, port } => {
+                (path.parent().unwrap_or(path).display().to_string(), *port)
+            }
         }
     }
 }
@@ -73,7 +87,7 @@ impl fmt::Display for Host {
             Self::Tcp { name, port, .. } if name.contains(':') => write!(f, "[{name}]:{port}"),
             Self::Tcp { name, port, .. } => write!(f, "{name}:{port}"),
             #[cfg(unix)]
-            Self::Unix(path) => path.display().fmt(f),
+            Self::Unix { path, .. } => path.display().fmt(f),
         }
     }
 }
@@ -145,7 +159,7 @@ impl Hosts {
                 found.map(Address::Tcp).collect()
             }
             #[cfg(unix)]
-            Host::Unix(path) => vec![Address::Unix(path.clone())],
+            Host::Unix { path, .. } => vec![Address::Unix(path.clone())],
         };
         if addresses.is_empty() {
             return Err(io::Error::other("the name has no address"));

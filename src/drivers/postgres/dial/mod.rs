@@ -5,6 +5,7 @@
 
 mod cancel;
 mod conninfo;
+mod environment;
 mod error;
 mod handshake;
 mod hosts;
@@ -12,6 +13,7 @@ mod socket;
 mod syntax;
 mod tls;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,6 +29,7 @@ use self::hosts::{Host, Hosts};
 use self::socket::Stream;
 use self::tls::{Tls, TlsParameters};
 use super::wire::SharedWire;
+use crate::drivers::libpq::Passfile;
 
 /// How long one of several hosts or addresses may take, without a `connect_timeout`.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(3);
@@ -40,6 +43,7 @@ pub(crate) struct Target {
     config: Arc<Config>,
     hosts: Arc<Hosts>,
     tls: Tls,
+    passfile: Option<Arc<Passfile>>,
     /// The connection string says that a proxy pools by transaction.
     pub(crate) is_behind_pooler: bool,
 }
@@ -84,6 +88,7 @@ impl Target {
             hosts: Arc::new(Hosts::of(&config)?),
             tls: Tls::new(tls, config.get_ssl_negotiation())?,
             config: Arc::new(config),
+            passfile: None,
             is_behind_pooler: false,
         })
     }
@@ -134,6 +139,10 @@ impl Target {
     }
 
     async fn dial_host(&self, host: &Host, config: &Config) -> Result<Dialled, DialError> {
+        let mut config = Cow::Borrowed(config);
+        if let Some(password) = self.password_for(host, &config).await {
+            config.to_mut().password(password);
+        }
         let addresses = self.hosts.resolve(host).await.map_err(|source| {
             let server = host.to_string();
             DialError::Socket { server, source }
@@ -155,7 +164,7 @@ impl Target {
                 tls: self.tls.clone(),
                 socket_limit: more_follow.then_some(share),
             };
-            match route.establish(config).await {
+            match route.establish(&config).await {
                 Ok(dialled) => return Ok(dialled),
                 // This is the host's answer, even if `::1` was refused before it.
                 Err(failure) if failure.is_permanent() => return Err(failure),

@@ -1,0 +1,63 @@
+//! The bounded buffer between a listener's task and its reader.
+
+use super::Event;
+use futures::task::AtomicWaker;
+use parking_lot::Mutex;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    state: Mutex<State>,
+    reader: AtomicWaker,
+}
+
+#[derive(Default)]
+struct State {
+    events: VecDeque<Event>,
+    has_ended: bool,
+}
+
+/// The task's end. Dropping it ends the stream.
+pub(super) struct Feed {
+    inbox: Arc<Inbox>,
+    capacity: usize,
+}
+
+pub(super) fn new(capacity: usize) -> (Arc<Inbox>, Feed) {
+    let inbox = Arc::<Inbox>::default();
+    (inbox.clone(), Feed { inbox, capacity })
+}
+
+impl Inbox {
+    pub(super) fn poll_next(&self, cx: &Context<'_>) -> Poll<Option<Event>> {
+        self.reader.register(cx.waker());
+        let mut state = self.state.lock();
+        match state.events.pop_front() {
+            None if !state.has_ended => Poll::Pending,
+            event => Poll::Ready(event),
+        }
+    }
+}
+
+impl Feed {
+    /// It never waits for the reader, since the server's queue is shared and would fill instead.
+    pub(super) fn push(&self, event: Event) {
+        let mut state = self.inbox.state.lock();
+        let event = if state.events.len() < self.capacity { event } else { Event::Missed };
+        // One that is still unread covers this loss too.
+        if event != Event::Missed || state.events.back() != Some(&Event::Missed) {
+            state.events.push_back(event);
+        }
+        drop(state);
+        self.inbox.reader.wake();
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        self.inbox.state.lock().has_ended = true;
+        self.inbox.reader.wake();
+    }
+}

@@ -1,0 +1,82 @@
+//! The task that keeps a listener subscribed.
+
+use super::Event;
+use super::inbox::Feed;
+use crate::driver::Companion;
+use crate::drivers::dedicated::{Backoff, Dedicates, Line, in_time, refuse_pooler, unless};
+use crate::{Error, ErrorKind};
+use futures::channel::oneshot;
+use std::convert::Infallible;
+use std::time::Duration;
+
+const USER: &str = "a listener";
+
+pub(super) struct Order {
+    /// The `LISTEN` statements.
+    pub(super) sql: String,
+    pub(super) ping_after: Duration,
+    pub(super) feed: Feed,
+    pub(super) started: oneshot::Sender<Result<(), Error>>,
+    /// Resolves when nobody wants the listener any more.
+    pub(super) dropped: oneshot::Receiver<()>,
+}
+
+pub(super) fn start<D: Dedicates>(pool: &Companion<D>, order: Order) -> Result<(), Error> {
+    refuse_pooler(pool, USER)?;
+    if pool.is_sandboxed() {
+        let words = "a listener would hear nothing from a sandboxed pool, which never commits. \
+                     Test it on an ordinary pool";
+        return Err(Error::new(ErrorKind::Misuse, words));
+    }
+    pool.spawn(run(pool.clone(), order));
+    Ok(())
+}
+
+async fn run<D: Dedicates>(pool: Companion<D>, order: Order) {
+    let Order { sql, ping_after, feed, started, dropped } = order;
+    let work = async {
+        let mut line = match in_time(pool.config(), || Line::open(&pool, USER, &sql)).await {
+            Ok(line) => line,
+            Err(error) => return drop(started.send(Err(error))),
+        };
+        drop(started.send(Ok(())));
+        loop {
+            let Err(loss) = relay(line, &feed, ping_after, pool.config().ping_timeout).await;
+            line = subscribe_again(&pool, &sql, loss).await;
+            // Not before now, or what commits after the reader has caught up could be lost too.
+            feed.push(Event::Missed);
+        }
+    };
+    unless(dropped, unless(pool.closed(), work)).await;
+}
+
+async fn relay<D: Dedicates>(
+    mut line: Line<D>,
+    feed: &Feed,
+    ping_after: Duration,
+    ping_timeout: Duration,
+) -> Result<Infallible, Error> {
+    loop {
+        match line.receive(ping_after).await? {
+            Some(notification) => feed.push(Event::Notification(notification)),
+            None => _ = line.ask("SELECT 1::bigint", ping_timeout).await?,
+        }
+    }
+}
+
+/// It outlasts even a refusal, since a password may be put right and a standby promoted.
+async fn subscribe_again<D: Dedicates>(
+    pool: &Companion<D>,
+    sql: &str,
+    mut error: Error,
+) -> Line<D> {
+    let mut backoff = Backoff::default();
+    loop {
+        backoff.log(pool.config(), USER, &error);
+        backoff.pause().await;
+        match Line::open(pool, USER, sql).await {
+            Ok(line) => return line,
+            Err(next) => error = next,
+        }
+    }
+}
