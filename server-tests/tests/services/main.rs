@@ -1,6 +1,7 @@
 //! What a service needs of PostgreSQL besides statements: settings from its environment, a
 //! listener, a leader and bulk loads.
 
+mod binary_copy;
 mod environment;
 #[path = "../common/events.rs"]
 mod events;

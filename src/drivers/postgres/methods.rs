@@ -1,11 +1,11 @@
 //! The statement methods, the same on a pool and on a handle.
 
 use super::statement::Request;
-use super::{CopyIn, CopyOut, Postgres, RowStream, readings};
+use super::{BinaryCopyIn, BinaryCopyOut, CopyIn, CopyOut, Postgres, RowStream, readings};
 use crate::drivers::rows::Keep;
 use crate::{Conn, Error, Pool};
 use tokio_postgres::Row;
-use tokio_postgres::types::ToSql;
+use tokio_postgres::types::{ToSql, Type};
 
 macro_rules! statement_methods {
     ($(#[$doc:meta])* $owner:ty) => {
@@ -61,6 +61,20 @@ macro_rules! statement_methods {
             #[track_caller]
             pub fn copy_out<'a>(&self, sql: &'a str) -> impl Future<Output = Result<CopyOut, Error>> + Send + use<'a> {
                 self.request(sql).copy_out()
+            }
+
+            /// Starts a `COPY .. FROM STDIN (FORMAT binary)` that takes typed rows. `types` must be
+            /// those of its columns, in order. Until it ends, the scope's other statements fail.
+            #[track_caller]
+            pub fn copy_in_binary<'a>(&self, sql: &'a str, types: &'a [Type]) -> impl Future<Output = Result<BinaryCopyIn, Error>> + Send + use<'a> {
+                self.request(sql).copy_in_binary(types)
+            }
+
+            /// Starts a `COPY .. TO STDOUT (FORMAT binary)` that gives typed rows. `types` must be
+            /// those of its columns, in order. Until it ends, the scope's other statements fail.
+            #[track_caller]
+            pub fn copy_out_binary<'a>(&self, sql: &'a str, types: &'a [Type]) -> impl Future<Output = Result<BinaryCopyOut, Error>> + Send + use<'a> {
+                self.request(sql).copy_out_binary(types)
             }
 
             #[track_caller]

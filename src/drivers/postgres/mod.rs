@@ -1,9 +1,10 @@
 //! PostgreSQL, through [`tokio_postgres`].
 //!
 //! `Pool<Postgres>` and `Conn<Postgres>` have `query`, `query_one`, `query_opt`, `execute`,
-//! `batch_execute`, `query_stream`, `copy_in` and `copy_out`.
+//! `batch_execute`, `query_stream`, `copy_in`, `copy_out`, `copy_in_binary` and `copy_out_binary`.
 //! The pool also makes [listeners](crate::listen) and [advisory locks](crate::leader).
 
+mod binary_copy;
 mod cache;
 mod canceller;
 mod connection;
@@ -21,6 +22,7 @@ mod task;
 mod wire;
 
 pub use super::credentials::Credentials;
+pub use binary_copy::{BinaryCopyIn, BinaryCopyOut};
 pub use canceller::Canceller;
 pub use connection::{Notifications, PostgresConnection};
 pub use error::PostgresError;

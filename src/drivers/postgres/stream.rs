@@ -18,7 +18,7 @@ use tokio_postgres::{Client, CopyInSink, CopyOutStream, Row};
 type ClientResult<T> = Result<T, tokio_postgres::Error>;
 
 /// A client's stream or sink, and the operation that keeps others off the connection meanwhile.
-enum Open<T> {
+pub(super) enum Open<T> {
     /// The stream is dropped first, since its unread messages would block the clean-up's.
     Running {
         inner: Pin<Box<T>>,
@@ -44,7 +44,7 @@ impl<T: Send + 'static> Open<T> {
     }
 
     /// Polls the inner value. An error, or an answer that `is_last`, ends the operation.
-    fn poll_with<R>(
+    pub(super) fn poll_with<R>(
         &mut self,
         poll: impl FnOnce(Pin<&mut T>) -> Poll<ClientResult<R>>,
         is_last: impl FnOnce(&R) -> bool,
@@ -85,6 +85,18 @@ impl<T: Send + 'static> Open<T> {
             *self = Self::Ending(ending.into());
         }
         poll
+    }
+
+    /// Ends a COPY whose data has all been read, unless it has ended already.
+    pub(super) fn poll_confirmed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if matches!(self, Self::Ended) {
+            return Poll::Ready(Ok(()));
+        }
+        let end = |data| {
+            drop(data);
+            async { Ok(0) }.boxed()
+        };
+        self.poll_end(cx, end).map_ok(drop)
     }
 }
 
@@ -129,14 +141,7 @@ impl Stream for CopyOut {
                 return Poll::Ready(Some(piece));
             }
         }
-        if matches!(self.0, Open::Ended) {
-            return Poll::Ready(None);
-        }
-        let end = |data| {
-            drop(data);
-            async { Ok(0) }.boxed()
-        };
-        self.0.poll_end(cx, end).map(|result| result.err().map(Err))
+        self.0.poll_confirmed(cx).map(|result| result.err().map(Err))
     }
 }
 
@@ -232,9 +237,16 @@ impl Request<'_> {
         Open::new((rows, 0), self.operation).map(RowStream)
     }
 
-    pub(super) async fn copy_out(mut self) -> Result<CopyOut, Error> {
+    pub(super) async fn copy_out(self) -> Result<CopyOut, Error> {
+        self.open_copy_out(|data| data).await.map(CopyOut)
+    }
+
+    pub(super) async fn open_copy_out<T: Send + 'static>(
+        mut self,
+        reader: impl FnOnce(CopyOutStream) -> T,
+    ) -> Result<Open<T>, Error> {
         self.check_calls().await?;
-        let opened = loop {
+        let (data, errors_before) = loop {
             let sql = self.sql.to_owned();
             let open = self.operation.run(async move |connection| {
                 let statement = connection.opening().prepare(&sql).await?;
@@ -246,7 +258,7 @@ impl Request<'_> {
                 break opened?;
             }
         };
-        Open::new(opened, self.operation).map(CopyOut)
+        Open::new((reader(data), errors_before), self.operation)
     }
 
     pub(super) async fn copy_in(mut self) -> Result<CopyIn, Error> {
