@@ -91,6 +91,8 @@ pub use {drivers::*, integrations::*};
 #[cfg_attr(feature = "tower", doc = include_str!("../docs/web.md"))]
 #[cfg_attr(feature = "conformance", doc = include_str!("../docs/writing-a-driver.md"))]
 #[cfg_attr(all(feature = "diesel", feature = "redis", feature = "sqlx"), doc = include_str!("../docs/sqlx-diesel-redis.md"))]
+#[cfg_attr(feature = "postgres", doc = include_str!("../docs/databases.md"))]
+#[cfg_attr(feature = "postgres", doc = include_str!("../docs/jobs.md"))]
 struct Manual;
 
 /// What the macros expand to. Not part of the API.
