@@ -107,10 +107,10 @@ async fn waiting_out_covers_a_restart_that_the_holder_does_not_hear_of<D: Servic
     let mut server = PostgresServer::start();
     let proxy = Proxy::start(server.port());
     let (cut_off, direct) = (pool::<D>(&server.url_via(proxy.port())), pool::<D>(&server.url()));
-    let first = D::lock(&cut_off, 1).timeout(TIMEOUT * 2).acquire().await.unwrap();
+    let first = D::lock(&cut_off, 1).timeout(TIMEOUT * 3).acquire().await.unwrap();
     proxy.go_silent();
     blocking(|| server.restart(Shutdown::Fast));
-    let second = D::lock(&direct, 1).timeout(TIMEOUT * 2).wait_out_last_holder().try_acquire();
+    let second = D::lock(&direct, 1).timeout(TIMEOUT * 3).wait_out_last_holder().try_acquire();
     let second = soon(second).await.unwrap().unwrap();
     assert!(second.is_held() && !first.is_held(), "two led at once");
 }

@@ -112,9 +112,9 @@ async fn missed_follows_the_new_subscription_after_a_restart<D: Service>() {
 async fn a_silent_network_is_noticed<D: Service>() {
     let server = PostgresServer::start();
     let proxy = Proxy::start(server.port());
-    let second = Duration::from_secs(1);
-    let pool = builder::<D>(&server.url_via(proxy.port())).ping_timeout(second);
-    let pool = pool.connect_timeout(second * 3).build().unwrap();
+    let limit = Duration::from_secs(3);
+    let pool = builder::<D>(&server.url_via(proxy.port())).ping_timeout(limit);
+    let pool = pool.connect_timeout(limit).build().unwrap();
     let mut listener = D::listener(&pool).ping_after(HASTY).listen(["a"]).await.unwrap();
     let before = proxy.accepted();
     proxy.go_silent();
