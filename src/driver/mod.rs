@@ -5,6 +5,7 @@ mod server;
 mod transactional;
 
 pub use crate::operation::Operation;
+pub use crate::pool::Companion;
 pub use futures::future::BoxFuture;
 pub use server::Server;
 pub use transactional::{Isolation, SqlDriver, Step, Transactional};

@@ -10,8 +10,16 @@ mod credentials;
 pub mod deadpool;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlx"))]
 mod declared;
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+mod dedicated;
 #[cfg(feature = "diesel")]
 pub mod diesel;
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+pub mod leader;
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+mod libpq;
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+pub mod listen;
 #[cfg(any(feature = "bb8", feature = "deadpool"))]
 mod managers;
 #[cfg(feature = "mysql")]

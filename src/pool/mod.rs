@@ -9,6 +9,7 @@ mod backoff;
 mod census;
 mod checkin;
 mod checkout;
+mod companion;
 mod cycles;
 mod demand;
 mod diagnosis;
@@ -34,6 +35,7 @@ mod waiters;
 mod who;
 
 pub(crate) use checkout::Checkout;
+pub use companion::Companion;
 pub(crate) use events::ReportHook;
 pub(crate) use label::Label;
 pub(crate) use link::{Control, Link, SessionState};

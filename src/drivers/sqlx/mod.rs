@@ -8,6 +8,8 @@ mod acquire;
 mod backend;
 mod connection;
 mod declare;
+mod dedicated;
+mod environment;
 mod error;
 mod executor;
 mod lendable;
