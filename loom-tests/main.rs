@@ -38,7 +38,7 @@ use error::{BoxError, Error, ErrorKind};
 use guard::{Guard, OwnedGuard};
 use pool::Pool;
 use report::{Holder, Report, ReportKind};
-use scope::{Lent, Scope, Scoped, isolated, lend, scope};
+use scope::{Lent, Scope, Scoped, isolated};
 use session::Session;
 use status::{Snapshot, Status};
 use transaction::Retry;

@@ -32,16 +32,16 @@
 //! | Share it with a task | [`lend`] |
 //! | Run transactions | [`Pool::transaction`] |
 //! | Test without committing | [`Pool::sandbox`], [`Builder::sandboxed`] |
-//! | See inside | [`Pool::snapshot`], [`Builder::on_report`] |
+//! | See inside | [`Pool::snapshot`], [`Builder::on_report`], [`Builder::trace_statements`] |
 //! | Pool something else | [`Driver`] |
 //!
 //! # Features
 //!
-//! Only `macros` is on by default. The modules `postgres`, `sqlite`, `mysql`, `sqlx`, `diesel`,
-//! `redis`, `deadpool`, `bb8`, `tower`, `actix`, `ractor`, `kameo` and `conformance` each need the
-//! feature of that name.
-//! `rustls` adds TLS, `metrics` publishes a pool's figures, and `serde` loads a [`Config`] and
-//! serializes a [`Snapshot`].
+//! Only `macros` is on by default. The modules `postgres`, `sqlite`, `mysql`, `sqlx`, `sea_orm`,
+//! `diesel`, `redis`, `deadpool`, `bb8`, `tower`, `actix`, `ractor`, `kameo` and `conformance` each
+//! need the feature of that name. `listen` and `leader` come with any driver for PostgreSQL. `rustls`
+//! adds TLS, `metrics` publishes a pool's figures, and `serde` loads a [`Config`] and serializes a
+//! [`Snapshot`].
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 #![cfg_attr(docsrs, feature(doc_cfg))]

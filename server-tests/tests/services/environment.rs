@@ -26,6 +26,8 @@ const DRIVER: &str = "CHILD_DRIVER";
 const CONDITION: &str = "CHILD_CONDITION";
 /// A password file that the child puts in place after its first connect.
 const ROTATED: &str = "CHILD_ROTATED";
+/// What the child gives to `from_url`, in place of calling `from_env`.
+const URL: &str = "CHILD_URL";
 const ANN_IN_SHOP: &str = "current_user = 'ann' AND current_database() = 'shop'";
 
 /// The children run this test too, as their `main`.
@@ -46,7 +48,8 @@ async fn an_environment_that_names_no_server_is_an_error() {
 async fn child<D: Service>() {
     tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).init();
     let run = async {
-        let pool = Pool::builder(D::from_env()?).checkout_timeout(crate::PATIENCE).build()?;
+        let driver = env::var(URL).map_or_else(|_| D::from_env(), |url| Ok(D::at(&url)))?;
+        let pool = Pool::builder(driver).checkout_timeout(crate::PATIENCE).build()?;
         println!("{:?}", pool.driver());
         if let Ok(rotated) = env::var(ROTATED) {
             println!("at first: {:?}", pool.ready().await);
@@ -201,6 +204,9 @@ async fn the_password_file_is_the_last_resort<D: Service>() {
     process
         .with("DATABASE_URL", format!("postgres://ann@127.0.0.1:{port}/shop"))
         .connects::<D>(ANN_IN_SHOP);
+    process
+        .with(URL, format!("postgres://ann@127.0.0.1:{port}/shop"))
+        .connects::<Sqlx>(ANN_IN_SHOP);
     process.with("PGPASSWORD", "s3cr3t-wrong").is_rejected::<D>();
     process.with("PGDATABASE", "postgres").is_rejected::<D>();
 

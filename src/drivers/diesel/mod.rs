@@ -23,7 +23,7 @@ pub use {::diesel, diesel_async};
 
 use super::postgres::{Postgres, declare};
 use super::postgres_rules::{self, CallsFunctions, Functions};
-use crate::driver::{Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{Effect, Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
 use crate::{BoxError, Driver, Error, ErrorKind, Session};
 use ::diesel::sql_types::BigInt;
 use diesel_async::SimpleAsyncConnection;
@@ -154,6 +154,10 @@ impl Driver for Diesel {
 
     fn remote(&self, connection: &DieselConnection) -> Option<Arc<dyn Remote>> {
         Some(connection.io.remote())
+    }
+
+    fn server(&self) -> Server {
+        self.postgres.server()
     }
 
     fn classify(&self, error: &DieselError) -> Fault {

@@ -89,7 +89,9 @@ impl TransactionManager<Handle> for PoolTransactions {
         R: Send,
         'a: 'conn,
     {
-        transact(handle, body, Location::caller())
+        let site = Location::caller();
+        // The block hides `R` and `E`, which the trait does not have outlive `'conn`.
+        async move { transact(handle, body, site).await }
     }
 }
 

@@ -32,7 +32,7 @@ pub use tokio_postgres;
 use super::credentials::{self, CredentialsHook};
 use super::libpq;
 use super::postgres_rules::{self, CallsFunctions, Functions};
-use crate::driver::{Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{Effect, Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
 use crate::{BoxError, Driver, Error, ErrorKind, Session};
 use dial::{Dialled, Login, Target};
 use error::Cause;
@@ -256,6 +256,10 @@ impl Driver for Postgres {
 
     fn remote(&self, connection: &PostgresConnection) -> Option<Arc<dyn Remote>> {
         Some(connection.io.remote())
+    }
+
+    fn server(&self) -> Server {
+        self.target.server()
     }
 
     fn classify(&self, error: &PostgresError) -> Fault {

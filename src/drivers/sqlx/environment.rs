@@ -135,7 +135,7 @@ fn with_defaults(mut options: PgConnectOptions, url: &Url) -> Result<PgConnectOp
     Ok(options)
 }
 
-fn from_passfile(options: &PgConnectOptions) -> Result<Option<String>, String> {
+pub(super) fn from_passfile(options: &PgConnectOptions) -> Result<Option<String>, String> {
     let Some(file) = Passfile::from_env()? else { return Ok(None) };
     let host = match options.get_socket() {
         Some(directory) => directory.display().to_string(),

@@ -173,6 +173,9 @@ impl Driver for Sqlx {
     }
 
     fn on_return(&self, connection: &mut SqlxConnection) -> Option<Duration> {
+        if connection.raw.is_lost() {
+            return Some(Duration::ZERO);
+        }
         // That frees what was sent. What was received stays, behind the small part that is left of it.
         connection.raw.connection.iter_mut().for_each(|raw| raw.shrink_buffers());
         buffers::life_left(connection.rows.largest)

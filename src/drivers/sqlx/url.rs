@@ -1,5 +1,6 @@
 //! Reading a URL as sqlx does, less what would put a password into a log.
 
+use super::environment::from_passfile;
 use sqlx_core::Url;
 use sqlx_core::connection::ConnectOptions;
 use sqlx_postgres::PgConnectOptions;
@@ -30,8 +31,18 @@ const ESCAPE: &str = "it seems to have an unescaped character in its password or
 
 /// Also says whether `pgbouncer=true` is there.
 pub(super) fn parse(text: &str) -> Result<(PgConnectOptions, bool), String> {
-    let (url, is_behind_pooler) = clean(text)?;
-    Ok((options(&url, is_behind_pooler)?, is_behind_pooler))
+    let (mut url, is_behind_pooler) = clean(text)?;
+    let has_password = url.password().is_some()
+        || url.query_pairs().any(|(key, _)| key == "password")
+        || std::env::var("PGPASSWORD").is_ok();
+    if has_password {
+        return Ok((options(&url, is_behind_pooler)?, is_behind_pooler));
+    }
+    // This keeps sqlx out of the password file, whose malformed lines it would log.
+    url.query_pairs_mut().append_pair("password", "");
+    let options = options(&url, is_behind_pooler)?;
+    let password = from_passfile(&options).unwrap_or_default().unwrap_or_default();
+    Ok((options.password(&password), is_behind_pooler))
 }
 
 /// The URL with only what sqlx knows, and whether `pgbouncer=true` was there.

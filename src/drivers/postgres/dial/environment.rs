@@ -41,7 +41,7 @@ impl Target {
     pub(super) async fn password_for(&self, host: &Host, config: &Config) -> Option<Vec<u8>> {
         let file = self.passfile.as_ref().filter(|_| config.get_password().is_none())?;
         let user = config.get_user().map(str::to_owned);
-        let ((host, port), dbname) = (host.in_passfile(), config.get_dbname().map(str::to_owned));
+        let ((host, port), dbname) = (host.address(), config.get_dbname().map(str::to_owned));
         let reader = Arc::clone(file);
         let reading = spawn_blocking(move || {
             let user = user.or_else(|| libpq::system_user().ok())?;

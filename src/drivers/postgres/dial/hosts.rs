@@ -69,8 +69,8 @@ impl Host {
         }
     }
 
-    /// The host and port that the password file knows it by.
-    pub(super) fn in_passfile(&self) -> (String, u16) {
+    /// Its name or its socket's directory, and its port.
+    pub(super) fn address(&self) -> (String, u16) {
         match self {
             Self::Tcp { name, port, .. } => (name.clone(), *port),
             #[cfg(unix)]
@@ -122,6 +122,10 @@ impl Hosts {
             shuffled: config.get_load_balance_hosts() == LoadBalanceHosts::Random,
             first: AtomicUsize::new(0),
         })
+    }
+
+    pub(super) fn first_named(&self) -> Option<&Host> {
+        self.all.first()
     }
 
     pub(super) fn are_several(&self) -> bool {

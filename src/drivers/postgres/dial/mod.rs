@@ -13,6 +13,7 @@ mod socket;
 mod syntax;
 mod tls;
 
+use crate::driver::Server;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
@@ -91,6 +92,13 @@ impl Target {
             passfile: None,
             is_behind_pooler: false,
         })
+    }
+
+    pub(crate) fn server(&self) -> Server {
+        let mut server = Server::new("postgresql");
+        server.namespace = self.config.get_dbname().or(self.config.get_user()).map(str::to_owned);
+        (server.address, server.port) = self.hosts.first_named().map(|host| host.address()).unzip();
+        server
     }
 
     /// Tries the hosts in turn until one gives a suitable session.
