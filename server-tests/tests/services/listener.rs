@@ -127,6 +127,18 @@ async fn a_silent_network_is_noticed<D: Service>() {
     assert_eq!(next(&mut listener).await, "a=heard");
 }
 
+async fn it_follows_a_switchover<D: Service>() {
+    let (old, new) = (PostgresServer::start(), PostgresServer::start());
+    let proxy = Proxy::start(old.port());
+    let pool = pool::<D>(&old.url_via(proxy.port()));
+    let mut listener = D::listener(&pool).ping_after(HASTY).listen(["a"]).await.unwrap();
+    proxy.set_upstream(new.port());
+    old.set("default_transaction_read_only", "on");
+    assert_eq!(next(&mut listener).await, "missed");
+    new.psql("NOTIFY a, 'heard'");
+    assert_eq!(next(&mut listener).await, "a=heard");
+}
+
 async fn a_drop_closes_the_socket_of_a_server_that_does_not_answer<D: Service>() {
     let server = PostgresServer::start();
     let proxy = Proxy::start(server.port());
@@ -218,6 +230,7 @@ on_each!(
     cancelled_receives_and_pings_lose_nothing,
     missed_follows_the_new_subscription_after_a_restart,
     a_silent_network_is_noticed,
+    it_follows_a_switchover,
     a_drop_closes_the_socket_of_a_server_that_does_not_answer,
     it_ends_with_its_pool_and_frees_its_connection,
     it_leaves_the_scope_the_transaction_and_the_session_alone,

@@ -22,6 +22,8 @@ const NO_STATEMENT_LIMIT: &str = "SET statement_timeout = 0";
 const NO_OTHER_LIMITS: &str = "SELECT pg_catalog.count(pg_catalog.set_config(name, '0', false)) \
     FROM pg_catalog.pg_settings WHERE name IN ('idle_session_timeout', 'transaction_timeout')";
 const IS_STANDBY: &str = "SELECT pg_catalog.pg_is_in_recovery()::int::bigint";
+pub(super) const IS_WRITABLE: &str =
+    "SELECT (pg_catalog.current_setting('transaction_read_only') = 'off')::int::bigint";
 
 /// A driver that can open such a connection.
 pub(super) trait Dedicates: Driver {
@@ -52,6 +54,8 @@ pub(super) struct Line<D: Dedicates> {
     pool: Companion<D>,
     raw: D::Raw,
     has_failed: bool,
+    /// As of its login.
+    pub(super) is_writable: bool,
 }
 
 impl<D: Dedicates> Line<D> {
@@ -73,7 +77,7 @@ impl<D: Dedicates> Line<D> {
             let kind = if is_rejected { ErrorKind::Rejected } else { ErrorKind::Unreachable };
             pool.error(kind, "cannot connect", error)
         })?;
-        let mut line = Self { pool: pool.clone(), raw, has_failed: false };
+        let mut line = Self { pool: pool.clone(), raw, has_failed: false, is_writable: false };
         let inspect = format!("{NO_STATEMENT_LIMIT}; {NO_OTHER_LIMITS}; {IS_STANDBY}");
         if line.ask(&inspect, Duration::MAX).await? != Some(0) {
             let words = format!(
@@ -82,7 +86,8 @@ impl<D: Dedicates> Line<D> {
             );
             return Err(Error::new(ErrorKind::Misuse, words));
         }
-        line.ask(setup, Duration::MAX).await?;
+        line.is_writable =
+            line.ask(&format!("{setup}; {IS_WRITABLE}"), Duration::MAX).await? == Some(1);
         Ok(line)
     }
 

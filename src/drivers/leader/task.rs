@@ -110,7 +110,11 @@ async fn wait<D: Dedicates>(pool: &Companion<D>, terms: Terms) -> Result<Held<D>
 }
 
 async fn open<D: Dedicates>(pool: &Companion<D>, terms: Terms) -> Result<Line<D>, Error> {
-    let setup = format!("SET idle_session_timeout = {}", terms.timeout.as_millis());
+    // The server's TCP must not give up on a silent holder any sooner. Linux takes no longer idle time.
+    let (millis, seconds) = (terms.timeout.as_millis(), (terms.timeout.as_secs() + 1).min(32_767));
+    let setup = format!(
+        "SET idle_session_timeout = {millis}; SET tcp_user_timeout = {millis}; SET tcp_keepalives_idle = {seconds}"
+    );
     Line::open(pool, USER, &setup).await
 }
 

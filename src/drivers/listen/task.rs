@@ -3,7 +3,9 @@
 use super::Event;
 use super::inbox::Feed;
 use crate::driver::Companion;
-use crate::drivers::dedicated::{Backoff, Dedicates, Line, in_time, refuse_pooler, unless};
+use crate::drivers::dedicated::{
+    Backoff, Dedicates, IS_WRITABLE, Line, in_time, refuse_pooler, unless,
+};
 use crate::{Error, ErrorKind};
 use futures::channel::oneshot;
 use std::convert::Infallible;
@@ -40,8 +42,10 @@ async fn run<D: Dedicates>(pool: Companion<D>, order: Order) {
             Err(error) => return drop(started.send(Err(error))),
         };
         drop(started.send(Ok(())));
+        let mut was_writable = false;
         loop {
-            let Err(loss) = relay(line, &feed, ping_after, pool.config().ping_timeout).await;
+            let limits = (ping_after, pool.config().ping_timeout);
+            let Err(loss) = relay(line, &feed, limits, &mut was_writable).await;
             line = subscribe_again(&pool, &sql, loss).await;
             // Not before now, or what commits after the reader has caught up could be lost too.
             feed.push(Event::Missed);
@@ -53,13 +57,16 @@ async fn run<D: Dedicates>(pool: Companion<D>, order: Order) {
 async fn relay<D: Dedicates>(
     mut line: Line<D>,
     feed: &Feed,
-    ping_after: Duration,
-    ping_timeout: Duration,
+    (ping_after, ping_timeout): (Duration, Duration),
+    was_writable: &mut bool,
 ) -> Result<Infallible, Error> {
+    *was_writable |= line.is_writable;
     loop {
-        match line.receive(ping_after).await? {
-            Some(notification) => feed.push(Event::Notification(notification)),
-            None => _ = line.ask("SELECT 1::bigint", ping_timeout).await?,
+        if let Some(notification) = line.receive(ping_after).await? {
+            feed.push(Event::Notification(notification));
+        } else if line.ask(IS_WRITABLE, ping_timeout).await? == Some(0) && *was_writable {
+            // After a switchover the writers have gone elsewhere, and their notifications with them.
+            return Err(Error::new(ErrorKind::ReadOnly, "the server no longer takes writes"));
         }
     }
 }

@@ -11,12 +11,15 @@ use sqlx_core::Error;
 use sqlx_core::connection::{ConnectOptions, Connection};
 use sqlx_core::pool::PoolConnection;
 use sqlx_postgres::{PgConnectOptions, PgConnection, PgPool, PgPoolOptions, Postgres};
-use std::io::ErrorKind::{InvalidInput, Unsupported};
+use std::io::{self, ErrorKind::InvalidInput, ErrorKind::Unsupported};
 use std::ops::{Deref, DerefMut};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::time::timeout;
 
+/// A lent connection that is not back this long after its drop is closed.
+pub(super) const GIVE_UP_AFTER: Duration = Duration::from_secs(5);
 /// The deadlines are those of our own pool.
 const NEVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 /// No system has such a socket, so a connect to it fails without any I/O.
@@ -81,7 +84,12 @@ fn pool_of_one(news: News) -> PgPoolOptions {
             let has_rollback_queued = connection.should_flush();
             news.lock().take().map(|lender| lender.send(has_rollback_queued));
             // A dropped statement's error may come first, over which sqlx would close the connection.
-            Box::pin(async move { Ok(!has_rollback_queued || settle(connection).await.is_ok()) })
+            Box::pin(async move {
+                if has_rollback_queued {
+                    timeout(GIVE_UP_AFTER, settle(connection)).await.map_err(io::Error::from)??;
+                }
+                Ok(true)
+            })
         })
 }
 

@@ -1,7 +1,7 @@
 //! Lending a guard's connection to one of sqlx's transactions, until that has been dropped.
 
 use super::Sqlx;
-use super::lendable::Lendable;
+use super::lendable::{GIVE_UP_AFTER, Lendable};
 use crate::OwnedGuard;
 use crate::driver::Remote;
 use futures::channel::oneshot;
@@ -16,7 +16,6 @@ use tokio::time::timeout;
 
 /// A rollback that takes longer may be waiting behind a query that was dropped with it.
 const CANCEL_AFTER: Duration = Duration::from_millis(200);
-const GIVE_UP_AFTER: Duration = Duration::from_secs(5);
 
 /// A task keeps the guard until the connection is back. It also does the BEGIN, since sqlx rolls
 /// back two levels when that is cancelled.

@@ -116,7 +116,16 @@ fn system_roots() -> Result<Roots, String> {
     })
 }
 
+/// Some libraries take a file's contents in place of its name, and those may hold a private key.
+fn refuse_contents(key: &str, path: &str) -> Result<(), String> {
+    match path.contains("-----BEGIN") {
+        true => Err(format!("`{key}` must name a file, and holds PEM text itself")),
+        false => Ok(()),
+    }
+}
+
 fn read_certificates(key: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    refuse_contents(key, &path.to_string_lossy())?;
     let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
         .and_then(Iterator::collect)
         .map_err(|error| format!("cannot read `{key}` {}: {error}", path.display()))?;
@@ -127,6 +136,7 @@ fn read_certificates(key: &str, path: &Path) -> Result<Vec<CertificateDer<'stati
 }
 
 fn read_key(path: &str) -> Result<PrivateKeyDer<'static>, String> {
+    refuse_contents("sslkey", path)?;
     let pem =
         std::fs::read(path).map_err(|error| format!("cannot read `sslkey` {path}: {error}"))?;
     // The parser's own error may quote the file.
