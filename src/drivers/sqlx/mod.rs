@@ -40,6 +40,7 @@ use sqlx_core::row::Row;
 use sqlx_core::sql_str::AssertSqlSafe;
 use sqlx_postgres::{PgConnectOptions, PgConnection};
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -48,7 +49,8 @@ use std::time::Duration;
 #[derive(Clone)]
 pub struct Sqlx {
     options: Arc<PgConnectOptions>,
-    credentials: Option<CredentialsHook>,
+    /// Wrapped so that the driver stays `UnwindSafe`. A panic in the hook only fails that connect.
+    credentials: Option<Arc<AssertUnwindSafe<CredentialsHook>>>,
     side: Arc<SideConnection<PgConnection>>,
     transaction_pooling: bool,
     /// Whether any connection has been writable. A pool for a replica must not retire itself.
