@@ -71,18 +71,16 @@ impl<D: Driver> Shared<D> {
     /// Publishes the gauges, and says so if the oldest waiter has waited for long.
     /// Returns when that wait will be long, if it is not yet.
     pub(super) fn observe(self: &Arc<Self>) -> Time {
-        let (status, oldest, now) = self.update(|state| {
-            let oldest =
-                state.waiters.iter().next().map(|(_, it)| (state.describe(it), it.place.since));
-            (self.status(state), oldest, state.now)
+        let (status, slow_at, slow) = self.update(|state| {
+            let oldest = state.waiters.iter().next().map(|(_, waiter)| waiter);
+            let slow_at = oldest
+                .map_or(Time::NEVER, |it| it.place.since.after(self.config.report_wait_after));
+            let slow = oldest.filter(|_| slow_at <= state.now).map(|it| state.describe(it));
+            (self.status(state), slow_at, slow)
         });
         self.events.meter.observe(Some((&status, self.config.min_idle)));
-        let Some((oldest, since)) = oldest else { return Time::NEVER };
-        let slow_at = since.after(self.config.report_wait_after);
-        if slow_at > now {
-            return slow_at;
-        }
-        self.events.slow_wait(oldest.place(), now.since(since), &status);
+        let Some(slow) = slow else { return slow_at };
+        self.events.slow_wait(slow.place(), slow.age, &status);
         Time::NEVER
     }
 

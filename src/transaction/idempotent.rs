@@ -11,6 +11,7 @@ impl<D: Driver> Pool<D> {
     ///
     /// It is run again, under the default [`Retry`], if its connection is lost or it meets a
     /// conflict. Inside a transaction it runs once, and the transaction decides.
+    /// For an error type other than the pool's, use [`idempotent_any`](Self::idempotent_any).
     ///
     /// Cancelling it cancels the statement.
     #[track_caller]

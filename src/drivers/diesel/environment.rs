@@ -13,12 +13,7 @@ impl Diesel {
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), naming the variable and without the password.
     pub fn from_env() -> Result<Self, Error> {
-        let postgres = Postgres::from_env()?;
-        if postgres.transaction_pooling {
-            let words = "DATABASE_URL has `pgbouncer=true`, and Diesel needs a session. \
-                         Connect to the server, or to PgBouncer in session mode";
-            return Err(libpq::error(words.to_owned()));
-        }
-        Ok(Self { postgres })
+        let cause = "DATABASE_URL has `pgbouncer=true`, and Diesel needs a session";
+        Self::in_session_mode(Postgres::from_env()?, cause).map_err(libpq::error)
     }
 }

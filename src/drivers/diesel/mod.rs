@@ -45,11 +45,16 @@ impl Diesel {
     ///
     /// [`ErrorKind::Config`], with the cause and without the password.
     pub fn from_url(url: &str) -> Result<Self, Error> {
-        let postgres = Postgres::from_url(url)?;
+        let cause =
+            "`pgbouncer=true` cannot be kept: Diesel names its statements, and so needs a session";
+        Self::in_session_mode(Postgres::from_url(url)?, cause)
+            .map_err(|words| Error::new(ErrorKind::Config, words))
+    }
+
+    /// Refuses settings for a transaction pooler, with `cause` and what to do about it.
+    fn in_session_mode(postgres: Postgres, cause: &str) -> Result<Self, String> {
         if postgres.transaction_pooling {
-            let words = "`pgbouncer=true` cannot be kept: Diesel names its statements, and so needs a session. \
-                         Connect to the server, or to PgBouncer in session mode";
-            return Err(Error::new(ErrorKind::Config, words));
+            return Err(format!("{cause}. Connect to the server, or to PgBouncer in session mode"));
         }
         Ok(Self { postgres })
     }

@@ -74,9 +74,7 @@ impl Dedicates for Sqlx {
             listener.eager_reconnect(false);
             Ok(Direct(Some(listener)))
         };
-        let uses_socket =
-            self.options.get_socket().is_some() || self.options.get_host().starts_with('/');
-        opening.await.map_err(|error| SqlxError::at_login(error, uses_socket))
+        opening.await.map_err(|error| SqlxError::at_login(error, &self.options))
     }
 
     async fn ask(raw: &mut Direct, sql: &str) -> Result<Option<i64>, SqlxError> {

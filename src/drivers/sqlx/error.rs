@@ -4,7 +4,7 @@ use crate::Error;
 use crate::driver::Fault;
 use crate::drivers::orm::{Failure, Verdict};
 use crate::drivers::postgres_rules::{Cached, ServerError};
-use sqlx_postgres::{PgDatabaseError, PgSeverity};
+use sqlx_postgres::{PgConnectOptions, PgDatabaseError, PgSeverity};
 use std::{fmt, io};
 
 /// What the sqlx driver's calls and hooks fail with. `?` makes one of a [`sqlx_core::Error`], and
@@ -14,9 +14,10 @@ pub struct SqlxError(pub(super) Failure<sqlx_core::Error>);
 
 impl SqlxError {
     /// Without a Unix socket, the only files that a login opens are certificates and keys.
-    pub(super) fn at_login(error: sqlx_core::Error, uses_socket: bool) -> Self {
+    pub(super) fn at_login(error: sqlx_core::Error, options: &PgConnectOptions) -> Self {
         use io::ErrorKind::{IsADirectory, NotFound};
         use sqlx_core::Error::{Configuration, Io, Tls};
+        let uses_socket = options.get_socket().is_some() || options.get_host().starts_with('/');
         let error = match error {
             Io(cause) if !uses_socket && matches!(cause.kind(), NotFound | IsADirectory) => {
                 Configuration(

@@ -120,9 +120,7 @@ impl Driver for Sqlx {
             self.is_writer.fetch_or(connection.is_writable().await?, Ordering::Relaxed);
             Ok(connection)
         };
-        let uses_socket =
-            self.options.get_socket().is_some() || self.options.get_host().starts_with('/');
-        opening.await.map_err(|error| SqlxError::at_login(error, uses_socket))
+        opening.await.map_err(|error| SqlxError::at_login(error, &self.options))
     }
 
     async fn ping(&self, connection: &mut SqlxConnection) -> Result<(), SqlxError> {
