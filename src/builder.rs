@@ -1,7 +1,7 @@
 //! Setting a pool up.
 
 use crate::driver::{BoxFuture, SqlDriver, Transactional};
-use crate::pool::{ConnectionHook, ReportHook, Sandbox};
+use crate::pool::{ConnectionHook, Group, Host, Listing, ReportHook, Sandbox, Setup, Shared};
 use crate::rt::Home;
 use crate::{Config, Driver, Error, Pool, Report};
 use std::fmt;
@@ -38,7 +38,7 @@ impl<D: Driver> Builder<D> {
             + Sync
             + 'static,
     {
-        self.on_connect = Some(Box::new(hook));
+        self.on_connect = Some(Arc::new(hook));
         self
     }
 
@@ -50,13 +50,13 @@ impl<D: Driver> Builder<D> {
             + Sync
             + 'static,
     {
-        self.reset = Some(Box::new(hook));
+        self.reset = Some(Arc::new(hook));
         self
     }
 
     /// Calls `hook` for each leak and long hold. It runs on an executor thread, and must not block.
     pub fn on_report(mut self, hook: impl Fn(&Report) + Send + Sync + 'static) -> Self {
-        self.on_report = Some(Box::new(hook));
+        self.on_report = Some(Arc::new(hook));
         self
     }
 
@@ -82,8 +82,24 @@ impl<D: Driver> Builder<D> {
     ///
     /// [`Config`](crate::ErrorKind::Config), naming the setting that is wrong.
     pub fn build(self) -> Result<Pool<D>, Error> {
-        self.config.validate()?;
-        Ok(Pool::new(self))
+        self.validate()?;
+        let host = Host::new(self.home.clone());
+        Ok(Pool::new(self.into_shared(host, None)))
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        self.config.validate()
+    }
+
+    pub(crate) fn into_shared(
+        self,
+        host: Host,
+        group: Option<(Arc<Group<D>>, Listing)>,
+    ) -> Arc<Shared<D>> {
+        let Self { driver, config, on_connect, reset, on_report, sandbox, .. } = self;
+        let (driver, (group, listing)) = (Arc::new(driver), group.unzip());
+        let setup = Setup { driver, config, on_connect, reset, on_report, host, group };
+        Shared::new(setup, sandbox, listing)
     }
 }
 

@@ -29,6 +29,9 @@
 //! | Own a connection | [`scope`](fn@scope), [`isolated`], [`Pool::conn`], [`Pool::release`] |
 //! | Hold one only while it is needed | [`elastic`] |
 //! | Run as a tenant | [`Pool::with_session`], [`Session`] |
+//! | Read from replicas | [`Builder::replica`], [`Pool::on_replica`] |
+//! | Cap many pools together | [`PoolGroup`] |
+//! | Keep room for a health check | [`Builder::reserve`], [`urgent`] |
 //! | Share it with a task | [`lend`] |
 //! | Run transactions | [`Pool::transaction`] |
 //! | Test without committing | [`Pool::sandbox`], [`Builder::sandboxed`] |
@@ -74,14 +77,14 @@ pub use conn::Conn;
 pub use driver::{Driver, Isolation};
 pub use error::{BoxError, Error, ErrorKind};
 pub use guard::{Guard, OwnedGuard};
-pub use pool::Pool;
 pub use pool::tasks::{spawn, watch};
+pub use pool::{Pool, PoolGroup};
 pub use report::{Holder, Report, ReportKind};
-pub use scope::{Lent, Scope, Scoped, WithSession, elastic, isolated, lend, scope};
+pub use scope::{Lent, Marked, Scope, Scoped, WithSession, elastic, isolated, lend, scope, urgent};
 #[cfg(feature = "macros")]
 pub use scopepool_macros::{scoped, transactional};
 pub use session::Session;
-pub use status::{Snapshot, Status, Waiters};
+pub use status::{GroupStatus, Snapshot, Status, Waiters};
 pub use transaction::{Retry, Transaction, TransactionBuilder};
 #[allow(unused_imports, unreachable_pub, reason = "each module is behind its feature")]
 pub use {drivers::*, integrations::*};

@@ -43,6 +43,21 @@ pub struct Status {
     pub retries: u64,
 }
 
+/// A [`PoolGroup`](crate::PoolGroup)'s counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct GroupStatus {
+    /// The cap on `size`.
+    pub max_total: usize,
+    /// The connections of all its pools, in any state.
+    pub size: usize,
+    /// The keys whose pools have not been forgotten.
+    pub pools: usize,
+    /// The pools that wait for room to open a connection.
+    pub waiting_pools: usize,
+}
+
 /// The checkouts that wait at one call site.
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]

@@ -51,6 +51,7 @@ pub(crate) fn live_tasks() -> usize {
 }
 
 #[allow(dead_code, reason = "the builder has methods for them, which no model calls")]
+#[derive(Clone)]
 pub(crate) enum Home {
     Caller,
     Runtime(tokio::runtime::Handle),

@@ -10,7 +10,9 @@ mod time;
 
 pub(crate) use executor::{Executor, Home, as_task, live_tasks, new_task_id, task_id};
 pub(crate) use std::sync::atomic::Ordering;
-pub(crate) use sync::{AtomicBool, AtomicU32, Local, Mutex, assert_unlocked, on_unlock, unseen};
+pub(crate) use sync::{
+    AtomicBool, AtomicU32, InnerMutex, Local, Mutex, assert_unlocked, on_unlock, unseen,
+};
 pub(crate) use time::{Clock, advance, timeout};
 
 use std::task::Context;

@@ -59,17 +59,21 @@ impl<T> Mutex<T> {
 
     pub(crate) fn lock(&self) -> Guard<'_, T> {
         assert_unlocked("a second lock was taken");
+        self.lock_under_any()
+    }
+
+    fn lock_under_any(&self) -> Guard<'_, T> {
         let gate = is_modelled().then(|| self.gate.lock().expect("the model has already failed"));
-        if gate.is_some() {
+        let is_inner = gate.is_some() && {
             LOCKS_HELD.set(LOCKS_HELD.get() + 1);
-            HOLDS_LOCK.with(|holds| holds.set(true));
-        }
+            HOLDS_LOCK.with(|holds| holds.replace(true))
+        };
         let value = match self.value.try_lock() {
             Ok(value) => value,
             Err(std::sync::TryLockError::Poisoned(value)) => value.into_inner(),
             Err(std::sync::TryLockError::WouldBlock) => panic!("a lock was taken twice"),
         };
-        Guard { value: Some(value), gate }
+        Guard { value: Some(value), gate, is_inner }
     }
 
     /// Never fails: its caller falls back on `lock`, which does the same work.
@@ -78,9 +82,23 @@ impl<T> Mutex<T> {
     }
 }
 
+/// It may be locked under another.
+pub(crate) struct InnerMutex<T>(Mutex<T>);
+
+impl<T> InnerMutex<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
+        self.0.lock_under_any()
+    }
+}
+
 pub(crate) struct Guard<'a, T> {
     value: Option<std::sync::MutexGuard<'a, T>>,
     gate: Option<loom::sync::MutexGuard<'a, ()>>,
+    is_inner: bool,
 }
 
 impl<T> Deref for Guard<'_, T> {
@@ -105,7 +123,7 @@ impl<T> Drop for Guard<'_, T> {
             return std::mem::forget(gate);
         }
         LOCKS_HELD.set(LOCKS_HELD.get() - 1);
-        HOLDS_LOCK.with(|holds| holds.set(false));
+        HOLDS_LOCK.with(|holds| holds.set(self.is_inner));
         if let Some(audit) = AUDIT.with_borrow(Clone::clone).filter(|_| LOCKS_HELD.get() == 0) {
             unseen(|| audit());
         }

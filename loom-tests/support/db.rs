@@ -1,7 +1,7 @@
 //! The real pool over the fake driver, audited after every change.
 
 use super::server::{Fake, server};
-use super::{Lent, Scope, Task, scope, violate};
+use super::{Lent, Scope, Task, scope, urgent, violate};
 use crate::driver::{BoxFuture, Effect, Operation};
 use crate::rt::{self, advance, unseen};
 use crate::{Builder, Conn, ErrorKind, Pool, Status};
@@ -85,6 +85,10 @@ impl Db {
         Task::new(scope(self.clone().ask(name).map(|conn| Ok(id(&conn?)))))
     }
 
+    pub(crate) fn urgent_checkout(&self, name: &'static str) -> Task<Result<usize, ErrorKind>> {
+        Task::new(urgent(scope(self.clone().ask(name).map(|conn| Ok(id(&conn?))))))
+    }
+
     /// A scope that has its connection, and a handle to that.
     pub(crate) fn owner(&self) -> (Scope, Handle) {
         let mut owner = Scope::new();
@@ -140,8 +144,9 @@ impl Db {
             records.arrivals.push(name);
         }
         let may_hold_back = server(|it| it.has_failed || !it.dead.is_empty()) || status.paused;
-        let has_room = status.size < status.max_size && !may_hold_back;
-        let violation = if status.waiting > 0 && status.idle > 0 {
+        let reserve = self.companion().config().reserve;
+        let has_room = status.size + reserve < status.max_size && !may_hold_back;
+        let violation = if status.waiting > 0 && status.idle > reserve {
             "a waiter sleeps while a connection is idle"
         } else if has_room && status.waiting > status.connecting + status.checking {
             "a waiter sleeps while there is room to connect"

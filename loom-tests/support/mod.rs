@@ -3,15 +3,17 @@
 //! Loom does not see their records, so those add no schedules.
 
 mod db;
+mod group;
 mod server;
 mod task;
 
 pub(crate) use crate::error::ErrorKind::*;
 pub(crate) use crate::rt::advance;
-pub(crate) use crate::scope::{Lent, Scope, lend, scope};
+pub(crate) use crate::scope::{Lent, Scope, lend, scope, urgent};
 pub(crate) use db::{
     CHECKOUT_TIMEOUT, CLAIM_WITHIN, Db, GRACE, Statements, guard, id, statements, turn,
 };
+pub(crate) use group::Tenants;
 pub(crate) use server::{Failure, server};
 pub(crate) use task::Task;
 

@@ -43,6 +43,8 @@ impl Config {
     pub(crate) fn validate_size(&self, max_size: usize) -> Result<(), Error> {
         let complaint = if max_size == 0 {
             "max_size must be at least 1".to_owned()
+        } else if self.reserve >= max_size {
+            format!("reserve ({}) must be less than max_size ({max_size})", self.reserve)
         } else if self.min_idle > max_size {
             format!("min_idle ({}) must not be above max_size ({max_size})", self.min_idle)
         } else if self.min_idle > MOST_IDLE {

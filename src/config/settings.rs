@@ -71,7 +71,10 @@ settings! {
     max_size: as usize = 10, "Default: 10.";
     /// How many idle connections the pool keeps ready, once it has been used.
     min_idle: as usize = 0, "Default: 0.";
-    /// Refuses a checkout at once if this many already wait for connections that are in use.
+    /// How many of `max_size` are kept for [`urgent`](crate::urgent) work. It must be less than that.
+    reserve: as usize = 0, "Default: 0.";
+    /// Refuses a checkout at once if this many already wait for connections that are in use. Urgent
+    /// checkouts count only each other.
     [deserialize_with = "or_never::count"]
     max_waiters: into Option<usize> = None, "Default: no cap.";
     /// How long a checkout waits. A connect that takes longer goes on, and serves a later caller.

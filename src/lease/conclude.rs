@@ -62,7 +62,7 @@ impl<D: Driver> Turn<D> {
         }
         // A proxy that gives up on a COMMIT sends an error like the server's, and only then closes.
         if sent == Sent::Commit && !is_unknown(sent, Some(*fault)) && *fault != Fault::IdleTooLong {
-            let ping = optional::ping(&pool.driver, &mut link.connection);
+            let ping = optional::ping(&*pool.driver, &mut link.connection);
             match pool.executor.timeout(pool.config.ping_timeout, ping).await {
                 Some(Ok(_)) => {}
                 Some(Err(_)) => *fault = Fault::Disconnected,

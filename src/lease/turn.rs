@@ -179,7 +179,7 @@ impl<D: Driver> Turn<D> {
         let Some((connection, supervisor)) = self.start().ok().filter(|_| pool.has_ping) else {
             return false;
         };
-        let end = supervisor.run(optional::ping(&pool.driver, connection), true).await;
+        let end = supervisor.run(optional::ping(&*pool.driver, connection), true).await;
         matches!(end, Ok(Ok(true)))
     }
 

@@ -72,7 +72,9 @@ impl<D: Driver> Shared<D> {
     /// Returns when that wait will be long, if it is not yet.
     pub(super) fn observe(self: &Arc<Self>) -> Time {
         let (status, slow_at, slow) = self.update(|state| {
-            let oldest = state.waiters.iter().next().map(|(_, waiter)| waiter);
+            let mut waiters = state.waiters.iter().map(|(_, waiter)| waiter);
+            let firsts = [waiters.next(), waiters.find(|waiter| !waiter.is_urgent)];
+            let oldest = firsts.into_iter().flatten().min_by_key(|waiter| waiter.place.since);
             let slow_at = oldest
                 .map_or(Time::NEVER, |it| it.place.since.after(self.config.report_wait_after));
             let slow = oldest.filter(|_| slow_at <= state.now).map(|it| state.describe(it));

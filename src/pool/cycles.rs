@@ -82,7 +82,7 @@ impl<D: Driver> AnyPool for Shared<D> {
         let state = self.state.lock();
         let held = state.slots.lent(Phase::Ready).map(|(_, who, slot)| (who, slot.lease.clone()));
         let (holders, leases): (Vec<_>, Vec<_>) = held.unzip();
-        let is_exhausted = holders.len() >= state.config.max_size;
+        let is_exhausted = holders.len() >= state.ordinary_size();
         drop(state);
         let ends_by_itself = leases.iter().flatten().any(|lease| lease.has_lone_statement());
         (is_exhausted && !ends_by_itself).then_some(holders)

@@ -2,6 +2,7 @@
 
 use super::{Shared, State};
 use crate::driver::Fault;
+use crate::scope::layers;
 use crate::shield::bounded;
 use crate::{Config, Driver, Error, ErrorKind};
 use futures::future::{Either, poll_immediate, select};
@@ -25,7 +26,7 @@ impl<D: Driver> Shared<D> {
             state.settle();
             state.connect_error.clone()
         });
-        defer!(self.lock().warming_up -= 1);
+        defer!(self.update(|state| state.warming_up -= 1));
         let is_new_rejection = |it: &&Error| {
             it.kind() == ErrorKind::Rejected && old.as_ref().is_none_or(|old| !old.is_clone_of(it))
         };
@@ -62,7 +63,7 @@ impl<D: Driver> Shared<D> {
             None if self.lock().config.max_size == 1 => Ok(()),
             None => {
                 self.update(State::hold_back)?;
-                defer!(self.lock().held_back -= 1);
+                defer!(self.update(|state| state.held_back -= 1));
                 match select(wait, pin!(self.closed())).await {
                     Either::Left((result, _)) => result,
                     // The checkout says that the pool has closed.
@@ -86,6 +87,10 @@ impl<D: Driver> Shared<D> {
             (next <= state.now + LOOK_EVERY * LOOKS_AT_ONCE).then(|| state.looked_until = next)
         });
         let Some(()) = may_look else { return };
+        // A group's cap has no room for one more, so the next write finds out instead.
+        if self.group.is_some() {
+            return self.retire_all();
+        }
         let ((done, is_done), pool) = (oneshot::channel::<()>(), self.clone());
         self.executor.spawn(async move {
             let opened = bounded(pool.config.connect_timeout, pool.driver.connect()).await;
@@ -100,7 +105,7 @@ impl<D: Driver> Shared<D> {
 
 impl<D: Driver> State<D> {
     fn hold_back(&mut self) -> Result<(), Error> {
-        self.check_room(self.waiting())?;
+        self.check_room(self.waiting(), layers::is_urgent())?;
         self.held_back += 1;
         self.keep_ticking();
         self.settle();

@@ -11,21 +11,33 @@ const HOLDERS_SHOWN: usize = 8;
 pub(super) fn time_out<D: Driver>(shared: &Arc<Shared<D>>) {
     let picture = shared.update(|state| {
         state.expired().next()?;
-        Some((shared.status(state), state.holders(Phase::Ready), state.connect_error.clone()))
+        let limits = (state.unused_reserve(), state.waits_for_room());
+        let holders = state.holders(Phase::Ready);
+        Some((shared.status(state), holders, state.connect_error.clone(), limits))
     });
-    let Some((status, holders, connect_error)) = picture else { return };
+    let Some((status, holders, connect_error, (reserved, waits_for_room))) = picture else {
+        return;
+    };
     let (holders, Config { checkout_timeout, name, .. }) = (list(&holders), &shared.config);
     let heading =
         format!("timed out after {checkout_timeout:?} waiting for a connection of pool {name:?}");
     let error = |kind, why: String| Error::new(kind, format!("{heading}{why}{holders}"));
-    let busy =
-        |why: &str| error(ErrorKind::Busy, format!(": all connections are busy ({status}){why}"));
+    let all = match reserved {
+        0 => "all connections are busy".to_owned(),
+        _ => format!("all connections are busy, but for a reserve of {reserved} for urgent work"),
+    };
+    let busy = |why: &str| error(ErrorKind::Busy, format!(": {all} ({status}){why}"));
     let unreachable = format!(" ({status}): the server is unreachable");
-    let has_room = status.in_use < status.max_size;
+    let has_room = status.in_use + reserved < status.max_size;
     let general = match connect_error {
         _ if status.paused => error(ErrorKind::Paused, format!(": the pool is paused ({status})")),
         Some(cause) if has_room => {
             cause.leads_to(ErrorKind::Unreachable, format!("{heading}{unreachable}"))
+        }
+        _ if waits_for_room => {
+            let max_total = shared.group.as_ref().map_or(0, |group| group.max_total);
+            let why = format!(": its group's max_total of {max_total} is in use ({status})");
+            error(ErrorKind::Busy, why)
         }
         None if has_room && status.connecting + status.checking > status.in_use => {
             error(ErrorKind::Unreachable, unreachable + " or slow: it has not answered yet")

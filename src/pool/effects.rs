@@ -1,9 +1,9 @@
 //! What the pool's rules leave to be done once its lock is released.
 
-use super::{Link, Phase, Stamp};
+use super::{Link, Phase, Shared, Stamp};
 use crate::driver::Remote;
 use crate::{Driver, Report};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 /// Background work on one slot. Whoever runs it must report back under the same stamp.
@@ -21,6 +21,8 @@ pub(super) enum Effect<D: Driver> {
     StartKeeper,
     /// The keeper must tick sooner than it planned to.
     WakeKeeper,
+    /// Another pool of the group has a connection to open or to close.
+    Nudge(Weak<Shared<D>>),
     /// A connection opened, closed or failed to open.
     Changed,
     Report(Box<Report>),

@@ -7,11 +7,12 @@ use crate::shield::shielded;
 use crate::{Error, Report, ReportKind, Status};
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use tokio::time::Instant;
 
-pub(crate) type ReportHook = Box<dyn Fn(&Report) + Send + Sync>;
+pub(crate) type ReportHook = Arc<dyn Fn(&Report) + Send + Sync>;
 
 const WINDOW: Duration = Duration::from_secs(10);
 

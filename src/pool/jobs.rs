@@ -19,6 +19,8 @@ use std::time::Duration;
 const LIFETIME_JITTER: f64 = 0.1;
 /// A reset that takes this long after a `lock()` is taken to be stuck behind a statement.
 const STUCK_AFTER: Duration = Duration::from_millis(200);
+const CROWDED_OUT: &str =
+    "no answer within half of checkout_timeout, and another pool of the group needed the room";
 
 pub(super) fn start<D: Driver>(shared: &Arc<Shared<D>>, stamp: Stamp, job: Job<D>) {
     // However the job ends, even unpolled, this frees a slot that it has not given back.
@@ -45,7 +47,8 @@ async fn connect<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) {
     let (started, limit) = (Stopwatch::now(), pool.config.connect_timeout);
     let attempt = rt::timeout(limit, AssertUnwindSafe(open(pool, stamp)).catch_unwind());
     let failure = |words: String| Err(Error::new(ErrorKind::Unreachable, words));
-    let result = match select(pin!(attempt), pin!(pool.closed())).await {
+    let (closed, crowded_out) = (pin!(pool.closed()), pin!(pool.crowded_out()));
+    let result = match select(pin!(attempt), select(closed, crowded_out)).await {
         Either::Left((Ok(Ok(result)), _)) => result,
         Either::Left((Ok(Err(panic)), _)) => {
             // tokio's own says so if the runtime has no I/O.
@@ -54,6 +57,7 @@ async fn connect<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) {
             failure(format!("the driver or the on_connect hook panicked: {words}"))
         }
         Either::Left(_) => failure(format!("no answer within connect_timeout ({limit:?})")),
+        Either::Right((Either::Right(_), _)) => failure(CROWDED_OUT.to_owned()),
         Either::Right(_) => return,
     };
     match result {

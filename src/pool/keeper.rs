@@ -1,6 +1,7 @@
-//! The pool's one timer: a task that sleeps until the next deadline.
+//! The pool's one timer: a task that sleeps until the next deadline. A group has one for all its pools.
 
-use super::{Shared, State, diagnosis, reaper, tasks};
+use super::reaper::Notes;
+use super::{Shared, Stamp, State, diagnosis, reaper, tasks};
 use crate::shield::shielded;
 use crate::time::Time;
 use crate::{Driver, rt};
@@ -9,37 +10,67 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub(super) fn start<D: Driver>(pool: &Arc<Shared<D>>) {
+    if let Some(group) = &pool.group {
+        return group.wake_keeper(pool);
+    }
     let keeper = guard(pool.clone(), |pool| {
         pool.executor.move_on(std::thread::panicking());
         pool.update(State::keeper_lost);
     });
     pool.executor.spawn(async move {
         keep(&keeper).await;
-        shielded(|| ScopeGuard::into_inner(keeper).events.meter.observe(None));
+        let pool = ScopeGuard::into_inner(keeper);
+        leave(&pool);
     });
+}
+
+pub(super) fn wake<D: Driver>(pool: &Arc<Shared<D>>) {
+    match &pool.group {
+        None => pool.keeper_alarm.notify_one(),
+        Some(group) if pool.state.lock().has_keeper => group.wake_keeper(pool),
+        Some(_) => {}
+    }
 }
 
 async fn keep<D: Driver>(pool: &Arc<Shared<D>>) {
     let mut notes = HashMap::new();
     pool.clock.catch_up(pool.update(|state| state.now));
-    loop {
-        pool.clock.ticked();
-        // A tick looks at every slot, so a mere change of plan or of the gauges causes none.
-        if pool.update_now(|state| state.alarm <= state.now) {
-            diagnosis::time_out(pool);
-            pool.update(State::tick);
-            // A subscriber that panics must not take the timer with it.
-            shielded(|| reaper::patrol(pool, &mut notes));
-            tasks::sweep();
-        }
-        let slow_wait_at = shielded(|| pool.observe()).unwrap_or(Time::NEVER);
-        let has_work =
-            |it: &State<D>| !it.is_abandoned && (it.closed.is_none() || it.slots.total() > 0);
-        let Some(alarm) = pool.update(|it| has_work(it).then_some(it.alarm)) else { return };
+    while let Some(next) = round(pool, &mut notes) {
         let woken = pool.keeper_alarm.notified();
-        match alarm.min(slow_wait_at) {
+        match next {
             Time::NEVER => woken.await,
             next => drop(rt::timeout(next.since(pool.clock.now()), woken).await),
         }
+    }
+}
+
+/// Does what is due, and returns when more will be. `None` if the pool needs no keeper any more.
+pub(super) fn round<D: Driver>(
+    pool: &Arc<Shared<D>>,
+    notes: &mut HashMap<Stamp, Notes>,
+) -> Option<Time> {
+    pool.clock.ticked();
+    // A tick looks at every slot, so a mere change of plan or of the gauges causes none.
+    if pool.update_now(|state| state.alarm <= state.now) {
+        diagnosis::time_out(pool);
+        pool.update(State::tick);
+        // A subscriber that panics must not take the timer with it.
+        shielded(|| reaper::patrol(pool, notes));
+        tasks::sweep();
+    }
+    let slow_wait_at = shielded(|| pool.observe()).unwrap_or(Time::NEVER);
+    pool.update(|state| state.needs_keeper().then_some(state.alarm.min(slow_wait_at)))
+}
+
+/// Takes a pool that needs no keeper out of the gauges.
+pub(super) fn leave<D: Driver>(pool: &Shared<D>) {
+    shielded(|| pool.events.meter.observe(None));
+}
+
+impl<D: Driver> State<D> {
+    fn needs_keeper(&self) -> bool {
+        // A group's keeper lets go of a pool that has nothing, so that it can be forgotten.
+        let is_in_use = self.share.is_none() || self.alarm != Time::NEVER || self.is_paused;
+        !self.is_abandoned && (self.slots.total() > 0 || (self.closed.is_none() && is_in_use))
     }
 }

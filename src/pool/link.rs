@@ -35,11 +35,15 @@ pub(super) struct Life {
     pub(super) opened: u64,
     pub(super) checked: u64,
     pub(super) examined: u64,
+    /// The same, but zero in a pool with limits, which examines it each time that it comes back.
+    pub(super) usual: u64,
     /// When it was opened, until the server has answered a call on it.
     pub(super) untried_since: Option<Time>,
     /// When it last showed that it was alive.
     pub(super) verified: Time,
     pub(super) unused_since: Time,
+    /// When it last came back, in the order of service. Only a pool with limits keeps it.
+    pub(super) idle_order: u64,
     pub(super) retire_at: Time,
     /// How long the server lets it lie idle.
     pub(super) idle_limit: Option<Duration>,

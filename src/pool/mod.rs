@@ -15,19 +15,24 @@ mod demand;
 mod diagnosis;
 mod effects;
 mod events;
+mod group;
 mod jobs;
 mod keeper;
 mod label;
+mod limits;
 mod link;
 #[cfg_attr(not(feature = "metrics"), path = "no_meter.rs")]
 mod meter;
 mod reaper;
+mod reserve;
 pub(crate) mod sandbox;
+mod setup;
 mod shared;
 mod slots;
 mod stalls;
 mod state;
 mod stop;
+mod supply;
 pub(crate) mod tasks;
 pub(crate) mod trace;
 mod upkeep;
@@ -37,10 +42,13 @@ mod who;
 pub(crate) use checkout::Checkout;
 pub use companion::Companion;
 pub(crate) use events::ReportHook;
+pub use group::PoolGroup;
+pub(crate) use group::{Group, Listing};
 pub(crate) use label::Label;
 pub(crate) use link::{Control, Link, SessionState};
 pub(crate) use sandbox::Sandbox;
-pub(crate) use shared::{ConnectionHook, Shared};
+pub(crate) use setup::{ConnectionHook, Host, Setup};
+pub(crate) use shared::{KeepAlive, Shared};
 pub(crate) use slots::Stamp;
 pub(crate) use stop::{BRIEF, stop};
 pub(crate) use tasks::Remembered;
@@ -66,17 +74,24 @@ use who::Party;
 /// A pool of connections. Clones are cheap and share it.
 ///
 /// Dropping the last clone closes the idle connections and ends the background work. Those that
-/// are checked out stay usable, and close when they come back.
+/// are checked out stay usable, and close when they come back. A [`PoolGroup`]'s pools last as long as
+/// it has a use for them.
 pub struct Pool<D: Driver> {
     owner: Arc<Owner<D>>,
 }
 
 /// Counts the user's handles apart from the pool's own references.
-struct Owner<D: Driver>(Arc<Shared<D>>);
+struct Owner<D: Driver> {
+    shared: Arc<Shared<D>>,
+    /// Keeps its group open, which alone decides when the pool ends.
+    group: Option<Arc<dyn Send + Sync>>,
+}
 
 impl<D: Driver> Drop for Owner<D> {
     fn drop(&mut self) {
-        self.0.close(true);
+        if self.group.is_none() {
+            self.shared.close(true);
+        }
     }
 }
 
@@ -95,18 +110,18 @@ impl<D: Driver> Pool<D> {
         }
     }
 
-    pub(crate) fn new(builder: Builder<D>) -> Self {
-        Self { owner: Arc::new(Owner(Shared::new(builder))) }
+    pub(crate) fn new(shared: Arc<Shared<D>>) -> Self {
+        Self { owner: Arc::new(Owner { shared, group: None }) }
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared<D>> {
-        &self.owner.0
+        &self.owner.shared
     }
 
     /// A handle to the current scope's connection, which is checked out if this is its first use.
     ///
     /// Outside any scope, each call is a checkout of its own. Waiters are served strictly in the
-    /// order in which they asked, and fail after `checkout_timeout`.
+    /// order in which they asked, [`urgent`](crate::urgent) ones first, and fail after `checkout_timeout`.
     ///
     /// Cancelling gives up the place in the queue, and passes on any connection that was granted.
     #[track_caller]
@@ -167,7 +182,8 @@ impl<D: Driver> Pool<D> {
     ///
     /// # Errors
     ///
-    /// [`Config`](crate::ErrorKind::Config) for zero, or for less than `min_idle`.
+    /// [`Config`](crate::ErrorKind::Config) for zero, for less than `min_idle`, or for no more than
+    /// `reserve`.
     pub fn resize(&self, max_size: usize) -> Result<(), Error> {
         self.shared().config.validate_size(max_size)?;
         if self.shared().sandbox.is_none() {

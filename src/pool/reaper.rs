@@ -22,7 +22,7 @@ pub(super) fn patrol<D: Driver>(pool: &Arc<Shared<D>>, all_notes: &mut HashMap<S
         let held = held.filter_map(|(stamp, who, it)| {
             Some((stamp, who, it.since, it.label().cloned(), it.lease.clone()?))
         });
-        (Vec::from_iter(held), state.now, state.waiters.len() > 0)
+        (Vec::from_iter(held), state.now, state.waiters.len() > 0 || state.others_wait_for_room())
     });
     let mut earlier = std::mem::take(all_notes);
     for (stamp, who, since, label, lease) in leases {

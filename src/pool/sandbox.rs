@@ -51,7 +51,7 @@ impl<D: Transactional> Sandbox<D> {
 impl<D: Driver> Sandbox<D> {
     /// Leaves one connection, which nothing retires.
     pub(crate) fn restrict(config: &mut Config) {
-        (config.max_size, config.min_idle) = (1, 0);
+        (config.max_size, config.min_idle, config.reserve) = (1, 0, 0);
         (config.max_lifetime, config.idle_timeout) = (None, None);
     }
 

@@ -2,28 +2,32 @@
 
 use super::effects::Effect;
 use super::events::Events;
-use super::{Control, Link, Sandbox, Slot, Stamp, State, Use, Who, jobs, keeper, tasks};
-use crate::driver::{BoxFuture, Fault, Server};
+use super::{ConnectionHook, Control, Group, Link, Listing, Sandbox, Slot, Stamp, State, Use, Who};
+use super::{jobs, keeper};
+use crate::driver::{Fault, Server};
 use crate::lease::Lease;
 use crate::report::Site;
 use crate::rt::{AtomicBool, Clock, Executor, Mutex};
 use crate::shield::shielded;
 use crate::time::Time;
-use crate::{Builder, Config, Driver, Error, ErrorKind, Holder};
+use crate::{Config, Driver, Error, ErrorKind, Holder};
 use std::ops::DerefMut;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::panic::AssertUnwindSafe;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use tokio::sync::Notify;
 
-pub(crate) type ConnectionHook<D, C = <D as Driver>::Connection> =
-    Box<dyn Fn(&mut C) -> BoxFuture<'_, Result<(), <D as Driver>::Error>> + Send + Sync>;
+/// Keeps a group from forgetting a pool. Nothing is ever read through it.
+pub(crate) type KeepAlive = Arc<AssertUnwindSafe<Arc<dyn Send + Sync>>>;
 
 #[repr(C, align(128))]
 pub(crate) struct Shared<D: Driver> {
     pub(super) state: Mutex<State<D>>,
     pub(crate) id: u64,
-    pub(crate) driver: D,
+    /// The id that a primary and its replicas have in common, for sessions and transactions.
+    pub(crate) family: u64,
+    pub(crate) driver: Arc<D>,
     pub(crate) has_ping: bool,
     pub(crate) config: Config,
     pub(super) on_connect: Option<ConnectionHook<D>>,
@@ -32,11 +36,14 @@ pub(crate) struct Shared<D: Driver> {
     pub(crate) control: OnceLock<Control<D>>,
     pub(crate) sandbox: Option<Sandbox<D>>,
     /// It is sandboxed or has sessions, so no turn may skip the look at its connection.
-    prepares_each_turn: std::sync::atomic::AtomicBool,
+    pub(super) prepares_each_turn: std::sync::atomic::AtomicBool,
     /// Whether the last caller had to wait.
     pub(super) is_crowded: AtomicBool,
     pub(crate) clock: Clock,
-    pub(crate) executor: Executor,
+    pub(super) keeps_real_time: bool,
+    pub(crate) executor: Arc<Executor>,
+    pub(crate) group: Option<Arc<Group<D>>>,
+    pub(super) _listing: Option<Listing>,
     pub(crate) events: Events,
     pub(super) server: Server,
     /// When the exactly-once ledger is next pruned. `None` until its table is known to exist.
@@ -48,42 +55,6 @@ pub(crate) struct Shared<D: Driver> {
 }
 
 impl<D: Driver> Shared<D> {
-    pub(super) fn new(builder: Builder<D>) -> Arc<Self> {
-        static POOLS_MADE: AtomicU64 = AtomicU64::new(1);
-        let Builder { driver, mut config, on_connect, reset, on_report, home, sandbox } = builder;
-        if sandbox.is_some() {
-            Sandbox::<D>::restrict(&mut config);
-        }
-        let has_ping = driver.has_ping();
-        if !has_ping {
-            (config.ping_after, config.keepalive) = (None, None);
-        }
-        let server = driver.server();
-        let shared = Arc::new(Self {
-            server,
-            id: POOLS_MADE.fetch_add(1, Ordering::Relaxed),
-            driver,
-            has_ping,
-            on_connect,
-            reset,
-            control: sandbox.as_ref().map_or_else(OnceLock::new, |it| (it.nested)().into()),
-            prepares_each_turn: (sandbox.is_some() || config.require_session).into(),
-            sandbox,
-            state: Mutex::new(State::new(config.clone())),
-            is_crowded: AtomicBool::new(false),
-            clock: Clock::new(home.keeps_real_time()),
-            executor: Executor::new(home),
-            events: Events::new(&config.name, on_report),
-            ledger_due: Mutex::new(None),
-            on_change: Notify::new(),
-            on_close: Notify::new(),
-            keeper_alarm: Notify::new(),
-            config,
-        });
-        tasks::register(&shared);
-        shared
-    }
-
     /// Locks the state, with its time brought up to date. If there may be effects, the caller must `unlock`.
     #[inline(always)]
     pub(super) fn lock(&self) -> impl DerefMut<Target = State<D>> {
@@ -105,6 +76,9 @@ impl<D: Driver> Shared<D> {
 
     #[inline(always)]
     pub(super) fn unlock(self: &Arc<Self>, mut state: impl DerefMut<Target = State<D>>) {
+        if state.share.is_some() {
+            state.share_out();
+        }
         let waker = state.effects.waker.take();
         if state.effects.others.is_empty() {
             drop(state);
@@ -131,7 +105,8 @@ impl<D: Driver> Shared<D> {
                 Effect::Wake(waker) => waker.wake(),
                 Effect::Start(stamp, job) => jobs::start(self, stamp, job),
                 Effect::StartKeeper => keeper::start(self),
-                Effect::WakeKeeper => self.keeper_alarm.notify_one(),
+                Effect::WakeKeeper => keeper::wake(self),
+                Effect::Nudge(other) => Self::nudge(other),
                 Effect::Changed => {
                     self.on_change.notify_waiters();
                     self.refresh_gauges();
@@ -160,10 +135,14 @@ impl<D: Driver> Shared<D> {
     }
 
     /// Has the keeper publish a change that would not wake it otherwise.
-    pub(super) fn refresh_gauges(&self) {
+    pub(super) fn refresh_gauges(self: &Arc<Self>) {
         if cfg!(feature = "metrics") {
-            self.keeper_alarm.notify_one();
+            keeper::wake(self);
         }
+    }
+
+    pub(crate) fn keep_alive(self: &Arc<Self>) -> Option<KeepAlive> {
+        self.group.is_some().then(|| Arc::new(AssertUnwindSafe(self.clone() as _)))
     }
 
     pub(super) fn close(self: &Arc<Self>, is_abandoned: bool) {

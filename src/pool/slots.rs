@@ -41,7 +41,7 @@ pub(super) enum Use {
 pub(super) struct Slot<D: Driver> {
     pub(super) phase: Phase,
     serial: u64,
-    /// When it was last granted or lent.
+    /// When it was last granted or lent, or its job began.
     pub(super) since: Time,
     pub(super) using: Use,
     /// `NEVER` until the owner ends with the connection still in someone's hands.
@@ -115,6 +115,10 @@ impl<D: Driver> Slots<D> {
         self.slots.get_mut(stamp.key as usize).filter(|slot| slot.serial == stamp.serial)
     }
 
+    pub(super) fn get(&self, stamp: Stamp) -> Option<&Slot<D>> {
+        self.slots.get(stamp.key as usize).filter(|slot| slot.serial == stamp.serial)
+    }
+
     pub(super) fn at(&mut self, key: u32) -> &mut Slot<D> {
         &mut self.slots[key as usize]
     }
@@ -127,10 +131,12 @@ impl<D: Driver> Slots<D> {
         slot
     }
 
-    pub(super) fn set_phase(&mut self, key: u32, phase: Phase) {
+    /// Returns the phase before.
+    pub(super) fn set_phase(&mut self, key: u32, phase: Phase) -> Phase {
         let old = std::mem::replace(&mut self.at(key).phase, phase);
         self.counts[old as usize] -= 1;
         self.counts[phase as usize] += 1;
+        old
     }
 
     pub(super) fn remove(&mut self, key: u32) -> Slot<D> {
@@ -141,6 +147,11 @@ impl<D: Driver> Slots<D> {
 
     fn iter(&self) -> impl Iterator<Item = (Stamp, &Slot<D>)> {
         self.slots.iter().map(|(key, slot)| (Stamp { key: key as u32, serial: slot.serial }, slot))
+    }
+
+    /// When each job of a phase began.
+    pub(super) fn since(&self, phase: Phase) -> impl Iterator<Item = Time> {
+        self.iter().filter(move |(_, slot)| slot.phase == phase).map(|(_, slot)| slot.since)
     }
 
     /// The lent slots that are `Ready` or `WrittenOff`, and who has each.

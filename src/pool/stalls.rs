@@ -129,7 +129,8 @@ impl<D: Driver> State<D> {
             });
             grants = unclaimed.map(|(stamp, ..)| stamp).collect();
             // A connection that is on its way back will do, and costs no statement its checkout.
-            if grants.is_empty() && self.in_use() >= self.config.max_size {
+            if grants.is_empty() && (self.in_use() >= self.ordinary_size() || self.waits_for_room())
+            {
                 let lent = self.slots.lent(Phase::Ready);
                 let lent = lent.filter(|(_, who, _)| !who.is_scoped() && may_sleep(who.runner()));
                 leases.extend(lent.filter_map(|(.., slot)| slot.lease.clone()));
@@ -166,6 +167,10 @@ impl<D: Driver> State<D> {
         let next = self.waiters.iter().find(|(key, waiter)| {
             *key == lookout || !(waiter.has_slept && waiter.who.runner() == runner)
         });
+        // The reserve does not pass to ordinary work.
+        let is_reserved =
+            self.config.reserve > 0 && self.waiters.get(sleeper).is_some_and(|it| it.is_urgent);
+        let next = next.filter(|(_, next)| next.is_urgent || !is_reserved);
         match (next.map(|(key, _)| key), self.take_grant(sleeper)) {
             (Some(next), Some(link)) if link.life.examined > self.changed_at => {
                 self.grant(link, next)

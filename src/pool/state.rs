@@ -5,12 +5,14 @@
 
 use super::backoff::Backoff;
 use super::effects::{Effect, Effects};
+use super::group::Share;
 use super::slots::Slots;
 use super::stalls::Lookouts;
 use super::waiters::{Waiter, Waiters};
 use super::{Job, Link, Member, Party, Phase, Place, Stamp, Use, Wait, Who};
+use crate::scope::layers;
 use crate::time::{LATE, TICK, Time};
-use crate::{Config, Driver, Error, ErrorKind};
+use crate::{Config, Driver, Error};
 use std::task::{Poll, Waker};
 
 /// A queue that has served this many of late moves fast.
@@ -30,6 +32,13 @@ pub(super) struct State<D: Driver> {
     pub(super) effects: Effects<D>,
     /// The pool's settings, with `max_size` as last resized.
     pub(super) config: Config,
+    /// It has a reserve or is in a group.
+    has_limits: bool,
+    /// An idle connection beyond this many can be lent with no further thought.
+    kept_idle: usize,
+    pub(super) share: Option<Box<Share<D>>>,
+    /// The grants and checkouts of urgent work. Some may have ended.
+    pub(super) urgent: Vec<Stamp>,
     pub(super) lookouts: Lookouts,
     /// The task that the keeper last caught asleep.
     pub(super) sleeper: Option<Party>,
@@ -62,8 +71,13 @@ pub(super) struct State<D: Driver> {
 }
 
 impl<D: Driver> State<D> {
-    pub(super) fn new(config: Config) -> Self {
+    pub(super) fn new(config: Config, share: Option<Box<Share<D>>>) -> Self {
+        let has_limits = config.reserve > 0 || share.is_some();
         Self {
+            has_limits,
+            kept_idle: if has_limits { usize::MAX } else { config.min_idle },
+            share,
+            urgent: Vec::new(),
             config,
             slots: Slots::new(),
             waiters: Waiters::new(),
@@ -103,12 +117,15 @@ impl<D: Driver> State<D> {
     /// Like [`try_take`](Self::try_take), only where that has no effects.
     #[inline(always)]
     pub(super) fn take_spare(&mut self, who: Who) -> Option<Box<Link<D>>> {
-        if self.is_active && self.idle.len() > self.config.min_idle { self.take(who) } else { None }
+        if self.is_active && self.idle.len() > self.kept_idle { self.take(who) } else { None }
     }
 
     /// Lends an idle connection, unless someone is waiting for one.
     pub(super) fn try_take(&mut self, who: Who, place: Option<Place>) -> Option<Box<Link<D>>> {
-        let mut link = self.take(who)?;
+        let mut link = match self.has_limits {
+            true => self.take_within_limits(who, place, layers::is_urgent())?,
+            false => self.take(who)?,
+        };
         link.place = place.unwrap_or(link.place);
         self.keep_ticking();
         self.settle();
@@ -139,10 +156,11 @@ impl<D: Driver> State<D> {
         waker: &Waker,
         clock: impl FnOnce() -> Time,
     ) -> Result<Member, Error> {
+        let is_urgent = layers::is_urgent();
         if let Some(closed) = &self.closed {
             return Err(closed.clone());
-        } else if place.is_none() {
-            self.check_room(self.waiters.len())?;
+        } else if place.is_none() && self.config.max_waiters.is_some() {
+            self.check_room(self.waiters.len(), is_urgent)?;
         }
         // In a queue that moves fast, a long timeout counts from the latest that it can be now.
         // Reading the clock would take a fifth of the checkout's time.
@@ -153,9 +171,9 @@ impl<D: Driver> State<D> {
             self.now
         };
         let follows_sibling = self.newest.replace(who.runner()) == Some(who.runner())
-            && self.waiters.last().is_some_and(|(_, it)| it.who.runner() == who.runner());
-        let at = place.unwrap_or_else(|| Place { order: self.slots.next_serial(), since });
-        let key = self.waiters.insert(who, at, place.is_some(), waker.clone());
+            && self.waiters.last_like(is_urgent).is_some_and(|it| it.who.runner() == who.runner());
+        let at = place.unwrap_or_else(|| Place { order: self.next_order(), since });
+        let key = self.waiters.insert(who, at, is_urgent, place.is_some(), waker.clone());
         if follows_sibling || !self.lookouts.is_empty() {
             self.appoint_lookout(key, follows_sibling);
         }
@@ -175,8 +193,14 @@ impl<D: Driver> State<D> {
         waker: &Waker,
     ) -> Option<Poll<Result<Box<Link<D>>, Error>>> {
         if let Some(Member { key, .. }) = *member
-            && let Waiter { members: 1, state: Wait::Granted(_), who: first, place, .. } =
-                *self.waiters.at(key)
+            && let Waiter {
+                members: 1,
+                state: Wait::Granted(_),
+                is_urgent: false,
+                who: first,
+                place,
+                ..
+            } = *self.waiters.at(key)
             && let Wait::Granted(link) = self.waiters.remove(key)
         {
             *member = None;
@@ -205,6 +229,9 @@ impl<D: Driver> State<D> {
         let waiter = self.waiters.at(me.key);
         let (who, place) = (Who { task: who.task, ..waiter.who }, waiter.place);
         let answer = match std::mem::replace(&mut waiter.state, Wait::Over) {
+            Wait::Granted(link) if waiter.is_urgent => {
+                Ok(self.claim(link, who, place)).inspect(|link| self.note_urgent(link))
+            }
             Wait::Granted(link) => Ok(self.claim(link, who, place)),
             Wait::Failed(error) => {
                 waiter.state = Wait::Failed(error.clone());
@@ -224,6 +251,9 @@ impl<D: Driver> State<D> {
     fn join(&mut self, key: u32, who: Who) -> Option<Member> {
         let waiter = self.waiters.get(key).filter(|waiter| waiter.who.origin == who.origin)?;
         let is_over = matches!(waiter.state, Wait::Over | Wait::Failed(_));
+        if matches!(waiter.state, Wait::Queued) && !waiter.is_urgent && layers::is_urgent() {
+            self.promote(key);
+        }
         (!is_over).then(|| Member { key, number: self.waiters.at(key).admit() })
     }
 
@@ -293,7 +323,7 @@ impl<D: Driver> State<D> {
             return self.examine(link, next);
         }
         link.life.unused_since = self.now;
-        let is_same = link.life.examined > self.changed_at && link.life.retire_at > self.now;
+        let is_same = link.life.usual > self.changed_at && link.life.retire_at > self.now;
         let is_usual = is_same && slot.phase == Phase::Ready && next == Phase::Ready;
         self.keep_ticking();
         if is_usual { self.offer(link) } else { self.examine(link, next) }
@@ -309,10 +339,11 @@ impl<D: Driver> State<D> {
             self.start(link, Phase::Checking);
         } else {
             link.life.examined = self.slots.next_serial();
-            self.slots.set_phase(link.stamp.key, Phase::Ready);
+            link.life.usual = if self.has_limits { 0 } else { link.life.examined };
+            let was = self.slots.set_phase(link.stamp.key, Phase::Ready);
             // From here on, the job that gave it back has no hold on the slot.
             self.slots.restamp(&mut link.stamp);
-            self.offer(link);
+            if self.has_limits { self.offer_within_limits(link, was) } else { self.offer(link) }
         }
         self.settle();
     }
@@ -343,6 +374,9 @@ impl<D: Driver> State<D> {
     pub(super) fn grant(&mut self, mut link: Box<Link<D>>, key: u32) {
         let slot = self.slots.restamp(&mut link.stamp);
         (slot.using, slot.since) = (Use::Granted(key), self.now);
+        if self.has_limits && self.waiters.at(key).is_urgent {
+            self.note_urgent(&link);
+        }
         let waiter = self.waiters.dequeue(key);
         waiter.state = Wait::Granted(link);
         waiter.wake(&mut self.effects);
@@ -354,86 +388,18 @@ impl<D: Driver> State<D> {
     }
 
     #[inline(always)]
-    fn lend(&mut self, link: &mut Link<D>, who: Who) {
+    pub(super) fn lend(&mut self, link: &mut Link<D>, who: Who) {
         let slot = self.slots.restamp(&mut link.stamp);
         (slot.using, slot.since, slot.cut_at) = (Use::Lent(who), self.now, Time::NEVER);
     }
 
     pub(super) fn start(&mut self, mut link: Box<Link<D>>, phase: Phase) {
         self.slots.set_phase(link.stamp.key, phase);
-        self.slots.restamp(&mut link.stamp);
+        self.slots.restamp(&mut link.stamp).since = self.now;
         self.effects.push(Effect::Start(link.stamp, Job::Tend(link, phase)));
     }
 
-    /// Matches supply to demand: uses idle connections for the waiters, then opens more.
-    #[inline]
-    pub(super) fn settle(&mut self) {
-        if !self.idle.is_empty() {
-            self.serve_from_idle();
-        }
-        if self.slots.total() < self.config.max_size {
-            self.open_more();
-        }
-    }
-
-    fn serve_from_idle(&mut self) {
-        while let (Some(key), Some(link)) = (self.waiters.first(), self.idle.last()) {
-            let is_stale = link.life.verified.after(self.config.ping_after) <= self.now;
-            let has_enough = is_stale && self.slots.count(Phase::Checking) >= self.waiters.len();
-            match self.idle.pop_if(|_| !has_enough) {
-                Some(link) if self.is_retired(&link) => self.start(link, Phase::Closing),
-                Some(link) if is_stale => self.start(link, Phase::Checking),
-                Some(link) => self.grant(link, key),
-                None => break,
-            }
-        }
-    }
-
-    fn open_more(&mut self) {
-        while self.wants_another() {
-            if self.backoff.retry_at() > self.now {
-                return self.set_alarm(self.backoff.retry_at());
-            }
-            self.effects.push(Effect::Start(self.slots.open(), Job::Connect));
-        }
-    }
-
-    fn wants_another(&self) -> bool {
-        if self.slots.total() >= self.config.max_size || self.is_paused || self.closed.is_some() {
-            return false;
-        }
-        let connecting = self.slots.count(Phase::Connecting);
-        let coming = self.idle.len() + self.slots.count(Phase::Checking) + connecting;
-        // Waiters do not count on a reset, which may be stuck behind the last owner's statement.
-        let spare = self.config.min_idle.saturating_sub(self.slots.count(Phase::Resetting));
-        let first = usize::from(self.warming_up > 0 && self.open_connections() == 0);
-        coming < self.waiting().saturating_add(spare).max(first) && connecting < self.backoff.window
-    }
-
-    pub(super) fn open_connections(&self) -> usize {
-        self.slots.total() - self.slots.count(Phase::Connecting) - self.slots.count(Phase::Closing)
-    }
-
-    pub(super) fn in_use(&self) -> usize {
-        self.slots.count(Phase::Ready) - self.idle.len()
-    }
-
-    pub(super) fn waiting(&self) -> usize {
-        self.waiters.len() + self.held_back
-    }
-
-    /// The cap is on waiters beyond those for whom a connection is on its way.
-    pub(super) fn check_room(&self, waiters: usize) -> Result<(), Error> {
-        let Some(cap) = self.config.max_waiters else { return Ok(()) };
-        if waiters < cap.saturating_add(self.config.max_size.saturating_sub(self.in_use())) {
-            return Ok(());
-        }
-        let name = &self.config.name;
-        let message = format!("the queue of pool {name:?} is full: max_waiters is {cap}");
-        Err(Error::new(ErrorKind::QueueFull, message))
-    }
-
-    fn is_retired(&self, link: &Link<D>) -> bool {
+    pub(super) fn is_retired(&self, link: &Link<D>) -> bool {
         link.life.end() <= self.now || link.life.opened < self.retired_before
     }
 

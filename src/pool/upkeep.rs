@@ -77,6 +77,10 @@ impl<D: Driver> State<D> {
         if is_paused {
             self.retire_all();
         }
+        // Its group's keeper holds on to it for as long as it is paused.
+        if self.share.is_some() {
+            self.keep_ticking();
+        }
         self.effects.push(Effect::Changed);
         self.settle();
     }
@@ -160,7 +164,8 @@ impl<D: Driver> State<D> {
             report.into_iter().for_each(|it| self.effects.push(Effect::Report(Box::new(it))));
             if let Some(remote) = remote {
                 self.slots.set_phase(stamp.key, Phase::Closing);
-                self.slots.restamp(&mut stamp).using = Use::Nothing;
+                let slot = self.slots.restamp(&mut stamp);
+                (slot.using, slot.since) = (Use::Nothing, self.now);
                 self.effects.push(Effect::Start(stamp, Job::Cut(remote)));
             } else {
                 self.slots.set_phase(stamp.key, Phase::WrittenOff);

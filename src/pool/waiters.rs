@@ -18,6 +18,24 @@ pub(super) struct Place {
     pub(super) since: Time,
 }
 
+/// Sorts checkouts in the order of service.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rank {
+    is_ordinary: bool,
+    order: u64,
+}
+
+impl Rank {
+    pub(super) fn new(is_urgent: bool, place: Place) -> Self {
+        Self { is_ordinary: !is_urgent, order: place.order }
+    }
+
+    /// Behind all who have come before `order`.
+    pub(super) fn last(order: u64) -> Self {
+        Self { is_ordinary: true, order }
+    }
+}
+
 /// One branch's share of a waiter.
 #[derive(Clone, Copy)]
 pub(super) struct Member {
@@ -41,7 +59,8 @@ pub(super) struct Waiter<D: Driver> {
     pub(super) who: Who,
     pub(super) state: Wait<D>,
     pub(super) place: Place,
-    /// It came back, perhaps with a fresh deadline, so those behind it may be due first.
+    pub(super) is_urgent: bool,
+    /// It is urgent, or came back with a fresh deadline, so those behind it may be due first.
     pub(super) has_returned: bool,
     /// It has let a grant go by.
     pub(super) has_slept: bool,
@@ -58,6 +77,10 @@ struct Rare {
 }
 
 impl<D: Driver> Waiter<D> {
+    pub(super) fn rank(&self) -> Rank {
+        Rank::new(self.is_urgent, self.place)
+    }
+
     /// Adds a member and returns its number.
     pub(super) fn admit(&mut self) -> u32 {
         self.members += 1;
@@ -94,7 +117,7 @@ impl<D: Driver> Waiter<D> {
 
 pub(super) struct Waiters<D: Driver> {
     slab: Slab<Waiter<D>>,
-    /// The `Queued` ones, oldest first. One that is cancelled in the middle stays as `Over` until
+    /// The `Queued` ones, by rank. One that is cancelled in the middle stays as `Over` until
     /// it reaches an end or such are half of all, so that cancelling is O(1).
     queue: VecDeque<u32>,
     cancelled: usize,
@@ -117,6 +140,11 @@ impl<D: Driver> Waiters<D> {
         self.queue.back().map(|&key| (key, &self.slab[key as usize]))
     }
 
+    /// The waiter that a newcomer would follow.
+    pub(super) fn last_like(&self, is_urgent: bool) -> Option<&Waiter<D>> {
+        if is_urgent { self.urgent().next_back() } else { self.last().map(|(_, waiter)| waiter) }
+    }
+
     pub(super) fn get(&self, key: u32) -> Option<&Waiter<D>> {
         self.slab.get(key as usize)
     }
@@ -125,25 +153,41 @@ impl<D: Driver> Waiters<D> {
         &mut self.slab[key as usize]
     }
 
-    /// The queued waiters, oldest first.
+    /// The queued waiters, in the order of service.
     pub(super) fn iter(&self) -> impl DoubleEndedIterator<Item = (u32, &Waiter<D>)> {
         let all = self.queue.iter().map(|&key| (key, &self.slab[key as usize]));
         all.filter(|(_, waiter)| matches!(waiter.state, Wait::Queued))
     }
 
-    /// Adds a waiter at the back, or at its old place if it has `returned`.
-    pub(super) fn insert(&mut self, who: Who, place: Place, returned: bool, waker: Waker) -> u32 {
+    /// The urgent ones, which come first.
+    pub(super) fn urgent(&self) -> impl DoubleEndedIterator<Item = &Waiter<D>> {
+        let count = self.queue.partition_point(|&key| self.slab[key as usize].is_urgent);
+        let all = self.queue.range(..count).map(|&key| &self.slab[key as usize]);
+        all.filter(|waiter| matches!(waiter.state, Wait::Queued))
+    }
+
+    /// Adds a waiter at the back, or where its rank puts it if it is urgent or has `returned`.
+    #[inline(always)]
+    pub(super) fn insert(
+        &mut self,
+        who: Who,
+        place: Place,
+        is_urgent: bool,
+        returned: bool,
+        waker: Waker,
+    ) -> u32 {
         let key = self.slab.insert(Waiter {
             who,
             state: Wait::Queued,
             place,
-            has_returned: returned,
+            is_urgent,
+            has_returned: false,
             has_slept: false,
             members: 1,
             first_waker: Some(waker),
             rare: None,
         }) as u32;
-        if returned {
+        if returned || is_urgent {
             self.requeue(key)
         } else {
             self.queue.push_back(key)
@@ -195,8 +239,8 @@ impl<D: Driver> Waiters<D> {
     }
 
     fn position(&self, key: u32) -> usize {
-        let order = |key: u32| self.slab[key as usize].place.order;
-        self.queue.partition_point(|&other| order(other) < order(key))
+        let rank = |key: u32| self.slab[key as usize].rank();
+        self.queue.partition_point(|&other| rank(other) < rank(key))
     }
 
     fn trim(&mut self) {

@@ -10,6 +10,8 @@ mod mutex;
 pub(crate) use clock::Clock;
 pub(crate) use executor::{Executor, Home};
 pub(crate) use mutex::Mutex;
+/// The one kind that may be locked under another. None may be locked under it.
+pub(crate) use mutex::Mutex as InnerMutex;
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 pub(crate) use std::thread_local as local;
 pub(crate) use tokio::task::try_id as task_id;

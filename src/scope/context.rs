@@ -2,9 +2,9 @@
 
 use super::ambient::Ambient;
 use super::holdings::Holdings;
+use super::layers::Layer;
 use super::order::Order;
 use super::pins::{self, Nest};
-use super::sessions::Layer;
 use crate::pool::{Origin, Remembered};
 use crate::report::Site;
 use crate::rt::{self, Mutex};
@@ -67,8 +67,8 @@ pub(super) struct Context {
 /// What few scopes have, kept apart so that the others end quickly.
 #[derive(Default)]
 pub(super) struct Rare {
-    /// In a stand-in: the sessions that were lent with the scope.
-    pub(super) sessions: Option<Layer>,
+    /// In a stand-in: the declarations that were lent with the scope.
+    pub(super) layer: Option<Layer>,
     /// In an ordinary scope that has joined an elastic one.
     pub(super) nest: Option<Nest>,
     pub(super) name: Option<Arc<str>>,
@@ -136,8 +136,8 @@ impl Context {
         }
     }
 
-    pub(super) fn lent_sessions(&mut self) -> Option<&mut Layer> {
-        self.rare.as_mut()?.sessions.as_mut()
+    pub(super) fn lent_layer(&mut self) -> Option<&mut Layer> {
+        self.rare.as_mut()?.layer.as_mut()
     }
 
     /// Follows the scope to another task, so that the end of the old one does not look like a leak.

@@ -3,7 +3,7 @@
 use super::ambient::Ambient;
 use super::context::Context;
 use super::holdings::Holdings;
-use super::sessions::{self, Layer, Sessions};
+use super::layers::{self, Declarations, Layer};
 use super::{Role, context};
 use crate::lease::{Frame, Kind};
 use crate::report::Site;
@@ -13,6 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 
 /// Lends the current scope, and the transactions and declared sessions that the caller is inside.
+/// [`urgent`](crate::urgent) and [`on_replica`](crate::Pool::on_replica) go along too.
 ///
 /// ```
 /// # async fn audit() {}
@@ -21,10 +22,10 @@ use std::sync::Arc;
 /// # Ok(()) }
 /// ```
 ///
-/// Outside a scope there are only the sessions to lend, and the borrower checks out for itself.
+/// Outside a scope there are only the sessions and those two to lend, and the borrower checks out for itself.
 pub fn lend() -> Lent {
     let scope = context::with(rt::task_id(), |context| (context.lend(), context.ambient.clone()));
-    Lent { scope, sessions: sessions::all() }
+    Lent { scope, declared: layers::all() }
 }
 
 /// Lends the sandbox that `frame` is or is in, without the transactions inside that. Otherwise nothing.
@@ -48,7 +49,7 @@ pub(crate) fn lend_sandbox(frame: Arc<Frame>) -> Lent {
 #[derive(Clone, Default)]
 pub struct Lent {
     scope: Option<Loan>,
-    sessions: Option<Sessions>,
+    declared: Option<Declarations>,
 }
 
 type Loan = (Arc<Mutex<Holdings>>, Option<Arc<Ambient>>);
@@ -74,8 +75,8 @@ impl Lent {
             (context.role, context.not_own) = (Role::Guest, u64::MAX);
             (context.lent, context.ambient) = (Some(holdings), ambient);
         }
-        if let Some(sessions) = self.sessions.clone() {
-            context.rare.get_or_insert_default().sessions = Some(Layer::new(sessions));
+        if let Some(declared) = self.declared.clone() {
+            context.rare.get_or_insert_default().layer = Some(Layer::new(declared));
         }
         Scope::of(context)
     }

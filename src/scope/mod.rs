@@ -10,7 +10,9 @@ pub(crate) mod context;
 mod elastic;
 mod future;
 mod holdings;
+pub(crate) mod layers;
 mod lend;
+mod marked;
 pub(crate) mod order;
 mod pins;
 pub(crate) mod sessions;
@@ -20,6 +22,7 @@ pub(crate) use checkout::Taker;
 pub use future::{Scoped, elastic, isolated, scope};
 pub(crate) use lend::lend_sandbox;
 pub use lend::{Lent, lend};
+pub use marked::{Marked, urgent};
 pub(crate) use pins::Tie;
 pub use sessions::WithSession;
 

@@ -57,8 +57,8 @@ impl<'a> Visit<'a> {
                 }
             }
         }
-        if let Some(sessions) = context.lent_sessions() {
-            sessions.enter();
+        if let Some(layer) = context.lent_layer() {
+            layer.enter();
         }
         if matches!(other, None | Some(Other::Guest)) {
             swap_current(place);
@@ -101,8 +101,8 @@ fn leave(place: &mut Option<Box<Context>>, other: Other) {
         Other::Joined(not_own) => part(place, not_own),
         Other::Bystander => {}
     }
-    if let Some(sessions) = place.as_deref_mut().and_then(Context::lent_sessions) {
-        sessions.leave();
+    if let Some(layer) = place.as_deref_mut().and_then(Context::lent_layer) {
+        layer.leave();
     }
 }
 

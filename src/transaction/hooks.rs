@@ -5,8 +5,7 @@ use crate::driver::{BoxFuture, Transactional};
 use crate::lease::{Frame, Hooks, Kind};
 use crate::pool::Shared;
 use crate::report::Site;
-use crate::scope::ambient;
-use crate::scope::sessions::{self, Layer};
+use crate::scope::{Marked, ambient, layers};
 use crate::{Driver, Error, ErrorKind, Lent, Pool};
 use futures::FutureExt;
 use std::collections::VecDeque;
@@ -68,8 +67,8 @@ impl<D: Transactional> Pool<D> {
         let frame = ambient::frame(self.shared().id).filter(|frame| frame.kind != Kind::Sandbox);
         let Some(frame) = frame else { return Err(outside_transaction(Site::caller())) };
         // It runs after any `with_session` in the body has ended, and perhaps in another task.
-        let hook = match sessions::all() {
-            Some(sessions) => Box::pin(Layer::new(sessions).run(hook)),
+        let hook = match layers::all() {
+            Some(declared) => Box::pin(Marked::new(declared, hook)),
             None => hook,
         };
         let mut open = frame.open.lock();

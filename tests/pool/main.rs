@@ -8,6 +8,7 @@ mod diagnosis;
 mod elastic;
 mod events;
 mod fake;
+mod group;
 mod lending;
 #[cfg(feature = "macros")]
 mod macros;
@@ -17,6 +18,7 @@ mod nesting;
 mod ownership;
 mod queue;
 mod reaper;
+mod reserve;
 mod runtimes;
 mod scaling;
 #[cfg(feature = "serde")]

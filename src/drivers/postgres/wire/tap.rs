@@ -2,13 +2,18 @@
 
 use super::SharedWire;
 use bytes::{Buf, BytesMut};
+use futures::FutureExt;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Sleep, sleep};
 
 /// How much of the client's is taken before the socket has had it.
 const WRITE_AHEAD: usize = 64 << 10;
+/// How long the server has to close its end after the client's goodbye.
+const LINGER: Duration = Duration::from_millis(500);
 
 pub(in crate::drivers::postgres) struct Tap<S> {
     pub(in crate::drivers::postgres) stream: S,
@@ -18,11 +23,33 @@ pub(in crate::drivers::postgres) struct Tap<S> {
     inbox: Vec<u8>,
     /// How much of `inbox` the client has had.
     delivered: usize,
+    linger: Option<Pin<Box<Sleep>>>,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Tap<S> {
     pub(in crate::drivers::postgres) fn new(stream: S, wire: SharedWire) -> Self {
-        Self { stream, wire, sending: BytesMut::new(), inbox: Vec::new(), delivered: 0 }
+        Self {
+            stream,
+            wire,
+            sending: BytesMut::new(),
+            inbox: Vec::new(),
+            delivered: 0,
+            linger: None,
+        }
+    }
+
+    /// The server closes its end only as its process exits, and until then counts it toward its limits.
+    fn poll_server_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let mut unread = [0; 256];
+        while self.linger.get_or_insert_with(|| Box::pin(sleep(LINGER))).poll_unpin(cx).is_pending()
+        {
+            let mut unread = ReadBuf::new(&mut unread);
+            let read = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut unread));
+            if read.is_err() || unread.filled().is_empty() {
+                break;
+            }
+        }
+        Poll::Ready(())
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -99,6 +126,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Tap<S> {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.as_mut().poll_flush(cx))?;
+        ready!(self.poll_server_gone(cx));
         Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

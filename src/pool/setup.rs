@@ -1,0 +1,86 @@
+//! Putting a pool together.
+
+use super::events::Events;
+use super::group::Share;
+use super::{Group, Listing, ReportHook, Sandbox, Shared, State, tasks};
+use crate::driver::BoxFuture;
+use crate::rt::{AtomicBool, Clock, Executor, Home, Mutex};
+use crate::{Config, Driver};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use tokio::sync::Notify;
+
+pub(crate) type ConnectionHook<D, C = <D as Driver>::Connection> =
+    Arc<dyn Fn(&mut C) -> BoxFuture<'_, Result<(), <D as Driver>::Error>> + Send + Sync>;
+
+/// Where background work runs. Several pools may share one.
+#[derive(Clone)]
+pub(crate) struct Host {
+    executor: Arc<Executor>,
+    keeps_real_time: bool,
+}
+
+impl Host {
+    pub(crate) fn new(home: Home) -> Self {
+        Self { keeps_real_time: home.keeps_real_time(), executor: Arc::new(Executor::new(home)) }
+    }
+}
+
+pub(crate) struct Setup<D: Driver> {
+    pub(crate) driver: Arc<D>,
+    pub(crate) config: Config,
+    pub(crate) on_connect: Option<ConnectionHook<D>>,
+    pub(crate) reset: Option<ConnectionHook<D>>,
+    pub(crate) on_report: Option<ReportHook>,
+    pub(crate) host: Host,
+    pub(crate) group: Option<Arc<Group<D>>>,
+}
+
+impl<D: Driver> Shared<D> {
+    pub(crate) fn new(
+        setup: Setup<D>,
+        sandbox: Option<Sandbox<D>>,
+        listing: Option<Listing>,
+    ) -> Arc<Self> {
+        static POOLS_MADE: AtomicU64 = AtomicU64::new(1);
+        let Setup { driver, mut config, on_connect, reset, on_report, host, group } = setup;
+        if sandbox.is_some() {
+            Sandbox::<D>::restrict(&mut config);
+        }
+        let has_ping = driver.has_ping();
+        if !has_ping {
+            (config.ping_after, config.keepalive) = (None, None);
+        }
+        let id = POOLS_MADE.fetch_add(1, Ordering::Relaxed);
+        let shared = Arc::new_cyclic(|pool| Self {
+            server: driver.server(),
+            id,
+            family: id,
+            driver,
+            has_ping,
+            on_connect,
+            reset,
+            control: sandbox.as_ref().map_or_else(OnceLock::new, |it| (it.nested)().into()),
+            prepares_each_turn: (sandbox.is_some() || config.require_session).into(),
+            sandbox,
+            state: Mutex::new(State::new(
+                config.clone(),
+                group.clone().map(|group| Share::new(group, pool.clone())),
+            )),
+            group,
+            _listing: listing,
+            is_crowded: AtomicBool::new(false),
+            clock: Clock::new(host.keeps_real_time),
+            keeps_real_time: host.keeps_real_time,
+            executor: host.executor,
+            events: Events::new(&config.name, on_report),
+            ledger_due: Mutex::new(None),
+            on_change: Notify::new(),
+            on_close: Notify::new(),
+            keeper_alarm: Notify::new(),
+            config,
+        });
+        tasks::register(&shared);
+        shared
+    }
+}

@@ -1,0 +1,134 @@
+//! What wrappers have declared: current for each poll as a scope is, but apart from any scope.
+
+use crate::pool::{KeepAlive, Shared};
+use crate::{Driver, Session, rt};
+use scopeguard::guard;
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use tokio::task;
+
+/// No pool has this id.
+const EVERY_POOL: u64 = 0;
+
+/// What has been declared for one pool.
+#[derive(Clone, Default)]
+pub(crate) struct Declared {
+    pool: u64,
+    pub(crate) session: Option<Session>,
+    is_urgent: bool,
+    /// A group must not forget the pool, since the next under that key would have another id.
+    _pool: Option<KeepAlive>,
+}
+
+impl Declared {
+    pub(crate) fn of<D: Driver>(pool: &Arc<Shared<D>>) -> Self {
+        Self { pool: pool.family, _pool: pool.keep_alive(), ..Self::default() }
+    }
+
+    pub(super) fn urgent() -> Self {
+        Self { pool: EVERY_POOL, is_urgent: true, ..Self::default() }
+    }
+
+    fn under(&self, inner: &Self) -> Self {
+        let session = match (&self.session, &inner.session) {
+            (Some(outer), Some(inner)) => Some(outer.under(inner)),
+            (outer, inner) => outer.as_ref().or(inner.as_ref()).cloned(),
+        };
+        Self { session, ..inner.clone() }
+    }
+}
+
+pub(crate) type Declarations = Arc<[Declared]>;
+
+/// Another task that is polled inside this one, as on a `LocalSet`, must not see them.
+type Current = Option<(Option<task::Id>, Declarations)>;
+
+rt::local! {
+    // Empty between polls, so it needs no destructor.
+    static CURRENT: ManuallyDrop<Cell<Current>> = const { ManuallyDrop::new(Cell::new(None)) };
+    /// Whether the current ones include `urgent`. Every waiter asks, so it is kept apart.
+    static HAS_URGENT: Cell<bool> = const { Cell::new(false) };
+}
+
+fn replace(next: Current) -> Current {
+    let is_urgent = next.as_ref().is_some_and(|(_, all)| all.iter().any(|it| it.is_urgent));
+    _ = HAS_URGENT.try_with(|it| it.set(is_urgent));
+    CURRENT.try_with(|current| current.replace(next)).ok().flatten()
+}
+
+/// What the caller is inside.
+pub(crate) fn all() -> Option<Declarations> {
+    let look = |current: &ManuallyDrop<Cell<Current>>| {
+        let (task, all) = current.take()?;
+        let own = (task == rt::task_id()).then(|| all.clone());
+        current.set(Some((task, all)));
+        own
+    };
+    CURRENT.try_with(look).ok().flatten()
+}
+
+fn find(all: &Declarations, pool: u64) -> Option<&Declared> {
+    all.iter().find(|declared| declared.pool == pool)
+}
+
+/// Reads what the caller is inside, of one pool and its replicas.
+pub(crate) fn read<D: Driver, R>(pool: &Shared<D>, f: impl FnOnce(&Declared) -> R) -> Option<R> {
+    find(&all()?, pool.family).map(f)
+}
+
+#[inline(always)]
+pub(crate) fn is_urgent() -> bool {
+    #[cold]
+    fn is_own() -> bool {
+        all().is_some()
+    }
+    HAS_URGENT.try_with(Cell::get) == Ok(true) && is_own()
+}
+
+/// Declarations that go on top of whichever are current.
+pub(crate) struct Layer {
+    pub(super) own: Declarations,
+    /// The latest that it was entered in, and the two together.
+    merged: Option<(Declarations, Declarations)>,
+    /// While it is entered, what was current before.
+    outer: Current,
+}
+
+impl Layer {
+    pub(crate) fn new(own: Declarations) -> Self {
+        Self { own, merged: None, outer: None }
+    }
+
+    pub(super) fn enter(&mut self) {
+        let (task, outer) = (rt::task_id(), replace(None));
+        let all = match &outer {
+            Some((owner, outer)) if *owner == task => self.on_top_of(outer),
+            _ => self.own.clone(),
+        };
+        self.outer = outer;
+        replace(Some((task, all)));
+    }
+
+    pub(super) fn leave(&mut self) {
+        replace(self.outer.take());
+    }
+
+    fn on_top_of(&mut self, outer: &Declarations) -> Declarations {
+        self.merged.take_if(|(earlier, _)| !Arc::ptr_eq(earlier, outer));
+        let merge = || {
+            let others = outer.iter().filter(|it| find(&self.own, it.pool).is_none()).cloned();
+            let own = self.own.iter().map(|own| {
+                find(outer, own.pool).map_or_else(|| own.clone(), |outer| outer.under(own))
+            });
+            (outer.clone(), others.chain(own).collect())
+        };
+        self.merged.get_or_insert_with(merge).1.clone()
+    }
+
+    pub(super) fn around<R>(&mut self, f: impl FnOnce() -> R) -> R {
+        self.enter();
+        let _leave = guard(self, Self::leave);
+        f()
+    }
+}
