@@ -21,6 +21,7 @@ mount! {
     lease = "../src/lease/mod.rs",
     operation = "../src/operation/mod.rs",
     pool = "../src/pool/mod.rs",
+    replica = "../src/replica/mod.rs",
     report = "../src/report.rs",
     scope = "../src/scope/mod.rs",
     session = "../src/session.rs",
@@ -33,14 +34,14 @@ mount! {
 use builder::Builder;
 use config::{Config, Reset};
 use conn::Conn;
-use driver::{Driver, Isolation};
+use driver::{Driver, Isolation, Position};
 use error::{BoxError, Error, ErrorKind};
 use guard::{Guard, OwnedGuard};
 use pool::Pool;
 use report::{Holder, Report, ReportKind};
 use scope::{Lent, Scope, Scoped, isolated};
 use session::Session;
-use status::{GroupStatus, Snapshot, Status};
+use status::{GroupStatus, ReplicaState, Snapshot, Status};
 use transaction::Retry;
 
 mod rt;

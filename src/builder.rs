@@ -2,8 +2,9 @@
 
 use crate::driver::{BoxFuture, SqlDriver, Transactional};
 use crate::pool::{ConnectionHook, Group, Host, Listing, ReportHook, Sandbox, Setup, Shared};
+use crate::replica::Role;
 use crate::rt::Home;
-use crate::{Config, Driver, Error, Pool, Report};
+use crate::{Config, Driver, Error, ErrorKind, Pool, Report};
 use std::fmt;
 use std::sync::Arc;
 
@@ -17,12 +18,24 @@ pub struct Builder<D: Driver> {
     pub(crate) on_report: Option<ReportHook>,
     pub(crate) home: Home,
     pub(crate) sandbox: Option<Sandbox<D>>,
+    pub(crate) replicas: Vec<D>,
 }
 
 impl<D: Driver> Builder<D> {
     /// Replaces every setting of a [`Config`]. Call it first, and override after it.
     pub fn config(mut self, config: Config) -> Self {
         self.config = config;
+        self
+    }
+
+    /// Adds a server for [`Pool::on_replica`]. Call it once for each, with a driver that names that
+    /// one server.
+    ///
+    /// Each gets a pool of its own, with the same settings and hooks. One more connection to each
+    /// server, the primary too, asks how far it has come. A [`sandboxed`](Self::sandboxed) pool
+    /// leaves its replicas out, since they could not see its data.
+    pub fn replica(mut self, driver: D) -> Self {
+        self.replicas.push(driver);
         self
     }
 
@@ -88,6 +101,12 @@ impl<D: Driver> Builder<D> {
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
+        if !self.replicas.is_empty() && !self.driver.has_progress() {
+            let driver = std::any::type_name::<D>();
+            let words =
+                format!("replica is not supported: the driver {driver} cannot give a position");
+            return Err(Error::new(ErrorKind::Config, words));
+        }
         self.config.validate()
     }
 
@@ -96,10 +115,12 @@ impl<D: Driver> Builder<D> {
         host: Host,
         group: Option<(Arc<Group<D>>, Listing)>,
     ) -> Arc<Shared<D>> {
-        let Self { driver, config, on_connect, reset, on_report, sandbox, .. } = self;
+        let Self { driver, config, on_connect, reset, on_report, sandbox, mut replicas, .. } = self;
+        replicas.retain(|_| sandbox.is_none());
         let (driver, (group, listing)) = (Arc::new(driver), group.unzip());
-        let setup = Setup { driver, config, on_connect, reset, on_report, host, group };
-        Shared::new(setup, sandbox, listing)
+        let setup =
+            Setup { driver, config, on_connect, reset, on_report, host, group, family: None };
+        Shared::new(setup, sandbox, listing, |pool, setup| Role::new(pool, setup, replicas))
     }
 }
 

@@ -1,8 +1,9 @@
 //! The handle to a checked-out connection.
 
 use crate::driver::Effect;
-use crate::lease::{AnyHandle, Frame, Handle, Hold, Lease, Needs, Purpose};
+use crate::lease::{Access, AnyHandle, Frame, Handle, Hold, Lease, Needs, Purpose};
 use crate::pool::Link;
+use crate::replica::{self, Read};
 use crate::report::Site;
 use crate::scope::order::poll_budget;
 use crate::scope::{Tie, ambient, checkout, context, sessions};
@@ -93,13 +94,21 @@ impl<D: Driver> Conn<D> {
     }
 
     async fn wait_for_lock(&self, site: Site) -> Result<Box<Link<D>>, Error> {
-        let (frame, needs) = (self.frame(site)?, self.raw_needs(site)?);
+        let frame = self.frame(site)?;
+        let needs = self.raw_needs(site, frame.is_some())?;
         self.pin_for_good(&frame, site)?;
         self.lease().take_turn(&frame, site, Purpose::Lock, needs).await?.into_link()
     }
 
-    fn raw_needs(&self, site: Site) -> Result<Needs, Error> {
-        Ok(Needs::of(Effect::Unknown, sessions::for_use(&self.lease().pool, site)?))
+    fn raw_needs(&self, site: Site, is_in_frame: bool) -> Result<Needs, Error> {
+        let pool = &self.lease().pool;
+        let read = replica::is_read(pool).then(|| Read::new(pool).need);
+        let access = Access { read, may_write: true, leaves_state: false };
+        Ok(Needs::of(Effect::Unknown, sessions::for_use(pool, site)?).with_access(
+            access,
+            pool,
+            is_in_frame,
+        ))
     }
 
     /// Whether it is surely in no transaction and no elastic scope.
@@ -133,7 +142,8 @@ impl<D: Driver> Conn<D> {
                 let message = format!("{site} detaches a connection inside a transaction");
                 return Err(Error::misuse(message));
             }
-            let turn = self.lease().take_turn(&None, site, Purpose::Lock, self.raw_needs(site)?);
+            let needs = Needs::of(Effect::Unknown, sessions::for_use(&self.lease().pool, site)?);
+            let turn = self.lease().take_turn(&None, site, Purpose::Lock, needs);
             let connection = turn.await?.detach()?;
             checkout::forget(&self.handle);
             Ok(connection)
@@ -142,7 +152,7 @@ impl<D: Driver> Conn<D> {
 
     /// The transaction that a call through this handle belongs to.
     pub(crate) fn frame(&self, site: Site) -> Result<Option<Arc<Frame>>, Error> {
-        let ambient = ambient::frame(self.lease().pool.id);
+        let ambient = ambient::frame(self.lease().pool.family);
         self.frame.iter().try_for_each(|frame| frame.handle().map(drop))?;
         if let Some(frame) = &ambient
             && !self.handle.is(&frame.handle()?)

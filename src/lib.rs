@@ -29,7 +29,7 @@
 //! | Own a connection | [`scope`](fn@scope), [`isolated`], [`Pool::conn`], [`Pool::release`] |
 //! | Hold one only while it is needed | [`elastic`] |
 //! | Run as a tenant | [`Pool::with_session`], [`Session`] |
-//! | Read from replicas | [`Builder::replica`], [`Pool::on_replica`] |
+//! | Read from replicas | [`Builder::replica`], [`Pool::on_replica`], [`Pool::position`] |
 //! | Cap many pools together | [`PoolGroup`] |
 //! | Keep room for a health check | [`Builder::reserve`], [`urgent`] |
 //! | Share it with a task | [`lend`] |
@@ -62,6 +62,7 @@ mod integrations;
 mod lease;
 mod operation;
 mod pool;
+mod replica;
 mod report;
 mod rt;
 mod scope;
@@ -74,7 +75,7 @@ mod transaction;
 pub use builder::Builder;
 pub use config::{Config, Reset};
 pub use conn::Conn;
-pub use driver::{Driver, Isolation};
+pub use driver::{Driver, Isolation, Position};
 pub use error::{BoxError, Error, ErrorKind};
 pub use guard::{Guard, OwnedGuard};
 pub use pool::tasks::{spawn, watch};
@@ -84,7 +85,7 @@ pub use scope::{Lent, Marked, Scope, Scoped, WithSession, elastic, isolated, len
 #[cfg(feature = "macros")]
 pub use scopepool_macros::{scoped, transactional};
 pub use session::Session;
-pub use status::{GroupStatus, Snapshot, Status, Waiters};
+pub use status::{GroupStatus, ReplicaState, Snapshot, Status, Waiters};
 pub use transaction::{Retry, Transaction, TransactionBuilder};
 #[allow(unused_imports, unreachable_pub, reason = "each module is behind its feature")]
 pub use {drivers::*, integrations::*};

@@ -41,6 +41,30 @@ pub struct Status {
     pub leaks: u64,
     /// Transactions and statements that have been run again so far.
     pub retries: u64,
+    /// For a [replica](crate::Pool::replica_status), whether it gets reads.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    pub replica: Option<ReplicaState>,
+    /// For how long the primary has had something that this replica lacks, if that is known.
+    #[cfg_attr(
+        feature = "serde",
+        serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")
+    )]
+    pub lag: Option<Duration>,
+}
+
+/// Whether a replica gets reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
+#[non_exhaustive]
+pub enum ReplicaState {
+    /// It has not been heard of yet.
+    Unknown,
+    /// It does.
+    Serving,
+    /// It is further behind than `max_replica_lag`.
+    Lagging,
+    /// It does not answer, refuses the login, or does not replicate the primary.
+    Down,
 }
 
 /// A [`PoolGroup`](crate::PoolGroup)'s counts.
@@ -100,11 +124,27 @@ pub struct Snapshot {
     pub written_off: Vec<Holder>,
     /// Oldest first.
     pub waiters: Vec<Waiters>,
+    /// The same for each replica, in the order in which they were added.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Vec::is_empty"))]
+    pub replicas: Vec<Self>,
+}
+
+impl fmt::Display for ReplicaState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Unknown => "unknown",
+            Self::Serving => "serving",
+            Self::Lagging => "lagging",
+            Self::Down => "down",
+        })
+    }
 }
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { in_use, max_size, waiting, .. } = self;
+        self.replica.iter().try_for_each(|state| write!(f, "{state}, "))?;
+        self.lag.iter().try_for_each(|lag| write!(f, "lag {lag:.1?}, "))?;
         write!(f, "{in_use} of {max_size} connections in use, {waiting} waiting")?;
         let others = [
             (self.idle, "idle"),
@@ -136,6 +176,7 @@ impl fmt::Display for Snapshot {
         }
         self.waiters.iter().try_for_each(|waiters @ Waiters { count, age, .. }| {
             row("waits", &count.to_string(), &format!("{age:.1?}"), "-", &waiters.place())
-        })
+        })?;
+        self.replicas.iter().try_for_each(|replica| replica.fmt(f))
     }
 }

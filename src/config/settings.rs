@@ -121,6 +121,15 @@ settings! {
     /// Makes any use outside [`Pool::with_session`](crate::Pool::with_session) an error. Work that
     /// needs no settings, such as a migration, declares an empty [`Session`](crate::Session).
     require_session: as bool = false, "Default: false.";
+    /// A [`replica`](crate::Builder::replica) that is further behind than this gets no reads.
+    [with = "or_never"]
+    max_replica_lag: into Option<Duration> = Some(Duration::from_secs(30)), "Default: 30 s.";
+    /// Lets the primary serve when every replica is down or lags. If not, such a read waits for a
+    /// replica, up to `checkout_timeout`.
+    replica_fallback: as bool = true, "Default: true.";
+    /// How often a pool with replicas asks each server how far it has come.
+    [with = "humantime_serde"]
+    replica_check_every: as Duration = Duration::from_millis(100), "Default: 100 ms.", > ZERO;
     /// How long a guard or a stream may outlive its owner before the pool cuts the connection.
     [with = "humantime_serde"]
     guard_grace: as Duration = Duration::from_secs(1), "Default: 1 s.";

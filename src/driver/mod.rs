@@ -1,12 +1,14 @@
 //! What a driver implements, and what it builds its statement methods on.
 
 pub(crate) mod optional;
+mod progress;
 mod server;
 mod transactional;
 
 pub use crate::operation::Operation;
 pub use crate::pool::Companion;
 pub use futures::future::BoxFuture;
+pub use progress::{Position, Progress, Writes};
 pub use server::Server;
 pub use transactional::{Isolation, SqlDriver, Step, Transactional};
 
@@ -169,6 +171,27 @@ pub trait Driver: Send + Sync + 'static {
 
     /// How long the server lets this connection lie idle. The pool closes it before then.
     fn idle_limit(&self, connection: &Self::Connection) -> Option<Duration> {
+        None
+    }
+
+    /// Whether it has [`progress`](Self::progress). If not, the pool refuses
+    /// [`replica`](crate::Builder::replica), and names the driver.
+    fn has_progress(&self) -> bool {
+        false
+    }
+
+    /// Asks the server how far it has come in the primary's log, in one round trip. `None` if its
+    /// answer says nothing.
+    fn progress(
+        &self,
+        connection: &mut Self::Connection,
+    ) -> impl Future<Output = Result<Option<Progress>, Self::Error>> + Send {
+        async { Ok(None) }
+    }
+
+    /// The declared session in which a primary refuses a lone write, for when it serves inside
+    /// [`on_replica`](crate::Pool::on_replica). Without one, only [`Writes::Yes`] is refused there.
+    fn read_only_session(&self) -> Option<Session> {
         None
     }
 

@@ -3,10 +3,13 @@
 use super::outcome::{explain, is_unknown};
 use super::{End, Purpose, Sent, Trouble, Turn, frame};
 use crate::driver::{Fault, optional};
+use crate::replica::NO_WRITES;
 use crate::shield::shielded;
 use crate::{Driver, Error, ErrorKind};
 
 const LOST: &str = "the connection was lost";
+/// The SQLSTATE of a write in a read-only transaction.
+const READ_ONLY: &str = "25006";
 pub(super) const NOT_RESET: &str = "nothing was run, because the session could not be reset";
 
 impl<D: Driver> Turn<D> {
@@ -95,8 +98,15 @@ impl<D: Driver> Turn<D> {
             return self.lose(explain(sent, None, error));
         };
         let (error, fault) = self.weigh(error, fault);
-        let (kind, context) =
-            if timed_out { (ErrorKind::StatementTimeout, &*too_slow()) } else { describe(fault) };
+        let is_refused_write = self.forbids_writes()
+            && shielded(|| pool.driver.sqlstate(&error))
+                .flatten()
+                .is_some_and(|it| it == READ_ONLY);
+        let (kind, context) = match (timed_out, is_refused_write) {
+            (true, _) => (ErrorKind::StatementTimeout, &*too_slow()),
+            (false, true) => (ErrorKind::Misuse, NO_WRITES),
+            (false, false) => describe(fault),
+        };
         let error = explain(sent, Some(fault), pool.driver_error(kind, context, error));
         match (fault, &self.frame) {
             (Fault::Disconnected | Fault::OutcomeUnknown, _) => return self.disconnected(error),
@@ -153,6 +163,12 @@ impl<D: Driver> Turn<D> {
         let session = self.link.as_ref().map(|link| link.session);
         session.is_some_and(|it| it.is_surely_stateful() || it.is_declared_read_only)
             || self.frame.as_ref().is_some_and(|frame| frame.read_only)
+            || self.forbids_writes()
+    }
+
+    pub(super) fn forbids_writes(&self) -> bool {
+        self.lease.pool.replica_index().is_some()
+            || self.link.as_ref().is_some_and(|link| link.session.forbids_writes)
     }
 
     /// Loses a connection whose reset has failed. The owner has run nothing on it, so its

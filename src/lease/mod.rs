@@ -5,6 +5,7 @@
 //! Whoever asks meanwhile waits in order. When the owner ends, the connection goes back to the
 //! pool, at once or as soon as it is put back.
 
+mod access;
 mod conclude;
 mod declare;
 pub(crate) mod frame;
@@ -19,6 +20,7 @@ mod turn;
 mod wait;
 mod waiters;
 
+pub(crate) use access::{Access, Standing};
 pub(crate) use frame::{Frame, Hooks, Kind};
 pub(crate) use handle::{AnyHandle, Handle};
 pub(crate) use prepare::Needs;
@@ -118,7 +120,12 @@ impl<D: Driver> Lease<D> {
     }
 
     fn hand_on(self: &Arc<Self>, link: Option<Box<Link<D>>>) {
-        match self.update(|state| (state.put_back(link), state.unwind(Hold::CLEANUP))) {
+        let (next, writes) = self.update(|state| {
+            let next = (state.put_back(link), state.unwind(Hold::CLEANUP));
+            (next, std::mem::take(&mut state.writes))
+        });
+        drop(writes);
+        match next {
             (Some(link), _) => self.pool.recycle(link),
             (_, Some((link, depth))) => {
                 Turn::new(self, link, None, Hold::CLEANUP).clean_up(Some(depth));

@@ -1,7 +1,7 @@
 //! What must be true of a connection before a turn may use it.
 
 use super::conclude::NOT_RESET;
-use super::{Ending, Frame, Kind, Purpose, Sent, Turn, frame, statement};
+use super::{Access, Ending, Frame, Kind, Purpose, Sent, Turn, frame, statement};
 use crate::driver::{Effect, Fault, Step};
 use crate::pool::Checkout;
 use crate::rt::Ordering;
@@ -21,19 +21,21 @@ pub(crate) struct Needs {
     pub(crate) session: Option<Session>,
     /// It begins a transaction's second or later attempt.
     pub(crate) is_retry: bool,
+    pub(crate) access: Access,
 }
 
 impl Needs {
     pub(crate) fn of(next: Effect, session: Option<Session>) -> Self {
-        Self { next: Some(next), session, is_retry: false }
+        Self { next: Some(next), session, is_retry: false, access: Access::default() }
     }
 }
 
 impl<D: Driver> Turn<D> {
     /// `None` if the turn was given up meanwhile, and must be asked for again.
     pub(crate) async fn prepare(mut self, needs: &Needs) -> Result<Option<Self>, Error> {
-        if !self.check()? && self.declare_by_deferring(needs) {
-            return Ok(Some(self));
+        let access = needs.access;
+        if !self.check()? && !self.must_change_level(needs) && self.declare_by_deferring(needs) {
+            return self.admit(access).map(Some);
         }
         let (lease, needs) = (self.lease.clone(), needs.clone());
         let work = async move {
@@ -41,7 +43,7 @@ impl<D: Driver> Turn<D> {
             (self, result)
         };
         let (turn, result) = statement::run(&lease, false, work).await;
-        result.map(|()| turn)
+        result.and_then(|()| turn.map(|turn| turn.admit(access)).transpose())
     }
 
     /// Fails if nothing may be sent. Otherwise says whether there is I/O to do first.
@@ -101,6 +103,7 @@ impl<D: Driver> Turn<D> {
             }
             if let Some(frame) = self.frame.clone() {
                 self.tidy(&frame).await?;
+                self.change_level(needs).await?;
             } else if self.lease.pool.sandbox.is_some() && !self.tidy_sandboxed().await? {
                 continue;
             }
@@ -137,6 +140,12 @@ impl<D: Driver> Turn<D> {
     /// Opens the turn's transactions on a new connection, since nothing has run in them yet.
     async fn reopen(&mut self) -> Result<(), Error> {
         let Some(frame) = self.frame.clone() else { return Ok(()) };
+        if self.lease.pool.replica_index().is_some() {
+            // The server may have restarted with less than the transaction must see.
+            let error = self.lease.loss_cause();
+            frame.fail_all(&error);
+            return Err(error);
+        }
         let steps: Vec<_> = frame.outward().map(Frame::opening_step).collect();
         for step in steps.into_iter().rev() {
             self.link()?.session.open_level(false);

@@ -14,7 +14,7 @@ impl<D: Driver> Lease<D> {
     /// Gives the connection to the pool if it has no state and has not been used since `progress`.
     /// The lease fetches it again at its next turn.
     pub(crate) fn lend_out(&self, stamp: Stamp, owner: Who, progress: u64) {
-        let mut loss = Some(Loss::new(lent_out(), Default::default(), owner));
+        let mut loss = Some(Loss::new(lent_out(), Default::default(), owner, stamp));
         let link = self.update(|state| {
             let is_idle = state.stamp == stamp && state.progress == progress;
             let link = state.link.take_if(|link| is_idle && !link.session.is_stateful())?;

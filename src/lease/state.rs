@@ -6,9 +6,10 @@ use super::statement::{Answer, Parked};
 use super::waiters::Waiters;
 use super::{Ending, Frame, Hold, Purpose};
 use crate::pool::{Link, Remembered, SessionState, Stamp, Who};
+use crate::replica::{Writing, Written};
 use crate::report::Site;
 use crate::{Driver, Error};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 /// Names a transaction or savepoint. Never reused.
@@ -47,12 +48,14 @@ pub(super) struct Loss {
     /// As it was at the loss.
     pub(super) session: SessionState,
     pub(super) owner: Who,
+    /// That of the connection which was lost.
+    pub(super) stamp: Stamp,
     pub(super) _task: Option<Remembered>,
 }
 
 impl Loss {
-    pub(super) fn new(cause: Error, session: SessionState, owner: Who) -> Box<Self> {
-        Box::new(Self { cause, session, owner, _task: owner.task.map(Remembered::new) })
+    pub(super) fn new(cause: Error, session: SessionState, owner: Who, stamp: Stamp) -> Box<Self> {
+        Box::new(Self { cause, session, owner, stamp, _task: owner.task.map(Remembered::new) })
     }
 }
 
@@ -81,6 +84,12 @@ pub(super) struct State<D: Driver> {
     /// For each turn whose statement was taken over, where its caller will find the result.
     pub(super) taken_over: Vec<(u64, Answer)>,
     pub(super) last_taken_over: u64,
+    /// The checkout, if any, in which a statement's text has shown state.
+    pub(super) has_state_under: Option<Stamp>,
+    /// They end with the turn.
+    pub(super) writes: Vec<Writing>,
+    /// The record of the scope that last took a `Conn` to it, in a pool with replicas.
+    pub(super) owner: Weak<Written>,
     /// For the caller to wake once it has released the lock.
     pub(super) woken: Vec<Waker>,
 }
@@ -103,6 +112,9 @@ impl<D: Driver> State<D> {
             is_woken: false,
             taken_over: Vec::new(),
             last_taken_over: 0,
+            has_state_under: None,
+            writes: Vec::new(),
+            owner: Weak::new(),
             woken: Vec::new(),
         }
     }

@@ -166,7 +166,12 @@ impl<D: Driver> Turn<D> {
     /// Runs a transaction step. It is never cancelled for want of a caller.
     pub(crate) async fn run_step(&mut self, step: Step) -> Result<(), Error> {
         let end = self.send_step(step).await?;
-        let sent = if step == Step::Commit { Sent::Commit } else { Sent::Uncommitted };
+        // A transaction that was begun inside `on_replica` has nothing to commit.
+        let sent = if step == Step::Commit && !self.forbids_writes() {
+            Sent::Commit
+        } else {
+            Sent::Uncommitted
+        };
         self.conclude(sent, end).await.inspect_err(|error| self.stay(error))
     }
 

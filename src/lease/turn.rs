@@ -147,7 +147,7 @@ impl<D: Driver> Turn<D> {
         let link = self.link.take()?;
         let unknown = || Who::unscoped(self.site, rt::task_id());
         let owner = self.lease.pool.borrower(link.stamp).map_or_else(unknown, |(who, _)| who);
-        let loss = Loss::new(cause, link.session, owner);
+        let loss = Loss::new(cause, link.session, owner, link.stamp);
         drop(self.lease.update(|state| state.loss.replace(loss)));
         Some(link)
     }

@@ -2,14 +2,16 @@
 
 pub(crate) mod failures;
 mod observe;
+mod read;
 
-use crate::driver::{BoxFuture, Effect};
-use crate::lease::{Frame, Hold, Kind, Needs, Purpose, Turn, frame, statement};
+use crate::driver::{BoxFuture, Effect, Writes};
+use crate::lease::{Access, Frame, Hold, Kind, Needs, Purpose, Turn, frame, statement};
 use crate::pool::Shared;
 use crate::pool::trace::StatementTrace;
 use crate::report::Site;
 use crate::scope::{Taker, ambient, checkout, sessions};
 use crate::{Conn, Driver, Error, Session, rt};
+use read::Route;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -35,12 +37,16 @@ pub struct Operation<D: Driver> {
     is_special: bool,
     /// `Drop` takes it.
     trace: ManuallyDrop<Option<Box<StatementTrace<D>>>>,
+    /// Only inside `on_replica`. `Drop` takes it.
+    route: ManuallyDrop<Option<Box<Route<D>>>>,
     /// Its site is a driver's.
     is_for_library: bool,
     runs_on: bool,
     /// It is the pool's own, and runs in no declared session.
     is_internal: bool,
-    writes: bool,
+    writes: Writes,
+    /// It is one of the writers that the driver holds back.
+    is_writer: bool,
     reads_state: bool,
     only_sets: bool,
     may_leave_state: bool,
@@ -69,10 +75,12 @@ impl<D: Driver> Operation<D> {
             session: None,
             is_special: false,
             trace: ManuallyDrop::new(None),
+            route: ManuallyDrop::new(None),
             is_for_library: false,
             runs_on: false,
             is_internal: false,
-            writes: false,
+            writes: Writes::Perhaps,
+            is_writer: false,
             reads_state: false,
             only_sets: false,
             may_leave_state: false,
@@ -85,7 +93,7 @@ impl<D: Driver> Operation<D> {
 
     /// Says that the statement writes, so that [`Driver::wait_to_write`] comes before its checkout.
     pub fn writing(mut self) -> Self {
-        self.writes = true;
+        self.is_writer = true;
         self
     }
 
@@ -127,9 +135,9 @@ impl<D: Driver> Operation<D> {
         }
     }
 
-    /// The pool's driver.
+    /// The pool's driver: the primary's, also if the statement runs on a replica.
     pub fn driver(&self) -> &D {
-        &self.pool().driver
+        self.pool().primary_driver()
     }
 
     pub(crate) fn internal(mut self) -> Self {
@@ -239,15 +247,20 @@ impl<D: Driver> Operation<D> {
         if let Some(turn) = self.turn.take_if(|_| self.is_prepared) {
             return Ok(turn);
         }
-        if self.pool().prepares_each_turn() && self.session.is_none() && !self.is_internal {
-            let session = sessions::for_use(self.pool(), self.site);
-            self.session = session.map_err(|error| self.refused(error))?;
+        if self.pool().prepares_each_turn() && !self.is_internal {
+            if self.session.is_none() {
+                let session = sessions::for_use(self.pool(), self.site);
+                self.session = session.map_err(|error| self.refused(error))?;
+            }
+            if self.is_read() {
+                return Box::pin(self.take_read_turn()).await;
+            }
         }
         let mut is_simple = self.turn.is_none() && !self.is_special;
         if let Source::Pool(pool) = &self.source {
             // Known before the first await, in case the step is dropped there.
-            self.frame = ambient::frame(pool.id);
-            if self.writes {
+            self.frame = ambient::frame(pool.family);
+            if self.is_writer {
                 let allowed = Box::pin(checkout::wait_to_write(pool)).await;
                 if let Err(error) = allowed {
                     return Err(self.refused(error));
@@ -261,9 +274,7 @@ impl<D: Driver> Operation<D> {
             };
             // A scope would have a handle too.
             self.is_last = Arc::strong_count(&conn.handle) == 1;
-            if self.only_sets && self.is_last && pool.config.require_scope {
-                self.report_lost_setting(&conn);
-            }
+            self.report_if_setting_is_lost(&conn);
             is_simple &= conn.tie.is_none();
             self.source = Source::Conn(conn);
         } else if let Source::Conn(conn) = &self.source {
@@ -284,7 +295,7 @@ impl<D: Driver> Operation<D> {
     fn begin_special_step(&mut self) {
         self.introduce();
         if self.runs_on {
-            (self.is_prepared, self.is_in_step) = (false, self.writes);
+            (self.is_prepared, self.is_in_step) = (false, self.is_writer);
         }
     }
 
@@ -325,7 +336,13 @@ impl<D: Driver> Operation<D> {
         }
         let effect =
             self.effect.max(if self.may_leave_state { Effect::Session } else { Effect::Plain });
+        let access = Access {
+            read: self.route.as_ref().map(|route| route.read.need),
+            may_write: self.writes > Writes::No,
+            leaves_state: matches!(self.effect, Effect::Session | Effect::TransactionControl),
+        };
         let needs = Needs::of(effect, self.session.clone());
+        let needs = needs.with_access(access, &conn.lease().pool, self.frame.is_some());
         if let Some(kept) = kept
             && let Some(turn) = kept.prepare(&needs).await?
         {
@@ -370,6 +387,7 @@ impl<D: Driver> Drop for Operation<D> {
     fn drop(&mut self) {
         self.fail_if_dropped();
         self.trace.take().into_iter().for_each(drop);
+        self.route.take().into_iter().for_each(drop);
     }
 }
 

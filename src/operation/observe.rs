@@ -37,14 +37,21 @@ impl<D: Driver> Operation<D> {
 
     pub(super) fn label(&self, conn: &Conn<D>) {
         if let Some(label) = self.is_for_library.then(Label::for_library).flatten() {
-            self.pool().label_holder(conn.lease().stamp(), label);
+            conn.lease().pool.label_holder(conn.lease().stamp(), label);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn report_if_setting_is_lost(&self, conn: &Conn<D>) {
+        if self.only_sets && self.is_last && self.pool().config.require_scope {
+            self.report_lost_setting(conn);
         }
     }
 
     #[cold]
-    pub(super) fn report_lost_setting(&self, conn: &Conn<D>) {
+    fn report_lost_setting(&self, conn: &Conn<D>) {
         self.label(conn);
-        let holder = self.pool().borrower(conn.lease().stamp());
+        let holder = conn.lease().pool.borrower(conn.lease().stamp());
         self.pool().events.setting_lost(holder.map_or(self.site.to_string(), |(_, it)| it.place()));
     }
 
@@ -61,7 +68,7 @@ impl<D: Driver> Operation<D> {
     pub(super) fn observe(&mut self, error: Option<&Error>) {
         self.trace.iter_mut().for_each(|trace| trace.end_step(error));
         if let Some(error) = error.filter(|_| self.frame.is_none()) {
-            failures::note(self.pool().id, error);
+            failures::note(self.pool().family, error);
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use super::waiters::Waiter;
 use super::{Phase, Shared, State};
+use crate::scope::layers;
 use crate::status::Waiters;
 use crate::time::Time;
-use crate::{Driver, Holder, Snapshot, Status};
+use crate::{Driver, Error, Holder, Snapshot, Status};
 use std::cmp::Reverse;
 use std::sync::Arc;
 
@@ -46,11 +47,48 @@ impl<D: Driver> Shared<D> {
             timeouts,
             leaks,
             retries,
+            replica: None,
+            lag: None,
         }
     }
 
+    /// With a replica's state and lag, which are behind another lock.
+    pub(crate) fn full_status(&self) -> Status {
+        let status = self.status(&self.lock());
+        self.with_replica_state(status)
+    }
+
+    fn with_replica_state(&self, status: Status) -> Status {
+        let (replica, lag) = self.replica_state().unzip();
+        Status { replica, lag: lag.flatten(), ..status }
+    }
+
+    /// How many callers have or want a connection, and how many can have one without waiting for another.
+    pub(crate) fn load(&self) -> (usize, usize) {
+        let state = self.lock();
+        let size = if layers::is_urgent() { state.config.max_size } else { state.ordinary_size() };
+        let can_grow = state.connect_error.is_none() && !state.is_short_of_room();
+        let capacity = if can_grow { size } else { size.min(state.open_connections()) };
+        (state.in_use() + state.waiting(), capacity)
+    }
+
+    pub(crate) fn connect_error(&self) -> Option<Error> {
+        self.lock().connect_error.clone()
+    }
+
+    pub(crate) fn is_shut(&self) -> bool {
+        self.lock().closed.is_some()
+    }
+
+    /// Whether it is closed or paused.
+    pub(crate) fn is_stopped(&self) -> bool {
+        let state = self.lock();
+        state.closed.is_some() || state.is_paused
+    }
+
     pub(super) fn snapshot(self: &Arc<Self>) -> Snapshot {
-        self.update_now(|state| {
+        let replicas = self.servers().skip(1).map(Self::snapshot).collect();
+        let snapshot = self.update_now(|state| {
             let mut waiters: Vec<Waiters> = Vec::new();
             for (_, waiter) in state.waiters.iter() {
                 match waiters.iter_mut().find(|group| group.site == waiter.who.site.0) {
@@ -64,8 +102,10 @@ impl<D: Driver> Shared<D> {
                 holders: state.holders(Phase::Ready),
                 written_off: state.holders(Phase::WrittenOff),
                 waiters,
+                replicas,
             }
-        })
+        });
+        Snapshot { status: self.with_replica_state(snapshot.status), ..snapshot }
     }
 
     /// Publishes the gauges, and says so if the oldest waiter has waited for long.

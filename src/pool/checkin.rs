@@ -95,6 +95,7 @@ impl<D: Driver> Shared<D> {
     /// A connection has lost its server, so the others are checked before anyone gets them.
     pub(crate) fn lost_server(self: &Arc<Self>, link: &Link<D>) {
         self.found_dead(link);
+        self.tell_of_loss();
         self.update(|state| state.suspect_all(self.has_ping));
     }
 

@@ -18,7 +18,7 @@ const LOOKS_AT_ONCE: u32 = 3;
 
 impl<D: Driver> Shared<D> {
     /// Opens the first connections, for `Pool::ready`.
-    pub(super) async fn warm_up(self: &Arc<Self>) -> Result<(), Error> {
+    pub(crate) async fn warm_up(self: &Arc<Self>) -> Result<(), Error> {
         // What an earlier call was told may have been mended since.
         let old = self.update_now(|state| {
             state.warming_up += 1;

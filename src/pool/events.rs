@@ -4,7 +4,7 @@ use super::meter::Meter;
 use crate::report::Site;
 use crate::rt::Mutex;
 use crate::shield::shielded;
-use crate::{Error, Report, ReportKind, Status};
+use crate::{Error, ReplicaState, Report, ReportKind, Status};
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
@@ -21,6 +21,14 @@ pub(super) enum Total {
     Timeouts,
     Leaks,
     Retries,
+}
+
+/// Which figures a pool publishes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Gauges {
+    None,
+    Pool,
+    Replica,
 }
 
 pub(super) enum Timing {
@@ -46,8 +54,8 @@ pub(crate) struct Events {
 }
 
 impl Events {
-    pub(super) fn new(pool: &str, on_report: Option<ReportHook>) -> Self {
-        let (meter, windows) = (Meter::new(pool), Mutex::new(BTreeMap::new()));
+    pub(super) fn new(pool: &str, on_report: Option<ReportHook>, gauges: Gauges) -> Self {
+        let (meter, windows) = (Meter::new(pool, gauges), Mutex::new(BTreeMap::new()));
         Self { pool: pool.to_owned(), on_report, meter, totals: Default::default(), windows }
     }
 
@@ -102,6 +110,32 @@ impl Events {
 
     pub(crate) fn setting_lost(&self, site: impl Display) {
         self.throttle("setting", 10, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "{site} changes a setting outside any scope, so no later statement has it. Declare it with with_session(), or put the statements in one scope"));
+    }
+
+    pub(crate) fn timed_out(&self) {
+        self.count(Total::Timeouts, 1);
+    }
+
+    pub(crate) fn probe_failed(&self, error: &Error) {
+        self.throttle("probe", 1, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "the primary's position is not known, so reads after a write stay on it: {error}"));
+    }
+
+    pub(crate) fn replica_seen(&self, state: ReplicaState, lag: Option<Duration>) {
+        shielded(|| self.meter.observe_replica(state == ReplicaState::Serving, lag));
+    }
+
+    pub(crate) fn replica_changed(
+        &self,
+        state: ReplicaState,
+        lag: Option<Duration>,
+        cause: Option<String>,
+    ) {
+        let (pool, lag) = (&self.pool, lag.map(|lag| lag.as_secs_f64()));
+        self.throttle("replica", 10, |suppressed| match state {
+            ReplicaState::Unknown => {}
+            ReplicaState::Serving => tracing::info!(target: "scopepool", pool, lag, suppressed, "the replica is serving"),
+            _ => tracing::warn!(target: "scopepool", pool, lag, cause, suppressed, "the replica is {state}, and gets no reads"),
+        });
     }
 
     pub(crate) fn retrying(&self, site: Site, attempt: u32, cause: &Error) {

@@ -68,7 +68,11 @@ async fn connect<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) {
             pool.events.meter.time(Timing::Create, &started);
         }
         Err(error) => {
-            pool.update_now(|state| state.connect_failed(stamp, &error));
+            let has_none = pool.update_now(|state| {
+                state.connect_failed(stamp, &error);
+                state.open_connections() == 0
+            });
+            has_none.then(|| pool.tell_of_refusal());
             pool.events.connect_failed(&error);
         }
     }
@@ -137,6 +141,9 @@ async fn open<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) -> Result<Box<Link
         Fault::Rejected => pool.driver_error(ErrorKind::Rejected, &rejected, error),
         _ => pool.driver_error(ErrorKind::Unreachable, "", error),
     })?;
+    let instance = pool.identify(&mut connection).await;
+    let instance =
+        instance.map_err(|error| pool.driver_error(ErrorKind::Unreachable, "", error))?;
     if let Some(hook) = &pool.on_connect
         && let Err(error) = hook(&mut connection).await
     {
@@ -158,6 +165,7 @@ async fn open<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) -> Result<Box<Link
         remote: driver.remote(&connection),
         connection,
         stamp,
+        instance,
         session: SessionState::default(),
         needs_flush: false,
         has_declared: false,

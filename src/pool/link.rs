@@ -15,6 +15,8 @@ pub(crate) struct Link<D: Driver> {
     pub(crate) connection: D::Connection,
     pub(crate) remote: Option<Arc<dyn Remote>>,
     pub(crate) stamp: Stamp,
+    /// Which server it leads to, in a pool with replicas.
+    pub(crate) instance: u64,
     pub(crate) session: SessionState,
     /// The driver may have steps or a reset that wait for [`Step::Flush`].
     pub(crate) needs_flush: bool,
@@ -75,6 +77,12 @@ pub(crate) struct SessionState {
     has_hidden_state: bool,
     /// A declared setting may have made it read-only.
     pub(crate) is_declared_read_only: bool,
+    /// The latest turn was inside `on_replica`.
+    pub(crate) forbids_writes: bool,
+    /// The innermost level, if it is no frame's, is the read-only savepoint of such a turn.
+    pub(crate) has_read_only_level: bool,
+    /// The open transaction may have written.
+    pub(crate) has_uncommitted: bool,
     /// In a sandboxed pool: the one open level is the savepoint of a lone statement.
     pub(crate) has_lone_savepoint: bool,
     /// It was used in ways that the pool cannot see, so a statement may still be running.
@@ -142,7 +150,7 @@ impl SessionState {
 
     pub(crate) fn open_level(&mut self, is_retry: bool) {
         self.stateful |= self.is_stateful() && !is_retry;
-        (self.unverified, self.is_committing) = (false, false);
+        (self.unverified, self.is_committing, self.has_read_only_level) = (false, false, false);
         self.depth += 1;
     }
 

@@ -1,9 +1,11 @@
 //! Publishing a pool's figures through the `metrics` crate.
 
+use super::events::Gauges;
 use super::{Timing, Total};
 use crate::Status;
 use metrics::{Counter, Gauge, Histogram, Unit, counter, describe_histogram, gauge, histogram};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 pub(super) use tokio::time::Instant as Stopwatch;
 
 const POOL: &str = "db.client.connection.pool.name";
@@ -14,10 +16,17 @@ pub(super) struct Meter {
     gauges: Vec<(Gauge, AtomicU32)>,
     totals: [Counter; 3],
     timings: [Histogram; 3],
+    /// Whether it is serving, and its lag.
+    replica: Option<[Gauge; 2]>,
 }
 
 impl Meter {
-    pub(super) fn new(pool: &str) -> Self {
+    pub(super) fn new(pool: &str, gauges: Gauges) -> Self {
+        if gauges == Gauges::None {
+            return metrics::with_local_recorder(&metrics::NoopRecorder, || {
+                Self::new(pool, Gauges::Pool)
+            });
+        }
         let labels = [(POOL, pool.to_owned())];
         let name = |last: &str| format!("db.client.connection.{last}");
         let states =
@@ -30,7 +39,9 @@ impl Meter {
             ("use_time", "How long an owner held a connection"),
             ("create_time", "How long opening a connection took"),
         ];
+        let replica = || ["replica.serving", "replica.lag"].map(|it| gauge!(name(it), &labels));
         Self {
+            replica: (gauges == Gauges::Replica).then(replica),
             gauges: states.into_iter().chain(others).map(|gauge| (gauge, 0.into())).collect(),
             totals: ["timeouts", "leaks", "retries"].map(|it| counter!(name(it), &labels)),
             timings: timings.map(|(last, description)| {
@@ -55,6 +66,13 @@ impl Meter {
         }
     }
 
+    pub(super) fn observe_replica(&self, is_serving: bool, lag: Option<Duration>) {
+        if let Some([serving, seconds]) = &self.replica {
+            serving.set(u8::from(is_serving));
+            seconds.set(lag.map_or(f64::NAN, |lag| lag.as_secs_f64()));
+        }
+    }
+
     pub(super) fn count(&self, total: Total, more: u64) {
         self.totals[total as usize].increment(more);
     }
@@ -67,5 +85,6 @@ impl Meter {
 impl Drop for Meter {
     fn drop(&mut self) {
         self.observe(None);
+        self.observe_replica(false, None);
     }
 }

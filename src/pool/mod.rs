@@ -63,6 +63,7 @@ use crate::scope::checkout::{self as scoped};
 use crate::{Builder, Config, Conn, Driver, Error, OwnedGuard, Snapshot, Status};
 use effects::Job;
 use events::{Timing, Total};
+use futures::future::OptionFuture;
 use meter::Stopwatch;
 use slots::{Phase, Slot, Use};
 use state::State;
@@ -107,6 +108,7 @@ impl<D: Driver> Pool<D> {
             on_report: None,
             home,
             sandbox: None,
+            replicas: Vec::new(),
         }
     }
 
@@ -166,16 +168,23 @@ impl<D: Driver> Pool<D> {
     /// [`Misuse`](crate::ErrorKind::Misuse) inside a transaction, or while the connection is in use.
     #[track_caller]
     pub fn release(&self) -> Result<bool, Error> {
-        scoped::release(self.shared(), Site::caller())
+        let site = Site::caller();
+        self.shared().servers().try_fold(false, |any, it| Ok(scoped::release(it, site)? || any))
     }
 
     /// Opens the first connections, `min_idle` of them or at least one, and reports a bad URL or
     /// password. It waits for at most `checkout_timeout` for the first, and as long for the rest.
     /// If that is zero, `connect_timeout` takes its place.
     ///
+    /// It does the same for each replica that is up. One that is down is no error.
+    ///
     /// Cancelling it does not stop the connects.
     pub fn ready(&self) -> impl Future<Output = Result<(), Error>> + Send {
-        self.shared().warm_up()
+        let pool = self.shared();
+        async move {
+            pool.warm_up().await?;
+            OptionFuture::from(pool.replicas().map(|it| it.warm_up(pool))).await.unwrap_or(Ok(()))
+        }
     }
 
     /// Changes `max_size`. Idle connections above it close now, and others when they come back.
@@ -187,14 +196,14 @@ impl<D: Driver> Pool<D> {
     pub fn resize(&self, max_size: usize) -> Result<(), Error> {
         self.shared().config.validate_size(max_size)?;
         if self.shared().sandbox.is_none() {
-            self.shared().update(|state| state.resize(max_size));
+            self.shared().servers().for_each(|pool| pool.update(|state| state.resize(max_size)));
         }
         Ok(())
     }
 
     /// Replaces every connection: the idle ones now, and the others when they come back.
     pub fn retire_all(&self) {
-        self.shared().retire_all();
+        self.shared().relatives().into_iter().for_each(Shared::retire_all);
     }
 
     /// Stops lending and retires every connection, as for a planned switchover.
@@ -205,13 +214,25 @@ impl<D: Driver> Pool<D> {
     /// first, if it can be.
     pub fn pause(&self) -> impl Future<Output = ()> + Send {
         drop(self.release());
-        self.shared().update(|state| state.set_paused(true));
-        self.shared().until(|state| (!state.is_paused || state.slots.total() == 0).then_some(()))
+        self.set_paused(true);
+        self.until_each(|state| !state.is_paused || state.slots.total() == 0)
     }
 
     /// Ends a [`pause`](Self::pause). Those who waited are served in order, on new connections.
     pub fn resume(&self) {
-        self.shared().update(|state| state.set_paused(false));
+        self.set_paused(false);
+    }
+
+    fn set_paused(&self, is_paused: bool) {
+        for pool in self.shared().relatives() {
+            pool.update(|state| state.set_paused(is_paused));
+        }
+    }
+
+    async fn until_each(&self, is_done: fn(&State<D>) -> bool) {
+        for pool in self.shared().relatives() {
+            pool.until(|state| is_done(state).then_some(())).await;
+        }
     }
 
     /// Closes the pool. Waiters and later checkouts fail at once; owners keep what they have.
@@ -222,7 +243,7 @@ impl<D: Driver> Pool<D> {
     pub fn close(&self) -> impl Future<Output = ()> + Send {
         self.shared().close(false);
         drop(self.release());
-        self.shared().until(|state| (state.slots.total() == 0).then_some(()))
+        self.until_each(|state| state.slots.total() == 0)
     }
 
     /// Runs a future to its end on a thread that may block: a plain one, or in `spawn_blocking`.
@@ -233,9 +254,9 @@ impl<D: Driver> Pool<D> {
         self.shared().executor.block_on(future)
     }
 
-    /// The pool's counts.
+    /// The pool's counts. Those of its replicas are in [`replica_status`](Self::replica_status).
     pub fn status(&self) -> Status {
-        self.shared().status(&self.shared().lock())
+        self.shared().full_status()
     }
 
     /// Who holds and who waits. It takes time in proportion to their number.

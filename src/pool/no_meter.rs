@@ -10,10 +10,11 @@ impl Stopwatch {
 }
 
 impl Meter {
-    pub(super) fn new(_: &str) -> Self {
+    pub(super) fn new(_: &str, _: super::events::Gauges) -> Self {
         Self
     }
     pub(super) fn observe(&self, _: Option<(&crate::Status, usize)>) {}
+    pub(super) fn observe_replica(&self, _: bool, _: Option<std::time::Duration>) {}
     pub(super) fn count(&self, _: super::Total, _: u64) {}
     pub(super) fn time(&self, _: super::Timing, _: &Stopwatch) {}
 }

@@ -6,6 +6,7 @@ use super::{ConnectionHook, Control, Group, Link, Listing, Sandbox, Slot, Stamp,
 use super::{jobs, keeper};
 use crate::driver::{Fault, Server};
 use crate::lease::Lease;
+use crate::replica::Role;
 use crate::report::Site;
 use crate::rt::{AtomicBool, Clock, Executor, Mutex};
 use crate::shield::shielded;
@@ -35,7 +36,8 @@ pub(crate) struct Shared<D: Driver> {
     /// Set by the first transaction.
     pub(crate) control: OnceLock<Control<D>>,
     pub(crate) sandbox: Option<Sandbox<D>>,
-    /// It is sandboxed or has sessions, so no turn may skip the look at its connection.
+    pub(crate) role: Role<D>,
+    /// It is sandboxed, or has sessions or replicas, so no turn may skip the look at its connection.
     pub(super) prepares_each_turn: std::sync::atomic::AtomicBool,
     /// Whether the last caller had to wait.
     pub(super) is_crowded: AtomicBool,
@@ -123,7 +125,7 @@ impl<D: Driver> Shared<D> {
     }
 
     /// Whoever later gets a connection that has had a session gets it through a lock, and so sees this.
-    pub(crate) fn expect_sessions(&self) {
+    pub(crate) fn expect_declarations(&self) {
         if !self.prepares_each_turn() {
             self.prepares_each_turn.store(true, Ordering::Relaxed);
         }
@@ -145,16 +147,18 @@ impl<D: Driver> Shared<D> {
         self.group.is_some().then(|| Arc::new(AssertUnwindSafe(self.clone() as _)))
     }
 
-    pub(super) fn close(self: &Arc<Self>, is_abandoned: bool) {
-        self.update(|state| {
-            state.is_abandoned |= is_abandoned;
-            state.close();
-        });
-        self.on_close.notify_waiters();
+    pub(crate) fn close(self: &Arc<Self>, is_abandoned: bool) {
+        for pool in self.relatives() {
+            pool.update(|state| {
+                state.is_abandoned |= is_abandoned;
+                state.close();
+            });
+            pool.on_close.notify_waiters();
+        }
     }
 
     /// Resolves once the pool has been closed.
-    pub(super) async fn closed(&self) {
+    pub(crate) async fn closed(&self) {
         let closed = self.on_close.notified();
         if self.state.lock().closed.is_none() {
             closed.await;

@@ -83,6 +83,14 @@ impl<D: Driver> StatementTrace<D> {
         Some(self.text.as_str()).filter(|text| !text.is_empty())
     }
 
+    /// A read has found its server, which may not be the one that the span began with.
+    pub(crate) fn runs_on(&mut self, pool: &Arc<Shared<D>>) {
+        if let Some((span, _)) = self.opened.as_ref().filter(|_| !Arc::ptr_eq(pool, &self.pool)) {
+            pool.record_server(span);
+            self.pool = pool.clone();
+        }
+    }
+
     pub(crate) fn has_turn(&mut self) {
         self.started.get_or_insert_with(|| self.pool.clock.now());
     }
@@ -118,6 +126,14 @@ impl<D: Driver> Drop for StatementTrace<D> {
 }
 
 impl<D: Driver> Shared<D> {
+    pub(crate) fn record_server(&self, span: &Span) {
+        shielded(|| {
+            span.record("db.client.connection.pool.name", self.config.name.as_str())
+                .record("server.address", self.server.address.as_deref())
+                .record("server.port", self.server.port.map(i64::from));
+        });
+    }
+
     /// The span of one attempt. Whoever sees it end records its `outcome`.
     pub(crate) fn transaction_span(&self, is_outermost: bool, attempt: u32, site: Site) -> Span {
         let operation = Some(if is_outermost { "TRANSACTION" } else { "SAVEPOINT" });

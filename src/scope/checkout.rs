@@ -9,15 +9,17 @@ use super::elastic::Branch;
 use super::holdings::Claim;
 use super::order::{Order, Rank, poll_budget};
 use super::{ambient, context, sessions};
-use crate::lease::{AnyHandle, Handle, Kind};
+use crate::driver::BoxFuture;
+use crate::lease::{AnyHandle, Handle, Kind, Standing};
 use crate::pool::{Checkout, Label, Shared, Who};
 use crate::report::Site;
-use crate::{Conn, Driver, Error, ErrorKind, rt};
+use crate::{Conn, Driver, Error, ErrorKind, replica, rt};
 use std::mem::{self, ManuallyDrop};
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, ready};
+use sync_wrapper::SyncFuture;
 
 /// Who will hold the `Conn`.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,9 +41,10 @@ pub(crate) fn conn<D: Driver>(pool: &Arc<Shared<D>>, site: Site, taker: Taker) -
         site,
         taker,
         is_for_library: false,
+        is_routed: false,
         is_first: true,
         rank: None,
-        branch: ManuallyDrop::new(None),
+        detour: ManuallyDrop::new(None),
     }
 }
 
@@ -50,18 +53,26 @@ pub(crate) struct Asking<'a, D: Driver> {
     site: Site,
     taker: Taker,
     is_for_library: bool,
+    /// Its server has been chosen already.
+    is_routed: bool,
     /// It has yet to look for a connection.
     is_first: bool,
     /// Its place among the branches that yielded, and later among those that wait.
     rank: Option<Rank>,
-    /// Only in an elastic scope. `Drop` takes it, so that the usual drop is one comparison.
-    branch: ManuallyDrop<Option<Box<Branch>>>,
+    /// `Drop` takes it, so that the usual drop is one comparison.
+    detour: ManuallyDrop<Option<Box<Detour<D>>>>,
+}
+
+enum Detour<D: Driver> {
+    Elastic(Branch),
+    /// The pool has replicas, so this chooses a server and asks that.
+    Routed(SyncFuture<BoxFuture<'static, Result<Conn<D>, Error>>>),
 }
 
 impl<D: Driver> Drop for Asking<'_, D> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.branch.take().into_iter().for_each(drop);
+        self.detour.take().into_iter().for_each(drop);
     }
 }
 
@@ -77,8 +88,8 @@ impl<D: Driver> Future for Asking<'_, D> {
         if is_first {
             ready!(poll_budget(&mut this.rank, cx));
             this.is_first = false;
-            if this.checkout.pool.config.require_session && this.taker == Taker::User {
-                sessions::for_use(this.checkout.pool, this.site)?;
+            if this.checkout.pool.prepares_each_turn() && this.taker == Taker::User {
+                return this.begin_with_care(cx);
             }
         }
         let task = rt::task_id();
@@ -114,11 +125,32 @@ impl<D: Driver> Asking<'_, D> {
         Some(handle)
     }
 
+    #[cold]
+    fn begin_with_care(&mut self, cx: &mut task::Context<'_>) -> Answer<D> {
+        let pool = self.checkout.pool;
+        if pool.config.require_session {
+            sessions::for_use(pool, self.site)?;
+        }
+        if pool.replicas().is_some() && !self.is_routed {
+            let routed = SyncFuture::new(replica::conn(pool.clone(), self.site));
+            *self.detour = Some(Box::new(Detour::Routed(routed)));
+        }
+        self.poll_in_full(rt::task_id(), cx)
+    }
+
+    pub(crate) fn routed(mut self) -> Self {
+        self.is_routed = true;
+        self
+    }
+
     fn poll_in_full(
         &mut self,
         task: Option<tokio::task::Id>,
         cx: &mut task::Context<'_>,
     ) -> Answer<D> {
+        if let Some(Detour::Routed(routed)) = self.detour.as_deref_mut() {
+            return Pin::new(routed).poll(cx);
+        }
         let scoped = context::with(task, |context| {
             let answer = self.poll_scoped(context, cx);
             if context.rare.is_some() {
@@ -153,7 +185,8 @@ impl<D: Driver> Asking<'_, D> {
     #[inline(always)]
     fn poll_scoped(&mut self, context: &mut Context, cx: &mut task::Context<'_>) -> Answer<D> {
         let pool = self.checkout.pool;
-        if let Some(frame) = context.ambient.as_ref().and_then(|ambient| ambient.frame(pool.id)) {
+        if let Some(frame) = context.ambient.as_ref().and_then(|ambient| ambient.frame(pool.family))
+        {
             return Poll::Ready(frame.handle().and_then(|it| Conn::of(it, Some(frame.clone()))));
         }
         if context.lent.is_some() {
@@ -165,15 +198,17 @@ impl<D: Driver> Asking<'_, D> {
 
     /// An elastic scope counts as lent.
     fn poll_lent(&mut self, context: &mut Context, cx: &mut task::Context<'_>) -> Answer<D> {
-        if let (None, Some(holdings)) = (&*self.branch, &context.lent) {
-            *self.branch = Branch::new(holdings, self.checkout.pool.id, self.site, self.taker)?;
+        if let (None, Some(holdings)) = (&*self.detour, &context.lent) {
+            let branch = Branch::new(holdings, self.checkout.pool.id, self.site, self.taker)?;
+            *self.detour = branch.map(|branch| Box::new(Detour::Elastic(branch)));
         }
-        let alone = self.branch.as_mut().map(|it| it.poll(&mut self.checkout, self.taker, cx));
-        if let Some(Break(answer)) = alone {
+        if let Some(Detour::Elastic(branch)) = self.detour.as_deref_mut()
+            && let Break(answer) = branch.poll(&mut self.checkout, self.taker, cx)
+        {
             return answer;
         }
         let answer = self.poll_shared(context, cx);
-        let Some(branch) = &mut *self.branch else { return answer };
+        let Some(Detour::Elastic(branch)) = self.detour.as_deref_mut() else { return answer };
         branch.announce();
         answer.map_ok(|conn| branch.take_tie().into_iter().fold(conn, Conn::tied))
     }
@@ -298,7 +333,7 @@ pub(super) fn owner_ended(site: Site) -> Error {
 /// Holds a writer back for as long as the driver says, unless it has its connection already.
 pub(crate) async fn wait_to_write<D: Driver>(pool: &Arc<Shared<D>>) -> Result<(), Error> {
     let is_held = |context: &mut Context| context.holdings(|it| it.held(pool.id).is_some());
-    let is_open = pool.sandbox.is_some() || ambient::frame(pool.id).is_some();
+    let is_open = pool.sandbox.is_some() || ambient::frame(pool.family).is_some();
     if is_open || context::with(rt::task_id(), is_held) == Some(true) {
         return Ok(());
     }
@@ -309,7 +344,7 @@ pub(crate) async fn wait_to_write<D: Driver>(pool: &Arc<Shared<D>>) -> Result<()
 pub(crate) fn release<D: Driver>(pool: &Shared<D>, site: Site) -> Result<bool, Error> {
     let refuse =
         |why| Err(Error::misuse(format!("the connection cannot be given back at {site}: {why}")));
-    if let Some(frame) = ambient::frame(pool.id) {
+    if let Some(frame) = ambient::frame(pool.family) {
         let why =
             format!("the transaction begun at {} is open. Call release() after it", frame.site);
         return if frame.kind == Kind::Sandbox { Ok(false) } else { refuse(why) };
@@ -328,6 +363,29 @@ pub(crate) fn release<D: Driver>(pool: &Shared<D>, site: Site) -> Result<bool, E
     }
     forget(&handle);
     Ok(true)
+}
+
+/// The connections that the current scope has of a primary and its replicas, by the replica's index.
+///
+/// It lets go of a replica's that is lost and that nobody would miss, so that the scope can go back there.
+pub(crate) fn held<D: Driver>(primary: &Arc<Shared<D>>) -> Vec<(Option<usize>, Standing)> {
+    let own = |context: &mut Context| {
+        context.holdings(|holdings| {
+            let held = primary.servers().filter_map(|server| holdings.held(server.id));
+            Vec::from_iter(held.map(|(handle, _)| handle.clone()))
+        })
+    };
+    let handles = context::with(rt::task_id(), own).into_iter().flatten();
+    let handles = handles.filter_map(Handle::<D>::downcast).filter_map(|handle| {
+        let (index, standing) = (handle.lease.pool.replica_index(), handle.lease.standing());
+        let is_missed = index.is_none() || standing.has_state || Arc::strong_count(&handle) > 2;
+        if standing.is_lost && !is_missed && handle.release() {
+            forget(&handle);
+            return None;
+        }
+        Some((index, standing))
+    });
+    handles.collect()
 }
 
 /// Lets the current scope check out again, if this ended lease is the one it has.

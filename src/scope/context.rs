@@ -6,6 +6,7 @@ use super::layers::Layer;
 use super::order::Order;
 use super::pins::{self, Nest};
 use crate::pool::{Origin, Remembered};
+use crate::replica::Records;
 use crate::report::Site;
 use crate::rt::{self, Mutex};
 use scopeguard::guard;
@@ -43,7 +44,7 @@ pub(super) enum Role {
 }
 
 #[derive(Default)]
-pub(super) struct Context {
+pub(crate) struct Context {
     pub(super) role: Role,
     /// Where it was made. While another scope has joined it, the two have swapped theirs.
     pub(super) site: Option<Site>,
@@ -112,6 +113,13 @@ impl Context {
                 &mut locked
             }
         })
+    }
+
+    pub(crate) fn records(&mut self) -> Records {
+        // So that the context is not kept as a spare, with these in it.
+        self.rare.get_or_insert_default();
+        let first = || Arc::new(Mutex::new(Vec::new()));
+        self.holdings(|holdings| holdings.written.get_or_insert_with(first).clone())
     }
 
     pub(super) fn lend(&mut self) -> Arc<Mutex<Holdings>> {
@@ -192,7 +200,7 @@ pub(super) fn swap_current(other: &mut Option<Box<Context>>) {
 
 /// Runs `f` on the current scope, if `task` has one. Whatever `f` calls sees no scope.
 #[inline(always)]
-pub(super) fn with<R>(task: Option<task::Id>, f: impl FnOnce(&mut Context) -> R) -> Option<R> {
+pub(crate) fn with<R>(task: Option<task::Id>, f: impl FnOnce(&mut Context) -> R) -> Option<R> {
     with_any(
         #[inline(always)]
         |current| Some(f(current.filter(|context| context.task == task)?)),

@@ -30,7 +30,7 @@ impl Branch {
         pool: u64,
         site: Site,
         taker: Taker,
-    ) -> Result<Option<Box<Self>>, Error> {
+    ) -> Result<Option<Self>, Error> {
         let mut holdings = shared.lock();
         let Holdings { elastic: Some(elastic), is_ended: false, .. } = &mut *holdings else {
             return Ok(None);
@@ -45,7 +45,7 @@ impl Branch {
         let owner = Who { site, task: holdings.task, origin: holdings.origin };
         let (number, holdings) = (holdings.uses, shared.clone());
         let tie = reason.map(|reason| Tie { holdings: shared.clone(), pool, reason });
-        Ok(Some(Box::new(Self { holdings, pool, tie, number, has_waited: false, owner })))
+        Ok(Some(Self { holdings, pool, tie, number, has_waited: false, owner }))
     }
 
     /// Continues if the caller is to take the scope's connection.

@@ -4,6 +4,7 @@ use super::order::Order;
 use super::pins::Elastic;
 use crate::lease::AnyHandle;
 use crate::pool::{Origin, Remembered};
+use crate::replica::Records;
 use crate::report::Site;
 use std::mem;
 use std::sync::Arc;
@@ -72,6 +73,8 @@ pub(super) struct Holdings {
     pub(super) remembered: Option<Remembered>,
     pub(super) is_ended: bool,
     pub(super) elastic: Option<Box<Elastic>>,
+    /// What it has written to pools that have replicas.
+    pub(super) written: Option<Records>,
 }
 
 impl Holdings {

@@ -1,7 +1,7 @@
 //! What wrappers have declared: current for each poll as a scope is, but apart from any scope.
 
 use crate::pool::{KeepAlive, Shared};
-use crate::{Driver, Session, rt};
+use crate::{Driver, Position, Session, rt};
 use scopeguard::guard;
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -16,6 +16,8 @@ const EVERY_POOL: u64 = 0;
 pub(crate) struct Declared {
     pool: u64,
     pub(crate) session: Option<Session>,
+    pub(crate) on_replica: bool,
+    pub(crate) position: Option<Position>,
     is_urgent: bool,
     /// A group must not forget the pool, since the next under that key would have another id.
     _pool: Option<KeepAlive>,
@@ -35,7 +37,9 @@ impl Declared {
             (Some(outer), Some(inner)) => Some(outer.under(inner)),
             (outer, inner) => outer.as_ref().or(inner.as_ref()).cloned(),
         };
-        Self { session, ..inner.clone() }
+        let (on_replica, position) =
+            (self.on_replica || inner.on_replica, self.position.max(inner.position));
+        Self { session, on_replica, position, ..inner.clone() }
     }
 }
 

@@ -19,7 +19,8 @@ pub fn urgent<T>(inner: T) -> Marked<T> {
     Marked::new(Arc::new([Declared::urgent()]), inner)
 }
 
-/// A future or a stream from [`urgent`].
+/// A future or a stream from [`urgent`], [`on_replica`](crate::Pool::on_replica) or
+/// [`with_position`](crate::Pool::with_position).
 #[pin_project]
 #[must_use = "it does nothing unless it is polled"]
 pub struct Marked<T> {

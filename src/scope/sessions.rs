@@ -41,7 +41,7 @@ impl<D: Driver> Pool<D> {
     ///
     /// It holds no connection, so cancelling it only cancels `inner`.
     pub fn with_session<T>(&self, session: Session, inner: T) -> WithSession<T> {
-        self.shared().expect_sessions();
+        self.shared().expect_declarations();
         let mut declared = Declared::of(self.shared());
         declared.session = Some(session);
         WithSession(Marked::new(Arc::new([declared]), inner))

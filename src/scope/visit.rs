@@ -47,6 +47,7 @@ impl<'a> Visit<'a> {
             }
             Role::Isolated | Role::IsolatedElastic => {
                 context.ambient = with(task, Ambient::isolated_from);
+                context.own.written = with(task, Context::records);
                 context.begin_as(role, task);
             }
             Role::Joining | Role::Elastic | Role::Transaction | Role::Bystander => {

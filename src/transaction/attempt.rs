@@ -8,7 +8,7 @@ use crate::driver::Transactional;
 use crate::lease::{Hooks, Kind, Turn};
 use crate::pool::trace::record_error;
 use crate::scope::{ambient, context, lend_sandbox};
-use crate::{Error, ErrorKind, Lent, Pool, Retry, Scope};
+use crate::{Error, ErrorKind, Lent, Pool, Retry, Scope, replica};
 use futures::future::OptionFuture;
 use scopeguard::defer;
 use std::pin::Pin;
@@ -65,7 +65,9 @@ impl<T, E> End<T, E> {
 impl<D: Transactional> Attempt<D> {
     pub(super) fn new(builder: &TransactionBuilder<'_, D>, number: u32) -> Self {
         let TransactionBuilder { pool, options, retry, .. } = *builder;
-        let frame = ambient::frame(pool.shared().id);
+        let is_read = pool.shared().prepares_each_turn() && replica::is_read(pool.shared());
+        let options = if is_read { options.for_read(number) } else { options };
+        let frame = ambient::frame(pool.shared().family);
         let outer = frame.as_ref().map(|outer| outer.kind);
         let is_real = outer.is_none() && pool.shared().sandbox.is_none();
         let ledger = builder.ledger.filter(|_| is_real);
@@ -120,7 +122,10 @@ impl<D: Transactional> Attempt<D> {
             boxed(|| ledger.prepare(&self.pool, self.options.site)).await?;
         }
         let opening = if self.number > 1 { Opening::Retry } else { Opening::FirstAttempt };
-        OpenFrame::begin(self.pool.shared(), self.options, opening).await
+        let open = OpenFrame::begin(self.pool.shared(), self.options, opening).await?;
+        let server = &open.conn.lease().pool;
+        server.replica_index().inspect(|_| server.record_server(&self.span));
+        Ok(open)
     }
 
     /// Commits or rolls back.

@@ -64,7 +64,8 @@ impl<D: Transactional> Pool<D> {
 
     #[track_caller]
     fn add_hook(&self, hook: Hook, list: fn(&mut Hooks) -> &mut Vec<Hook>) -> Result<(), Error> {
-        let frame = ambient::frame(self.shared().id).filter(|frame| frame.kind != Kind::Sandbox);
+        let frame =
+            ambient::frame(self.shared().family).filter(|frame| frame.kind != Kind::Sandbox);
         let Some(frame) = frame else { return Err(outside_transaction(Site::caller())) };
         // It runs after any `with_session` in the body has ended, and perhaps in another task.
         let hook = match layers::all() {

@@ -43,7 +43,7 @@ impl<D: Driver> Pool<D> {
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,
     {
-        self.repeat(Site::caller(), move || failures::watch(self.shared().id, statement()))
+        self.repeat(Site::caller(), move || failures::watch(self.shared().family, statement()))
     }
 
     /// `attempt` gives a result, and the cause if that is a failure.
@@ -51,7 +51,7 @@ impl<D: Driver> Pool<D> {
     where
         Fut: Future<Output = (Result<T, E>, Option<Error>)>,
     {
-        let is_alone = ambient::frame(self.shared().id).is_none();
+        let is_alone = ambient::frame(self.shared().family).is_none();
         let retry = if is_alone { Retry::default() } else { Retry::never() };
         let mut number = 1;
         loop {

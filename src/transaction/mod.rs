@@ -13,9 +13,10 @@ pub use retry::Retry;
 
 use crate::driver::{SqlDriver, Transactional};
 use crate::lease::Kind;
+use crate::pool::Shared;
 use crate::report::Site;
 use crate::scope::ambient;
-use crate::{Error, Isolation, Pool, Scope};
+use crate::{Driver, Error, Isolation, Pool, Scope};
 use attempt::{Attempt, boxed};
 use ledger::Ledger;
 use open::{OpenFrame, Opening};
@@ -37,6 +38,35 @@ struct Options {
     isolation: Option<Isolation>,
     read_only: bool,
     deferrable: bool,
+    place: Place,
+}
+
+/// Which server an attempt is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Place {
+    Primary,
+    /// The rest are inside `on_replica`, and so read-only.
+    PrimaryOnly,
+    PrimaryIfUp,
+    Replica,
+}
+
+impl Options {
+    /// The options of an attempt inside `on_replica`.
+    fn for_read(self, attempt: u32) -> Self {
+        // A standby has no serializable transactions, and may cancel a long one again and again.
+        let place = match self.read_only && self.isolation != Some(Isolation::Serializable) {
+            true if attempt < 3 || attempt.is_multiple_of(2) => Place::Replica,
+            true => Place::PrimaryIfUp,
+            false => Place::PrimaryOnly,
+        };
+        Self { read_only: true, place, ..self }
+    }
+}
+
+/// Whether the caller is inside a transaction of a pool. A sandbox does not count.
+pub(crate) fn is_open<D: Driver>(pool: &Shared<D>) -> bool {
+    ambient::frame(pool.family).is_some_and(|it| it.kind != Kind::Sandbox && it.handle().is_ok())
 }
 
 impl<D: Transactional> Pool<D> {
@@ -67,15 +97,19 @@ impl<D: Transactional> Pool<D> {
     /// A [`transaction`](Self::transaction) with options.
     #[track_caller]
     pub fn transaction_with(&self) -> TransactionBuilder<'_, D> {
-        let options =
-            Options { site: Site::caller(), isolation: None, read_only: false, deferrable: false };
+        let options = Options {
+            site: Site::caller(),
+            isolation: None,
+            read_only: false,
+            deferrable: false,
+            place: Place::Primary,
+        };
         TransactionBuilder { pool: self, options, retry: Retry::default(), ledger: None }
     }
 
     /// Whether the caller is inside a transaction of this pool. A sandbox does not count.
     pub fn in_transaction(&self) -> bool {
-        ambient::frame(self.shared().id)
-            .is_some_and(|frame| frame.kind != Kind::Sandbox && frame.handle().is_ok())
+        is_open(self.shared())
     }
 
     /// Fails with [`Misuse`](crate::ErrorKind::Misuse) unless [`Self::in_transaction`] is true.

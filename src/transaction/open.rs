@@ -1,10 +1,11 @@
 //! Opening and ending one transaction, savepoint or sandbox.
 
-use super::Options;
 use super::hooks::{Bequest, Due};
+use super::{Options, Place};
 use crate::driver::{Effect, Step, Transactional};
-use crate::lease::{Frame, Hooks, Kind, Needs, Purpose, Turn, frame, statement};
+use crate::lease::{Access, Frame, Hooks, Kind, Needs, Purpose, Turn, frame, statement};
 use crate::pool::{Control, Shared};
+use crate::replica::{Need, Read};
 use crate::rt::Mutex;
 use crate::scope::{Taker, checkout, sessions};
 use crate::{Conn, Error, ErrorKind, Isolation, Session};
@@ -18,6 +19,7 @@ pub(super) struct OpenFrame<D: Transactional> {
     pub(super) frame: Arc<Frame>,
     /// The declared session of its BEGIN and its COMMIT.
     session: Option<Session>,
+    access: Access,
 }
 
 /// What opens a frame.
@@ -42,12 +44,16 @@ impl<D: Transactional> OpenFrame<D> {
         if !options.read_only {
             checkout::wait_to_write(shared).await?;
         }
-        let conn = checkout::conn(shared, site, Taker::Transaction).await?;
+        let (conn, read) = match options.place {
+            Place::Primary => (checkout::conn(shared, site, Taker::Transaction).await?, None),
+            _ => Box::pin(check_out_for_read(shared, options)).await?,
+        };
+        let (shared, access) = (conn.lease().pool.clone(), Access { read, ..Access::default() });
         let parent = conn.frame(site)?;
         let (kind, options) = nest(parent.as_deref(), options, is_sandbox)?;
         let is_real = parent.is_none() && shared.sandbox.is_none();
         let next = is_real.then_some(Effect::Plain);
-        let needs = Needs { next, session: session.clone(), is_retry };
+        let needs = Needs { next, session: session.clone(), is_retry, access };
         let mut turn = conn.lease().take_turn(&parent, site, Purpose::Transaction, needs).await?;
         let depth = turn.depth() + 1;
         if is_real && shared.driver.in_transaction(&turn.link()?.connection) == Some(true) {
@@ -61,7 +67,7 @@ impl<D: Transactional> OpenFrame<D> {
 
         let Options { isolation, read_only, deferrable, .. } = options;
         let frame = Arc::new(Frame {
-            pool: shared.id,
+            pool: shared.family,
             level,
             depth,
             parent,
@@ -75,7 +81,7 @@ impl<D: Transactional> OpenFrame<D> {
             poison: Mutex::new(None),
         });
         turn.frame = Some(frame.clone());
-        let (step, open) = (frame.opening_step(), Self { conn, frame, session });
+        let (step, open) = (frame.opening_step(), Self { conn, frame, session, access });
         if turn.defer(step) {
             return Ok(open);
         }
@@ -93,8 +99,8 @@ impl<D: Transactional> OpenFrame<D> {
         let frame = Some(self.frame.clone());
         // Deferred triggers run at the COMMIT.
         let next = (self.frame.depth == 1).then_some(Effect::Plain);
-        let (lease, needs) =
-            (self.conn.lease(), Needs { next, session: self.session.clone(), is_retry: false });
+        let (lease, session) = (self.conn.lease(), self.session.clone());
+        let needs = Needs { next, session, is_retry: false, access: self.access };
         let turn = lease.take_turn(&frame, self.frame.site, Purpose::Transaction, needs).await;
         match self.frame.failure() {
             Some(cause) if cause.kind() == ErrorKind::Conflict => Err(cause),
@@ -118,6 +124,9 @@ impl<D: Transactional> OpenFrame<D> {
         turn.pop_level(self.frame.level)?;
         if depth == 1 {
             turn.link()?.session.begin_commit();
+            if std::mem::take(&mut turn.link()?.session.has_uncommitted) {
+                turn.begin_write();
+            }
             if is_last {
                 turn.announce_last_use();
             }
@@ -175,6 +184,21 @@ impl<D: Transactional> Drop for OpenFrame<D> {
         }
         self.close();
     }
+}
+
+async fn check_out_for_read<D: Transactional>(
+    shared: &Arc<Shared<D>>,
+    Options { site, place, .. }: Options,
+) -> Result<(Conn<D>, Option<Need>), Error> {
+    let mut read = Read::new(shared);
+    if place == Place::PrimaryIfUp {
+        read.avoid_every_replica();
+    }
+    let conn = match place {
+        Place::PrimaryOnly => checkout::conn(shared, site, Taker::Transaction).await?,
+        _ => read.conn(site, Taker::Transaction, false).await?,
+    };
+    Ok((conn, Some(read.need)))
 }
 
 /// What kind of frame this is, and the options that it really runs under.

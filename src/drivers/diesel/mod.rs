@@ -23,9 +23,11 @@ pub use {::diesel, diesel_async};
 
 use super::postgres::{Postgres, declare};
 use super::postgres_rules::{self, CallsFunctions, Functions};
-use crate::driver::{Effect, Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{
+    Effect, Fault, Progress, Remote, Server, SqlDriver, Step, Transactional, Usage,
+};
 use crate::{BoxError, Driver, Error, ErrorKind, Session};
-use ::diesel::sql_types::BigInt;
+use ::diesel::sql_types::{BigInt, Text};
 use diesel_async::SimpleAsyncConnection;
 use error::{Cause, from_postgres};
 use std::sync::Arc;
@@ -159,6 +161,23 @@ impl Driver for Diesel {
 
     fn remote(&self, connection: &DieselConnection) -> Option<Arc<dyn Remote>> {
         Some(connection.io.remote())
+    }
+
+    fn has_progress(&self) -> bool {
+        true
+    }
+
+    async fn progress(
+        &self,
+        connection: &mut DieselConnection,
+    ) -> Result<Option<Progress>, DieselError> {
+        let query = captured::Captured::text(postgres_rules::PROGRESS, true);
+        let text = connection.first_column::<Text, String>(&query).await?.pop();
+        Ok(text.as_deref().and_then(postgres_rules::read_progress))
+    }
+
+    fn read_only_session(&self) -> Option<Session> {
+        Some(postgres_rules::read_only_session(false))
     }
 
     fn server(&self) -> Server {

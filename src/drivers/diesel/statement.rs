@@ -72,7 +72,10 @@ async fn send<T: Send + 'static>(
                 && error.driver_error().is_some_and(DieselError::is_stale_statement)
         };
         let was_not_run = sent.as_ref().is_err_and(Diesel::was_not_run);
-        if !was_not_run && let Some(result) = second_try.settle(sent, may_repeat) {
+        if !was_not_run
+            && let Some(result) = second_try.settle(sent, may_repeat)
+            && !result.as_ref().is_err_and(|error| operation.run_again(error))
+        {
             break result.map_err(Into::into);
         }
     };

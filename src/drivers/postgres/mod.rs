@@ -15,6 +15,7 @@ mod error;
 pub(super) mod io;
 mod methods;
 mod params;
+mod read_ahead;
 mod readings;
 mod statement;
 mod stream;
@@ -32,7 +33,9 @@ pub use tokio_postgres;
 use super::credentials::{self, CredentialsHook};
 use super::libpq;
 use super::postgres_rules::{self, CallsFunctions, Functions};
-use crate::driver::{Effect, Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{
+    Effect, Fault, Progress, Remote, Server, SqlDriver, Step, Transactional, Usage,
+};
 use crate::{BoxError, Driver, Error, ErrorKind, Session};
 use dial::{Dialled, Login, Target};
 use error::Cause;
@@ -256,6 +259,23 @@ impl Driver for Postgres {
 
     fn remote(&self, connection: &PostgresConnection) -> Option<Arc<dyn Remote>> {
         Some(connection.io.remote())
+    }
+
+    fn has_progress(&self) -> bool {
+        true
+    }
+
+    async fn progress(
+        &self,
+        connection: &mut PostgresConnection,
+    ) -> Result<Option<Progress>, PostgresError> {
+        connection.seen.note_opening();
+        let row = connection.client.query_typed_one(postgres_rules::PROGRESS, &[]).await?;
+        Ok(postgres_rules::read_progress(row.try_get(0)?))
+    }
+
+    fn read_only_session(&self) -> Option<Session> {
+        Some(postgres_rules::read_only_session(self.transaction_pooling))
     }
 
     fn server(&self) -> Server {

@@ -60,6 +60,7 @@ impl Request<'_> {
             };
             if !was_not_run(&result)
                 && let Some(result) = second_try.settle(result, |error| self.may_repeat(error))
+                && !self.runs_again(&result)
             {
                 return result;
             }
@@ -78,7 +79,7 @@ impl Request<'_> {
                 })
             });
             let result = step.await;
-            if !was_not_run(&result) {
+            if !was_not_run(&result) && !self.runs_again(&result) {
                 return result;
             }
         }
@@ -117,6 +118,11 @@ impl Request<'_> {
             let sql = self.sql.to_owned();
             self.operation.send(|connection| Box::pin(connection.learn(sql))).await?;
         }
+    }
+
+    /// Whether a read has died with its server, and goes to another.
+    pub(super) fn runs_again<T>(&mut self, result: &Result<T, Error>) -> bool {
+        result.as_ref().is_err_and(|error| self.operation.run_again(error))
     }
 
     pub(super) fn may_repeat(&self, error: &Error) -> bool {

@@ -2,10 +2,11 @@
 
 use super::error::{Cause, PostgresError};
 use super::params::Params;
+use super::read_ahead::ReadAhead;
 use super::statement::{Request, was_not_run};
 use super::{Postgres, PostgresConnection};
-use crate::driver::{BoxFuture, Operation};
-use crate::drivers::postgres_rules::SecondTry;
+use crate::driver::{BoxFuture, Operation, Writes};
+use crate::drivers::postgres_rules::{HELD_BACK, SecondTry};
 use crate::{Error, ErrorKind};
 use bytes::Bytes;
 use futures::{FutureExt, Sink, SinkExt, Stream};
@@ -111,7 +112,7 @@ impl<T> fmt::Debug for Open<T> {
 /// Dropping it early stops the query, and fails the transaction or savepoint that it is in.
 #[derive(Debug)]
 #[must_use = "dropping a stream stops its query"]
-pub struct RowStream(Open<tokio_postgres::RowStream>);
+pub struct RowStream(Open<ReadAhead>);
 
 impl Stream for RowStream {
     type Item = Result<Row, Error>;
@@ -120,8 +121,7 @@ impl Stream for RowStream {
         if matches!(self.0, Open::Ended) {
             return Poll::Ready(None);
         }
-        let next =
-            |rows: Pin<&mut tokio_postgres::RowStream>| rows.poll_next(cx).map(Option::transpose);
+        let next = |rows: Pin<&mut ReadAhead>| rows.get_mut().poll_next(cx);
         self.0.poll_with(next, Option::is_none).map(Result::transpose)
     }
 }
@@ -216,12 +216,14 @@ impl Request<'_> {
         let reading = self.reading;
         let mut second_try = SecondTry::default();
         self.check_calls().await?;
+        let ahead = if self.operation.may_use_replica() { HELD_BACK } else { 0 };
         let rows = loop {
             let opened = match self.bind(params).await {
                 Ok(bound) => {
                     let open = self.operation.run(async move |connection| {
                         connection.note(reading)?;
                         let rows = bound.open(connection.opening()).await;
+                        let rows = async { ReadAhead::new(rows?, ahead).await }.await;
                         rows.map_err(|error| connection.explain_for(&bound, error))
                     });
                     open.await
@@ -230,6 +232,7 @@ impl Request<'_> {
             };
             if !was_not_run(&opened)
                 && let Some(opened) = second_try.settle(opened, |error| self.may_repeat(error))
+                && !self.runs_again(&opened)
             {
                 break opened?;
             }
@@ -254,7 +257,7 @@ impl Request<'_> {
                 Ok((connection.client.copy_out(&statement).await?, errors_before))
             });
             let opened = open.await;
-            if !was_not_run(&opened) {
+            if !was_not_run(&opened) && !self.runs_again(&opened) {
                 break opened?;
             }
         };
@@ -262,6 +265,7 @@ impl Request<'_> {
     }
 
     pub(super) async fn copy_in(mut self) -> Result<CopyIn, Error> {
+        self.operation.mark_writes(Writes::Yes);
         let opened = loop {
             let sql = self.sql.to_owned();
             let open = self.operation.run(async move |connection| {

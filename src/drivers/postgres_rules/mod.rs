@@ -1,6 +1,7 @@
 //! What every PostgreSQL driver does alike.
 
 mod functions;
+mod progress;
 mod reset;
 mod seen;
 mod server_error;
@@ -11,6 +12,7 @@ mod unsent;
 #[cfg(feature = "sqlx")]
 pub(super) use functions::literal;
 pub(super) use functions::{CallsFunctions, Functions, check_calls};
+pub(super) use progress::{PROGRESS, read_only_session, read_progress};
 #[cfg(feature = "postgres")]
 pub(super) use reset::{FIND_PREPARED, shorten};
 pub(super) use reset::{LOGIN_SETTINGS, reset_statements};
@@ -20,3 +22,6 @@ pub(super) use stale::{Cached, SecondTry};
 pub(super) use unsent::Unsent;
 
 pub(super) const UNIX_TIME: &str = "extract(epoch FROM clock_timestamp())::bigint";
+/// How many rows of a stream inside `on_replica` are read before its caller gets the first. Until
+/// then it can run again on another server.
+pub(super) const HELD_BACK: usize = 1000;

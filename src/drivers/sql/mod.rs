@@ -21,7 +21,7 @@ mod tests;
 use self::lexer::{Lexer, Syntax, Token};
 use self::statement::Statement;
 use crate::Driver;
-use crate::driver::{Effect, Operation};
+use crate::driver::{Effect, Operation, Writes};
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
 pub(crate) use {calls::called_functions, postgres::PARSE_SETTINGS};
 
@@ -47,6 +47,8 @@ pub(crate) struct Reading {
     pub(crate) asks_read_only: bool,
     /// They are queries that call nothing but well-known functions, so they commit nothing.
     pub(crate) only_reads: bool,
+    /// Whether they write, as far as their words show. The functions that they call are left out.
+    pub(crate) access: Writes,
     /// There are several.
     pub(crate) is_batch: bool,
     /// PostgreSQL: the result's shape, or a literal's value, is fixed when it is prepared and is
@@ -116,6 +118,22 @@ const HARMLESS_CALLS: &[&str] = &[
     "generate_series",
 ];
 
+/// The verbs of statements that read, unless a word or a function in them says otherwise.
+const READ_VERBS: &[&str] = &["select", "with", "values", "table", "show", "set", "reset"];
+#[rustfmt::skip]
+const WRITE_VERBS: &[&str] = &[
+    "insert", "update", "delete", "merge", "replace", "truncate", "create", "alter", "drop",
+    "comment", "grant", "revoke", "reassign", "refresh", "reindex", "cluster", "vacuum", "notify",
+];
+/// In a query: a statement inside WITH, SELECT INTO, a lock on rows, or one of PostgreSQL's own
+/// functions that write. Any may also be a mere name.
+#[rustfmt::skip]
+const WRITE_WORDS: &[&str] = &[
+    "into", "update", "delete", "share", "nextval", "setval", "pg_notify", "txid_current",
+    "pg_current_xact_id", "pg_logical_emit_message", "lo_creat", "lo_create", "lo_from_bytea",
+    "lo_import", "lo_put", "lo_truncate", "lo_truncate64", "lo_unlink", "lowrite",
+];
+
 impl Reading {
     fn raise(&mut self, effect: Effect) {
         self.effect = self.effect.max(effect);
@@ -124,6 +142,7 @@ impl Reading {
     /// Tells the pool what it needs to know of `sql`, besides the effect.
     pub(crate) fn describe<D: Driver>(self, operation: Operation<D>, sql: &str) -> Operation<D> {
         let mut operation = operation.traced(|| masked(sql, self.dialect));
+        operation.mark_writes(self.access);
         if self.reads_state {
             operation = operation.reading_state();
         }
@@ -187,6 +206,7 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         changes_names: false,
         asks_read_only: false,
         only_reads: true,
+        access: Writes::No,
         is_batch: false,
         must_not_cache: false,
         is_opaque: false,
@@ -199,7 +219,7 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         rolls_back: false,
         leaves_open: false,
     };
-    let mut is_first = true;
+    let (mut is_first, mut is_explained) = (true, false);
     let mut lexer = Lexer::new(sql, R::SYNTAX);
     let (mut rules, mut statement) = (R::default(), Statement::default());
     loop {
@@ -208,6 +228,10 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
             token == Token::Symbol(b';') && statement.depth == 0 && !rules.is_in_body();
         if !is_separator && token != Token::Nothing {
             statement.push(token);
+            is_explained |= statement.head[0].is("explain");
+            if matches!(token, Token::Word(_) | Token::Name(_)) && token.spells(WRITE_WORDS) {
+                reading.access = reading.access.max(Writes::Perhaps);
+            }
             let was_reading_state = reading.reads_state;
             rules.observe(&mut statement, &mut reading);
             if let [name, Token::Symbol(b'('), Token::Symbol(b')')] = statement.recent {
@@ -225,13 +249,20 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
             reading.only_sets = (is_first || reading.only_sets) && rules.only_sets(&statement);
             reading.is_batch = !std::mem::take(&mut is_first);
             reading.only_reads &= statement.head[0].is_any(R::QUERIES);
+            reading.access = reading.access.max(match statement.head[0] {
+                verb if verb.is_any(READ_VERBS) && !reading.writes => Writes::No,
+                // Without ANALYZE, it only plans the write.
+                _ if is_explained => Writes::Perhaps,
+                verb if verb.is_any(WRITE_VERBS) || reading.writes => Writes::Yes,
+                _ => Writes::Perhaps,
+            });
         }
         if !is_separator {
             reading.is_opaque |= lexer.met_executable_comment;
             reading.only_reads &= !reading.is_opaque;
             return reading;
         }
-        (rules, statement) = (R::default(), Statement::default());
+        (rules, statement, is_explained) = (R::default(), Statement::default(), false);
     }
 }
 

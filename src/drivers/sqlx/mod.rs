@@ -31,7 +31,9 @@ use super::credentials::CredentialsHook;
 use super::orm::Failure;
 use super::postgres_rules::{self, CallsFunctions, Functions, UNCONFIRMED};
 use super::side_connection::SideConnection;
-use crate::driver::{Effect, Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{
+    Effect, Fault, Progress, Remote, Server, SqlDriver, Step, Transactional, Usage,
+};
 use crate::{Driver, Error, ErrorKind, Session};
 use lendable::Lendable;
 use sqlx_core::connection::Connection;
@@ -207,6 +209,22 @@ impl Driver for Sqlx {
 
     fn is_closed(&self, connection: &SqlxConnection) -> bool {
         connection.raw.is_lost()
+    }
+
+    fn has_progress(&self) -> bool {
+        true
+    }
+
+    async fn progress(
+        &self,
+        connection: &mut SqlxConnection,
+    ) -> Result<Option<Progress>, SqlxError> {
+        let row = connection.raw.fetch_one(postgres_rules::PROGRESS).await?;
+        Ok(postgres_rules::read_progress(row.try_get(0)?))
+    }
+
+    fn read_only_session(&self) -> Option<Session> {
+        Some(postgres_rules::read_only_session(self.transaction_pooling))
     }
 
     fn server(&self) -> Server {

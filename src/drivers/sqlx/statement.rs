@@ -1,9 +1,9 @@
 //! A query that owns its data, so that the pool can finish it when its caller does not.
 
 use super::{Sqlx, SqlxConnection, SqlxError};
-use crate::driver::{BoxFuture, Effect, Operation};
+use crate::driver::{BoxFuture, Effect, Operation, Writes};
 use crate::drivers::orm::Verdict;
-use crate::drivers::postgres_rules::{Cached, SecondTry, check_calls};
+use crate::drivers::postgres_rules::{Cached, HELD_BACK, SecondTry, check_calls};
 use crate::drivers::sql::{Dialect, Reading, inspect};
 use futures::channel::mpsc;
 use futures::stream::{self, BoxStream};
@@ -15,6 +15,7 @@ use sqlx_core::{Either, Error};
 use sqlx_postgres::{PgArguments, PgQueryResult, PgRow, PgStatement, Postgres};
 use std::fmt::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
 /// How many rows a stream reads ahead of its caller, unless a sibling needs the connection.
@@ -30,10 +31,15 @@ pub(super) struct OwnedQuery {
 }
 
 impl OwnedQuery {
-    /// `None` if it has no parameters to bind, and so is sent as text and uses no cache.
+    /// Without parameters it is sent as text, and uses no cache.
+    fn is_prepared(&self) -> bool {
+        matches!(self.arguments, Ok(Some(_)))
+    }
+
+    /// `None` if its parameters could not be encoded.
     fn spare(&self) -> Option<Self> {
         Some(Self {
-            arguments: Ok(Some(self.arguments.as_ref().ok()?.clone()?)),
+            arguments: Ok(self.arguments.as_ref().ok()?.clone()),
             sql: self.sql.clone(),
             statement: self.statement.clone(),
             persistent: self.persistent,
@@ -82,6 +88,8 @@ pub(super) struct Request {
     reading: Reading,
     /// Dropping it inside a transaction harms neither.
     runs_on: bool,
+    /// Its caller has had a row, so it cannot run again.
+    has_delivered: Option<Arc<AtomicBool>>,
 }
 
 impl Request {
@@ -97,15 +105,22 @@ impl Request {
         };
         let reading = inspect(query.sql.as_str(), Dialect::Postgres);
         let operation = reading.describe(start(reading.effect).for_library(), query.sql.as_str());
-        Self { operation, query, reading, runs_on: false }
+        Self { operation, query, reading, runs_on: false, has_delivered: None }
     }
 
     /// For a text that is only prepared or described.
-    pub(super) fn unrun(sql: SqlStr, operation: Operation<Sqlx>) -> Self {
+    pub(super) fn unrun(sql: SqlStr, mut operation: Operation<Sqlx>) -> Self {
+        operation.mark_writes(Writes::No);
         let reading = inspect(sql.as_str(), Dialect::Postgres);
         let reading = Reading { calls: 0, effect: reading.effect.min(Effect::Session), ..reading };
         let query = OwnedQuery { sql, statement: None, arguments: Ok(None), persistent: true };
-        Self { operation: operation.for_library(), query, reading, runs_on: false }
+        Self {
+            operation: operation.for_library(),
+            query,
+            reading,
+            runs_on: false,
+            has_delivered: None,
+        }
     }
 
     pub(super) fn send<T, F>(self, step: F) -> BoxFuture<'static, Result<T, Error>>
@@ -116,7 +131,7 @@ impl Request {
             + Send
             + 'static,
     {
-        let Self { mut operation, mut query, reading, runs_on } = self;
+        let Self { mut operation, mut query, reading, runs_on, has_delivered } = self;
         Box::pin(async move {
             check_calls(&mut operation, query.sql.as_str(), reading).await?;
             // Only now, or a write could be left out unnoticed.
@@ -124,9 +139,12 @@ impl Request {
                 operation = operation.writing().running_on();
             }
             let mut second_try = SecondTry::default();
+            let may_move = operation.may_use_replica();
             loop {
-                let spare = query.spare().map(Arc::new);
-                let (kept, step) = (spare.clone(), step.clone());
+                let spare = (may_move || query.is_prepared())
+                    .then(|| query.spare().map(Arc::new))
+                    .flatten();
+                let (kept, step) = (spare.clone().filter(|it| it.is_prepared()), step.clone());
                 let sent = operation
                     .send(move |raw| Box::pin(attempt(raw, query, kept, reading, step)))
                     .await;
@@ -137,7 +155,9 @@ impl Request {
                 let Some(next) = spare.filter(|_| sent.is_err()).and_then(|it| it.spare()) else {
                     return Ok(sent?);
                 };
+                let is_unseen = has_delivered.as_ref().is_none_or(|it| !it.load(Ordering::Relaxed));
                 match second_try.settle(sent, may_repeat) {
+                    Some(Err(error)) if is_unseen && operation.run_again(&error) => query = next,
                     Some(result) => return Ok(result?),
                     None => query = next,
                 }
@@ -154,9 +174,15 @@ impl Request {
             self.operation = self.operation.running_on();
         }
         let (sender, mut queue) = mpsc::unbounded();
-        let step = self.send(|raw, query| Box::pin(relay(raw, query, sender)));
-        let (mut step, mut failure) = (Some(step), None);
+        let (mut unstarted, mut step, mut failure) = (Some((self, sender)), None, None);
         Box::pin(stream::poll_fn(move |cx| {
+            // Only now does it know whether it is inside `on_replica`.
+            if let Some((mut request, sender)) = unstarted.take() {
+                let delivered = request.operation.may_use_replica().then(Arc::default);
+                request.has_delivered.clone_from(&delivered);
+                step =
+                    Some(request.send(|raw, query| Box::pin(relay(raw, query, sender, delivered))));
+            }
             loop {
                 if let Poll::Ready(Some(item)) = queue.poll_next_unpin(cx) {
                     return Poll::Ready(Some(Ok(item)));
@@ -245,22 +271,33 @@ pub(super) async fn fetch_optional(
     Ok(connection.raw.fetch_optional(query).await?.inspect(|row| connection.rows.note(row)))
 }
 
+/// With `has_delivered`, it holds the first rows back, and says when it has let them go.
 async fn relay(
     connection: &mut SqlxConnection,
     query: OwnedQuery,
     queue: mpsc::UnboundedSender<Item>,
+    mut has_delivered: Option<Arc<AtomicBool>>,
 ) -> Result<(), Error> {
+    // If the stream is gone, the rest must still be read off the socket.
+    let deliver = |item| drop(queue.unbounded_send(item));
+    let mut held_back = Vec::new();
     let (mut items, mut count) = (connection.raw.fetch_many(query), 0);
     while let Some(item) = items.try_next().await? {
         if let Either::Right(row) = &item {
             connection.rows.note(row);
         }
-        // If the stream is gone, the rest must still be read off the socket.
-        drop(queue.unbounded_send(item));
         count += 1;
+        held_back.push(item);
+        has_delivered
+            .take_if(|_| count == HELD_BACK)
+            .inspect(|it| it.store(true, Ordering::Relaxed));
+        if has_delivered.is_none() {
+            held_back.drain(..).for_each(deliver);
+        }
         if count % READ_AHEAD == 0 {
             tokio::task::yield_now().await;
         }
     }
+    held_back.into_iter().for_each(deliver);
     Ok(())
 }

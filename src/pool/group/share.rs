@@ -43,6 +43,11 @@ impl<D: Driver> State<D> {
         self.share.as_ref().is_some_and(|share| share.reported.wants.is_some())
     }
 
+    /// Whether one more connection would need another's place.
+    pub(in crate::pool) fn is_short_of_room(&self) -> bool {
+        self.share.as_ref().is_some_and(|share| share.group.ledger.lock().free() == 0)
+    }
+
     /// Whether another pool of its group waits for room.
     pub(in crate::pool) fn others_wait_for_room(&self) -> bool {
         let own = usize::from(self.waits_for_room());

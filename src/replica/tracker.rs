@@ -1,0 +1,193 @@
+//! What each replica is known to have replayed, as a plain state machine.
+//!
+//! The primary's position is sampled at intervals, and the samples are numbered as they begin. A
+//! write is covered by any sample that began after it ended. So a write costs no round trip, and
+//! has only to note a number.
+
+use crate::driver::Progress;
+use crate::time::Time;
+use crate::{Position, ReplicaState};
+use std::time::Duration;
+
+/// The gap between two samples that are kept is at most this part of their age.
+const RESOLUTION: u32 = 8;
+/// How long a replica that answers probes, but no login of its pool's, is left alone.
+const REST: Duration = Duration::from_secs(1);
+
+/// What a read must see.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Need {
+    /// The number of the first sample that covers its scope's writes, or zero if there are none.
+    pub(super) sample: u64,
+    pub(super) position: Option<Position>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Contact {
+    #[default]
+    Unknown,
+    Down,
+    Up,
+}
+
+#[derive(Clone, Copy)]
+struct Sample {
+    number: u64,
+    at: Time,
+    progress: Progress,
+}
+
+#[derive(Clone, Default)]
+struct Follower {
+    contact: Contact,
+    progress: Option<Progress>,
+    /// How far it had come on the timeline before its present one.
+    earlier: Option<Position>,
+    rests_until: Time,
+    lag: Option<Duration>,
+}
+
+pub(super) struct Tracker {
+    primary: Contact,
+    /// The server that the primary's probe last reached.
+    probed_instance: Option<u64>,
+    /// Oldest first.
+    samples: Vec<Sample>,
+    followers: Vec<Follower>,
+    max_lag: Option<Duration>,
+}
+
+impl Tracker {
+    pub(super) fn new(replicas: usize, max_lag: Option<Duration>) -> Self {
+        let (primary, followers) = (Contact::Unknown, vec![Follower::default(); replicas]);
+        Self { primary, probed_instance: None, samples: Vec::new(), followers, max_lag }
+    }
+
+    /// Nobody is watching, so nothing that is known will stay true.
+    pub(super) fn forget(&mut self) {
+        *self = Self::new(self.followers.len(), self.max_lag);
+    }
+
+    /// A probe of the primary has ended. A standby's answer says nothing of the writes.
+    pub(super) fn sampled(&mut self, number: u64, now: Time, answer: Option<Progress>) {
+        self.probed_instance = answer.map(|it| it.instance).or(self.probed_instance);
+        let Some(progress) = answer.filter(|it| !it.is_standby) else {
+            return self.lost(None);
+        };
+        self.primary = Contact::Up;
+        self.samples.push(Sample { number, at: now, progress });
+        let is_close = |three: &[Sample]| {
+            three[2].at.since(three[0].at) <= now.since(three[2].at) / RESOLUTION
+        };
+        while let Some(index) = self.samples.windows(3).position(is_close) {
+            self.samples.remove(index + 1);
+        }
+    }
+
+    /// Whether the primary's probe is connected to another server than this one.
+    pub(super) fn probes_elsewhere(&self, primary: Progress) -> bool {
+        !primary.is_standby && self.probed_instance.is_some_and(|it| it != primary.instance)
+    }
+
+    /// A probe of a replica has been answered.
+    pub(super) fn probed(&mut self, replica: usize, progress: Progress) {
+        self.followers[replica].contact = Contact::Up;
+        self.observe(replica, progress);
+    }
+
+    /// A replica's pool has opened a connection. After a restart, it may have less than it had.
+    pub(super) fn connected(&mut self, replica: usize, progress: Progress) {
+        self.followers[replica].rests_until = Time(0);
+        self.observe(replica, progress);
+    }
+
+    fn observe(&mut self, replica: usize, progress: Progress) {
+        let follower = &mut self.followers[replica];
+        let before = follower.progress.replace(progress);
+        let before = before.filter(|it| it.instance == progress.instance).map(|it| it.position);
+        follower.earlier = match before {
+            Some(before) if before.timeline < progress.position.timeline => Some(before),
+            _ => follower
+                .earlier
+                .filter(|it| before.is_some() && it.offset <= progress.position.offset),
+        };
+        self.followers[replica].lag = self.lag_of(&self.followers[replica]);
+    }
+
+    /// A replica, or else the primary, has failed. It counts as down until a probe is answered.
+    pub(super) fn lost(&mut self, replica: Option<usize>) {
+        *replica.map_or(&mut self.primary, |it| &mut self.followers[it].contact) = Contact::Down;
+    }
+
+    pub(super) fn rest(&mut self, replica: usize, now: Time) {
+        self.followers[replica].rests_until = now + REST;
+    }
+
+    /// For how long the primary had what the replica lacks, as of the primary's last answer. So it
+    /// stops growing while the primary is down.
+    fn lag_of(&self, follower: &Follower) -> Option<Duration> {
+        let (latest, age) = (self.samples.last()?.at, follower.progress?.age);
+        Some(match self.samples.iter().rposition(|it| self.has(follower, it.progress.sendable)) {
+            Some(had) => self.samples.get(had + 1).map_or(Duration::ZERO, |it| latest.since(it.at)),
+            None => latest.since(self.samples.first()?.at).max(age),
+        })
+    }
+
+    /// A later timeline counts only if the primary is on it. Otherwise the two have parted.
+    fn has(&self, follower: &Follower, wanted: Position) -> bool {
+        let current = self.samples.last().map(|it| it.progress.position.timeline);
+        follower.progress.iter().map(|it| it.position).chain(follower.earlier).any(|it| {
+            let has_followed = it.timeline > wanted.timeline && Some(it.timeline) == current;
+            it.offset >= wanted.offset && (it.timeline == wanted.timeline || has_followed)
+        })
+    }
+
+    /// A position that covers the writes before a sample's number, once there is one.
+    pub(super) fn position_after(&self, number: u64) -> Option<Position> {
+        let first = self.samples.partition_point(|sample| sample.number < number);
+        self.samples.get(first).map(|sample| sample.progress.position)
+    }
+
+    pub(super) fn covers(&self, replica: usize, need: Need) -> bool {
+        let has = |position| self.has(&self.followers[replica], position);
+        // The first sample may be beyond where its timeline was left.
+        let latest = self.samples.last().filter(|it| it.number >= need.sample);
+        let has_writes = need.sample == 0
+            || self.position_after(need.sample).is_some_and(has)
+            || latest.is_some_and(|it| has(it.progress.position));
+        has_writes && need.position.is_none_or(has)
+    }
+
+    /// The same for one connection, which may not lead to the server that was last heard of.
+    pub(super) fn covers_on(&self, replica: usize, instance: u64, need: Need) -> bool {
+        let is_same = self.followers[replica].progress.is_some_and(|it| it.instance == instance);
+        need == Need::default() || (is_same && self.covers(replica, need))
+    }
+
+    pub(super) fn is_primary_down(&self) -> bool {
+        self.primary == Contact::Down
+    }
+
+    pub(super) fn is_standby(&self, replica: usize) -> bool {
+        self.followers[replica].progress.is_some_and(|it| it.is_standby)
+    }
+
+    pub(super) fn is_stranger(&self, replica: usize) -> bool {
+        let both = self.followers[replica].progress.zip(self.samples.last());
+        both.is_some_and(|(own, primary)| own.cluster != primary.progress.cluster)
+    }
+
+    pub(super) fn state(&self, replica: usize, now: Time) -> (ReplicaState, Option<Duration>) {
+        let Follower { contact, rests_until, lag, .. } = self.followers[replica];
+        let is_measured = lag.is_some() || self.is_primary_down();
+        match contact {
+            Contact::Down => (ReplicaState::Down, None),
+            _ if rests_until > now || self.is_stranger(replica) => (ReplicaState::Down, None),
+            Contact::Up if lag.zip(self.max_lag).is_some_and(|(lag, most)| lag > most) => {
+                (ReplicaState::Lagging, lag)
+            }
+            Contact::Up if is_measured => (ReplicaState::Serving, lag),
+            Contact::Up | Contact::Unknown => (ReplicaState::Unknown, None),
+        }
+    }
+}
