@@ -33,7 +33,7 @@ pub struct Operation<D: Driver> {
     site: Site,
     /// The declared session, as of its first step.
     session: Option<Session>,
-    /// One of the next three is set. The usual statement looks only at this.
+    /// One of the next four is set. The usual statement looks only at this.
     is_special: bool,
     /// `Drop` takes it.
     trace: ManuallyDrop<Option<Box<StatementTrace<D>>>>,
@@ -384,10 +384,16 @@ fn no_turn(site: Site) -> Error {
 }
 
 impl<D: Driver> Drop for Operation<D> {
+    #[inline(always)]
     fn drop(&mut self) {
-        self.fail_if_dropped();
-        self.trace.take().into_iter().for_each(drop);
-        self.route.take().into_iter().for_each(drop);
+        #[inline(never)]
+        fn end<D: Driver>(operation: &mut Operation<D>) {
+            operation.fail_if_dropped();
+            drop((operation.trace.take(), operation.route.take()));
+        }
+        if self.is_special || self.is_in_step {
+            end(self);
+        }
     }
 }
 

@@ -53,6 +53,7 @@ impl<D: Driver> Operation<D> {
             let may_move =
                 matches!(self.source, Source::Pool(_)) || self.pool().replica_index().is_some();
             *self.route = Some(Box::new(Route { read: Read::new(self.pool()), may_move }));
+            self.is_special = true;
         }
         self.route.is_some()
     }

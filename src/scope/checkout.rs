@@ -72,7 +72,10 @@ enum Detour<D: Driver> {
 impl<D: Driver> Drop for Asking<'_, D> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.detour.take().into_iter().for_each(drop);
+        #[cold]
+        #[inline(never)]
+        fn end<D: Driver>(_: Box<Detour<D>>) {}
+        self.detour.take().into_iter().for_each(end);
     }
 }
 

@@ -53,14 +53,26 @@ impl PostgresServer {
         Self::boot(new_cluster(Some(tls)))
     }
 
-    /// Starts a streaming replica. From then on, each commit here waits for it.
-    pub fn start_standby(&self) -> Self {
+    /// Starts a streaming replica that no commit waits for.
+    pub fn start_replica(&self) -> Self {
+        // One that is paused or stopped must find the log that it has missed.
+        self.set("wal_keep_size", "512MB");
         let dir = ServerDir::new("postgres");
         run(dir
             .command("pg_basebackup", PACKAGE)
             .args(["--pgdata=data", "--dbname", &self.socket_target()])
             .args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]));
-        let standby = Self::boot(dir);
+        Self::boot(dir)
+    }
+
+    /// Has a standby stream from another server.
+    pub fn follow(&self, primary: &Self) {
+        self.set("primary_conninfo", &primary.socket_target());
+    }
+
+    /// Starts a streaming replica. From then on, each commit here waits for it.
+    pub fn start_standby(&self) -> Self {
+        let standby = self.start_replica();
         // `remote_apply` lets a test read on the standby as soon as its commit returns.
         self.psql("alter system set synchronous_commit = remote_apply");
         self.psql("alter system set synchronous_standby_names = '*'");

@@ -20,6 +20,8 @@ pub(in crate::drivers) fn shapes_transactions(name: &str) -> bool {
 pub(in crate::drivers) fn refusal(session: &Session, is_behind_pooler: bool) -> Option<String> {
     session.settings().find_map(|(name, value)| {
         let why = match name {
+            // There every setting is sent again for each transaction. `on_replica` relies on this one.
+            "transaction_read_only" if is_behind_pooler && value == "on" => return None,
             "transaction_isolation" | "transaction_read_only" | "transaction_deferrable" => {
                 "it would last for one transaction. Use the transaction's options"
             }
