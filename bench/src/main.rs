@@ -8,6 +8,7 @@ mod instructions;
 mod peers;
 mod postgres;
 mod recovery;
+mod scaling;
 mod services;
 mod table;
 mod tpcb;
@@ -17,8 +18,17 @@ use std::process::ExitCode;
 use table::Report;
 use tokio::runtime::{Builder, Runtime};
 
-const PARTS: [&str; 7] =
-    ["cycles", "instructions", "waiters", "postgres", "delayed", "services", "recovery"];
+const PARTS: [&str; 9] = [
+    "cycles",
+    "instructions",
+    "waiters",
+    "postgres",
+    "delayed",
+    "services",
+    "replicas",
+    "group",
+    "recovery",
+];
 
 fn main() -> ExitCode {
     let (mut report, mut chart, mut parts) = (Report::new(11), None, Vec::new());
@@ -54,6 +64,8 @@ fn main() -> ExitCode {
             "postgres" => postgres::run(&mut report, false),
             "delayed" => postgres::run(&mut report, true),
             "services" => services::run(&mut report),
+            "replicas" => scaling::replicas(&mut report),
+            "group" => scaling::group(&mut report),
             _ => recovery::run(),
         }
     }

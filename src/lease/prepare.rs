@@ -168,6 +168,11 @@ impl<D: Driver> Turn<D> {
     /// Fetches a connection in place of a lost one, unless the owner would miss its state.
     async fn refill(&mut self, is_retry: bool) -> Result<(), Error> {
         let (lease, site) = (&self.lease, self.site);
+        // A wait for this replica could outlast it, or close a cycle. The read chooses anew instead.
+        if lease.pool.replica_index().is_some() && !lease.standing().has_state {
+            let words = format!("the replica's connection is gone: {}", lease.loss_cause());
+            return Err(Error::new(ErrorKind::Disconnected, words));
+        }
         let owner = || {
             lease.update(|state| match (&state.loss, state.ending) {
                 (Some(loss), None) => Ok((loss.owner, loss.session)),

@@ -18,6 +18,7 @@ mod nesting;
 mod ownership;
 mod queue;
 mod reaper;
+mod replicas;
 mod reserve;
 mod runtimes;
 mod scaling;

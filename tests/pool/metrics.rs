@@ -22,6 +22,7 @@ fn series(key: &Key) -> String {
         [("db.client.connection.pool.name", "orders"), ("db.client.connection.state", state)] => {
             format!("{name}/{state}")
         }
+        [("db.client.connection.pool.name", "orders/replica-1"), ..] => format!("replica-1/{name}"),
         ref labels => panic!("{name} has the labels {labels:?}"),
     }
 }
@@ -148,4 +149,20 @@ async fn counters_count_timeouts_leaks_and_retries() {
     let _held = db.conn().await.unwrap();
     let _timed_out = tokio::join!(db.conn(), db.conn(), db.conn());
     assert_eq!(["retries", "leaks", "timeouts"].map(|name| recording.counter(name)), [1, 2, 3]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_replica_has_series_of_its_own_with_its_lag() {
+    let [primary, replica] = ["primary", "replica"].map(crate::replicas::Server::new);
+    let builder = Pool::builder(primary.clone()).replica(replica).max_replica_lag(secs(2));
+    let recording = Recording::default();
+    let db = metrics::with_local_recorder(&recording, || builder.name("orders").build().unwrap());
+    let gauges =
+        || ["serving", "lag"].map(|it| recording.gauge(&format!("replica-1/replica.{it}")));
+    db.ready().await.unwrap();
+    settle().await;
+    assert_eq!((gauges(), recording.gauge("replica-1/max")), ([1.0, 0.0], 10.0));
+    primary.reach(1, 200);
+    sleep(secs(3)).await;
+    assert!(matches!(gauges(), [0.0, 2.5..3.0]), "{:?}", gauges());
 }

@@ -30,6 +30,7 @@ const ACTIONS: &[(u32, &str, Action)] = &[
     (8, "scope", |actor| in_scope(actor).boxed()),
     (8, "elastic", |actor| in_elastic_scope(actor).boxed()),
     (14, "declare", |actor| declare(actor).boxed()),
+    (6, "urgent", |actor| scopepool::urgent(act_in_turn(actor)).boxed()),
     (4, "isolate", |actor| isolate(actor, act_in_turn).boxed()),
     (8, "hold a handle", |actor| hold_handle(actor).boxed()),
     (2, "use a stray handle", |actor| use_stray_handle(actor).boxed()),

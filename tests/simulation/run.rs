@@ -62,6 +62,16 @@ async fn work(world: &Arc<World>) {
             });
         }
     }
+    for rival in vec![world.rival.clone(); 3].into_iter().flatten() {
+        world.spawn(scopepool::scope(async move {
+            for _ in 0..4 {
+                chance::wait(chance::millis(&[1, 20, 150])).await;
+                _ = rival.conn().await;
+                chance::wait(chance::latency()).await;
+                _ = rival.release();
+            }
+        }));
+    }
     let next_task = || world.books().tasks.pop();
     while let Some(task) = next_task() {
         // An error is an abort or a panic, and the panic hook has judged the latter.
@@ -72,6 +82,8 @@ async fn work(world: &Arc<World>) {
 /// A short `checkout_timeout` may need several tries to outlast the backoff and the connects.
 async fn regains_capacity(world: &World) -> bool {
     let max_size = world.pool.status().max_size;
+    // Only urgent work can have all of a pool with a reserve.
+    let (ordinary, urgent) = (0..max_size - world.config.reserve, 0..world.config.reserve);
     for _ in 0..50 {
         let everyone = Barrier::new(max_size);
         let hold = || async {
@@ -80,8 +92,11 @@ async fn regains_capacity(world: &World) -> bool {
             world.check();
             conn.is_ok()
         };
-        let served = join_all((0..max_size).map(|_| scopepool::isolated(hold()))).await;
-        if !served.contains(&false) {
+        let served = tokio::join!(
+            join_all(ordinary.clone().map(|_| scopepool::isolated(hold()))),
+            join_all(urgent.clone().map(|_| scopepool::urgent(scopepool::isolated(hold())))),
+        );
+        if !served.0.contains(&false) && !served.1.contains(&false) {
             return true;
         }
         sleep(Duration::from_millis(30)).await;

@@ -6,7 +6,8 @@ use crate::driver::{Abilities, Faulty, upkeep};
 use crate::network::Network;
 use crate::server::{Request, Rules, Server};
 use crate::verdict::trace;
-use scopepool::{Config, Pool, ReportKind, Reset};
+use scopepool::{Builder, Config, Pool, PoolGroup, ReportKind, Reset};
+use std::sync::Mutex;
 use std::time::Duration;
 
 pub const LARGEST_POOL: usize = 4;
@@ -19,6 +20,7 @@ pub fn random_config() -> Config {
     let mut config = Config::default();
     config.max_size = fastrand::usize(1..=LARGEST_POOL);
     config.min_idle = if one_in(4) { fastrand::usize(..=config.max_size) } else { 0 };
+    config.reserve = if one_in(4) { fastrand::usize(..config.max_size) } else { 0 };
     config.max_waiters = one_in(6).then(|| fastrand::usize(..3));
     config.checkout_timeout = millis(&[20, 300, 2000, 2000]);
     config.connect_timeout = millis(&[100, 1000]);
@@ -40,7 +42,18 @@ pub fn random_config() -> Config {
     config
 }
 
-pub fn random_pool(config: &Config) -> Pool<Faulty> {
+/// Sometimes in a group, with a rival that has a server of its own.
+pub fn random_pool(config: &Config) -> (Pool<Faulty>, Option<Pool<Faulty>>) {
+    if !one_in(4) {
+        return (random_builder(config).build().unwrap(), None);
+    }
+    let builders = Mutex::new(vec![random_builder(&random_config()), random_builder(config)]);
+    let next = move |_: &u8| Ok(builders.lock().unwrap().pop().expect("no pool is made twice"));
+    let group = PoolGroup::new(LARGEST_POOL, next).unwrap();
+    (group.pool(&0).unwrap(), Some(group.pool(&1).unwrap()))
+}
+
+fn random_builder(config: &Config) -> Builder<Faulty> {
     let rules = Rules {
         errors_abort: fastrand::bool(),
         expects_reset: config.reset != Reset::Never,
@@ -80,5 +93,5 @@ pub fn random_pool(config: &Config) -> Pool<Faulty> {
     if one_in(5) {
         builder = builder.reset_with(|connection| Box::pin(upkeep(connection, Request::Reset)));
     }
-    builder.build().unwrap()
+    builder
 }

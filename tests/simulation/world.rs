@@ -5,6 +5,7 @@ use crate::chance::one_in;
 use crate::driver::Faulty;
 use crate::journal::Journal;
 use crate::network::Network;
+use crate::settings::LARGEST_POOL;
 use crate::verdict::{self, ensure};
 use scopepool::{Config, Pool};
 use std::future::poll_fn;
@@ -18,6 +19,8 @@ const MOST_POLLS_OF_A_TASK: u32 = 100_000;
 
 pub struct World {
     pub pool: Pool<Faulty>,
+    /// Another pool of its group, if it is in one.
+    pub rival: Option<Pool<Faulty>>,
     pub config: Config,
     pub network: Network,
     books: Mutex<Books>,
@@ -37,9 +40,9 @@ pub struct Books {
 }
 
 impl World {
-    pub fn new(pool: Pool<Faulty>, config: Config) -> Arc<Self> {
+    pub fn new((pool, rival): (Pool<Faulty>, Option<Pool<Faulty>>), config: Config) -> Arc<Self> {
         let network = pool.driver().network.clone();
-        Arc::new(Self { pool, config, network, books: Mutex::default() })
+        Arc::new(Self { pool, rival, config, network, books: Mutex::default() })
     }
 
     pub fn books(&self) -> MutexGuard<'_, Books> {
@@ -58,7 +61,7 @@ impl World {
 
     pub fn resize(&self, max_size: usize) {
         self.check();
-        let is_valid = max_size >= self.config.min_idle;
+        let is_valid = max_size >= self.config.min_idle && max_size > self.config.reserve;
         ensure!(self.pool.resize(max_size).is_ok() == is_valid, "resize({max_size}) is misjudged");
         self.check();
     }
@@ -91,6 +94,13 @@ impl World {
         let live = self.network.live_connections();
         ensure!(live <= status.size + status.written_off, "{live} are live, against {status:?}");
         ensure!(status.idle <= live, "only {live} are live, against {status:?}");
+
+        if let Some(rival) = self.rival.as_ref().map(Pool::status) {
+            ensure!(
+                status.size + rival.size <= LARGEST_POOL,
+                "{status:?} and {rival:?} pass the cap"
+            );
+        }
 
         let allowed = &mut self.books().allowed_size;
         *allowed = status.max_size.max(status.size.min(*allowed));

@@ -16,7 +16,7 @@ pub struct Cluster {
 }
 
 pub fn url(port: u16) -> String {
-    format!("postgres://app:secret@127.0.0.1:{port}/postgres?sslmode=disable")
+    format!("postgres://app@127.0.0.1:{port}/postgres?sslmode=disable")
 }
 
 pub fn port(server: &PostgresServer) -> i64 {
@@ -32,13 +32,19 @@ impl Cluster {
     pub fn start() -> Self {
         let primary = PostgresServer::start();
         primary.psql(
-            "CREATE ROLE app LOGIN PASSWORD 'secret'; GRANT ALL ON SCHEMA public TO app; SET ROLE app;
+            "CREATE ROLE app LOGIN; GRANT ALL ON SCHEMA public TO app; SET ROLE app;
              CREATE TABLE notes (id bigserial PRIMARY KEY);
              CREATE FUNCTION add_note() RETURNS bigint LANGUAGE sql
                  AS 'INSERT INTO notes DEFAULT VALUES RETURNING id';
              CREATE FUNCTION count_notes() RETURNS bigint LANGUAGE sql AS 'SELECT count(*) FROM notes';
              CREATE PROCEDURE note() LANGUAGE sql AS 'INSERT INTO notes DEFAULT VALUES'",
         );
+        // In a debug build, a password would take longer to check than most of these tests to run.
+        let access =
+            "local all all trust\nlocal replication all trust\nhost all app 127.0.0.1/32 trust";
+        primary
+            .write("pg_hba.conf", &format!("{access}\nhost all all 127.0.0.1/32 scram-sha-256\n"));
+        primary.psql("SELECT pg_reload_conf()");
         let standbys = [(); 2].map(|()| primary.start_replica());
         Self { primary, standbys }
     }

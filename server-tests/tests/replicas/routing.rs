@@ -275,7 +275,7 @@ async fn a_wrong_replica_is_named<D: Client>() {
     until(async || states(&db) == [Down]).await;
     assert_eq!(read(&db, PORT).await, port(&cluster.primary));
 
-    let wrong_password = url(cluster.standbys[0].port()).replace("secret", "hunter2");
+    let wrong_password = url(cluster.standbys[0].port()).replace("app@", "postgres:hunter2@");
     let db = primary().replica(D::at(&wrong_password)).build().unwrap();
     let error = db.ready().await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Rejected);

@@ -1,0 +1,204 @@
+//! Replicas on paused time: lag, timelines and positions. Real servers have the rest.
+
+use crate::support::*;
+use futures::FutureExt;
+use scopepool::ReplicaState::{Down, Lagging, Serving};
+use scopepool::driver::{Effect, Fault, Progress, Writes};
+use scopepool::{Driver, Error, PoolGroup, Position};
+use std::sync::{Arc, Mutex};
+use tokio::runtime::Handle;
+
+/// A server whose progress the test sets. `None` while it is down.
+#[derive(Clone)]
+pub struct Server(&'static str, Arc<Mutex<Option<Progress>>>);
+
+impl Server {
+    pub fn new(name: &'static str) -> Self {
+        let server = Self(name, Arc::default());
+        server.reach(1, 100);
+        server
+    }
+
+    pub fn reach(&self, timeline: u32, offset: u64) {
+        let mut progress = Progress::new(Position::new(timeline, offset));
+        progress.is_standby = self.0 != "primary";
+        *self.1.lock().unwrap() = Some(progress);
+    }
+
+    fn stop(&self) {
+        self.1.lock().unwrap().take();
+    }
+
+    fn answer(&self) -> Result<Progress, Failure> {
+        self.1.lock().unwrap().ok_or(Failure::Lost)
+    }
+}
+
+impl Driver for Server {
+    type Connection = Self;
+    type Error = Failure;
+
+    async fn connect(&self) -> Result<Self, Failure> {
+        self.answer().map(|_| self.clone())
+    }
+
+    fn has_progress(&self) -> bool {
+        true
+    }
+
+    async fn progress(&self, _: &mut Self) -> Result<Option<Progress>, Failure> {
+        self.answer().map(Some)
+    }
+
+    fn classify(&self, _: &Failure) -> Fault {
+        Fault::Disconnected
+    }
+}
+
+fn cluster() -> (Builder<Server>, Server, Server) {
+    let [primary, replica] = ["primary", "replica"].map(Server::new);
+    (Pool::builder(primary.clone()).replica(replica.clone()), primary, replica)
+}
+
+/// Answers with the name of the server that ran it.
+async fn run(db: &Pool<Server>, writes: Writes) -> Result<&'static str, Error> {
+    let mut operation = db.operation(Effect::Plain);
+    operation.mark_writes(writes);
+    loop {
+        match operation.send(|it| async { it.answer().map(|_| it.0) }.boxed()).await {
+            Err(error) if operation.run_again(&error) => {}
+            answer => return answer,
+        }
+    }
+}
+
+async fn read(db: &Pool<Server>) -> &'static str {
+    db.on_replica(run(db, Writes::No)).await.unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_keeps_reads_on_the_primary_until_a_later_sample_is_replayed() {
+    let (builder, primary, replica) = cluster();
+    let db = &builder.build().unwrap();
+    scope(async {
+        assert_eq!(read(db).await, "replica");
+        run(db, Writes::Yes).await.unwrap();
+        primary.reach(1, 200);
+        let started = Instant::now();
+        assert_eq!((read(db).await, started.elapsed()), ("primary", Duration::ZERO));
+        replica.reach(1, 199);
+        sleep(secs(1)).await;
+        assert_eq!(read(db).await, "primary");
+        // What others write later is not waited for.
+        primary.reach(1, 900);
+        replica.reach(1, 200);
+        sleep(millis(101)).await;
+        assert_eq!(read(db).await, "replica");
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn lag_is_the_age_of_what_is_missing_however_long_that_is() {
+    let (builder, primary, replica) = cluster();
+    let db = &builder.max_replica_lag(secs(600)).build().unwrap();
+    let status = || db.replica_status()[0];
+    db.ready().await.unwrap();
+    sleep(secs(60)).await;
+    assert_eq!((status().replica, status().lag), (Some(Serving), Some(Duration::ZERO)));
+    for second in 1..=800 {
+        primary.reach(1, 100 + second);
+        sleep(secs(1)).await;
+        let lag = status().lag.unwrap().as_secs_f64();
+        assert!((0.8 * second as f64 - 0.3..=second as f64).contains(&lag), "{lag} at {second}");
+    }
+    assert_eq!((status().replica, read(db).await), (Some(Lagging), "primary"));
+    replica.reach(1, 895);
+    sleep(millis(101)).await;
+    assert_eq!((status().replica, read(db).await), (Some(Serving), "replica"));
+
+    // It falls no further behind a primary that is down, so it goes on serving.
+    primary.stop();
+    sleep(secs(3600)).await;
+    assert_eq!(read(db).await, "replica");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_position_counts_only_on_a_timeline_that_has_it() {
+    let (builder, primary, replica) = cluster();
+    let db = &builder.max_replica_lag(None).build().unwrap();
+    let at = async |timeline, offset| {
+        sleep(millis(201)).await;
+        db.with_position(Position::new(timeline, offset), read(db)).await
+    };
+    db.ready().await.unwrap();
+    assert_eq!(
+        [at(1, 100).await, at(1, 101).await, at(2, 1).await],
+        ["replica", "primary", "primary"]
+    );
+    // Promoted beside a primary that goes on, it has only what it had by then.
+    replica.reach(2, 500);
+    assert_eq!([at(1, 100).await, at(1, 101).await], ["replica", "primary"]);
+    primary.reach(2, 500);
+    assert_eq!([at(1, 101).await, at(2, 500).await], ["replica", "replica"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_waits_for_a_replica_leaves_when_that_goes_down() {
+    let (builder, _primary, replica) = cluster();
+    let db = builder.max_size(1).build().unwrap();
+    let _held = db.on_replica(db.conn()).await.unwrap();
+    let waiter = tokio::spawn({
+        let db = db.clone();
+        async move { read(&db).await }
+    });
+    sleep(secs(1)).await;
+    assert_eq!(db.replica_status()[0].waiting, 1);
+    replica.stop();
+    let stopped = Instant::now();
+    assert_eq!(waiter.await.unwrap(), "primary");
+    assert!(stopped.elapsed() <= millis(200));
+    assert_eq!((db.replica_status()[0].replica, db.replica_status()[0].waiting), (Some(Down), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_fallback_a_read_waits_for_a_replica_to_return() {
+    let (builder, _primary, replica) = cluster();
+    let db = &builder.replica_fallback(false).build().unwrap();
+    scope(async {
+        assert_eq!(read(db).await, "replica");
+        replica.stop();
+        let returns = sleep(secs(2)).map(|()| replica.reach(1, 100));
+        assert_eq!(tokio::join!(read(db), returns).0, "replica");
+    })
+    .await;
+    replica.stop();
+    assert_fails(db.on_replica(run(db, Writes::No)).await, ErrorKind::Unreachable);
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_a_group_an_idle_pools_watch_ends() {
+    let group = PoolGroup::new(8, |_: &u8| Ok(cluster().0)).unwrap();
+    for _ in 0..2 {
+        let db = group.pool(&0).unwrap();
+        assert_eq!(read(&db).await, "replica");
+        sleep(secs(10)).await;
+        assert_eq!(Handle::current().metrics().num_alive_tasks(), 1);
+    }
+    sleep(secs(3600)).await;
+    assert_eq!((group.status().size, group.status().pools), (0, 0));
+}
+
+#[test]
+fn a_position_is_read_as_people_pass_it_on_or_refused_by_name() {
+    let position = Position::new(u32::MAX, u64::MAX);
+    for text in [position.to_string(), format!(" {position}\r\n").to_lowercase()] {
+        assert_eq!(text.parse::<Position>().unwrap(), position);
+    }
+    let long = "é".repeat(1 << 20);
+    for text in ["", "1", "0/16B3748", "1-", "-1", "1-+2", "1-2-3", "1-é", "100000000-1", &long] {
+        let error = assert_fails(text.parse::<Position>(), ErrorKind::Config);
+        assert_says(&error, &["position", "malformed"]);
+        assert!(error.to_string().len() < 200);
+    }
+}
