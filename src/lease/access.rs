@@ -1,7 +1,7 @@
 //! A turn's part in reading from replicas: writes that are noted or refused, and reads that are checked.
 
 use super::{Kind, Lease, Needs, Turn};
-use crate::driver::{Effect, Step};
+use crate::driver::Step;
 use crate::pool::Shared;
 use crate::replica::{Need, Written};
 use crate::{Driver, Error, ErrorKind};
@@ -12,8 +12,17 @@ pub(crate) struct Access {
     /// `Some` inside `on_replica`, and on a replica's connection.
     pub(crate) read: Option<Need>,
     pub(crate) may_write: bool,
-    /// Its text shows that it leaves a setting, a lock or a raw transaction.
-    pub(crate) leaves_state: bool,
+    pub(crate) leaves: Leaves,
+}
+
+/// Whether a turn leaves a setting, a lock or a raw transaction in the session.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Leaves {
+    #[default]
+    Nothing,
+    /// It is code that the pool cannot see, or calls a volatile function.
+    Perhaps,
+    State,
 }
 
 /// What the choice of a server must know of a lease.
@@ -42,7 +51,7 @@ impl Needs {
         self
     }
 
-    fn must_be_refused_writes(&self) -> bool {
+    pub(super) fn must_be_refused_writes(&self) -> bool {
         self.access.read.is_some() && self.access.may_write
     }
 }
@@ -52,6 +61,10 @@ impl<D: Driver> Lease<D> {
         let state = self.state.lock();
         let is_lost = state.loss.as_ref().is_some_and(|loss| loss.stamp == state.stamp);
         Standing { is_lost, has_state: state.has_state_under == Some(state.stamp) }
+    }
+
+    pub(crate) fn owner(&self) -> Option<Arc<Written>> {
+        self.state.lock().owner.upgrade()
     }
 
     /// Has its writes count as this scope's, wherever they are made.
@@ -66,36 +79,68 @@ impl<D: Driver> Turn<D> {
         if !self.lease.pool.prepares_each_turn() {
             return Ok(self);
         }
-        let (pool, is_in_frame, site) = (self.lease.pool.clone(), self.frame.is_some(), self.site);
-        let link = self.link()?;
-        link.session.forbids_writes = access.read.is_some();
-        match access.read {
-            Some(need) if !is_in_frame && !pool.has_replayed(link.instance, need) => {
-                let name = &pool.config.name;
-                return Err(Error::new(
-                    ErrorKind::Conflict,
-                    format!(
-                        "{site} is bound to a connection of {name:?}, which has not replayed what it must see. \
-                     Call release(), or drop the handle, and ask the pool again"
-                    ),
-                ));
-            }
-            None if access.may_write && is_in_frame => link.session.has_uncommitted = true,
-            None if access.may_write => self.begin_write(),
-            _ => {}
-        }
-        if access.leaves_state {
-            self.lease.update(|state| state.has_state_under = Some(state.stamp));
+        self.link()?.session.forbids_writes = access.read.is_some();
+        access.read.map_or(Ok(()), |need| self.check_replayed(need))?;
+        let is_write = access.read.is_none() && access.may_write;
+        // On a replica a mere maybe binds nothing, or a read that calls a function could never move.
+        let is_replica = self.lease.pool.replica_index().is_some();
+        let binds =
+            access.leaves == Leaves::State || (access.leaves == Leaves::Perhaps && !is_replica);
+        if self.frame.is_some() {
+            self.link()?.session.has_uncommitted |= is_write;
+        } else {
+            is_write.then(|| self.begin_write());
+            binds.then(|| self.bind());
         }
         Ok(self)
     }
 
+    /// Fails unless the connection leads to a server that has what a read must see.
+    fn check_replayed(&mut self, need: Need) -> Result<(), Error> {
+        let (pool, site, frame) = (self.lease.pool.clone(), self.site, self.frame.clone());
+        let (link, name) = (self.link()?, &pool.config.name);
+        // A transaction was checked as it began, but may have been given a position since.
+        let need = if frame.is_some() { need.beyond(link.replayed) } else { need };
+        if need == Need::default() {
+            return Ok(());
+        } else if link.is_on_standby && pool.replicas().is_some() {
+            let words = format!("{site} must see a write, but pool {name:?} leads to a standby");
+            return Err(self.lose(Error::new(ErrorKind::Disconnected, words)));
+        } else if pool.has_replayed(link.instance, need) {
+            link.replayed = link.replayed.max(need.position());
+            return Ok(());
+        }
+        let words = format!(
+            "{site} is bound to a connection of {name:?}, which has not replayed what it must see. \
+             Call release(), or drop the handle, and ask the pool again"
+        );
+        let error = Error::new(ErrorKind::Conflict, words);
+        frame.inspect(|frame| frame.fail_transaction(&error));
+        Err(error)
+    }
+
+    /// The turn is about to commit a transaction. What that has left counts from now on.
+    pub(crate) fn note_commit(&mut self) -> Result<(), Error> {
+        let is_primary = self.lease.pool.replicas().is_some();
+        let session = &mut self.link()?.session;
+        let (has_written, has_state) =
+            (std::mem::take(&mut session.has_uncommitted), session.has_transaction_state());
+        has_written.then(|| self.begin_write());
+        (is_primary && has_state).then(|| self.bind());
+        Ok(())
+    }
+
+    /// The scope's reads stay on this connection, since no other has its state.
+    fn bind(&self) {
+        self.lease.update(|state| state.has_state_under = Some(state.stamp));
+    }
+
     /// The scope's reads stay on the primary until this turn's work is known to be replayed.
-    pub(crate) fn begin_write(&self) {
-        let Lease { pool, state, .. } = &*self.lease;
+    fn begin_write(&self) {
+        let pool = &self.lease.pool;
         let Some(replicas) = pool.replicas() else { return };
         replicas.keep_watching(pool);
-        let owner = state.lock().owner.upgrade();
+        let owner = self.lease.owner();
         let mut writes =
             Vec::from_iter(Written::current(pool).into_iter().chain(owner).map(Written::begin));
         self.lease.update(|state| {
@@ -115,12 +160,10 @@ impl<D: Driver> Turn<D> {
         session.is_some_and(|it| it.has_read_only_level && it.depth > self.depth().into())
     }
 
-    /// A statement that is `Local` may be a raw savepoint, which would end with this one.
     fn needs_read_only_level(&self, needs: &Needs) -> bool {
         needs.must_be_refused_writes()
-            && needs.next != Some(Effect::Local)
             && self.frame.as_ref().is_some_and(|it| !it.read_only && it.kind != Kind::Sandbox)
-            && self.lease.pool.read_only_session().is_some()
+            && self.lease.pool.driver.read_only_session().is_some()
     }
 
     /// Ends the last turn's read-only savepoint, and opens this one's.

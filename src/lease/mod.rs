@@ -20,7 +20,7 @@ mod turn;
 mod wait;
 mod waiters;
 
-pub(crate) use access::{Access, Standing};
+pub(crate) use access::{Access, Leaves, Standing};
 pub(crate) use frame::{Frame, Hooks, Kind};
 pub(crate) use handle::{AnyHandle, Handle};
 pub(crate) use prepare::Needs;

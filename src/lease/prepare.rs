@@ -102,9 +102,9 @@ impl<D: Driver> Turn<D> {
                 self.reopen().await?;
             }
             if let Some(frame) = self.frame.clone() {
-                self.tidy(&frame).await?;
+                self.tidy(&frame, needs).await?;
                 self.change_level(needs).await?;
-            } else if self.lease.pool.sandbox.is_some() && !self.tidy_sandboxed().await? {
+            } else if self.lease.pool.sandbox.is_some() && !self.tidy_sandboxed(needs).await? {
                 continue;
             }
             let readied = match self.flush().await {
@@ -154,10 +154,10 @@ impl<D: Driver> Turn<D> {
         Ok(())
     }
 
-    async fn tidy(&mut self, frame: &Arc<Frame>) -> Result<(), Error> {
+    async fn tidy(&mut self, frame: &Arc<Frame>, needs: &Needs) -> Result<(), Error> {
         if frame.kind == Kind::Sandbox {
             self.end_lone_savepoint(frame.depth.into()).await?;
-            return self.open_lone_savepoint(frame.depth.into()).await;
+            return self.open_lone_savepoint(frame.depth.into(), needs).await;
         }
         if std::mem::take(&mut self.link()?.session.unverified) {
             drop(self.step(Step::Verify).await);

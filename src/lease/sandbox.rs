@@ -1,6 +1,6 @@
 //! Making a connection that is inside a sandbox behave like one that is not.
 
-use super::{Lease, Loss, Purpose, Turn};
+use super::{Lease, Loss, Needs, Purpose, Turn};
 use crate::driver::Step;
 use crate::pool::sandbox::LOST;
 use crate::pool::{Stamp, Who};
@@ -41,9 +41,15 @@ impl<D: Driver> Turn<D> {
         Ok(())
     }
 
-    pub(super) async fn open_lone_savepoint(&mut self, depth: usize) -> Result<(), Error> {
+    pub(super) async fn open_lone_savepoint(
+        &mut self,
+        depth: usize,
+        needs: &Needs,
+    ) -> Result<(), Error> {
         if self.purpose != Purpose::Transaction {
-            self.step(Step::Savepoint { depth: depth + 1, read_only: false }).await?;
+            let read_only = needs.must_be_refused_writes()
+                && self.lease.pool.driver.read_only_session().is_some();
+            self.step(Step::Savepoint { depth: depth + 1, read_only }).await?;
             let session = &mut self.link()?.session;
             (session.depth, session.has_lone_savepoint) = (depth + 1, depth == 0);
         }
@@ -53,7 +59,7 @@ impl<D: Driver> Turn<D> {
 
     /// Readies a sandboxed pool's connection for a turn outside any transaction. `false` if it has
     /// gone back to the pool instead.
-    pub(super) async fn tidy_sandboxed(&mut self) -> Result<bool, Error> {
+    pub(super) async fn tidy_sandboxed(&mut self, needs: &Needs) -> Result<bool, Error> {
         self.end_lone_savepoint(0).await?;
         let pool = self.lease.pool.clone();
         if self.link()?.has_no_transaction(&pool) {
@@ -65,6 +71,6 @@ impl<D: Driver> Turn<D> {
             self.give_up(lent_out()).into_iter().for_each(|link| pool.recycle(link));
             return Ok(false);
         }
-        self.open_lone_savepoint(0).await.map(|()| true)
+        self.open_lone_savepoint(0, needs).await.map(|()| true)
     }
 }

@@ -213,7 +213,9 @@ impl<D: Driver> Turn<D> {
         link.refresh_depth(&self.lease.pool);
         let Some(step) = link.session.unwinding_step(depth) else { return };
         match self.step(step).await {
-            Ok(()) => self.link.iter_mut().for_each(|link| link.session.depth = depth),
+            Ok(()) => self.link.iter_mut().for_each(|link| {
+                (link.session.depth, link.session.has_read_only_level) = (depth, false);
+            }),
             Err(error) => drop(self.lose(error)),
         }
     }

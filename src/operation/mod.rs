@@ -5,7 +5,7 @@ mod observe;
 mod read;
 
 use crate::driver::{BoxFuture, Effect, Writes};
-use crate::lease::{Access, Frame, Hold, Kind, Needs, Purpose, Turn, frame, statement};
+use crate::lease::{Access, Frame, Hold, Kind, Leaves, Needs, Purpose, Turn, frame, statement};
 use crate::pool::Shared;
 use crate::pool::trace::StatementTrace;
 use crate::report::Site;
@@ -339,7 +339,11 @@ impl<D: Driver> Operation<D> {
         let access = Access {
             read: self.route.as_ref().map(|route| route.read.need),
             may_write: self.writes > Writes::No,
-            leaves_state: matches!(self.effect, Effect::Session | Effect::TransactionControl),
+            leaves: match self.effect {
+                Effect::Session | Effect::TransactionControl => Leaves::State,
+                _ if self.leaves_state() => Leaves::Perhaps,
+                _ => Leaves::Nothing,
+            },
         };
         let needs = Needs::of(effect, self.session.clone());
         let needs = needs.with_access(access, &conn.lease().pool, self.frame.is_some());

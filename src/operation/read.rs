@@ -50,9 +50,13 @@ impl<D: Driver> Operation<D> {
     /// Decided at its first step.
     pub(super) fn is_read(&mut self) -> bool {
         if self.route.is_none() && replica::is_read(self.pool()) {
-            let may_move =
-                matches!(self.source, Source::Pool(_)) || self.pool().replica_index().is_some();
-            *self.route = Some(Box::new(Route { read: Read::new(self.pool()), may_move }));
+            let (read, may_move) = match &self.source {
+                Source::Pool(pool) => (Read::new(pool), true),
+                Source::Conn(conn) => {
+                    (Read::on(conn.lease()), self.pool().replica_index().is_some())
+                }
+            };
+            *self.route = Some(Box::new(Route { read, may_move }));
             self.is_special = true;
         }
         self.route.is_some()

@@ -20,11 +20,12 @@ impl<D: Driver> Shared<D> {
     /// Opens the first connections, for `Pool::ready`.
     pub(crate) async fn warm_up(self: &Arc<Self>) -> Result<(), Error> {
         // What an earlier call was told may have been mended since.
-        let old = self.update_now(|state| {
+        let (old, connects) = self.update_now(|state| {
             state.warming_up += 1;
+            state.note_use();
             state.keep_ticking();
             state.settle();
-            state.connect_error.clone()
+            (state.connect_error.clone(), state.connects)
         });
         defer!(self.update(|state| state.warming_up -= 1));
         let is_new_rejection = |it: &&Error| {
@@ -36,6 +37,11 @@ impl<D: Driver> Shared<D> {
             let settled = self.until(|state| match &state.closed {
                 Some(closed) => Some(Err(closed.clone())),
                 None if state.open_connections() >= wanted => Some(Ok(())),
+                // A group may have closed it already, and may have no room for more.
+                None if self.group.is_some() && state.connects >= connects + wanted as u64 => {
+                    Some(Ok(()))
+                }
+                None if wanted > 1 && state.is_short_of_room() => Some(Ok(())),
                 None if wanted > 1 => None,
                 None => state.connect_error.as_ref().filter(is_new_rejection).cloned().map(Err),
             });

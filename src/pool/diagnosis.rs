@@ -29,16 +29,18 @@ pub(super) fn time_out<D: Driver>(shared: &Arc<Shared<D>>) {
     let busy = |why: &str| error(ErrorKind::Busy, format!(": {all} ({status}){why}"));
     let unreachable = format!(" ({status}): the server is unreachable");
     let has_room = status.in_use + reserved < status.max_size;
+    let max_total = shared.group.as_ref().map_or(0, |group| group.max_total);
+    let full = format!("its group's max_total of {max_total} is in use");
     let general = match connect_error {
         _ if status.paused => error(ErrorKind::Paused, format!(": the pool is paused ({status})")),
+        Some(cause) if waits_for_room => {
+            let words = format!("{heading} ({status}): {full}, and its last connect failed");
+            cause.leads_to(ErrorKind::Unreachable, words)
+        }
         Some(cause) if has_room => {
             cause.leads_to(ErrorKind::Unreachable, format!("{heading}{unreachable}"))
         }
-        _ if waits_for_room => {
-            let max_total = shared.group.as_ref().map_or(0, |group| group.max_total);
-            let why = format!(": its group's max_total of {max_total} is in use ({status})");
-            error(ErrorKind::Busy, why)
-        }
+        _ if waits_for_room => error(ErrorKind::Busy, format!(": {full} ({status})")),
         None if has_room && status.connecting + status.checking > status.in_use => {
             error(ErrorKind::Unreachable, unreachable + " or slow: it has not answered yet")
         }

@@ -141,9 +141,8 @@ async fn open<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) -> Result<Box<Link
         Fault::Rejected => pool.driver_error(ErrorKind::Rejected, &rejected, error),
         _ => pool.driver_error(ErrorKind::Unreachable, "", error),
     })?;
-    let instance = pool.identify(&mut connection).await;
-    let instance =
-        instance.map_err(|error| pool.driver_error(ErrorKind::Unreachable, "", error))?;
+    let server = pool.identify(&mut connection).await;
+    let server = server.map_err(|error| pool.driver_error(ErrorKind::Unreachable, "", error))?;
     if let Some(hook) = &pool.on_connect
         && let Err(error) = hook(&mut connection).await
     {
@@ -165,7 +164,9 @@ async fn open<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) -> Result<Box<Link
         remote: driver.remote(&connection),
         connection,
         stamp,
-        instance,
+        instance: server.map_or(0, |it| it.instance),
+        is_on_standby: server.is_some_and(|it| it.is_standby),
+        replayed: None,
         session: SessionState::default(),
         needs_flush: false,
         has_declared: false,

@@ -16,12 +16,17 @@ impl<D: Driver> State<D> {
         }
     }
 
+    pub(super) fn note_use(&mut self) {
+        self.share.iter_mut().for_each(|share| share.last_asked = self.now);
+    }
+
     pub(super) fn take_within_limits(
         &mut self,
         who: Who,
         place: Option<Place>,
         is_urgent: bool,
     ) -> Option<Box<Link<D>>> {
+        self.note_use();
         let place = place.unwrap_or_else(|| Place { order: self.next_order(), since: self.now });
         let rank = Rank::new(is_urgent, place);
         let is_next = self.waiters.iter().next().is_none_or(|(_, first)| rank < first.rank());
@@ -47,7 +52,7 @@ impl<D: Driver> State<D> {
         let Some(key) = self.next_to_serve() else { return };
         let (link, rank) = (self.idle.remove(at), self.waiters.at(key).rank());
         if was != Phase::Connecting && self.must_make_room(rank) {
-            self.start(link, Phase::Closing);
+            self.make_room(link);
         } else {
             self.grant(link, key);
         }

@@ -1,11 +1,11 @@
 //! A connection together with what the pool knows of its session.
 
 use super::{Place, Shared, Stamp, Stopwatch};
-use crate::Driver;
 use crate::driver::{BoxFuture, Effect, Remote, Step, Transactional, Usage};
 use crate::lease::Handle;
 use crate::shield::shielded;
 use crate::time::Time;
+use crate::{Driver, Position};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +17,10 @@ pub(crate) struct Link<D: Driver> {
     pub(crate) stamp: Stamp,
     /// Which server it leads to, in a pool with replicas.
     pub(crate) instance: u64,
+    /// As of its login.
+    pub(crate) is_on_standby: bool,
+    /// The furthest position that its server has been found to have.
+    pub(crate) replayed: Option<Position>,
     pub(crate) session: SessionState,
     /// The driver may have steps or a reset that wait for [`Step::Flush`].
     pub(crate) needs_flush: bool,
@@ -138,6 +142,10 @@ impl SessionState {
     /// Whether the text of its statements has shown state, which is more than a function's maybe.
     pub(crate) fn is_surely_stateful(&self) -> bool {
         self.is_stateful() && !self.usage.is_plain()
+    }
+
+    pub(crate) fn has_transaction_state(&self) -> bool {
+        self.stateful_in_transaction
     }
 
     pub(crate) fn begin_commit(&mut self) {

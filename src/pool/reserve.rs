@@ -29,7 +29,7 @@ impl<D: Driver> State<D> {
     /// How many more connections could be lent without waiting for a borrower, a reset or a close.
     fn available(&self) -> usize {
         let away = self.slots.count(Phase::Resetting) + self.slots.count(Phase::Closing);
-        self.config.max_size.saturating_sub(self.in_use() + away)
+        self.size_limit().saturating_sub(self.in_use() + away)
     }
 
     /// Whether the reserve lets a checkout have one of the idle connections.
@@ -54,7 +54,7 @@ impl<D: Driver> State<D> {
 
     /// How many connections ordinary work can have, with those that urgent work has.
     pub(super) fn ordinary_size(&self) -> usize {
-        self.config.max_size.saturating_sub(self.unused_reserve())
+        self.size_limit().saturating_sub(self.unused_reserve())
     }
 
     /// An urgent branch has joined its scope's wait, and takes that along to the front.

@@ -85,7 +85,7 @@ impl<D: Driver> Shared<D> {
                 Role::Replica { .. } => (true, Gauges::Replica),
                 Role::Probe { .. } => (false, Gauges::None),
             };
-            let share = group.clone().map(|group| Share::new(group, pool.clone()));
+            let share = group.clone().map(|group| Share::new(group, pool.clone(), config.min_idle));
             Self {
                 server: driver.server(),
                 id,

@@ -82,6 +82,7 @@ impl<D: Driver> State<D> {
     /// newest waiter looks out for it for a while.
     pub(super) fn overslept(&mut self, runner: Party) {
         self.sleeper = Some(runner);
+        self.tell_of_sleeper(runner);
         self.lookouts.entry(runner).or_default().seen_at = self.now;
         if let Some((key, _)) = self.waiters.last() {
             self.appoint_lookout(key, true);

@@ -58,6 +58,8 @@ pub(super) struct State<D: Driver> {
     pub(super) suspect_before: u64,
     /// Why the latest connect failed, until one succeeds.
     pub(super) connect_error: Option<Error>,
+    /// How many connects have succeeded.
+    pub(super) connects: u64,
     /// How many callers wait for the pool to have a connection, without asking for it.
     pub(super) warming_up: usize,
     /// Writers that wait for the driver's word before they join the queue. They count as waiters.
@@ -71,7 +73,8 @@ pub(super) struct State<D: Driver> {
 }
 
 impl<D: Driver> State<D> {
-    pub(super) fn new(config: Config, share: Option<Box<Share<D>>>) -> Self {
+    pub(super) fn new(mut config: Config, share: Option<Box<Share<D>>>) -> Self {
+        config.min_idle = if share.is_some() { 0 } else { config.min_idle };
         let has_limits = config.reserve > 0 || share.is_some();
         Self {
             has_limits,
@@ -96,6 +99,7 @@ impl<D: Driver> State<D> {
             retired_before: 0,
             suspect_before: 0,
             connect_error: None,
+            connects: 0,
             warming_up: 0,
             held_back: 0,
             looked_until: Time(0),

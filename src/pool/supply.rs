@@ -23,9 +23,8 @@ impl<D: Driver> State<D> {
             let has_enough = is_stale && checking >= self.servable(self.waiters.len());
             let rank = self.waiters.at(key).rank();
             match self.idle.pop_if(|_| !has_enough) {
-                Some(link) if self.is_retired(&link) || self.must_make_room(rank) => {
-                    self.start(link, Phase::Closing)
-                }
+                Some(link) if self.is_retired(&link) => self.start(link, Phase::Closing),
+                Some(link) if self.must_make_room(rank) => self.make_room(link),
                 Some(link) if is_stale => self.start(link, Phase::Checking),
                 Some(link) => self.grant(link, key),
                 None => break,
@@ -43,8 +42,14 @@ impl<D: Driver> State<D> {
         }
     }
 
-    pub(super) fn wants_another(&self) -> bool {
-        if self.slots.total() >= self.config.max_size || self.is_paused || self.closed.is_some() {
+    pub(super) fn may_connect(&self) -> bool {
+        let is_stopped = self.closed.is_some() || self.is_paused;
+        let has_room = self.slots.total() < self.config.max_size;
+        has_room && !is_stopped && self.slots.count(Phase::Connecting) < self.backoff.window
+    }
+
+    fn wants_another(&self) -> bool {
+        if !self.may_connect() {
             return false;
         }
         let connecting = self.slots.count(Phase::Connecting);
@@ -53,7 +58,7 @@ impl<D: Driver> State<D> {
         let spare = self.config.min_idle.saturating_sub(self.slots.count(Phase::Resetting));
         let first = usize::from(self.warming_up > 0 && self.open_connections() == 0);
         let wanted = self.servable(self.waiting()).saturating_add(spare).max(first);
-        coming < wanted && connecting < self.backoff.window
+        coming < wanted
     }
 
     pub(super) fn open_connections(&self) -> usize {
@@ -73,7 +78,7 @@ impl<D: Driver> State<D> {
     pub(super) fn check_room(&self, waiters: usize, is_urgent: bool) -> Result<(), Error> {
         let Some(cap) = self.config.max_waiters else { return Ok(()) };
         let (waiters, size) = match is_urgent {
-            true => (self.waiters.urgent().count(), self.config.max_size),
+            true => (self.waiters.urgent().count(), self.size_limit()),
             false => (waiters, self.ordinary_size()),
         };
         if waiters < cap.saturating_add(size.saturating_sub(self.in_use())) {

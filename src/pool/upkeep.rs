@@ -17,6 +17,7 @@ impl<D: Driver> State<D> {
     /// `lifetime` has its jitter already.
     pub(super) fn connected(&mut self, mut link: Box<Link<D>>, lifetime: Option<Duration>) {
         self.backoff.succeeded();
+        self.connects += 1;
         self.effects.drop_later(self.connect_error.take());
         // However short the lifetime, the waiter that it was opened for gets to use it.
         link.life.retire_at = self.now.after(lifetime).max(self.now + Duration::from_nanos(1));

@@ -30,9 +30,9 @@ impl Rank {
         Self { is_ordinary: !is_urgent, order: place.order }
     }
 
-    /// Behind all who have come before `order`.
-    pub(super) fn last(order: u64) -> Self {
-        Self { is_ordinary: true, order }
+    /// As urgent as `other`, in another place.
+    pub(super) fn like(other: Option<Self>, order: u64) -> Self {
+        Self { is_ordinary: other.is_none_or(|it| it.is_ordinary), order }
     }
 }
 

@@ -211,14 +211,17 @@ impl<D: Driver> Shared<D> {
     }
 
     /// Finds out which server a new connection leads to, before anyone can use it.
-    pub(crate) async fn identify(&self, connection: &mut D::Connection) -> Result<u64, D::Error> {
+    pub(crate) async fn identify(
+        &self,
+        connection: &mut D::Connection,
+    ) -> Result<Option<Progress>, D::Error> {
         let progress = match &self.role {
             Role::Alone | Role::Probe { .. } => None,
             // Writes must go on, even if the server will not tell.
             Role::Primary(_) => self.driver.progress(connection).await.ok().flatten(),
             Role::Replica { .. } => self.driver.progress(connection).await?,
         };
-        Ok(progress.inspect(|progress| self.connected_to(*progress)).map_or(0, |it| it.instance))
+        Ok(progress.inspect(|progress| self.connected_to(*progress)))
     }
 
     fn connected_to(&self, progress: Progress) {

@@ -20,7 +20,7 @@ use crate::pool::Shared;
 use crate::report::Site;
 use crate::scope::layers::{self, Declared};
 use crate::scope::{Marked, Taker, checkout};
-use crate::{Conn, Driver, Error, Pool, Position, Status};
+use crate::{Conn, Driver, Error, ErrorKind, Pool, Position, Status};
 use std::sync::Arc;
 
 pub(crate) const NO_WRITES: &str =
@@ -45,6 +45,14 @@ pub(crate) fn conn<D: Driver>(
         Written::current(&pool).inspect(|written| conn.lease().set_owner(written));
         Ok(conn)
     })
+}
+
+fn on_standby<D: Driver>(pool: &Shared<D>) -> Error {
+    let name = &pool.config.name;
+    Error::new(
+        ErrorKind::ReadOnly,
+        format!("pool {name:?} leads to a standby, whose position may be behind the writes"),
+    )
 }
 
 impl<D: Driver> Pool<D> {
@@ -107,7 +115,10 @@ impl<D: Driver> Pool<D> {
             };
             let own = match sampled {
                 Some(position) => position,
-                None => watch::ask(&pool, site).await?.position,
+                None => match watch::ask(&pool, site).await? {
+                    answer if answer.is_standby => return Err(on_standby(&pool)),
+                    answer => answer.position,
+                },
             };
             Ok(given.max(Some(own)))
         }

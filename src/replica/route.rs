@@ -37,6 +37,8 @@ enum Choice {
     Primary,
     Replica(usize),
     Wait,
+    /// The scope has state on two servers.
+    Torn,
 }
 
 impl<D: Driver> Read<D> {
@@ -46,6 +48,13 @@ impl<D: Driver> Read<D> {
         let mut need = Written::current(&primary).map(|it| it.need()).unwrap_or_default();
         need.position = layers::read(pool, |declared| declared.position).flatten();
         Self { primary, need, avoided: Vec::new(), failures: 0 }
+    }
+
+    /// Through a handle, which may have left the scope that it belongs to.
+    pub(crate) fn on(lease: &Lease<D>) -> Self {
+        let mut read = Self::new(&lease.pool);
+        read.need.sample = read.need.sample.max(lease.owner().map_or(0, |it| it.need().sample));
+        read
     }
 
     pub(crate) fn avoid_every_replica(&mut self) {
@@ -106,6 +115,7 @@ impl<D: Driver> Read<D> {
                 let now = primary.clock.now();
                 let is_late = now >= began + primary.config.checkout_timeout;
                 let next = match self.choose(replicas, choice, began, now) {
+                    Choice::Torn => return Poll::Ready(Err(torn(site))),
                     // A queue that it is in has a deadline and a diagnosis of its own.
                     _ if is_late && asking.is_some() => return Poll::Pending,
                     Choice::Wait if is_late && primary.config.replica_fallback => Choice::Primary,
@@ -118,7 +128,7 @@ impl<D: Driver> Read<D> {
                     asking = match next {
                         Choice::Primary => Some(ask(&primary)),
                         Choice::Replica(index) => Some(ask(&replicas.all[index].pool)),
-                        Choice::Wait => None,
+                        Choice::Wait | Choice::Torn => None,
                     };
                     continue;
                 }
@@ -146,10 +156,10 @@ impl<D: Driver> Read<D> {
         replicas.keep_watching(primary);
         let held = checkout::held(primary);
         let choice_of = |index: Option<usize>| index.map_or(Choice::Primary, Choice::Replica);
-        // What a scope has set is on that one connection. The primary's comes first.
-        let with_state = held.iter().filter(|(_, it)| it.has_state).map(|(index, _)| *index).min();
-        if let Some(index) = with_state {
-            return choice_of(index);
+        // What a scope has set is on that one connection.
+        let mut with_state = held.iter().filter(|(_, it)| it.has_state);
+        if let Some((index, _)) = with_state.next() {
+            return with_state.next().map_or(choice_of(*index), |_| Choice::Torn);
         }
         let standing = |index| held.iter().find(|(it, _)| *it == Some(index)).map(|(_, it)| *it);
         let is_live = |standing: &Standing| !standing.is_lost;
@@ -165,7 +175,8 @@ impl<D: Driver> Read<D> {
                 && standing(index).as_ref().is_none_or(is_live)
         }));
         let may_fall_back = primary.config.replica_fallback;
-        let has_primary = may_fall_back && !tracker.is_primary_down();
+        let is_primary_down = tracker.is_primary_down();
+        let has_primary = may_fall_back && !is_primary_down;
         drop(tracker);
         if has_primary || able.iter().any(|index| !self.avoided.contains(index)) {
             able.retain(|index| !self.avoided.contains(index));
@@ -178,14 +189,26 @@ impl<D: Driver> Read<D> {
         let is_news_due = has_unknown && self.need.sample == 0 && now < began + FIRST_NEWS;
         match least_busy(replicas, &able, current, may_queue) {
             Some(index) => Choice::Replica(index),
-            None if has_serving || primary.is_stopped() => Choice::Primary,
+            None if primary.is_stopped() => Choice::Primary,
+            // That lease would wait for the primary out of sight, though a replica may come first.
+            None if is_primary_down && held.iter().any(|(at, it)| at.is_none() && it.is_lost) => {
+                Choice::Wait
+            }
+            None if has_serving => Choice::Primary,
             None if is_news_due || !may_fall_back => Choice::Wait,
             None => Choice::Primary,
         }
     }
 }
 
-/// A caller stays in the queue that it is in. Replicas that are as busy take turns.
+fn torn(site: Site) -> Error {
+    Error::misuse(format!(
+        "{site} reads in a scope that has left state on both the primary and a replica, and no server has it all. \
+         Declare settings with with_session(), or call release() first"
+    ))
+}
+
+/// A caller leaves its queue only for a connection that is free. Replicas that are as busy take turns.
 fn least_busy<D: Driver>(
     replicas: &Replicas<D>,
     able: &[usize],
@@ -196,7 +219,8 @@ fn least_busy<D: Driver>(
     let loads = able[first..].iter().chain(&able[..first]).filter_map(|&index| {
         let (busy, capacity) = replicas.all[index].pool.load();
         let is_new = current != Some(Choice::Replica(index));
-        (may_queue || busy + usize::from(is_new) <= capacity).then_some((index, (is_new, busy)))
+        let must_queue = busy + usize::from(is_new) > capacity;
+        (may_queue || !must_queue).then_some((index, (must_queue, is_new, busy)))
     });
     loads.min_by_key(|(_, load)| *load).map(|(index, _)| index)
 }

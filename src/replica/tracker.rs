@@ -22,6 +22,17 @@ pub(crate) struct Need {
     pub(super) position: Option<Position>,
 }
 
+impl Need {
+    pub(crate) fn position(self) -> Option<Position> {
+        self.position
+    }
+
+    /// Only its position, if that is further than one that has been met.
+    pub(crate) fn beyond(self, met: Option<Position>) -> Self {
+        Self { sample: 0, position: self.position.filter(|_| self.position > met) }
+    }
+}
+
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Contact {
     #[default]

@@ -68,9 +68,15 @@ impl<D: Driver> Replicas<D> {
     async fn follow_replica(&self, primary: &Shared<D>, index: usize) {
         let (replica, mut reported) = (&self.all[index], ReplicaState::Unknown);
         let patience = primary.config.replica_check_every.saturating_mul(2);
-        let mut sampled = self.on_sample.notified();
+        let (mut sampled, mut instance) = (self.on_sample.notified(), None);
         loop {
             let answer = ask(&replica.probe, Site::caller()).await;
+            // Behind a pooler, connections outlive the server that they were found to lead to.
+            if let Ok(Progress { instance: now, .. }) = answer
+                && instance.replace(now).is_some_and(|before| before != now)
+            {
+                replica.pool.retire_all();
+            }
             let (now, mut cause) =
                 (primary.clock.now(), answer.as_ref().err().map(Error::to_string));
             let (state, lag) = {

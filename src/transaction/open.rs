@@ -5,7 +5,7 @@ use super::{Options, Place};
 use crate::driver::{Effect, Step, Transactional};
 use crate::lease::{Access, Frame, Hooks, Kind, Needs, Purpose, Turn, frame, statement};
 use crate::pool::{Control, Shared};
-use crate::replica::{Need, Read};
+use crate::replica::{Need, Read, Written};
 use crate::rt::Mutex;
 use crate::scope::{Taker, checkout, sessions};
 use crate::{Conn, Error, ErrorKind, Isolation, Session};
@@ -48,6 +48,8 @@ impl<D: Transactional> OpenFrame<D> {
             Place::Primary => (checkout::conn(shared, site, Taker::Transaction).await?, None),
             _ => Box::pin(check_out_for_read(shared, options)).await?,
         };
+        // An owned transaction may be committed in a task that has no scope.
+        Written::current(shared).inspect(|written| conn.lease().set_owner(written));
         let (shared, access) = (conn.lease().pool.clone(), Access { read, ..Access::default() });
         let parent = conn.frame(site)?;
         let (kind, options) = nest(parent.as_deref(), options, is_sandbox)?;
@@ -124,9 +126,7 @@ impl<D: Transactional> OpenFrame<D> {
         turn.pop_level(self.frame.level)?;
         if depth == 1 {
             turn.link()?.session.begin_commit();
-            if std::mem::take(&mut turn.link()?.session.has_uncommitted) {
-                turn.begin_write();
-            }
+            turn.note_commit()?;
             if is_last {
                 turn.announce_last_use();
             }

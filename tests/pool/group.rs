@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use futures::future::{join_all, try_join_all};
+use futures::{StreamExt, stream};
 use scopepool::{Error, PoolGroup, Session, urgent};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -179,6 +180,14 @@ async fn ready_makes_room() {
     first.ready().await.unwrap();
     second.ready().await.unwrap();
     assert_eq!([first, second].map(|pool| pool.status().size), [0, 1]);
+
+    let server = Fake::default();
+    server.script().connect_takes = millis(1);
+    let own = server.clone();
+    let group = PoolGroup::new(2, move |_: &usize| Ok(Pool::builder(own.clone()).min_idle(2)));
+    let all = pools::<5>(&group.unwrap());
+    try_join_all(all.iter().map(Pool::ready)).await.unwrap();
+    assert!(server.count(Call::Connect) <= 10, "{}", server.count(Call::Connect));
 }
 
 #[tokio::test(start_paused = true)]
@@ -296,11 +305,82 @@ fn bad_settings_are_refused_by_name_and_leave_nothing() {
     let group = Group::new(1, |key| match key {
         0 => Ok(builder(0)),
         1 => Ok(builder(1).sandboxed()),
+        2 => Ok(builder(4).reserve(1)),
         _ => Err(Error::new(ErrorKind::Config, "no such tenant")),
     });
     let group = group.unwrap();
-    for (key, words) in ["max_size", "sandboxed", "no such tenant"].into_iter().enumerate() {
+    for (key, words) in
+        ["max_size", "sandboxed", "max_total", "no such tenant"].into_iter().enumerate()
+    {
         assert_says(&assert_fails(group.pool(&key), ErrorKind::Config), &[words]);
     }
     assert_eq!(group.status().pools, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_connect_goes_on_while_the_line_for_room_moves() {
+    let [slow, first, second] = pools(&group_of(2));
+    slow.driver().script().connect_takes = secs(4);
+    keep_busy(&first, 4);
+    keep_busy(&second, 4);
+    slow.query().await.unwrap();
+    assert_eq!(slow.driver().count(Call::Connect), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_tenants_idle_connections_are_not_waited_for_one_by_one() {
+    let [silent, idle, wanting] = pools(&PoolGroup::new(31, |_: &usize| Ok(builder(30))).unwrap());
+    drop(try_join_all((0..30).map(|_| silent.conn())).await.unwrap());
+    idle.query().await.unwrap();
+    silent.driver().script().never_answers = Some(Call::Close);
+    let started = Instant::now();
+    wanting.query().await.unwrap();
+    assert!(started.elapsed() <= millis(500));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_loop_over_many_tenants_gets_past_its_own_unpolled_queries() {
+    let group = group_of(4);
+    let query = |key| group.pool(&key).unwrap().slow_query(millis(1));
+    let mut answers = stream::iter(0..60).map(query).buffer_unordered(50);
+    while let Some(answer) = answers.next().await {
+        answer.and(query(100).await).unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn min_idle_does_not_keep_an_unused_pool() {
+    let group = PoolGroup::new(8, |_: &usize| Ok(builder(4).min_idle(2))).unwrap();
+    let [healthy, gone] = pools(&group);
+    healthy.query().await.and(gone.query().await).unwrap();
+    gone.driver().script().connect_fails = Some(Failure::Refused);
+    gone.retire_all();
+    drop((healthy, gone));
+    sleep(secs(11 * 60)).await;
+    assert_eq!(group.status().pools, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reserve_holds_against_its_own_pool_when_the_cap_is_below_max_size() {
+    let [db] = pools(&PoolGroup::new(3, |_: &usize| Ok(builder(10).reserve(1))).unwrap());
+    let _held = try_join_all([db.conn(), db.conn()]).await.unwrap();
+    assert_fails(db.conn().await, ErrorKind::Busy);
+    urgent(db.query()).await.unwrap();
+}
+
+#[test]
+fn a_runtime_can_end_while_thousands_of_pools_wait() {
+    let group = group_of(1);
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    let _waiters = runtime.block_on(async {
+        tokio::spawn(group.pool(&0).unwrap().slow_query(secs(60)));
+        settle().await;
+        let mut waiters = Vec::from_iter((1..5000).map(|key| group.pool(&key).unwrap().query()));
+        let mut cx = std::task::Context::from_waker(std::task::Waker::noop());
+        waiters.iter_mut().for_each(|waiter| assert!(waiter.as_mut().poll(&mut cx).is_pending()));
+        waiters
+    });
+    drop(runtime);
+    assert_eq!(group.status().size, 0);
 }

@@ -162,6 +162,43 @@ async fn a_read_that_waits_for_a_replica_leaves_when_that_goes_down() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_waiter_moves_to_a_replica_that_has_become_free() {
+    let db = cluster().0.replica(Server::new("other")).max_size(1).build().unwrap();
+    db.ready().await.unwrap();
+    let mut held = Vec::from([
+        db.on_replica(db.conn()).await.unwrap(),
+        db.on_replica(db.conn()).await.unwrap(),
+    ]);
+    let frees_one = sleep(secs(1)).map(|()| drop(held.pop()));
+    let (first, second, ()) = tokio::join!(read(&db), read(&db), frees_one);
+    assert!(first == second && first != "primary");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scope_that_has_lost_the_primary_takes_a_replica_that_catches_up() {
+    let (builder, primary, replica) = cluster();
+    let db = &builder.build().unwrap();
+    scope(async {
+        primary.reach(1, 200);
+        run(db, Writes::Yes).await.unwrap();
+        sleep(secs(1)).await;
+        primary.stop();
+        sleep(secs(1)).await;
+        let catches_up = sleep(secs(1)).map(|()| replica.reach(1, 200));
+        assert_eq!(tokio::join!(read(db), catches_up).0, "replica");
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_standby_in_the_primarys_place_serves_no_read_that_must_see_a_write() {
+    let db = Pool::builder(Server::new("standby")).replica(Server::new("replica")).build().unwrap();
+    let read = db.with_position(Position::new(1, 200), db.on_replica(run(&db, Writes::No)));
+    assert_says(&read.await.unwrap_err(), &["leads to a standby"]);
+    assert_fails(db.position().await, ErrorKind::ReadOnly);
+}
+
+#[tokio::test(start_paused = true)]
 async fn without_fallback_a_read_waits_for_a_replica_to_return() {
     let (builder, _primary, replica) = cluster();
     let db = &builder.replica_fallback(false).build().unwrap();

@@ -80,7 +80,7 @@ async fn a_scope_sees_each_kind_of_its_own_writes<D: Client>() {
     (0..2).for_each(|standby| cluster.pause_replay(standby));
     let raw = || db.run(async |raw| D::run_sql(raw, INSERT).await);
     let (unflushed, mut rows) = (format!("SET LOCAL synchronous_commit = off; {INSERT}"), 0);
-    for case in 0..24 {
+    for case in 0..26 {
         let write = async {
             match case / 2 {
                 0 => D::batch(db, INSERT).await,
@@ -96,6 +96,11 @@ async fn a_scope_sees_each_kind_of_its_own_writes<D: Client>() {
                     .map_err(|it| panic!("{it}")),
                 9 => isolated(D::batch(db, INSERT)).await,
                 10 => D::batch(db, INSERT).await.and(db.release()).map(drop),
+                11 => {
+                    let owned = db.transaction_with().begin().await?;
+                    owned.run(D::batch(db, INSERT)).await?;
+                    tokio::spawn(owned.commit()).await.unwrap()
+                }
                 _ => db.transaction(|| D::batch(db, &unflushed)).await,
             }
         };
@@ -120,6 +125,9 @@ async fn a_scope_sees_each_kind_of_its_own_writes<D: Client>() {
             async move { { elsewhere }.send(|raw| Box::pin(D::run_sql(raw, INSERT))).await };
         tokio::spawn(write).await.unwrap().unwrap();
         assert_eq!(D::it_on(&mut earlier, ROWS).await.unwrap(), rows + 1);
+        let outside = earlier.clone();
+        let outside = tokio::spawn(async move { outside.lock().await.map(drop) });
+        assert_eq!(outside.await.unwrap().unwrap_err().kind(), ErrorKind::Conflict);
         assert_eq!(earlier.lock().await.err().unwrap().kind(), ErrorKind::Conflict);
 
         cluster.resume_replay(1);
@@ -151,6 +159,11 @@ async fn a_position_is_carried_to_another_pool<D: Client>() {
             rows
         );
     }
+    let given_inside = || reader.with_position(latest, D::it(reader, ROWS));
+    assert_eq!(
+        reader.on_replica(reader.transaction_with().read_only().run(given_inside)).await.unwrap(),
+        2
+    );
     assert_eq!(scope(reader.with_position(latest, reader.position())).await.unwrap(), latest);
     let too_early = writer.transaction(|| writer.position()).await.unwrap_err();
     assert_eq!(too_early.kind(), ErrorKind::Misuse);
@@ -245,10 +258,38 @@ async fn state_keeps_a_scope_on_its_server<D: Client>() {
     let (set, setting) =
         ("SET app.tenant = 7", "SELECT current_setting('app.tenant')::bigint AS it");
     scope(async {
-        D::batch(db, set).await.unwrap();
-        assert_eq!(read(db, setting).await, 7);
-        assert!(db.release().unwrap());
-        assert!(cluster.is_standby(read(db, PORT).await));
+        for way in 0..3 {
+            let hidden = || db.run(async |raw| D::run_sql(raw, set).await);
+            let in_transaction = || db.transaction(|| D::batch(db, set));
+            match way {
+                0 => D::batch(db, set).await.unwrap(),
+                1 => hidden().await.unwrap(),
+                _ => in_transaction().await.unwrap(),
+            }
+            // By then only its state keeps it from a replica.
+            let position = db.position().await.unwrap();
+            let elsewhere = db.clone();
+            let is_replayed = async move {
+                let port = || {
+                    elsewhere.with_position(
+                        position,
+                        read(&elsewhere, "SELECT pg_is_in_recovery()::int::bigint AS it"),
+                    )
+                };
+                until(async || port().await == 1).await;
+            };
+            tokio::task::LocalSet::new()
+                .run_until(async { tokio::task::spawn_local(is_replayed).await })
+                .await
+                .unwrap();
+            assert_eq!(
+                (read(db, setting).await, read(db, PORT).await),
+                (7, port(&cluster.primary)),
+                "{way}"
+            );
+            assert!(db.release().unwrap());
+        }
+        until(async || cluster.is_standby(read(db, PORT).await)).await;
     })
     .await;
 
@@ -261,8 +302,19 @@ async fn state_keeps_a_scope_on_its_server<D: Client>() {
         // It can have its setting or its write, and is not given one in silence.
         let error: Error = db.on_replica(D::it(db, ROWS)).await.unwrap_err();
         assert!(error.to_string().contains("release()"), "{error}");
+        D::batch(db, set).await.unwrap();
+        assert_eq!(db.on_replica(D::it(db, ROWS)).await.unwrap_err().kind(), ErrorKind::Misuse);
         assert!(db.release().unwrap());
         assert_eq!(read(db, ROWS).await, 1);
+    })
+    .await;
+
+    // A cursor ends with its transaction, and binds nothing.
+    scope(async {
+        let cursor = || D::batch(db, "DECLARE it CURSOR FOR SELECT 1");
+        db.on_replica(db.transaction_with().read_only().run(cursor)).await.unwrap();
+        D::batch(db, INSERT).await.unwrap();
+        assert_eq!(read(db, ROWS).await, 2);
     })
     .await;
 }

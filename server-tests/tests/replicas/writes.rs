@@ -11,7 +11,7 @@ use server_tests::pgbouncer::PgBouncer;
 on_each!(no_server_takes_one);
 on_each!(nor_does_a_primary_behind_a_pooler: postgres Postgres, sqlx Sqlx);
 
-const WRITES: [&str; 8] = [
+const WRITES: [&str; 10] = [
     INSERT,
     "/* why */ DELETE FROM notes",
     "CREATE TABLE more (id int)",
@@ -19,6 +19,8 @@ const WRITES: [&str; 8] = [
     "WITH it AS (INSERT INTO notes DEFAULT VALUES) SELECT 1",
     "SELECT nextval('notes_id_seq')",
     "SELECT * FROM notes FOR UPDATE",
+    "SELECT * INTO more FROM notes",
+    "SET LOCAL app.x = 1; SELECT add_note()",
     "CALL note()",
 ];
 
@@ -38,6 +40,12 @@ async fn assert_all_refused<D: Client>(db: &Pool<D>) {
         assert_refused(db.on_replica(db.transaction(write)).await, sql);
         assert_refused(db.on_replica(db.transaction_with().read_only().run(write)).await, sql);
         assert_refused(db.transaction(|| db.on_replica(write())).await, sql);
+        let in_sandbox = db.sandbox(async {
+            assert_refused(db.transaction(|| db.on_replica(write())).await, sql);
+            assert_refused(db.on_replica(write()).await, sql);
+            D::batch(db, INSERT).await.unwrap();
+        });
+        in_sandbox.await.unwrap();
         let swallowed = db.transaction(|| async { Ok::<_, Error>(db.on_replica(write()).await) });
         assert_eq!(swallowed.await.unwrap_err().kind(), ErrorKind::RolledBack, "{sql}");
     }
@@ -102,7 +110,7 @@ async fn nor_does_a_primary_behind_a_pooler<D: Client>() {
     scope(async {
         D::batch(db, "SELECT add_note()").await.unwrap();
         assert!(db.on_replica(D::batch(db, fails_on_primary)).await.is_err());
-        for sql in &WRITES[..7] {
+        for sql in &WRITES[..9] {
             assert_refused(db.on_replica(D::batch(db, sql)).await, sql);
         }
         db.on_replica(D::batch(db, "SELECT count_notes()")).await.unwrap();

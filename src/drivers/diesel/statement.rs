@@ -7,7 +7,7 @@ use super::error::from_postgres;
 use super::{Diesel, Handle};
 use crate::Conn;
 use crate::driver::{BoxFuture, Effect, Operation};
-use crate::drivers::postgres_rules::{CallsFunctions, SecondTry, check_calls};
+use crate::drivers::postgres_rules::{CallsFunctions, SecondTry, check_calls, runs_again};
 use crate::drivers::sql::{Dialect, Reading, inspect};
 use diesel::associations::Identifiable;
 use diesel::connection::{Instrumentation, InstrumentationEvent, StrQueryHelper};
@@ -74,7 +74,7 @@ async fn send<T: Send + 'static>(
         let was_not_run = sent.as_ref().is_err_and(Diesel::was_not_run);
         if !was_not_run
             && let Some(result) = second_try.settle(sent, may_repeat)
-            && !result.as_ref().is_err_and(|error| operation.run_again(error))
+            && !result.as_ref().is_err_and(|error| runs_again(&mut operation, error))
         {
             break result.map_err(Into::into);
         }

@@ -7,7 +7,7 @@ use super::error::{Cause, PostgresError, server_error};
 use super::params::{Encoded, Params, encode};
 use crate::Error;
 use crate::driver::Operation;
-use crate::drivers::postgres_rules::{Cached, CallsFunctions, SecondTry, check_calls};
+use crate::drivers::postgres_rules::{Cached, CallsFunctions, SecondTry, check_calls, runs_again};
 use crate::drivers::rows::{Keep, RowCount, Rows};
 use crate::drivers::sql::Reading;
 use futures::TryStreamExt;
@@ -122,7 +122,7 @@ impl Request<'_> {
 
     /// Whether a read has died with its server, and goes to another.
     pub(super) fn runs_again<T>(&mut self, result: &Result<T, Error>) -> bool {
-        result.as_ref().is_err_and(|error| self.operation.run_again(error))
+        result.as_ref().is_err_and(|error| runs_again(&mut self.operation, error))
     }
 
     pub(super) fn may_repeat(&self, error: &Error) -> bool {

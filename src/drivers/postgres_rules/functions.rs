@@ -101,6 +101,16 @@ pub(in crate::drivers) async fn check_calls<D: CallsFunctions>(
     Ok(())
 }
 
+/// Whether a read has died with its server, and goes to another.
+pub(in crate::drivers) fn runs_again<D: CallsFunctions>(
+    operation: &mut Operation<D>,
+    error: &Error,
+) -> bool {
+    // A replica's own driver has seen the error, but the verdicts are the primary's.
+    operation.driver().functions().inspect(|it| it.note_error(error.sqlstate()));
+    operation.run_again(error)
+}
+
 async fn look_up<D: CallsFunctions>(
     operation: &mut Operation<D>,
     sql: &str,

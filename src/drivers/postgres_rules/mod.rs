@@ -11,7 +11,7 @@ mod unsent;
 
 #[cfg(feature = "sqlx")]
 pub(super) use functions::literal;
-pub(super) use functions::{CallsFunctions, Functions, check_calls};
+pub(super) use functions::{CallsFunctions, Functions, check_calls, runs_again};
 pub(super) use progress::{PROGRESS, read_only_session, read_progress};
 #[cfg(feature = "postgres")]
 pub(super) use reset::{FIND_PREPARED, shorten};

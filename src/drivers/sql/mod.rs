@@ -118,8 +118,19 @@ const HARMLESS_CALLS: &[&str] = &[
     "generate_series",
 ];
 
-/// The verbs of statements that read, unless a word or a function in them says otherwise.
-const READ_VERBS: &[&str] = &["select", "with", "values", "table", "show", "set", "reset"];
+/// The verbs of statements that write nothing, unless a word or a function in them says otherwise.
+const READ_VERBS: &[&str] = &[
+    "select",
+    "with",
+    "values",
+    "table",
+    "show",
+    "set",
+    "reset",
+    "savepoint",
+    "release",
+    "rollback",
+];
 #[rustfmt::skip]
 const WRITE_VERBS: &[&str] = &[
     "insert", "update", "delete", "merge", "replace", "truncate", "create", "alter", "drop",

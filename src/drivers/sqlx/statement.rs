@@ -3,7 +3,7 @@
 use super::{Sqlx, SqlxConnection, SqlxError};
 use crate::driver::{BoxFuture, Effect, Operation, Writes};
 use crate::drivers::orm::Verdict;
-use crate::drivers::postgres_rules::{Cached, HELD_BACK, SecondTry, check_calls};
+use crate::drivers::postgres_rules::{Cached, HELD_BACK, SecondTry, check_calls, runs_again};
 use crate::drivers::sql::{Dialect, Reading, inspect};
 use futures::channel::mpsc;
 use futures::stream::{self, BoxStream};
@@ -157,7 +157,9 @@ impl Request {
                 };
                 let is_unseen = has_delivered.as_ref().is_none_or(|it| !it.load(Ordering::Relaxed));
                 match second_try.settle(sent, may_repeat) {
-                    Some(Err(error)) if is_unseen && operation.run_again(&error) => query = next,
+                    Some(Err(error)) if is_unseen && runs_again(&mut operation, &error) => {
+                        query = next
+                    }
                     Some(result) => return Ok(result?),
                     None => query = next,
                 }

@@ -3,6 +3,7 @@
 //! A plain state machine. Each pool reports its [`Standing`] whenever that changes, and is told the
 //! [`Next`] thing to do. That may be another pool's to do, which is then made to report too.
 
+use crate::pool::Party;
 use crate::pool::waiters::Rank;
 use std::collections::BTreeMap;
 
@@ -37,11 +38,14 @@ pub(super) struct Ledger<P> {
     closing: usize,
     wanting: BTreeMap<Rank, P>,
     idle: BTreeMap<u64, P>,
+    /// The task that was last caught asleep, and when in the group's order.
+    pub(super) sleeper: Option<(Party, u64)>,
 }
 
 impl<P: Clone> Ledger<P> {
     pub(super) fn new(max_total: usize) -> Self {
-        Self { max_total, size: 0, closing: 0, wanting: BTreeMap::new(), idle: BTreeMap::new() }
+        let (wanting, idle) = (BTreeMap::new(), BTreeMap::new());
+        Self { max_total, size: 0, closing: 0, wanting, idle, sleeper: None }
     }
 
     /// Replaces what a pool has `reported` before.
@@ -95,10 +99,15 @@ impl<P: Clone> Ledger<P> {
         self.wanting.len()
     }
 
-    /// Whether waiters ahead of `rank` need more room than is free or on its way, apart from `own`.
-    pub(super) fn is_short_before(&self, rank: Rank, own: Option<Rank>) -> bool {
+    pub(super) fn first_but(&self, own: Option<Rank>) -> Option<Rank> {
+        self.wanting.keys().copied().find(|rank| Some(*rank) != own)
+    }
+
+    /// Whether waiters ahead of `rank`, apart from `own`, need more room than is free or on its way.
+    /// `unreported` closes are on their way too.
+    pub(super) fn is_short_before(&self, rank: Rank, own: Option<Rank>, unreported: usize) -> bool {
         let mut ahead = self.wanting.range(..rank).filter(|(it, _)| Some(**it) != own);
-        ahead.nth(self.free().saturating_add(self.closing)).is_some()
+        ahead.nth(self.free().saturating_add(self.closing + unreported)).is_some()
     }
 }
 

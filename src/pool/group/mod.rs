@@ -7,6 +7,7 @@
 mod directory;
 mod keeper;
 mod ledger;
+mod nudge;
 mod share;
 
 pub(crate) use directory::Listing;
@@ -130,7 +131,12 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, D: Driver> PoolGroup<K, D> {
             }
             let builder = factory(key)?;
             builder.validate()?;
-            if builder.sandbox.is_some() {
+            if builder.config.reserve >= group.max_total {
+                let (reserve, max_total) = (builder.config.reserve, group.max_total);
+                let words =
+                    format!("reserve ({reserve}) must be less than max_total ({max_total})");
+                return Err(Error::new(ErrorKind::Config, words));
+            } else if builder.sandbox.is_some() {
                 let words = "a sandboxed pool cannot be in a group, which may close its connection";
                 return Err(Error::new(ErrorKind::Config, words));
             }

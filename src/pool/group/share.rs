@@ -5,29 +5,50 @@ use super::ledger::{Next, Standing};
 use crate::Driver;
 use crate::pool::effects::Effect;
 use crate::pool::waiters::Rank;
-use crate::pool::{Job, Phase, Shared, State};
-use crate::time::{TICK, Time};
-use std::future::pending;
+use crate::pool::{Job, Link, Party, Phase, Shared, State, Wait};
+use crate::time::Time;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 /// For how long a close or a reset is counted on. One whose server is silent takes far longer.
 const PATIENCE: Duration = Duration::from_millis(250);
+/// For how long after a checkout a pool tops itself up to `min_idle`.
+const IN_USE_FOR: Duration = Duration::from_secs(10);
 
 pub(in crate::pool) struct Share<D: Driver> {
     pub(in crate::pool) group: Arc<Group<D>>,
     pool: Weak<Shared<D>>,
     reported: Standing,
     /// Its place while it wants room in no waiter's place.
-    own_rank: Option<Rank>,
+    own_order: Option<u64>,
     /// The ledger has something for it to do, though its standing may not have changed.
     is_nudged: bool,
+    /// How many connections it has closed to make room since it last reported.
+    unreported_closes: usize,
+    /// In a group, `min_idle` opens connections and keeps none.
+    min_idle: usize,
+    pub(in crate::pool) last_asked: Time,
+    /// When the latest sleeper that it has acted on was caught, in the group's order.
+    sleeper_seen: Option<u64>,
 }
 
 impl<D: Driver> Share<D> {
-    pub(in crate::pool) fn new(group: Arc<Group<D>>, pool: Weak<Shared<D>>) -> Box<Self> {
-        let reported = Standing::default();
-        Box::new(Self { group, pool, reported, own_rank: None, is_nudged: false })
+    pub(in crate::pool) fn new(
+        group: Arc<Group<D>>,
+        pool: Weak<Shared<D>>,
+        min_idle: usize,
+    ) -> Box<Self> {
+        Box::new(Self {
+            group,
+            pool,
+            reported: Standing::default(),
+            own_order: None,
+            is_nudged: false,
+            unreported_closes: 0,
+            min_idle,
+            last_asked: Time(0),
+            sleeper_seen: None,
+        })
     }
 }
 
@@ -35,7 +56,46 @@ impl<D: Driver> State<D> {
     /// Whether a connection must be closed for another pool, rather than serve a caller of this rank.
     pub(in crate::pool) fn must_make_room(&self, rank: Rank) -> bool {
         let Some(share) = &self.share else { return false };
-        share.group.ledger.lock().is_short_before(rank, share.reported.wants)
+        let ledger = share.group.ledger.lock();
+        ledger.is_short_before(rank, share.reported.wants, share.unreported_closes)
+    }
+
+    pub(in crate::pool) fn make_room(&mut self, link: Box<Link<D>>) {
+        self.share.iter_mut().for_each(|share| share.unreported_closes += 1);
+        self.start(link, Phase::Closing);
+    }
+
+    /// `max_size`, or its group's cap if that is less.
+    pub(in crate::pool) fn size_limit(&self) -> usize {
+        let cap = self.share.as_ref().map_or(usize::MAX, |share| share.group.max_total);
+        self.config.max_size.min(cap)
+    }
+
+    /// A task has let a grant go by. It may have as many waiters in other pools as there are pools.
+    pub(in crate::pool) fn tell_of_sleeper(&self, runner: Party) {
+        if let Some(Share { group, .. }) = self.share.as_deref() {
+            group.ledger.lock().sleeper = Some((runner, group.next_order()));
+        }
+    }
+
+    /// Takes that task's waiters out of the queue. Any that is awake comes back to its place.
+    fn set_sleepers_aside(&mut self) {
+        let Some(share) = self.share.as_mut().filter(|it| it.reported.wants.is_some()) else {
+            return;
+        };
+        let Some((runner, caught)) = share.group.ledger.lock().sleeper else { return };
+        if share.sleeper_seen.replace(caught) == Some(caught) {
+            return;
+        }
+        let own = self
+            .waiters
+            .iter()
+            .filter(|(_, it)| it.who.runner() == runner && it.place.order < caught);
+        for key in Vec::from_iter(own.map(|(key, _)| key)) {
+            let waiter = self.waiters.dequeue(key);
+            waiter.state = Wait::Dormant;
+            waiter.wake(&mut self.effects);
+        }
     }
 
     /// Whether only the group's cap keeps it from opening a connection.
@@ -50,22 +110,32 @@ impl<D: Driver> State<D> {
 
     /// Whether another pool of its group waits for room.
     pub(in crate::pool) fn others_wait_for_room(&self) -> bool {
-        let own = usize::from(self.waits_for_room());
-        self.share.as_ref().is_some_and(|share| share.group.ledger.lock().wanting() > own)
+        self.first_rival().is_some()
     }
 
     /// Reports to the group, and does as it is told. Every event ends with this.
     pub(in crate::pool) fn share_out(&mut self) {
+        self.set_sleepers_aside();
         while let Some(next) = self.report() {
             match next {
                 Next::Open => self.effects.push(Effect::Start(self.slots.open(), Job::Connect)),
-                Next::Evict => {
-                    let link = self.idle.remove(0);
-                    self.start(link, Phase::Closing);
-                }
+                Next::Evict => self.evict(),
                 Next::Nudge(pool) => return self.effects.push(Effect::Nudge(pool)),
                 Next::Rest => return,
             }
+        }
+    }
+
+    pub(super) fn nudged(&mut self) {
+        self.share.iter_mut().for_each(|share| share.is_nudged = true);
+    }
+
+    /// If one close hangs, the rest will, and waiting for each in turn would take too long.
+    fn evict(&mut self) {
+        let hangs = self.slots.count(Phase::Closing) > self.brief(Phase::Closing);
+        let count = if hangs { self.idle.len() } else { 1 };
+        for link in Vec::from_iter(self.idle.drain(..count)) {
+            self.start(link, Phase::Closing);
         }
     }
 
@@ -75,7 +145,9 @@ impl<D: Driver> State<D> {
         if standing.size == 0 && self.share.as_ref()?.reported.size > 0 && self.has_keeper {
             self.keep_ticking();
         }
-        let Share { group, pool, reported, is_nudged, .. } = self.share.as_deref_mut()?;
+        let Share { group, pool, reported, is_nudged, unreported_closes, .. } =
+            self.share.as_deref_mut()?;
+        *unreported_closes = 0;
         let is_news = std::mem::take(is_nudged) || standing != *reported || standing.wants_spare;
         let next = is_news.then(|| group.ledger.lock().report(pool, reported, standing))?;
         // Whatever it does next, it must report again.
@@ -86,33 +158,46 @@ impl<D: Driver> State<D> {
     fn standing(&mut self) -> Standing {
         let (closing, resetting) = (self.brief(Phase::Closing), self.brief(Phase::Resetting));
         let connecting = self.slots.count(Phase::Connecting);
+        let coming = self.idle.len() + self.slots.count(Phase::Checking) + connecting + resetting;
+        let is_needed = self.servable(self.waiters.len()) > coming;
+        let is_warming_up = self.warming_up > 0 && self.open_connections() + connecting == 0;
+        let in_use = self.share.as_ref().filter(|it| self.now < it.last_asked + IN_USE_FOR);
+        let is_short = coming < in_use.map_or(0, |it| it.min_idle) + self.held_back;
         // Slow start, so that a server which does not answer ties up little of the cap.
-        let mut may_open = connecting < self.open_connections().max(1) && self.wants_another();
+        let mut may_open = (is_needed || is_warming_up || is_short)
+            && connecting < self.open_connections().max(1)
+            && self.may_connect();
         if may_open && self.backoff.retry_at() > self.now {
             self.look_again(self.backoff.retry_at());
             may_open = false;
         }
-        let coming = self.idle.len() + self.slots.count(Phase::Checking) + connecting + resetting;
-        let is_needed = may_open && self.servable(self.waiters.len()) > coming;
-        let waiter = is_needed.then(|| self.waiters.iter().nth(coming)).flatten();
+        let waiter = (may_open && is_needed).then(|| self.waiters.iter().nth(coming)).flatten();
         let rank = waiter.map(|(_, waiter)| waiter.rank());
-        let is_warming_up = may_open && self.warming_up > 0 && self.open_connections() == 0;
         // After a failed connect it goes to the back, or its waiters would hold up all behind them.
-        let has_failed = rank.is_some() && self.connect_error.is_some();
-        let own_rank = self.own_rank(has_failed || (rank.is_none() && is_warming_up));
+        let goes_last = match rank {
+            Some(_) => self.connect_error.is_some(),
+            None => may_open && is_warming_up,
+        };
+        let own_order = self.own_order(goes_last);
         Standing {
             size: self.slots.total(),
             closing,
-            wants: own_rank.or(rank),
-            wants_spare: may_open && coming < self.config.min_idle + self.held_back,
+            wants: own_order.map(|order| Rank::like(rank, order)).or(rank),
+            wants_spare: may_open && is_short,
             idle_since: self.idle.first().map(|link| link.life.idle_order),
         }
     }
 
-    fn own_rank(&mut self, is_needed: bool) -> Option<Rank> {
-        let Share { group, own_rank, .. } = self.share.as_deref_mut()?;
-        *own_rank = is_needed.then(|| own_rank.unwrap_or_else(|| Rank::last(group.next_order())));
-        *own_rank
+    fn own_order(&mut self, is_needed: bool) -> Option<u64> {
+        let Share { group, own_order, .. } = self.share.as_deref_mut()?;
+        *own_order = is_needed.then(|| own_order.unwrap_or_else(|| group.next_order()));
+        *own_order
+    }
+
+    /// The waiter of another pool that is first in line for room.
+    pub(super) fn first_rival(&self) -> Option<Rank> {
+        let share = self.share.as_ref()?;
+        share.group.ledger.lock().first_but(share.reported.wants)
     }
 
     /// How many jobs of a phase are still counted on. The keeper comes when the first no longer is.
@@ -131,35 +216,6 @@ impl<D: Driver> State<D> {
     fn look_again(&mut self, at: Time) {
         if self.has_keeper {
             self.set_alarm(at);
-        }
-    }
-}
-
-impl<D: Driver> Shared<D> {
-    /// Has a pool do what the ledger has for it, and then each that this leaves something to.
-    pub(in crate::pool) fn nudge(first: Weak<Self>) {
-        let mut next = Some(first);
-        while let Some(pool) = next.and_then(|pool| pool.upgrade()) {
-            next = pool.update(|state| {
-                state.share.iter_mut().for_each(|share| share.is_nudged = true);
-                state.share_out();
-                match state.effects.others.pop_if(|it| matches!(it, Effect::Nudge(_)))? {
-                    Effect::Nudge(next) => Some(next),
-                    _ => None,
-                }
-            });
-        }
-    }
-
-    /// Resolves if a connect has had its place in a group for long, while another pool needs it.
-    /// Half of `checkout_timeout` leaves that pool's waiter time to be served.
-    pub(in crate::pool) async fn crowded_out(&self) {
-        if self.group.is_none() {
-            return pending().await;
-        }
-        self.executor.sleep((self.config.checkout_timeout / 2).max(PATIENCE)).await;
-        while !self.lock().others_wait_for_room() {
-            self.executor.sleep(TICK).await;
         }
     }
 }
