@@ -98,6 +98,8 @@ pub use {drivers::*, integrations::*};
 #[doc = include_str!("../docs/operating.md")]
 #[doc = include_str!("../docs/tracing.md")]
 #[doc = include_str!("../docs/clusters.md")]
+#[doc = include_str!("../docs/replicas.md")]
+#[doc = include_str!("../docs/groups.md")]
 #[doc = include_str!("../docs/performance.md")]
 #[cfg_attr(feature = "mysql", doc = include_str!("../docs/mysql.md"))]
 #[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]

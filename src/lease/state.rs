@@ -224,8 +224,10 @@ impl<D: Driver> State<D> {
 
     /// Ends a lease that has nothing to clear away.
     pub(super) fn end_at_once(&mut self) -> Option<Box<Link<D>>> {
-        let is_tidy = self.waiters.is_none() && self.levels.is_empty() && self.loss.is_none();
-        let link = self.link.take_if(|_| is_tidy)?;
+        if self.waiters.is_some() || !self.levels.is_empty() || self.loss.is_some() {
+            return None;
+        }
+        let link = self.link.take()?;
         self.ending = Some(Ending::ScopeEnded);
         Some(link)
     }

@@ -44,10 +44,10 @@ impl<D: Driver> Shared<D> {
 
     /// Whether the session is cleaned before the next owner gets it.
     pub(super) fn resets(&self, session: &SessionState) -> bool {
-        let driver_would = || {
-            optional::has_reset::<D>()
-                && shielded(|| self.driver.needs_reset(session.usage)) != Some(false)
-        };
+        if self.reset.is_none() && !optional::has_reset::<D>() {
+            return false;
+        }
+        let driver_would = || shielded(|| self.driver.needs_reset(session.usage)) != Some(false);
         let is_wanted = match self.config.reset {
             Reset::Always => session.used,
             Reset::UnlessPlain => !session.is_plain(),

@@ -35,14 +35,11 @@ pub(crate) fn wake_later(cx: &mut Context<'_>) {
 }
 
 /// Whether the task has used up its budget, so that calls that are always ready starve no worker.
-#[inline]
+#[inline(always)]
 pub(crate) fn must_yield() -> bool {
-    let left = FREE_CALLS.get();
-    if left == 0 {
-        return !spend_budget();
-    }
-    FREE_CALLS.set(left - 1);
-    false
+    // Unlike `get` and `set`, `try_with` is inlined.
+    let is_free = FREE_CALLS.try_with(|left| left.get().checked_sub(1).map(|it| left.set(it)));
+    is_free == Ok(None) && !spend_budget()
 }
 
 fn spend_budget() -> bool {

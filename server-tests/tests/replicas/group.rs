@@ -40,7 +40,6 @@ async fn fifty_databases_stay_within_the_roles_limit<D: Client>() {
     // sqlx gives no way to wait for a backend's exit, so it may need a second try.
     let is_exact = !std::any::type_name::<D>().ends_with("Sqlx");
     assert!(!(is_exact && server.log().contains("too many connections")), "{}", server.log());
-    eprintln!("REFUSED {}", server.log().matches("too many connections").count());
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
