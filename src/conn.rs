@@ -6,7 +6,7 @@ use crate::pool::Link;
 use crate::replica::{self, Read};
 use crate::report::Site;
 use crate::scope::order::poll_budget;
-use crate::scope::{Tie, ambient, checkout, context, sessions};
+use crate::scope::{Tie, ambient, context, held, sessions};
 use crate::{Driver, Error, ErrorKind, Guard, OwnedGuard};
 use std::fmt;
 use std::future::poll_fn;
@@ -145,7 +145,7 @@ impl<D: Driver> Conn<D> {
             let needs = Needs::of(Effect::Unknown, sessions::for_use(&self.lease().pool, site)?);
             let turn = self.lease().take_turn(&None, site, Purpose::Lock, needs);
             let connection = turn.await?.detach()?;
-            checkout::forget(&self.handle);
+            held::forget(&self.handle);
             Ok(connection)
         }
     }

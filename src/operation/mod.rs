@@ -9,7 +9,7 @@ use crate::lease::{Access, Frame, Hold, Kind, Leaves, Needs, Purpose, Turn, fram
 use crate::pool::Shared;
 use crate::pool::trace::StatementTrace;
 use crate::report::Site;
-use crate::scope::{Taker, ambient, checkout, sessions};
+use crate::scope::{Taker, ambient, checkout, held, sessions};
 use crate::{Conn, Driver, Error, Session, rt};
 use read::Route;
 use std::fmt;
@@ -261,7 +261,7 @@ impl<D: Driver> Operation<D> {
             // Known before the first await, in case the step is dropped there.
             self.frame = ambient::frame(pool.family);
             if self.is_writer {
-                let allowed = Box::pin(checkout::wait_to_write(pool)).await;
+                let allowed = Box::pin(held::wait_to_write(pool)).await;
                 if let Err(error) = allowed {
                     return Err(self.refused(error));
                 }

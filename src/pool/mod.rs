@@ -58,8 +58,8 @@ use crate::driver::{Effect, Operation};
 use crate::operation::Source;
 use crate::report::Site;
 use crate::rt::Home;
-use crate::scope::Taker;
 use crate::scope::checkout::{self as scoped};
+use crate::scope::{Taker, held};
 use crate::{Builder, Config, Conn, Driver, Error, OwnedGuard, Snapshot, Status};
 use effects::Job;
 use events::{Timing, Total};
@@ -169,7 +169,7 @@ impl<D: Driver> Pool<D> {
     #[track_caller]
     pub fn release(&self) -> Result<bool, Error> {
         let site = Site::caller();
-        self.shared().servers().try_fold(false, |any, it| Ok(scoped::release(it, site)? || any))
+        self.shared().servers().try_fold(false, |any, it| Ok(held::release(it, site)? || any))
     }
 
     /// Opens the first connections, `min_idle` of them or at least one, and reports a bad URL or

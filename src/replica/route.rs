@@ -9,7 +9,7 @@ use crate::lease::{Lease, Standing};
 use crate::pool::Shared;
 use crate::report::Site;
 use crate::scope::checkout::{self, Asking};
-use crate::scope::{Taker, ambient, layers};
+use crate::scope::{Taker, ambient, held, layers};
 use crate::time::{TICK, Time};
 use crate::{Conn, Driver, Error, ErrorKind, ReplicaState};
 use futures::FutureExt;
@@ -154,7 +154,7 @@ impl<D: Driver> Read<D> {
     ) -> Choice {
         let primary = &self.primary;
         replicas.keep_watching(primary);
-        let held = checkout::held(primary);
+        let held = held::servers(primary);
         let choice_of = |index: Option<usize>| index.map_or(Choice::Primary, Choice::Replica);
         // What a scope has set is on that one connection.
         let mut with_state = held.iter().filter(|(_, it)| it.has_state);

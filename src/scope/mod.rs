@@ -9,6 +9,7 @@ pub(crate) mod checkout;
 pub(crate) mod context;
 mod elastic;
 mod future;
+pub(crate) mod held;
 mod holdings;
 pub(crate) mod layers;
 mod lend;

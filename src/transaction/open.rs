@@ -7,7 +7,7 @@ use crate::lease::{Access, Frame, Hooks, Kind, Needs, Purpose, Turn, frame, stat
 use crate::pool::{Control, Shared};
 use crate::replica::{Need, Read, Written};
 use crate::rt::Mutex;
-use crate::scope::{Taker, checkout, sessions};
+use crate::scope::{Taker, checkout, held, sessions};
 use crate::{Conn, Error, ErrorKind, Isolation, Session};
 use std::sync::Arc;
 
@@ -42,7 +42,7 @@ impl<D: Transactional> OpenFrame<D> {
         let has_session = shared.prepares_each_turn() && !is_sandbox;
         let session = if has_session { sessions::for_use(shared, site)? } else { None };
         if !options.read_only {
-            checkout::wait_to_write(shared).await?;
+            held::wait_to_write(shared).await?;
         }
         let (conn, read) = match options.place {
             Place::Primary => (checkout::conn(shared, site, Taker::Transaction).await?, None),

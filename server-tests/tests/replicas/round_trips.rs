@@ -25,15 +25,11 @@ async fn least<D: Client>(db: &Pool<D>, proxies: &[Proxy], request: impl AsyncFn
 }
 
 /// For a read, a write, and both twice over.
-async fn counts<D: Client>(
-    db: &Pool<D>,
-    proxies: &[Proxy],
-    read: impl AsyncFn() -> i64,
-) -> [usize; 3] {
+async fn counts<D: Client>(db: &Pool<D>, proxies: &[Proxy], read: impl AsyncFn()) -> [usize; 3] {
     let write = async || D::batch(db, INSERT).await.unwrap();
     let both = async || _ = (write().await, read().await, write().await, read().await);
     [
-        least(db, proxies, async || _ = read().await).await,
+        least(db, proxies, &read).await,
         least(db, proxies, write).await,
         least(db, proxies, both).await,
     ]
@@ -47,10 +43,12 @@ async fn a_request_pays_nothing_for_them_and_one_for_a_position<D: Client>() {
     // Seldom, so that the probes' own round trips are not counted.
     let db = &serving(replicated.replica_check_every(Duration::from_secs(3600))).await;
     let plain = &plain().build().unwrap();
-    let without = counts(plain, &proxies, async || D::it(plain, ROWS).await.unwrap()).await;
-    assert_eq!(counts(db, &proxies, async || read(db, ROWS).await).await, without);
+    // As text, since a client may or may not send the close of a prepared statement by itself.
+    let read = async || db.on_replica(D::batch(db, ROWS)).await.unwrap();
+    let without = counts(plain, &proxies, async || D::batch(plain, ROWS).await.unwrap()).await;
+    assert_eq!(counts(db, &proxies, &read).await, without);
 
-    let read_only = async || _ = (read(db, ROWS).await, db.position().await.unwrap());
+    let read_only = async || _ = (read().await, db.position().await.unwrap());
     assert_eq!(least(db, &proxies, read_only).await, without[0]);
     let with_position = async || _ = D::batch(db, INSERT).await.and(db.position().await).unwrap();
     assert_eq!(least(db, &proxies, with_position).await, without[1] + 1);

@@ -12,12 +12,13 @@ mod unsent;
 #[cfg(feature = "sqlx")]
 pub(super) use functions::literal;
 pub(super) use functions::{CallsFunctions, Functions, check_calls, runs_again};
-pub(super) use progress::{PROGRESS, read_only_session, read_progress};
+pub(super) use progress::{PROGRESS, read_progress};
 #[cfg(feature = "postgres")]
 pub(super) use reset::{FIND_PREPARED, shorten};
 pub(super) use reset::{LOGIN_SETTINGS, reset_statements};
 pub(super) use seen::{Seen, UNCONFIRMED};
 pub(super) use server_error::{COMMITTED_UNSEEN, ServerError};
+pub(super) use settings::read_only_session;
 pub(super) use stale::{Cached, SecondTry};
 pub(super) use unsent::Unsent;
 

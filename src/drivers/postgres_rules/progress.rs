@@ -1,7 +1,7 @@
 //! Asking a server how far it has come in the write-ahead log. Any role may.
 
+use crate::Position;
 use crate::driver::Progress;
-use crate::{Position, Session};
 use std::time::Duration;
 
 /// Selects whole numbers in one text, which every client can read in one round trip.
@@ -46,12 +46,6 @@ pub(in crate::drivers) fn read_progress(text: &str) -> Option<Progress> {
     progress.age = Duration::from_millis(age.try_into().unwrap_or(0));
     (progress.cluster, progress.instance) = (cluster as u64, started as u64);
     Some(progress)
-}
-
-/// Behind a transaction pooler the statement's transaction has begun already, and no default applies.
-pub(in crate::drivers) fn read_only_session(is_behind_pooler: bool) -> Session {
-    let default = if is_behind_pooler { "" } else { "default_" };
-    Session::new().set(format!("{default}transaction_read_only"), "on")
 }
 
 #[cfg(test)]

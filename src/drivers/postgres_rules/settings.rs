@@ -6,6 +6,17 @@ use crate::driver::Effect;
 use crate::drivers::declared::{self, Change, ROLE};
 use crate::drivers::sql::{PARSE_SETTINGS, Reading};
 
+/// Marks the read-only session that the pool itself declares for one statement behind a pooler.
+const POOLS_OWN: &str = "scopepool.on_replica";
+
+/// Behind a transaction pooler the statement's transaction has begun already, and no default applies.
+pub(in crate::drivers) fn read_only_session(is_behind_pooler: bool) -> Session {
+    match is_behind_pooler {
+        true => Session::new().set("transaction_read_only", "on").set(POOLS_OWN, "on"),
+        false => Session::new().set("default_transaction_read_only", "on"),
+    }
+}
+
 /// The search path may name the role's own schema, and leaves out those that it may not use.
 pub(in crate::drivers) fn gives_meaning(name: &str) -> bool {
     name == ROLE || PARSE_SETTINGS.contains(&name)
@@ -20,8 +31,7 @@ pub(in crate::drivers) fn shapes_transactions(name: &str) -> bool {
 pub(in crate::drivers) fn refusal(session: &Session, is_behind_pooler: bool) -> Option<String> {
     session.settings().find_map(|(name, value)| {
         let why = match name {
-            // There every setting is sent again for each transaction. `on_replica` relies on this one.
-            "transaction_read_only" if is_behind_pooler && value == "on" => return None,
+            "transaction_read_only" if session.get(POOLS_OWN).is_some() => return None,
             "transaction_isolation" | "transaction_read_only" | "transaction_deferrable" => {
                 "it would last for one transaction. Use the transaction's options"
             }
