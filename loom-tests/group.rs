@@ -89,15 +89,16 @@ fn a_cancelled_waiter_passes_its_room_on() {
 fn room_for_two_reaches_two_pools() {
     explore(|| {
         let tenants = Tenants::new(2);
-        let held = [tenants.take("a"), tenants.take("a")];
+        let [one, other] = [tenants.take("a"), tenants.take("a")];
         let hold = |key| {
             let pool = tenants.pool(key);
             Task::new(async move { pool.conn().await.unwrap() }).pending()
         };
         let waiters = ["b", "c"].map(hold);
-        let releasers = held.map(|conn| spawn(move || drop(conn)));
+        let releaser = spawn(move || drop(one));
+        drop(other);
+        releaser.join();
         drop(waiters.map(Task::finish));
-        releasers.into_iter().for_each(Thread::join);
         assert_eq!(tenants.at_rest(), [0, 1, 1]);
     });
 }

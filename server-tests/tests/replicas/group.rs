@@ -7,9 +7,23 @@ use futures::{StreamExt, stream};
 use scopepool::sqlite::Sqlite;
 use scopepool::{Pool, PoolGroup, scope};
 use server_tests::postgres::PostgresServer;
+use server_tests::proxy::Proxy;
+use std::time::{Duration, Instant};
 
 on_each!(fifty_databases_stay_within_the_roles_limit);
 on_each!(replicas_and_their_probes_count_toward_the_cap: postgres Postgres);
+on_each!(a_close_lasts_until_the_server_has_hung_up: postgres Postgres, diesel Diesel);
+
+async fn a_close_lasts_until_the_server_has_hung_up<D: Client>() {
+    let server = PostgresServer::start();
+    let (proxy, delay) = (Proxy::start(server.port()), Duration::from_millis(200));
+    proxy.delay_closes(delay);
+    let db = builder::<D>(&server.url_via(proxy.port())).build().unwrap();
+    db.ready().await.unwrap();
+    let started = Instant::now();
+    db.close().await;
+    assert!(started.elapsed() >= delay);
+}
 
 async fn fifty_databases_stay_within_the_roles_limit<D: Client>() {
     const CAP: usize = 6;
