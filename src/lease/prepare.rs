@@ -39,11 +39,17 @@ impl<D: Driver> Turn<D> {
         }
         let (lease, needs) = (self.lease.clone(), needs.clone());
         let work = async move {
-            let result = self.mend(&needs).await;
+            let result = self.mend(&needs).await.and_then(|()| self.check_not_ended());
             (self, result)
         };
         let (turn, result) = statement::run(&lease, false, work).await;
         result.and_then(|()| turn.map(|turn| turn.admit(access)).transpose())
+    }
+
+    /// A lease may end while its turn is readied, and its scope may have another connection by then.
+    fn check_not_ended(&self) -> Result<(), Error> {
+        let ending = self.lease.state.lock().ending;
+        ending.map_or(Ok(()), |ending| Err(self.lease.refusal(ending, self.site)))
     }
 
     /// Fails if nothing may be sent. Otherwise says whether there is I/O to do first.

@@ -288,3 +288,33 @@ async fn a_report_hook_that_panics_does_not_stop_the_reaper() {
     }
     assert_eq!((db.query().await.unwrap(), db.status().leaks), (0, 4));
 }
+
+/// Its sessions take five seconds to apply.
+struct SlowToDeclare;
+
+impl scopepool::Driver for SlowToDeclare {
+    type Connection = ();
+    type Error = Failure;
+
+    async fn connect(&self) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    async fn apply_session(
+        &self,
+        (): &mut (),
+        _: &scopepool::Session,
+        _: scopepool::driver::Effect,
+    ) -> Result<(), Failure> {
+        sleep(secs(5)).await;
+        Ok(())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_statement_whose_connection_is_revoked_while_it_is_readied_does_not_run() {
+    let pool = Pool::builder(SlowToDeclare).max_hold(secs(1)).build().unwrap();
+    let session = scopepool::Session::new().role("tenant");
+    let statement = pool.with_session(session, pool.run(async |()| Ok(())));
+    assert_fails(scope(statement).await, ErrorKind::Revoked);
+}
