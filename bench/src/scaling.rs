@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use tokio::runtime::Runtime;
 
 const ROWS: i32 = 10_000;
-/// Small enough that the round trips decide, and not the two cores that every server shares.
-const SIZE: usize = 4;
+/// With more connections, the cores that every server shares count for more, and round trips for less.
+const SIZES: [usize; 2] = [2, 4];
 const CHECKOUTS: usize = 200_000;
 
 async fn read(db: Ours) {
@@ -35,16 +35,22 @@ pub fn replicas(report: &mut Report) {
         Postgres::from_url(&format!("{}?sslmode=disable", primary.url_via(proxy.port()))).unwrap()
     });
     let runtime = &two_workers();
-    let pools =
-        [("scopepool, one replica", 1), ("scopepool, two replicas", 2), ("scopepool, none", 0)];
-    let pools = pools.map(|(name, replicas)| {
-        let builder = Pool::builder(drivers[0].clone()).max_size(SIZE);
-        let replicas = drivers[1..=replicas].iter().cloned();
-        (name, replicas.fold(builder, |builder, it| builder.replica(it)).build().unwrap())
-    });
-    let request = |db: Ours| scope(db.on_replica(read(db.clone())));
-    let contenders = pools.iter().map(|pool| busy(runtime, pool, request)).collect();
-    report.compare("One read, 1 ms from each server", "µs per request", contenders);
+    for size in SIZES {
+        let pools =
+            [("scopepool, one replica", 1), ("scopepool, two replicas", 2), ("scopepool, none", 0)];
+        let pools = pools.map(|(name, replicas)| {
+            let builder = Pool::builder(drivers[0].clone()).max_size(size);
+            let replicas = drivers[1..=replicas].iter().cloned();
+            (name, replicas.fold(builder, |builder, it| builder.replica(it)).build().unwrap())
+        });
+        let request = |db: Ours| scope(db.on_replica(read(db.clone())));
+        let contenders = pools.iter().map(|pool| busy(runtime, pool, request)).collect();
+        report.compare(
+            &format!("One read, 1 ms from each server, {size} connections each"),
+            "µs per request",
+            contenders,
+        );
+    }
 }
 
 /// One task asks the group for one of `used` pools after another, and checks out.

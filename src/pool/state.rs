@@ -8,6 +8,7 @@ use super::effects::{Effect, Effects};
 use super::group::Share;
 use super::slots::Slots;
 use super::stalls::Lookouts;
+use super::upkeep::PATROL;
 use super::waiters::{Waiter, Waiters};
 use super::{Job, Link, Member, Party, Phase, Place, Stamp, Use, Wait, Who};
 use crate::scope::layers;
@@ -48,7 +49,7 @@ pub(super) struct State<D: Driver> {
     /// When the keeper will tick next.
     pub(super) alarm: Time,
     pub(super) has_keeper: bool,
-    /// Something was asked for or given back since the last tick.
+    /// Something was asked for or given back since the last tick. Never set in a group.
     pub(super) is_active: bool,
     /// The serial of the latest resize, or of either of the next two.
     pub(super) changed_at: u64,
@@ -416,9 +417,17 @@ impl<D: Driver> State<D> {
     #[inline]
     pub(super) fn keep_ticking(&mut self) {
         if !self.is_active {
-            self.is_active = true;
-            self.set_alarm(self.now + TICK);
+            self.start_ticking();
         }
+    }
+
+    /// A group's pools read the clock instead, since ticks for thousands of them would cost more.
+    /// The keeper comes only to look for new deadlines.
+    #[cold]
+    fn start_ticking(&mut self) {
+        self.is_active = self.share.is_none();
+        let patrol = self.config.idle_timeout.map_or(PATROL, |it| it.clamp(TICK, PATROL));
+        self.set_alarm(self.now + if self.is_active { TICK } else { patrol });
     }
 
     pub(super) fn set_alarm(&mut self, at: Time) {

@@ -11,7 +11,7 @@ use std::time::Duration;
 /// How long a granted waiter has to claim its connection.
 const CLAIM_WITHIN: Duration = Duration::from_millis(600);
 /// How often the reaper looks at the leases of a pool in which nothing else happens.
-const PATROL: Duration = Duration::from_millis(500);
+pub(super) const PATROL: Duration = Duration::from_millis(500);
 
 impl<D: Driver> State<D> {
     /// `lifetime` has its jitter already.

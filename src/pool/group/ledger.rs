@@ -21,6 +21,15 @@ pub(super) struct Standing {
     pub(super) idle_since: Option<u64>,
 }
 
+impl Standing {
+    /// Whether it can stay in the ledger, which spares a checkout any work there. An `idle_since`
+    /// that is too early only has its pool nudged in vain, and is corrected then.
+    pub(super) fn stands_for(self, now: Self) -> bool {
+        let is_early = now.idle_since.is_none_or(|now| self.idle_since.is_some_and(|it| it <= now));
+        is_early && self == Self { idle_since: self.idle_since, ..now }
+    }
+}
+
 pub(super) enum Next<P> {
     Rest,
     /// The pool that has reported must open a connection, which is counted already.

@@ -148,7 +148,8 @@ impl<D: Driver> State<D> {
         let Share { group, pool, reported, is_nudged, unreported_closes, .. } =
             self.share.as_deref_mut()?;
         *unreported_closes = 0;
-        let is_news = std::mem::take(is_nudged) || standing != *reported || standing.wants_spare;
+        let is_news =
+            std::mem::take(is_nudged) || !reported.stands_for(standing) || standing.wants_spare;
         let next = is_news.then(|| group.ledger.lock().report(pool, reported, standing))?;
         // Whatever it does next, it must report again.
         *is_nudged = matches!(next, Next::Open | Next::Evict);
