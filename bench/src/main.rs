@@ -4,11 +4,12 @@
 
 mod chart;
 mod cycles;
+mod group;
 mod instructions;
 mod peers;
 mod postgres;
 mod recovery;
-mod scaling;
+mod replicas;
 mod services;
 mod table;
 mod tpcb;
@@ -64,8 +65,8 @@ fn main() -> ExitCode {
             "postgres" => postgres::run(&mut report, false),
             "delayed" => postgres::run(&mut report, true),
             "services" => services::run(&mut report),
-            "replicas" => scaling::replicas(&mut report),
-            "group" => scaling::group(&mut report),
+            "replicas" => replicas::run(&mut report),
+            "group" => group::run(&mut report),
             _ => recovery::run(),
         }
     }

@@ -1,20 +1,17 @@
-//! Past one pool: reads on replicas, and a checkout in a group of many.
+//! Reads on one replica, and on two.
 
-use crate::peers::Nothing;
 use crate::postgres::{Ours, busy};
-use crate::table::{Contender, Report};
+use crate::table::Report;
 use crate::two_workers;
 use scopepool::postgres::Postgres;
-use scopepool::{Pool, PoolGroup, scope};
+use scopepool::{Pool, scope};
 use server_tests::postgres::PostgresServer;
 use server_tests::proxy::Proxy;
-use std::time::{Duration, Instant};
-use tokio::runtime::Runtime;
+use std::time::Duration;
 
 const ROWS: i32 = 10_000;
 /// With more connections, the cores that every server shares count for more, and round trips for less.
 const SIZES: [usize; 2] = [2, 4];
-const CHECKOUTS: usize = 200_000;
 
 async fn read(db: Ours) {
     let id = fastrand::i32(1..=ROWS);
@@ -22,7 +19,7 @@ async fn read(db: Ours) {
     row.unwrap();
 }
 
-pub fn replicas(report: &mut Report) {
+pub fn run(report: &mut Report) {
     let primary = PostgresServer::start();
     primary.psql(&format!(
         "CREATE TABLE accounts AS SELECT id, 100::bigint AS cents FROM generate_series(1, {ROWS}) id;
@@ -51,42 +48,4 @@ pub fn replicas(report: &mut Report) {
             contenders,
         );
     }
-}
-
-/// One task asks the group for one of `used` pools after another, and checks out.
-fn lookups<'a>(
-    runtime: &'a Runtime,
-    name: &'static str,
-    pools: usize,
-    used: usize,
-) -> Contender<'a> {
-    let group = PoolGroup::new(pools, |_: &usize| Ok(Pool::builder(Nothing).max_size(1))).unwrap();
-    let cycle = async |group: &PoolGroup<usize, Nothing>, key| {
-        scope(async { drop(group.pool(&key).unwrap().conn().await.unwrap()) }).await;
-    };
-    runtime.block_on(async {
-        for key in 0..pools {
-            cycle(&group, key).await;
-        }
-    });
-    let measure = move || {
-        let start = Instant::now();
-        runtime.block_on(async {
-            for number in 0..CHECKOUTS {
-                cycle(&group, number % used).await;
-            }
-        });
-        start.elapsed().as_secs_f64() * 1e9 / CHECKOUTS as f64
-    };
-    (name, Box::new(measure))
-}
-
-pub fn group(report: &mut Report) {
-    let runtime = &two_workers();
-    let contenders = vec![
-        lookups(runtime, "scopepool, 100 pools", 100, 100),
-        lookups(runtime, "scopepool, 100 in use of 10,000", 10_000, 100),
-        lookups(runtime, "scopepool, 10,000 in use", 10_000, 10_000),
-    ];
-    report.compare("A checkout in a group", "ns", contenders);
 }
