@@ -13,6 +13,7 @@ use std::any::type_name;
 on_each!(it_costs_at_most_one_round_trip_for_each_change, tenants_that_recur_prepare_nothing_again);
 on_each!(behind_a_pooler_it_reaches_no_other_client: postgres Postgres, sqlx Sqlx);
 on_each!(behind_a_pooler_it_fails_closed: postgres Postgres, sqlx Sqlx);
+on_each!(behind_a_pooler_a_lone_batch_has_committed_when_it_returns: postgres Postgres, sqlx Sqlx);
 
 /// What a change of session costs.
 fn change<D: Client>() -> usize {
@@ -156,4 +157,29 @@ async fn behind_a_pooler_it_fails_closed<D: Client>() {
     let outcome = pool.with_session(tenant("a"), delete).await;
     assert_eq!(outcome.is_err(), change::<D>() == 1, "{outcome:?}");
     assert_eq!(psql(&server.url(), NOTES), "a1,b1");
+}
+
+async fn behind_a_pooler_a_lone_batch_has_committed_when_it_returns<D: Client>() {
+    let (pool, _bouncer, server) = behind_pooler::<D>();
+    server.psql("ALTER TABLE notes ADD UNIQUE (body) DEFERRABLE INITIALLY DEFERRED");
+    let open = "SELECT count(*) FROM pg_stat_activity WHERE state LIKE 'idle in transaction%'";
+    let batch = async |sql: &str| {
+        let result = pool.with_session(tenant("a"), D::batch(&pool, sql)).await;
+        assert_eq!(server.psql(open), "0", "{sql:.80}");
+        result.map_err(|told| told.sqlstate)
+    };
+    let insert = |body: &str| format!("INSERT INTO notes (body) VALUES ('{body}')");
+    batch(&insert("a2")).await.unwrap();
+    assert_eq!(server.psql(NOTES), "a1,a2,b1");
+    scope(async {
+        batch(&format!("{} -- {}", insert("a3"), "x".repeat(1 << 20))).await.unwrap();
+        batch(&format!("{}; {}", insert("a4"), insert("a5"))).await.unwrap();
+        batch("-- nothing").await.unwrap();
+        // Only the commit finds the duplicate.
+        assert_eq!(batch(&insert("a1")).await, Err(Some("23505".into())));
+        assert_eq!(batch("SELECT 1 / 0").await, Err(Some("22012".into())));
+        assert_eq!(D::it(&pool, WHO).await.unwrap(), "postgres/");
+        assert_eq!(server.psql(NOTES), "a1,a2,a3,a4,a5,b1");
+    })
+    .await;
 }

@@ -61,6 +61,8 @@ pub(crate) struct Wire {
     copy_end: Option<u8>,
     /// The server is skipping a simple query, and will answer nothing until it gets a Sync.
     owes_sync: bool,
+    /// The simple query that is being sent needs [`script::end_implicit`] behind it.
+    owes_commit: bool,
     /// The socket takes no more for now.
     is_blocked: bool,
     writer: Option<Waker>,
@@ -98,6 +100,10 @@ enum Request {
     Carrier {
         is_simple: bool,
     },
+    /// A simple query with the wire's commit behind it. Its own ReadyForQuery is kept back.
+    Uncommitted,
+    /// That commit, whose error and ReadyForQuery the client takes for the query's.
+    Committing,
     /// The rest are the wire's own, and the client hears nothing of them.
     Reset,
     ResetDone,
@@ -129,6 +135,8 @@ struct Front {
     /// The next step is a read-only savepoint, and the first of its two statements has completed.
     is_mid_step: bool,
     changes: Changes,
+    /// The wire's commit follows its carrier.
+    has_commit: bool,
 }
 
 /// A look for statements that code out of the pool's sight has prepared with SQL.
@@ -221,8 +229,9 @@ impl Wire {
 
     /// How many requests that can change the transaction's status, or the audit's, are under way.
     pub(super) fn unanswered(&self) -> usize {
-        let counts = |request: &&Request| {
-            matches!(request, Request::Active | Request::Carrier { .. } | Request::Audit)
+        use Request::{Active, Audit, Carrier, Committing, Uncommitted};
+        let counts = |it: &&Request| {
+            matches!(it, Active | Carrier { .. } | Uncommitted | Committing | Audit)
         };
         self.awaited.iter().filter(counts).count()
     }

@@ -6,7 +6,7 @@ use crate::driver::Step;
 use postgres_protocol::message::backend::{
     CLOSE_COMPLETE_TAG, COMMAND_COMPLETE_TAG, COPY_IN_RESPONSE_TAG, DATA_ROW_TAG,
     ERROR_RESPONSE_TAG, NOTICE_RESPONSE_TAG, NOTIFICATION_RESPONSE_TAG, PARAMETER_STATUS_TAG,
-    READY_FOR_QUERY_TAG,
+    PARSE_COMPLETE_TAG, READY_FOR_QUERY_TAG,
 };
 use postgres_protocol::message::frontend;
 use std::io;
@@ -94,6 +94,8 @@ impl Wire {
                 false
             }
             Some(Request::Carrier { .. }) => true,
+            Some(Request::Uncommitted) if tag == READY_FOR_QUERY_TAG => return Route::Wire,
+            Some(Request::Committing) if tag == PARSE_COMPLETE_TAG => return Route::Wire,
             _ if tag == NOTIFICATION_RESPONSE_TAG => false,
             _ => return Route::Client,
         };
@@ -121,6 +123,9 @@ impl Wire {
                 self.has_new_user |=
                     tag == PARAMETER_STATUS_TAG && body.starts_with(b"session_authorization\0");
                 return Ok(());
+            }
+            READY_FOR_QUERY_TAG if self.awaited.front() == Some(&Request::Uncommitted) => {
+                self.awaited[0] = Request::Committing;
             }
             READY_FOR_QUERY_TAG => {
                 self.heard.message(tag, body);
@@ -157,13 +162,18 @@ impl Wire {
             _ if self.heard.is_ended() => inbox.append(&mut self.incoming.withheld),
             Some(Request::Carrier { is_simple: true }) => {
                 // PgBouncer waits for ever for that query's answer, and keeps its backend for it.
-                (self.owes_sync, self.is_spent) = (true, true);
+                (self.owes_sync, self.is_spent) = (!self.has_commit(), true);
                 self.send_owed_sync();
             }
             Some(Request::Rehearsal) => self.script = None,
             Some(Request::Audit) => self.audit = Audit::No,
             _ => {}
         }
+    }
+
+    /// Whether the front's carrier has a commit behind it, and so a Sync.
+    fn has_commit(&self) -> bool {
+        self.front.as_ref().is_some_and(|front| front.has_commit)
     }
 
     /// Ends the skipping of a simple query, once all of it has been sent.
@@ -193,10 +203,11 @@ impl Wire {
         }
         let is_whole =
             self.steps.0.is_empty() && !self.front.as_ref().is_some_and(Front::has_settings);
+        let carrier = if self.has_commit() { Request::Uncommitted } else { Request::Active };
         match self.awaited.front_mut() {
             // Steps that were deferred meanwhile have yet to be sent.
             Some(request @ Request::Reset) => *request = Request::ResetDone,
-            Some(request) if is_whole => *request = Request::Active,
+            Some(request) if is_whole => *request = carrier,
             _ => return Ok(()),
         }
         self.front = None;

@@ -82,6 +82,14 @@ pub(super) fn set(changes: &[Change], is_prepared: bool, out: &mut BytesMut) -> 
     })
 }
 
+/// Commits an implicit transaction that a simple query has left open, and does nothing to any other.
+/// Without the Parse, PostgreSQL 18 would think that the Sync had nothing to finish.
+pub(super) fn end_implicit(out: &mut BytesMut) -> io::Result<()> {
+    frontend::parse("", "", [], out)?;
+    frontend::sync(out);
+    Ok(())
+}
+
 fn prepare(name: &str, sql: &str, out: &mut BytesMut) -> io::Result<()> {
     // A proxy may hand on a backend that has had another of our connections.
     frontend::close(b'S', name, out)?;

@@ -1,6 +1,6 @@
 //! The client's messages on their way to the server.
 
-use super::{Audit, Request, Reset, Wire, script};
+use super::{Audit, Request, Reset, Status, Wire, script};
 use crate::driver::Step;
 use std::io;
 
@@ -32,7 +32,7 @@ impl Wire {
             } else {
                 let Some(piece) = self.outgoing.next(&mut rest) else { break };
                 self.out.extend_from_slice(piece.body);
-                self.end_message();
+                self.end_message()?;
             }
         }
         Ok(bytes.len() - rest.len())
@@ -66,7 +66,7 @@ impl Wire {
             return Ok(());
         }
         self.out.extend_from_slice(&header);
-        self.end_message();
+        self.end_message()?;
         self.writer.take().into_iter().for_each(|writer| writer.wake());
         Ok(())
     }
@@ -116,6 +116,10 @@ impl Wire {
         }
         if settings_go_first == Some(false) {
             self.send_settings(false, is_resetting)?;
+            // PostgreSQL 18 leaves the settings' implicit transaction open after a simple query.
+            self.owes_commit =
+                tag == QUERY && self.steps.0.is_empty() && self.heard.status() == Status::Idle;
+            self.front.get_or_insert_default().has_commit = self.owes_commit;
         }
         self.awaited.push_back(match self.front {
             Some(_) => Request::Carrier { is_simple: tag == QUERY },
@@ -124,14 +128,17 @@ impl Wire {
         self.check()
     }
 
-    fn end_message(&mut self) {
+    fn end_message(&mut self) -> io::Result<()> {
         if self.outgoing.body_left() > 0 {
-            return;
+            return Ok(());
         }
         let tag = self.outgoing.tag();
         self.copy_end = matches!(tag, COPY_DONE | COPY_FAIL).then_some(tag);
         if !matches!(tag, SYNC | QUERY) || !std::mem::take(&mut self.is_mid_request) {
-            return;
+            return Ok(());
+        }
+        if std::mem::take(&mut self.owes_commit) {
+            return script::end_implicit(&mut self.out);
         }
         self.send_owed_sync();
         let is_due = self.audit == Audit::Wanted && self.awaited.back() == Some(&Request::Active);
@@ -140,5 +147,6 @@ impl Wire {
             self.awaited.push_back(Request::Audit);
             self.audit = Audit::Passing;
         }
+        Ok(())
     }
 }

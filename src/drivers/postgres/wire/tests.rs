@@ -261,6 +261,20 @@ fn the_front_goes_before_the_first_request_that_runs_anything_and_the_client_hea
 }
 
 #[test]
+fn a_simple_query_behind_local_settings_has_one_ready_for_query_for_the_client() {
+    for seed in 0..100 {
+        let mut rig = Rig::new(seed);
+        rig.wire.lock().is_behind_pooler = true;
+        rig.wire.lock().declared.declare(&crate::Session::new().set("app.x", "1"), |_| false);
+        rig.server().own_requests = 1;
+        let sql = format!("client{}", " ".repeat([0, 200_000][seed as usize % 2]));
+        rig.exchange(&[simple(&sql), extended("client, the second")].concat()).unwrap();
+        assert_eq!(rig.server().ran.last().unwrap(), "client, the second", "seed {seed}");
+        assert!(rig.wire.lock().awaited.is_empty(), "seed {seed}");
+    }
+}
+
+#[test]
 fn nothing_runs_behind_a_reset_that_failed() {
     for seed in 0..200 {
         let (mut rig, place) = (Rig::new(seed), seed as usize % RESET.len());
