@@ -79,7 +79,6 @@ async fn a_thousand_sqlite_files_share_sixteen_connections() {
         };
         files.filter(is_ours).count()
     };
-    let mut most_open = 0;
     for round in 1..=2 {
         let requests = stream::iter(0..1000).map(|tenant| {
             let db = group.pool(&tenant).unwrap();
@@ -90,17 +89,20 @@ async fn a_thousand_sqlite_files_share_sixteen_connections() {
                 assert_eq!(sum.get::<i64>(0).unwrap(), round * tenant);
             }))
         });
-        let mut served = requests.buffer_unordered(100).enumerate();
-        while let Some((number, task)) = served.next().await {
+        let mut served = requests.buffer_unordered(100);
+        while let Some(task) = served.next().await {
             task.unwrap();
             assert!(group.status().size <= 16);
-            if number % 100 == 99 {
-                most_open = most_open.max(open_files());
-            }
         }
     }
-    // A listing is not of one instant, so only the last, with nothing under way, is exact.
-    assert!(most_open > 0 && open_files() <= 16);
+    // Resets outlast their requests, and each has its file open twice for a moment.
+    let is_at_rest = |tenant| {
+        let status = group.pool(&tenant).unwrap().status();
+        status.idle == status.size
+    };
+    until(async || (0..1000).all(is_at_rest)).await;
+    assert_eq!(open_files(), group.status().size);
+    assert!((1..=16).contains(&open_files()));
     until(async || group.status().pools <= 16).await;
 }
 
