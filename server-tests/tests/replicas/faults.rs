@@ -16,6 +16,7 @@ use tokio::task::JoinSet;
 
 on_each!(
     paused_replay_and_restarts_lose_no_read,
+    recovery_conflicts_lose_no_read,
     a_promotion_loses_no_read,
     a_read_that_dies_runs_again_elsewhere,
 );
@@ -28,6 +29,8 @@ const MOST_REQUESTS: i64 = 100_000;
 #[derive(Default)]
 struct Tally {
     is_stopped: AtomicBool,
+    /// Reads linger on a standby, so that replay meets them.
+    is_slow: AtomicBool,
     /// How many reads that had to see a write were served by each port.
     served: Mutex<BTreeMap<i64, usize>>,
     /// The first thing that went wrong.
@@ -42,7 +45,11 @@ struct Load {
 
 impl Tally {
     async fn read_back<D: Client>(&self, db: &Pool<D>, id: i64, kind: u8) -> Result<(), Error> {
-        let sql = format!("SELECT count(*) * inet_server_port() AS it FROM notes WHERE id = {id}");
+        let mut sql =
+            format!("SELECT count(*) * inet_server_port() AS it FROM notes WHERE id = {id}");
+        if self.is_slow.load(Ordering::Relaxed) {
+            sql += " AND pg_sleep(0.3 * pg_is_in_recovery()::int) IS NOT NULL";
+        }
         let port = match kind {
             0 => db.on_replica(D::it(db, &sql)).await?,
             1 => db.on_replica(D::all(db, &sql)).await?[0],
@@ -134,6 +141,27 @@ async fn paused_replay_and_restarts_lose_no_read<D: Client>() {
         load.served_by(&cluster.standbys.each_ref()).await;
         cluster.standbys[standby].restart(shutdown);
     }
+    load.served_by(&cluster.standbys.each_ref()).await;
+    load.audit(&db).await;
+}
+
+async fn recovery_conflicts_lose_no_read<D: Client>() {
+    let cluster = Cluster::start();
+    cluster.standbys.iter().for_each(|it| it.set("max_standby_streaming_delay", "0"));
+    let db = serving(cluster.builder::<D>().max_size(8)).await;
+    let load = Load::start(&db).await;
+    load.served_by(&cluster.standbys.each_ref()).await;
+    load.tally.is_slow.store(true, Ordering::Relaxed);
+    for standby in &cluster.standbys {
+        until(async || {
+            // Replay takes the same lock, and cancels every read that is in its way.
+            cluster.primary.psql("BEGIN; LOCK notes; COMMIT; SELECT txid_current()");
+            assert_eq!(*load.tally.failure.lock().unwrap(), None);
+            standby.log().matches("due to conflict with recovery").count() >= 40
+        })
+        .await;
+    }
+    load.tally.is_slow.store(false, Ordering::Relaxed);
     load.served_by(&cluster.standbys.each_ref()).await;
     load.audit(&db).await;
 }
