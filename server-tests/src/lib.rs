@@ -16,6 +16,7 @@ pub mod program;
 pub mod proxy;
 pub mod redis;
 pub mod server_dir;
+mod template;
 pub mod wait;
 
 // Here and not in scopepool, whose examples would then all have to build these libraries.

@@ -1,5 +1,6 @@
 //! A single MySQL or MariaDB node.
 
+use std::fs;
 use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::Command;
@@ -9,6 +10,7 @@ use crate::port::{Port, loopback};
 use crate::process::{Process, Signal};
 use crate::program::{self, run, try_run};
 use crate::server_dir::ServerDir;
+use crate::template::Template;
 
 /// Logs in over TCP, and has every privilege.
 pub const USER: &str = "tester";
@@ -51,6 +53,56 @@ impl Flavor {
 
     fn package(self) -> &'static str {
         self.pick("mariadb-server", "mysql-server")
+    }
+
+    fn server(self) -> &'static str {
+        self.pick("mariadbd", "mysqld")
+    }
+
+    fn template(self) -> Template {
+        let (installer, option) = self
+            .pick(("mariadb-install-db", "--skip-test-db"), ("mysqld", "--initialize-insecure"));
+        Template::of((self.server(), self.package()), (option, self.options()), |dir| {
+            run(self.command(installer, dir).arg(option));
+            if self == Self::MySql {
+                // It holds `server_uuid`, which each copy must make for itself.
+                fs::remove_file(dir.join("data/auto.cnf")).expect("the installer made the file");
+            }
+        })
+    }
+
+    fn command(self, program: &str, dir: &ServerDir) -> Command {
+        let path = dir.path().display();
+        let mut command = dir.command(program, self.package());
+        command
+            .arg("--no-defaults")
+            .arg(format!("--datadir={path}/data"))
+            // Servers that share a temporary directory delete each other's files as they start.
+            .arg(format!("--tmpdir={path}"))
+            .args(self.options());
+        command
+    }
+
+    fn options(self) -> Vec<&'static str> {
+        let common = [
+            "--skip-name-resolve",
+            "--innodb-flush-log-at-trx-commit=2",
+            "--innodb-buffer-pool-size=16M",
+        ];
+        let own: &[&str] = match self {
+            Self::MariaDb => &["--innodb-log-file-size=8M"],
+            Self::MySql => &[
+                "--innodb-redo-log-capacity=8M",
+                "--innodb-flush-method=nosync",
+                "--mysqlx=OFF",
+                "--skip-log-bin",
+                "--innodb-doublewrite=OFF",
+                // The usual builds' defaults, which conda-forge's lacks.
+                "--character-set-server=utf8mb4",
+                "--collation-server=utf8mb4_0900_ai_ci",
+            ],
+        };
+        [&common, own].concat()
     }
 }
 
@@ -112,9 +164,7 @@ impl MySqlServer {
              create user {HEALTH_CHECK_USER}@'127.0.0.1';\n"
         );
         let init_file = format!("--init-file={}", self.dir.write("setup.sql", &setup).display());
-        let (installer, option) = (self.flavor)
-            .pick(("mariadb-install-db", "--skip-test-db"), ("mysqld", "--initialize-insecure"));
-        run(self.command(installer).arg(option));
+        self.flavor.template().copy_into(&self.dir);
         self.launch(&[init_file], "select 1");
     }
 
@@ -132,7 +182,7 @@ impl MySqlServer {
     /// Starts it with more options for this run, and waits until the query `is_ready` selects 1.
     pub(crate) fn launch(&mut self, options: &[String], is_ready: &str) {
         assert!(self.process.is_none(), "the server is already running");
-        let mut server = self.command(self.flavor.pick("mariadbd", "mysqld"));
+        let mut server = self.flavor.command(self.flavor.server(), &self.dir);
         server.args([
             "--bind-address=127.0.0.1".to_owned(),
             format!("--port={}", self.port()),
@@ -198,26 +248,5 @@ impl MySqlServer {
             .args([format!("--user={USER}"), format!("--password={PASSWORD}")])
             .args(["--database", DATABASE, "--execute", sql]);
         client
-    }
-
-    fn command(&self, program: &str) -> Command {
-        let path = self.dir.path().display();
-        let mut command = self.dir.command(program, self.flavor.package());
-        command
-            .arg("--no-defaults")
-            .arg(format!("--datadir={path}/data"))
-            // Servers that share a temporary directory delete each other's files as they start.
-            .arg(format!("--tmpdir={path}"))
-            .args(["--skip-name-resolve", "--innodb-flush-log-at-trx-commit=2"])
-            .arg("--innodb-buffer-pool-size=16M");
-        match self.flavor {
-            Flavor::MariaDb => command.arg("--innodb-log-file-size=8M"),
-            Flavor::MySql => command
-                .args(["--innodb-redo-log-capacity=8M", "--innodb-flush-method=nosync"])
-                .args(["--mysqlx=OFF", "--skip-log-bin", "--innodb-doublewrite=OFF"])
-                // The usual builds' defaults, which conda-forge's lacks.
-                .args(["--character-set-server=utf8mb4", "--collation-server=utf8mb4_0900_ai_ci"]),
-        };
-        command
     }
 }

@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use nix::sys::statvfs::statvfs;
 use nix::unistd::{Uid, User};
 use tempfile::TempDir;
 
@@ -20,11 +21,10 @@ pub struct ServerDir {
 
 impl ServerDir {
     pub fn new(server: &str) -> Self {
-        // Not `TMPDIR`: that may be closed to the account, or too long for a socket's path.
         let dir = tempfile::Builder::new()
             .prefix(&format!("scopepool-{server}-"))
-            .tempdir_in("/tmp")
-            .expect("/tmp is writable");
+            .tempdir_in(parent())
+            .expect("the directory for temporary files is writable");
         let account = Uid::effective().is_root().then(unprivileged_account);
         let this = Self { dir, account };
         this.make_private(this.path(), 0o700);
@@ -74,6 +74,16 @@ impl ServerDir {
             chown(path, Some(uid.as_raw()), Some(gid.as_raw())).expect("root can give files away");
         }
     }
+}
+
+/// Memory if there is room, since removing a server's thousand files from a disk can take seconds.
+///
+/// Not `TMPDIR`: that may be closed to the account, or too long for a socket's path.
+fn parent() -> &'static str {
+    const ROOM: u128 = 4 << 30;
+    let has_room = statvfs("/dev/shm")
+        .is_ok_and(|it| u128::from(it.blocks_available()) * u128::from(it.fragment_size()) >= ROOM);
+    if has_room { "/dev/shm" } else { "/tmp" }
 }
 
 fn unprivileged_account() -> User {

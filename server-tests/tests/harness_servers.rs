@@ -28,6 +28,15 @@ fn postgres_checks_passwords_and_keeps_its_data_over_restarts() {
 }
 
 #[test]
+fn servers_from_one_template_are_unrelated() {
+    let servers = [(); 2].map(|()| PostgresServer::start());
+    servers[0].psql("create table t ()");
+    assert_eq!(servers[1].psql("select to_regclass('t') is null"), "t");
+    let identifier = "select system_identifier from pg_control_system()";
+    assert_ne!(servers[0].psql(identifier), servers[1].psql(identifier));
+}
+
+#[test]
 fn a_promoted_standby_has_every_commit() {
     let mut primary = PostgresServer::start();
     let standby = primary.start_standby();

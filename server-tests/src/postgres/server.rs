@@ -1,13 +1,16 @@
 //! A PostgreSQL server that one test can stop, restart and fail over.
 
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::{PACKAGE, PASSWORD, USER, psql, url_at};
+use super::{PACKAGE, USER, psql, url_at};
 use crate::certificates;
 use crate::port::Port;
 use crate::process::{Process, Signal};
 use crate::program::{run, try_run};
 use crate::server_dir::ServerDir;
+use crate::template::Template;
 use crate::wait::eventually;
 
 const SETTINGS: &str = "
@@ -18,6 +21,10 @@ fsync = off
 full_page_writes = off
 jit = off
 ";
+/// [`PASSWORD`](super::PASSWORD), hashed once. The usual 4096 rounds take a debug build longer than
+/// most tests take.
+const VERIFIER: &str = "SCRAM-SHA-256$1:c2NvcGVwb29sLXNhbHQ=$\
+    xAJAGckY4Rq6Jy7uHia0snbLSs93s96u/H/gLTELshQ=:Xn4Y4FFnW5QNY6b177r1lNGucTNud0piNXsAtMl+JgI=";
 const AUTHORITY_FILE: &str = "data/authority.crt";
 
 #[derive(Clone, Copy, Debug)]
@@ -175,12 +182,8 @@ impl PostgresServer {
 
 fn new_cluster(tls: Option<Tls>) -> ServerDir {
     let dir = ServerDir::new("postgres");
-    dir.write("password", PASSWORD);
-    run(dir
-        .command("initdb", PACKAGE)
-        .args(["--pgdata=data", "--username", USER, "--pwfile=password"])
-        .args(["--auth=scram-sha-256", "--encoding=UTF8", "--locale=C"])
-        .args(["--no-sync", "--wal-segsize=1"]));
+    template().copy_into(&dir);
+    renumber(&dir);
 
     let ssl = tls.is_some();
     dir.write("data/postgresql.conf", &format!("{SETTINGS}ssl = {ssl}\n"));
@@ -202,4 +205,24 @@ fn new_cluster(tls: Option<Tls>) -> ServerDir {
         dir.write("data/server.key", &certificates.server_key);
     }
     dir
+}
+
+fn template() -> Template {
+    let options = ["--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--wal-segsize=1"];
+    Template::of(("postgres", PACKAGE), (options, USER, VERIFIER), |dir| {
+        dir.write("password", VERIFIER);
+        run(dir
+            .command("initdb", PACKAGE)
+            .args(["--pgdata=data", "--username", USER, "--pwfile=password", "--no-sync"])
+            .args(options));
+    })
+}
+
+/// Gives a copy its own system identifier, or it would pass for a standby of every other copy.
+fn renumber(dir: &ServerDir) {
+    // The identifier comes first in the file. `pg_resetwal` then mends the checksum and the log.
+    let control = File::options().write(true).open(dir.join("data/global/pg_control"));
+    let identifier = fastrand::i64(1..).to_ne_bytes();
+    control.and_then(|mut file| file.write_all(&identifier)).expect("the copy is writable");
+    run(dir.command("pg_resetwal", PACKAGE).args(["--force", "data"]));
 }
