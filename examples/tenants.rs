@@ -3,7 +3,8 @@
 //!
 //! `DATABASE_URL=postgres://.. cargo run --all-features --example tenants`
 //!
-//! The login must be allowed to create a schema and a role. Both are dropped at the end.
+//! The login must be allowed to create a schema and a role. Both are dropped at the end. It owns
+//! the table, so a query that ran outside its tenant's session would see every row.
 
 use anyhow::{Context, bail, ensure};
 use axum::body::Body;
@@ -11,11 +12,13 @@ use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Router, routing::get};
-use futures::{StreamExt, future, stream};
+use futures::channel::mpsc;
+use futures::{SinkExt, StreamExt, future, stream};
 use scopepool::postgres::Postgres;
 use scopepool::tower::{ScopeLayer, SessionLayer};
 use scopepool::{Error, Pool, Session};
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -23,16 +26,20 @@ use tokio::time::sleep;
 
 const TENANTS: [&str; 4] = ["acme", "globex", "initech", "o'reilly"];
 const PAGES: i32 = 3;
-const REQUESTS: usize = 160;
+const REQUESTS: usize = 168;
 const SLOW_CALL: Duration = Duration::from_millis(200);
+
+/// That of the schema, of the role and of the application.
+static NAME: LazyLock<String> =
+    LazyLock::new(|| format!("scopepool_tenants_{}", std::process::id()));
 
 type Db = Pool<Postgres>;
 
-struct Failure(Error);
+struct Failure(anyhow::Error);
 
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self(error)
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self(error.into())
     }
 }
 
@@ -40,13 +47,17 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         // The message names files and lines, which are not for clients.
         eprintln!("{}", self.0);
-        StatusCode::SERVICE_UNAVAILABLE.into_response()
+        match self.0.downcast_ref().is_some_and(Error::is_unavailable) {
+            true => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+            false => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        }
     }
 }
 
 /// The owner of each note on a page, a line for each. No query here names a tenant.
 async fn page(db: &Db, page: i32) -> Result<String, Error> {
-    let read = || async { db.query("SELECT tenant FROM notes WHERE page = $1", &[&page]).await };
+    let select = format!("SELECT tenant FROM {}.notes WHERE page = $1", *NAME);
+    let read = || async { db.query(&select, &[&page]).await };
     let rows = db.idempotent(read).await?;
     Ok(rows.iter().map(|row| format!("{}\n", row.get::<_, &str>(0))).collect())
 }
@@ -75,28 +86,54 @@ async fn streamed(State(db): State<Db>) -> Body {
     }))
 }
 
+/// A task from `scopepool::spawn` is the same tenant.
+async fn spawned(State(db): State<Db>) -> Result<String, Failure> {
+    Ok(scopepool::spawn(async move { page(&db, 0).await }).await??)
+}
+
+/// Such a task outlives the handler, and feeds the body through a channel.
+async fn piped(State(db): State<Db>) -> Body {
+    let (mut sender, receiver) = mpsc::channel(1);
+    scopepool::spawn(async move {
+        for number in 0..PAGES {
+            sleep(SLOW_CALL / 4).await;
+            if sender.send(page(&db, number).await).await.is_err() {
+                return;
+            }
+        }
+    });
+    Body::from_stream(receiver)
+}
+
+/// A mistake: a task from `tokio::spawn` is no tenant's. The pool refuses its query.
+async fn careless(State(db): State<Db>) -> Result<String, Failure> {
+    Ok(tokio::spawn(async move { page(&db, 0).await }).await??)
+}
+
 /// If its backend is killed halfway, the transaction runs again as the same tenant.
 async fn write(State(db): State<Db>, Path(id): Path<i32>) -> Result<String, Failure> {
-    let insert = "INSERT INTO notes (id, page) VALUES ($1, 0) ON CONFLICT DO NOTHING";
+    let insert =
+        format!("INSERT INTO {}.notes (id, page) VALUES ($1, 0) ON CONFLICT DO NOTHING", *NAME);
     let body = || async {
-        db.execute(insert, &[&id]).await?;
+        db.execute(&insert, &[&id]).await?;
         page(&db, 0).await
     };
     Ok(db.transaction(body).await?)
 }
 
-/// `name` is that of the schema, of the role and of the application.
-fn app(db: Db, name: String) -> Router {
+fn app(db: Db) -> Router {
     // A real service would take the tenant from what its authentication has found.
-    let declare = move |request: &Request| {
+    let declare = |request: &Request| {
         let tenant = request.headers().get("x-tenant")?.to_str().ok()?;
-        let session = Session::new().set("app.tenant", tenant).role(&name);
-        Some(session.set("search_path", &name).set("application_name", &name))
+        Some(Session::new().set("app.tenant", tenant).role(&*NAME).set("application_name", &*NAME))
     };
     Router::new()
         .route("/slow", get(slow))
         .route("/joined", get(joined))
         .route("/streamed", get(streamed))
+        .route("/spawned", get(spawned))
+        .route("/piped", get(piped))
+        .route("/careless", get(careless))
         .route("/write/{id}", get(write))
         .layer(SessionLayer::new(db.clone(), declare))
         .layer(ScopeLayer::new().elastic())
@@ -116,8 +153,15 @@ async fn fetch(server: SocketAddr, path: &str, header: &str) -> anyhow::Result<O
 async fn request(server: SocketAddr, number: usize) -> anyhow::Result<usize> {
     let tenant = TENANTS[number % TENANTS.len()];
     let write = format!("/write/{number}");
-    let (path, pages) =
-        [("/slow", 2), ("/joined", 3), ("/streamed", 3), (&write, 1)][number / 4 % 4];
+    let routes = [
+        ("/slow", 2),
+        ("/joined", 3),
+        ("/streamed", 3),
+        ("/spawned", 1),
+        ("/piped", 3),
+        (&write, 1),
+    ];
+    let (path, pages) = routes[number / TENANTS.len() % routes.len()];
     sleep(Duration::from_millis(3) * number as u32).await;
     // A COMMIT that loses its backend has an unknown outcome, and this write may be repeated.
     for _ in 0..10 {
@@ -131,29 +175,29 @@ async fn request(server: SocketAddr, number: usize) -> anyhow::Result<usize> {
 }
 
 /// Kills the backends that are in a tenant's session, five times over. Returns how many it hit.
-async fn kill_backends(admin: &Db, name: &str) -> Result<usize, Error> {
+async fn kill_backends(admin: &Db) -> Result<usize, Error> {
     let kill = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = $1";
     let mut killed = 0;
     for _ in 0..5 {
         sleep(SLOW_CALL / 2).await;
-        killed += admin.query(kill, &[&name]).await?.len();
+        killed += admin.query(kill, &[&*NAME]).await?.len();
     }
     Ok(killed)
 }
 
-async fn serve_and_check(url: &str, admin: &Db, name: &str) -> anyhow::Result<()> {
-    let db = Pool::builder(Postgres::from_url(url)?).max_size(4).require_session(true).build()?;
+async fn serve_and_check(url: &str, admin: &Db) -> anyhow::Result<()> {
+    let db = Pool::builder(Postgres::from_url(url)?).max_size(4).build()?;
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let (server, started) = (listener.local_addr()?, Instant::now());
-    tokio::spawn(axum::serve(listener, app(db.clone(), name.to_owned())).into_future());
+    tokio::spawn(axum::serve(listener, app(db.clone())).into_future());
 
     let requests = future::try_join_all((0..REQUESTS).map(|number| request(server, number)));
-    let (rows, killed) = tokio::join!(requests, kill_backends(admin, name));
+    let (rows, killed) = tokio::join!(requests, kill_backends(admin));
     let (rows, killed, took) = (rows?.iter().sum::<usize>(), killed?, started.elapsed());
-    ensure!(
-        fetch(server, "/joined", "x-other: 1").await?.is_none(),
-        "it served a request with no tenant"
-    );
+    for (path, header) in [("/joined", "x-other: 1"), ("/careless", "x-tenant: acme")] {
+        let body = fetch(server, path, header).await?;
+        ensure!(body.is_none(), "{path} served {body:?} outside a tenant's session");
+    }
     db.close().await;
     println!("{REQUESTS} requests on 4 connections in {took:.1?}, with {killed} backends killed");
     println!("{rows} rows were served, and none to another tenant");
@@ -164,21 +208,23 @@ async fn serve_and_check(url: &str, admin: &Db, name: &str) -> anyhow::Result<()
 async fn main() -> anyhow::Result<()> {
     let url = std::env::var("DATABASE_URL").context("set DATABASE_URL to a PostgreSQL server")?;
     let admin = Pool::builder(Postgres::from_url(&url)?).max_size(1).build()?;
-    let name = format!("scopepool_tenants_{}", std::process::id());
+    let name = &*NAME;
     let schema = format!(
-        "CREATE ROLE {name}; GRANT {name} TO CURRENT_USER; CREATE SCHEMA {name}; SET LOCAL search_path = {name};
-         CREATE TABLE notes (id int UNIQUE, page int, tenant text DEFAULT current_setting('app.tenant'));
-         ALTER TABLE notes ENABLE ROW LEVEL SECURITY;
-         CREATE POLICY own ON notes USING (tenant = current_setting('app.tenant'));
-         GRANT USAGE ON SCHEMA {name} TO {name}; GRANT SELECT, INSERT ON notes TO {name}"
+        "CREATE ROLE {name}; GRANT {name} TO CURRENT_USER; CREATE SCHEMA {name};
+         CREATE TABLE {name}.notes (id int UNIQUE, page int, tenant text DEFAULT current_setting('app.tenant'));
+         ALTER TABLE {name}.notes ENABLE ROW LEVEL SECURITY;
+         CREATE POLICY own ON {name}.notes USING (tenant = current_setting('app.tenant'));
+         GRANT USAGE ON SCHEMA {name} TO {name}; GRANT SELECT, INSERT ON {name}.notes TO {name}"
     );
-    let fill = "INSERT INTO notes (page, tenant) SELECT page, unnest($1::text[]) FROM generate_series(0, $2 - 1) page";
+    let fill = format!(
+        "INSERT INTO {name}.notes (page, tenant) SELECT page, unnest($1::text[]) FROM generate_series(0, $2 - 1) page"
+    );
     let set_up = || async {
         admin.batch_execute(&schema).await?;
-        admin.execute(fill, &[&&TENANTS[..], &PAGES]).await
+        admin.execute(&fill, &[&&TENANTS[..], &PAGES]).await
     };
     admin.transaction(set_up).await?;
-    let outcome = serve_and_check(&url, &admin, &name).await;
+    let outcome = serve_and_check(&url, &admin).await;
     admin.batch_execute(&format!("DROP SCHEMA {name} CASCADE; DROP ROLE {name}")).await?;
     outcome
 }

@@ -1,7 +1,7 @@
 //! Setting a pool up.
 
 use crate::driver::{BoxFuture, SqlDriver, Transactional};
-use crate::pool::{ConnectionHook, Group, Host, Listing, ReportHook, Sandbox, Setup, Shared};
+use crate::pool::{ConnectionHook, Host, Membership, ReportHook, Sandbox, Setup, Shared};
 use crate::replica::Role;
 use crate::rt::Home;
 use crate::{Config, Driver, Error, ErrorKind, Pool, Report};
@@ -110,16 +110,15 @@ impl<D: Driver> Builder<D> {
         self.config.validate()
     }
 
-    pub(crate) fn into_shared(
-        self,
-        host: Host,
-        group: Option<(Arc<Group<D>>, Listing)>,
-    ) -> Arc<Shared<D>> {
+    pub(crate) fn into_shared(self, host: Host, member: Option<Membership<D>>) -> Arc<Shared<D>> {
         let Self { driver, config, on_connect, reset, on_report, sandbox, mut replicas, .. } = self;
         replicas.retain(|_| sandbox.is_none());
-        let (driver, (group, listing)) = (Arc::new(driver), group.unzip());
+        let family = member.as_ref().and_then(|member| member.family);
+        let (group, listing) = member.map(|member| (member.group, member.listing)).unzip();
+        let history = group.as_ref().map(|group| group.history.clone()).unwrap_or_default();
+        let driver = Arc::new(driver);
         let setup =
-            Setup { driver, config, on_connect, reset, on_report, host, group, family: None };
+            Setup { driver, config, on_connect, reset, on_report, host, group, family, history };
         Shared::new(setup, sandbox, listing, |pool, setup| Role::new(pool, setup, replicas))
     }
 }

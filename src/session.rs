@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 const ROLE: &str = "role";
+/// With the custom settings, these decide whose data a statement sees.
+const IDENTITIES: [&str; 3] = [ROLE, "search_path", "database"];
 
 /// Settings and a role for [`Pool::with_session`](crate::Pool::with_session). Clones are cheap.
 ///
@@ -14,11 +16,19 @@ const ROLE: &str = "role";
 /// ```
 ///
 /// Names and values reach the server as data, never as SQL. `Debug` shows the names only.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Session(Arc<Vec<(String, String)>>);
+///
+/// A session has an *identity* if it sets a role, a search path or database, or a custom setting:
+/// one whose name has a dot in it, or begins with `@`. A pool that has had one
+/// [refuses work](crate::Builder::require_session) that does not say whose it is.
+#[derive(Clone, Default, Eq)]
+pub struct Session {
+    settings: Arc<Vec<(String, String)>>,
+    /// It was merged with an empty one, which says "no tenant".
+    is_for_nobody: bool,
+}
 
 impl Session {
-    /// A session with no settings.
+    /// A session with no settings. Outside any other, it says that its work is for no tenant.
     pub fn new() -> Self {
         Self::default()
     }
@@ -26,7 +36,7 @@ impl Session {
     /// Adds a setting, or replaces the one of that name. ASCII case does not matter in a name.
     #[must_use]
     pub fn set(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        let (mut name, settings) = (name.into(), Arc::make_mut(&mut self.0));
+        let (mut name, settings) = (name.into(), Arc::make_mut(&mut self.settings));
         name.make_ascii_lowercase();
         // The role is last, since it may lack the right to change the others.
         let place =
@@ -51,16 +61,33 @@ impl Session {
 
     /// The names, in lower case, and the values. They are sorted by name, with any role last.
     pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+        self.settings.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.settings.is_empty()
+    }
+
+    pub(crate) fn has_identity(&self) -> bool {
+        self.settings().any(|(name, _)| IDENTITIES.contains(&name) || name.contains(['.', '@']))
+    }
+
+    /// Whether it names a tenant or says that there is none. A timeout alone does neither.
+    pub(crate) fn says_whose(&self) -> bool {
+        self.is_for_nobody || self.is_empty() || self.has_identity()
     }
 
     /// This session with the settings of `inner` on top.
     pub(crate) fn under(&self, inner: &Self) -> Self {
-        inner.settings().fold(self.clone(), |session, (name, value)| session.set(name, value))
+        let is_for_nobody = [self, inner].iter().any(|it| it.is_for_nobody || it.is_empty());
+        let outer = Self { is_for_nobody, ..self.clone() };
+        inner.settings().fold(outer, |session, (name, value)| session.set(name, value))
+    }
+}
+
+impl PartialEq for Session {
+    fn eq(&self, other: &Self) -> bool {
+        self.settings == other.settings
     }
 }
 

@@ -244,7 +244,7 @@ async fn a_declared_session_is_refused_by_name() {
     let session = scopepool::Session::new().set("app.tenant", "a");
     let error = pool.with_session(session, add(&pool, 1)).await.unwrap_err().to_string();
     assert!(error.contains("Sqlite") && error.contains("app.tenant"), "{error}");
-    assert!(items(&pool).await.is_empty());
+    assert!(pool.with_session(scopepool::Session::new(), items(&pool)).await.is_empty());
 }
 
 #[tokio::test]

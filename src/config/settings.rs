@@ -118,9 +118,12 @@ settings! {
     /// transactions on the pool still work there, since they cannot leak. A lone statement that only
     /// changes a setting is logged, since no later one has that setting.
     require_scope: as bool = false, "Default: false.";
-    /// Makes any use outside [`Pool::with_session`](crate::Pool::with_session) an error. Work that
-    /// needs no settings, such as a migration, declares an empty [`Session`](crate::Session).
-    require_session: as bool = false, "Default: false.";
+    /// Whether a use outside [`Pool::with_session`](crate::Pool::with_session) is an error. Work
+    /// for no tenant, such as a migration, declares an empty [`Session`](crate::Session).
+    ///
+    /// With `false`, work that has lost its tenant's session runs with the login's own rights.
+    require_session: into Option<bool> = None,
+        "Default: from when the pool or its group has had a session with an identity, or a `SessionLayer`.";
     /// A [`replica`](crate::Builder::replica) that is further behind than this gets no reads.
     [with = "or_never"]
     max_replica_lag: into Option<Duration> = Some(Duration::from_secs(30)), "Default: 30 s.";

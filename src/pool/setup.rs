@@ -2,7 +2,7 @@
 
 use super::events::{Events, Gauges};
 use super::group::Share;
-use super::{Group, Listing, ReportHook, Sandbox, Shared, State, tasks};
+use super::{Group, History, Listing, ReportHook, Sandbox, Shared, State, tasks};
 use crate::driver::BoxFuture;
 use crate::replica::Role;
 use crate::rt::{AtomicBool, Clock, Executor, Home, Mutex};
@@ -37,6 +37,7 @@ pub(crate) struct Setup<D: Driver> {
     pub(crate) group: Option<Arc<Group<D>>>,
     /// `None` for the first of a family.
     pub(crate) family: Option<u64>,
+    pub(crate) history: Arc<History>,
 }
 
 impl<D: Driver> Clone for Setup<D> {
@@ -50,6 +51,7 @@ impl<D: Driver> Clone for Setup<D> {
             host: self.host.clone(),
             group: self.group.clone(),
             family: self.family,
+            history: self.history.clone(),
         }
     }
 }
@@ -95,8 +97,10 @@ impl<D: Driver> Shared<D> {
                 on_connect,
                 reset,
                 control: sandbox.as_ref().map_or_else(OnceLock::new, |it| (it.nested)().into()),
-                prepares_each_turn: (is_routed || sandbox.is_some() || config.require_session)
-                    .into(),
+                always_prepares: is_routed
+                    || sandbox.is_some()
+                    || config.require_session == Some(true),
+                history: setup.history,
                 sandbox,
                 role,
                 state: Mutex::new(State::new(config.clone(), share)),

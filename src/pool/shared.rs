@@ -3,7 +3,7 @@
 use super::effects::Effect;
 use super::events::Events;
 use super::{ConnectionHook, Control, Group, Link, Listing, Sandbox, Slot, Stamp, State, Use, Who};
-use super::{jobs, keeper};
+use super::{History, Seen, jobs, keeper};
 use crate::driver::{Fault, Server};
 use crate::lease::Lease;
 use crate::replica::Role;
@@ -26,7 +26,8 @@ pub(crate) type KeepAlive = Arc<AssertUnwindSafe<Arc<dyn Send + Sync>>>;
 pub(crate) struct Shared<D: Driver> {
     pub(super) state: Mutex<State<D>>,
     pub(crate) id: u64,
-    /// The id that a primary and its replicas have in common, for sessions and transactions.
+    /// The id for sessions and transactions. A primary and its replicas have it in common, and so
+    /// do a group's closed pool and its successor.
     pub(crate) family: u64,
     pub(crate) driver: Arc<D>,
     pub(crate) has_ping: bool,
@@ -37,8 +38,9 @@ pub(crate) struct Shared<D: Driver> {
     pub(crate) control: OnceLock<Control<D>>,
     pub(crate) sandbox: Option<Sandbox<D>>,
     pub(crate) role: Role<D>,
-    /// It is sandboxed, or has sessions or replicas, so no turn may skip the look at its connection.
-    pub(super) prepares_each_turn: std::sync::atomic::AtomicBool,
+    /// It is sandboxed or has replicas, or requires a session.
+    pub(super) always_prepares: bool,
+    pub(crate) history: Arc<History>,
     /// Whether the last caller had to wait.
     pub(super) is_crowded: AtomicBool,
     pub(crate) clock: Clock,
@@ -119,16 +121,14 @@ impl<D: Driver> Shared<D> {
         }
     }
 
+    /// Whether no turn may skip the look at its connection.
     #[inline(always)]
     pub(crate) fn prepares_each_turn(&self) -> bool {
-        self.prepares_each_turn.load(Ordering::Relaxed)
+        self.always_prepares | self.history.has(Seen::Declaration)
     }
 
-    /// Whoever later gets a connection that has had a session gets it through a lock, and so sees this.
     pub(crate) fn expect_declarations(&self) {
-        if !self.prepares_each_turn() {
-            self.prepares_each_turn.store(true, Ordering::Relaxed);
-        }
+        self.history.note(Seen::Declaration);
     }
 
     /// Only a hint, to spare a caller an attempt that will fail.

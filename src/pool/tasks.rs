@@ -5,6 +5,7 @@
 use super::Shared;
 use super::cycles::AnyPool;
 use crate::Driver;
+use crate::scope::{Marked, layers};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use scopeguard::guard;
@@ -38,7 +39,11 @@ impl Task {
     }
 }
 
-/// [`tokio::spawn`], [`watch`]ed by the reaper. It opens no scope, and the task inherits none.
+/// [`tokio::spawn`] for work that is done on the caller's behalf, and may outlive it.
+///
+/// The task has the caller's [declared sessions](crate::Pool::with_session) and
+/// [position](crate::Pool::with_position), and neither its scope, its connection nor its
+/// transaction. It is [`watch`]ed by the reaper.
 ///
 /// # Panics
 ///
@@ -51,7 +56,11 @@ where
 {
     // tokio drops a task's future under that task's id, also when it is aborted.
     let end = guard((), |()| _ = task::try_id().map(|id| note(id, |task| task.has_ended = true)));
-    tokio::spawn(future.inspect(move |_| drop(end)))
+    let future = future.inspect(move |_| drop(end));
+    match layers::for_spawned() {
+        Some(declared) => tokio::spawn(Marked::new(declared, future)),
+        None => tokio::spawn(future),
+    }
 }
 
 /// Has the reaper reclaim whatever this task checked out and still holds when it has finished.

@@ -131,9 +131,7 @@ impl<D: Driver> Asking<'_, D> {
     #[cold]
     fn begin_with_care(&mut self, cx: &mut task::Context<'_>) -> Answer<D> {
         let pool = self.checkout.pool;
-        if pool.config.require_session {
-            sessions::for_use(pool, self.site)?;
-        }
+        sessions::for_use(pool, self.site)?;
         if pool.replicas().is_some() && !self.is_routed {
             let routed = SyncFuture::new(replica::conn(pool.clone(), self.site));
             *self.detour = Some(Box::new(Detour::Routed(routed)));

@@ -19,6 +19,14 @@ pub(crate) async fn wait_to_write<D: Driver>(pool: &Arc<Shared<D>>) -> Result<()
     pool.hold_back().await
 }
 
+/// Whether the current scope has a connection of a pool or of its replicas.
+pub(crate) fn has_connection<D: Driver>(pool: &Arc<Shared<D>>) -> bool {
+    let is_held = |context: &mut Context| {
+        context.holdings(|holdings| pool.servers().any(|server| holdings.held(server.id).is_some()))
+    };
+    context::with(rt::task_id(), is_held) == Some(true)
+}
+
 /// Gives back the current scope's connection, if it has one that no caller of its has used.
 pub(crate) fn release<D: Driver>(pool: &Shared<D>, site: Site) -> Result<bool, Error> {
     let refuse =

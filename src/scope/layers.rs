@@ -72,6 +72,13 @@ pub(crate) fn all() -> Option<Declarations> {
     CURRENT.try_with(look).ok().flatten()
 }
 
+/// What a spawned task takes along: the caller's sessions and positions.
+pub(crate) fn for_spawned() -> Option<Declarations> {
+    let all = all()?;
+    let kept = all.iter().filter(|it| it.session.is_some() || it.position.is_some());
+    Some(kept.map(|it| Declared { on_replica: false, ..it.clone() }).collect())
+}
+
 fn find(all: &Declarations, pool: u64) -> Option<&Declared> {
     all.iter().find(|declared| declared.pool == pool)
 }

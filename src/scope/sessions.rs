@@ -2,7 +2,7 @@
 
 use super::Marked;
 use super::layers::{self, Declared};
-use crate::pool::Shared;
+use crate::pool::{Seen, Shared};
 use crate::report::Site;
 use crate::{Driver, Error, Pool, Session};
 use futures::Stream;
@@ -21,14 +21,26 @@ fn current<D: Driver>(pool: &Shared<D>) -> Option<Session> {
 /// The session that a use of the pool at `site` runs in.
 pub(crate) fn for_use<D: Driver>(pool: &Shared<D>, site: Site) -> Result<Option<Session>, Error> {
     let session = current(pool);
-    if session.is_none() && pool.config.require_session {
-        let name = &pool.config.name;
-        return Err(Error::misuse(format!(
-            "{site} uses pool {name:?} outside any declared session, and require_session is on. \
-             Wrap the future in pool.with_session(..), also in a spawned task or a streamed body"
-        )));
-    }
-    Ok(session)
+    let is_required = pool.config.require_session;
+    let why = match &session {
+        _ if is_required == Some(false) => return Ok(session),
+        None if is_required == Some(true) => {
+            "outside any declared session, and require_session is on"
+        }
+        None if pool.history.has(Seen::SessionLayer) => {
+            "outside any declared session, where it could see every tenant's rows"
+        }
+        Some(session) if pool.history.has(Seen::Identity) && !session.says_whose() => {
+            "in a session that names no tenant, where it could see every tenant's rows"
+        }
+        _ => return Ok(session),
+    };
+    let name = &pool.config.name;
+    Err(Error::misuse(format!(
+        "{site} uses pool {name:?} {why}. Wrap the work in pool.with_session(..). \
+         A task gets its caller's session from scopepool::spawn, an actor from lend(), and a streamed body from SessionLayer. \
+         If it is for no tenant, wrap it in pool.with_session(Session::new(), ..), or build the pool with require_session(false)"
+    )))
 }
 
 impl<D: Driver> Pool<D> {
@@ -36,15 +48,27 @@ impl<D: Driver> Pool<D> {
     /// on whichever connection that runs. Nothing outside it has them.
     ///
     /// Inside another, it adds to that one's settings and overrides them. If a setting cannot be
-    /// applied, the statement does not run. A spawned task inherits nothing: hand it
-    /// [`session`](Self::session), or [`lend`](crate::lend).
+    /// applied, the statement does not run. Another task has the session only through
+    /// [`spawn`](crate::spawn), [`lend`](crate::lend) or [`session`](Self::session).
+    ///
+    /// If `session` has an [identity](Session), then from this call on the pool and its group refuse
+    /// any use that is in no such session and in no empty one: see
+    /// [`require_session`](crate::Builder::require_session).
     ///
     /// It holds no connection, so cancelling it only cancels `inner`.
     pub fn with_session<T>(&self, session: Session, inner: T) -> WithSession<T> {
-        self.shared().expect_declarations();
+        let seen = if session.has_identity() { Seen::Identity } else { Seen::Declaration };
+        self.shared().history.note(seen);
         let mut declared = Declared::of(self.shared());
         declared.session = Some(session);
         WithSession(Marked::new(Arc::new([declared]), inner))
+    }
+
+    /// Says that all work is meant to be in a declared session, before the first is made. From now
+    /// on the pool and its group refuse a use outside one, unless
+    /// [`require_session`](crate::Builder::require_session) is `false`. For authors of middleware.
+    pub fn expect_sessions(&self) {
+        self.shared().history.note(Seen::SessionLayer);
     }
 
     /// The session that the caller is inside, with the settings of every enclosing

@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use tokio::join;
 
 /// Its connection is the text of the session that it was last given.
-struct Echo;
+pub struct Echo;
 
 impl Driver for Echo {
     type Connection = String;
@@ -35,7 +35,7 @@ impl Transactional for Echo {
     }
 }
 
-fn echo() -> Builder<Echo> {
+pub fn echo() -> Builder<Echo> {
     Pool::builder(Echo).max_size(2).reset(Reset::Never)
 }
 
@@ -43,7 +43,7 @@ fn tenant(name: &str) -> Session {
     Session::new().set("t", name)
 }
 
-fn seen(db: &Pool<Echo>) -> impl Future<Output = Result<String, Error>> + Send + use<> {
+pub fn seen(db: &Pool<Echo>) -> impl Future<Output = Result<String, Error>> + Send + use<> {
     let mut operation = db.operation(Effect::Plain);
     async move { operation.send(|raw| async { Ok(raw.clone()) }.boxed()).await }
 }
@@ -189,5 +189,5 @@ async fn a_driver_without_sessions_refuses_by_name_and_shows_no_value() {
     let error = assert_fails(query.await, ErrorKind::Misuse);
     assert_says(&error, &["Fake", "app.token", "role"]);
     assert!(!format!("{shown} {error:?}").contains("hunter2"));
-    db.query().await.and(db.with_session(Session::new(), db.query()).await).unwrap();
+    db.with_session(Session::new(), db.query()).await.unwrap();
 }

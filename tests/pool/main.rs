@@ -9,6 +9,7 @@ mod elastic;
 mod events;
 mod fake;
 mod group;
+mod identities;
 mod lending;
 #[cfg(feature = "macros")]
 mod macros;

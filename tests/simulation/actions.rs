@@ -156,9 +156,12 @@ async fn spawn(actor: Actor) -> Outcome {
     let world = actor.world.clone();
     let child = Actor { may_be_neglected: false, ..actor };
     let task = if one_in(3) {
-        let declared = Default::default();
-        let child = Actor { tenancy: None, block: None, is_sandboxed: false, declared, ..child };
-        world.spawn(act_in_turn(child).map(drop))
+        world.spawn_with(|has_session| {
+            let declared = if has_session { child.declared } else { Default::default() };
+            let child =
+                Actor { tenancy: None, block: None, is_sandboxed: false, declared, ..child };
+            act_in_turn(child).map(drop)
+        })
     } else {
         world.spawn(scopepool::lend().run(act_in_turn(child).map(drop)))
     };

@@ -34,6 +34,8 @@ pub fn random_config() -> Config {
     config.keepalive = sometimes(&[1500]);
     config.reset = pick(&[Reset::Always, Reset::Always, Reset::UnlessPlain, Reset::Never]);
     config.require_scope = one_in(10);
+    // A statement outside any session must find none of another's settings.
+    config.require_session = Some(false);
     config.guard_grace = millis(&[0, 50, 1000]);
     config.unused_timeout = sometimes(&[100, 1000]);
     config.revoke_unused_sessions = one_in(3);

@@ -67,7 +67,17 @@ impl World {
     }
 
     pub fn spawn(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) -> AbortHandle {
-        let (world, mut work, mut polls) = (self.clone(), Box::pin(work), 0);
+        self.spawn_with(|_| work)
+    }
+
+    /// `work` learns whether the task has its caller's declared session.
+    pub fn spawn_with<F>(self: &Arc<Self>, work: impl FnOnce(bool) -> F) -> AbortHandle
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        // Only max_hold reclaims all that an unwatched task can leak.
+        let is_watched = self.config.max_hold.is_none() || one_in(2);
+        let (world, mut work, mut polls) = (self.clone(), Box::pin(work(is_watched)), 0);
         let checked = poll_fn(move |cx| {
             polls += 1;
             if polls > MOST_POLLS_OF_A_TASK {
@@ -78,8 +88,6 @@ impl World {
             world.check();
             poll
         });
-        // Only max_hold reclaims all that an unwatched task can leak.
-        let is_watched = self.config.max_hold.is_none() || one_in(2);
         let task = if is_watched { scopepool::spawn(checked) } else { tokio::spawn(checked) };
         let abort = task.abort_handle();
         self.books().tasks.push(task);

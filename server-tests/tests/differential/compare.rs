@@ -22,6 +22,8 @@ pub struct Outcome {
 pub async fn run<D: Client>(stage: &Stage, program: &Program) -> Outcome {
     let (url, _pooler) = stage.set_up(&program.topics).await;
     let builder = Pool::builder(D::at(&url)).max_size(program.max_size).checkout_timeout(PATIENCE);
+    // A statement outside any session is compared too, since it shows what a session has left.
+    let builder = builder.require_session(false);
     let pool = builder.ping_timeout(PATIENCE).cleanup_timeout(PATIENCE).build().unwrap();
     let outcome = RefCell::<Outcome>::default();
     let difference = run_owners(stage, program, &pool, &outcome).await;

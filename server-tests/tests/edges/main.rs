@@ -18,6 +18,7 @@ mod round_trips;
 mod sandboxed;
 mod session_costs;
 mod sessions;
+mod tenants;
 mod tls;
 mod urls;
 

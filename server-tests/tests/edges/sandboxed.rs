@@ -1,8 +1,8 @@
 //! A sandboxed pool behaves as a real one does, and commits nothing.
 
 use crate::client::{Client, Told};
-use crate::sessions::{NOTES, WHO, kill_backends, notes_of, tenant, with_notes};
-use crate::{HASTY, builder, on_each};
+use crate::sessions::{NOTES, WHO, builder, kill_backends, notes_of, tenant, with_notes};
+use crate::{HASTY, on_each};
 use futures::future::join_all;
 use scopepool::{ErrorKind, Pool, elastic, isolated, scope};
 use server_tests::postgres::Database;

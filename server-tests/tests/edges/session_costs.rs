@@ -1,8 +1,9 @@
 //! What a declared session costs, with a schema for each tenant and behind a transaction pooler.
 
 use crate::client::{Client, Told};
+use crate::on_each;
 use crate::sessions::{AWKWARD, NOTES, SCHEMA, WHO, bad_sessions, notes_of, tenant};
-use crate::{builder, on_each, pool};
+use crate::sessions::{builder, pool};
 use futures::future::join_all;
 use scopepool::{Pool, Reset, Session, scope};
 use server_tests::pgbouncer::PgBouncer;

@@ -1,8 +1,8 @@
 //! Declared sessions, under real row-level security.
 
 use crate::client::{Client, Told};
-use crate::{builder, on_each, pool};
-use scopepool::{Error, ErrorKind, Pool, Reset, Session, elastic, isolated, scope};
+use crate::on_each;
+use scopepool::{Builder, Error, ErrorKind, Pool, Reset, Session, elastic, isolated, scope};
 use server_tests::postgres::{Database, database};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -36,6 +36,15 @@ pub const SCHEMA: &str = "
     ALTER TABLE notes ENABLE ROW LEVEL SECURITY;
     CREATE POLICY own ON notes USING (tenant = current_setting('app.tenant', true));
     GRANT ALL ON notes TO pg_monitor";
+
+/// These pools allow a use outside any session, which shows what a session has left behind.
+pub fn builder<D: Client>(url: &str) -> Builder<D> {
+    crate::builder(url).require_session(false)
+}
+
+pub fn pool<D: Client>(url: &str) -> Pool<D> {
+    builder(url).build().unwrap()
+}
 
 pub fn with_notes() -> Database {
     let database = database();

@@ -128,7 +128,7 @@ async fn one_that_outlives_its_scope_is_reported_and_cut() {
 #[tokio::test]
 async fn it_joins_the_declared_session_and_the_sandbox() {
     let db = shop();
-    let pool = builder(&db, 1).sandboxed().build().unwrap();
+    let pool = builder(&db, 1).sandboxed().require_session(false).build().unwrap();
     let tenant = async {
         add_pair(&pool, 1, true).await?;
         let mut transaction = pool.begin().await?;

@@ -1,12 +1,22 @@
 //! Declared sessions, elastic scopes and a sandboxed pool.
 
-use crate::{Database, add, builder, fresh, items, pick, text};
+use crate::{Database, add, items, pick, text};
 use scopepool::mysql::MySql;
-use scopepool::{Error, ErrorKind, Pool, Reset, Session, elastic, isolated, scope};
+use scopepool::{Builder, Error, ErrorKind, Pool, Reset, Session, elastic, isolated, scope};
 use server_tests::proxy::Proxy;
 
 const SHOWN: &str = "CONCAT_WS('/', IFNULL(@tenant, '-'), IFNULL(@app.user, '-'), @@time_zone, @@div_precision_increment)";
 const NONE: &str = "-/-/SYSTEM/4";
+
+/// These pools allow a use outside any session, which shows what a session has left behind.
+fn builder(url: &str) -> Builder<MySql> {
+    crate::builder(url).require_session(false)
+}
+
+fn fresh() -> (Pool<MySql>, Database) {
+    let database = Database::new();
+    (builder(&database.url()).build().unwrap(), database)
+}
 
 fn tenant(name: &str) -> Session {
     let session = Session::new().set("@tenant", name).set("app.user", "7");

@@ -26,7 +26,8 @@ on_each!(the_pools_controls_reach_every_server: postgres Postgres);
 
 async fn reads_go_to_a_replica_in_every_wrapper<D: Client>() {
     let cluster = Cluster::start();
-    let (db, primary) = (&cluster.builder::<D>().build().unwrap(), port(&cluster.primary));
+    let db = &cluster.builder::<D>().require_session(false).build().unwrap();
+    let primary = port(&cluster.primary);
     let here = || D::it(db, PORT);
     let read_only = || db.transaction_with().read_only();
     let tenant = || Session::new().set("app.tenant", "7");

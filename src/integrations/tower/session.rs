@@ -37,12 +37,15 @@ pub struct SessionLayer<D: Driver, F> {
 }
 
 impl<D: Driver, F> SessionLayer<D, F> {
-    /// `declare` makes a request's session. With `None` the layer adds none, which
-    /// [`require_session`](crate::Builder::require_session) turns into an error at the first use.
+    /// `declare` makes a request's session. With `None` the layer adds none, and the request cannot
+    /// use the pool. Give one that is for no tenant an empty [`Session`].
+    ///
+    /// From this call on, the pool [refuses](crate::Builder::require_session) any use outside a session.
     pub fn new<Request>(pool: Pool<D>, declare: F) -> Self
     where
         F: Fn(&Request) -> Option<Session>,
     {
+        pool.expect_sessions();
         Self { pool, declare }
     }
 }

@@ -1,14 +1,17 @@
 //! Finding a group's pool by its key.
 
 use crate::pool::Shared;
+use crate::scope::held;
 use crate::{Driver, Error};
 use parking_lot::Mutex;
 use scopeguard::guard;
 use std::hash::Hash;
 use std::sync::{Arc, Weak};
 
-/// Held while a key's pool is made, so that it is made once and no other key waits for that.
-type Entry<D> = Arc<Mutex<Weak<Shared<D>>>>;
+/// A key's pools, oldest first. All but the last have been closed.
+///
+/// It is held while one is made, so that it is made once and no other key waits for that.
+type Entry<D> = Arc<Mutex<Vec<Weak<Shared<D>>>>>;
 
 /// Dropping it takes a pool's key out of the directory.
 pub(crate) type Listing = Box<dyn Send + Sync>;
@@ -25,22 +28,32 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, D: Driver> Directory<K, D> {
         Self(self.0.clone())
     }
 
-    /// The pool of a key. One that is gone or has been closed is replaced.
+    /// The pool of a key. One that is gone is replaced, and so is one that has been closed, except
+    /// for a scope that has its connection. `make` gets the family of any closed one.
     pub(super) fn get(
         &self,
         key: &K,
-        make: impl FnOnce(Listing) -> Result<Arc<Shared<D>>, Error>,
+        make: impl FnOnce(Listing, Option<u64>) -> Result<Arc<Shared<D>>, Error>,
     ) -> Result<Arc<Shared<D>>, Error> {
         // If no pool comes of it, even through a panic, the key must not stay.
         let tidy = guard((), |()| remove_if_unused(&self.0, key));
         let entry = self.0.read_sync(key, |_, entry| entry.clone());
         let entry = entry.unwrap_or_else(|| self.0.entry_sync(key.clone()).or_default().clone());
         let mut listed = entry.lock();
-        let pool = match listed.upgrade().filter(|pool| pool.lock().closed.is_none()) {
-            Some(pool) => pool,
-            None => make(self.listing(key.clone()))?,
+        let serves = |pool: &Arc<Shared<D>>| {
+            let is_open = pool.lock().closed.is_none();
+            is_open || held::has_connection(pool)
         };
-        *listed = Arc::downgrade(&pool);
+        let pool = match listed.iter().filter_map(Weak::upgrade).find(serves) {
+            Some(pool) => pool,
+            None => {
+                let family = listed.iter().find_map(Weak::upgrade).map(|closed| closed.family);
+                let pool = make(self.listing(key.clone()), family)?;
+                listed.retain(|closed| closed.strong_count() > 0);
+                listed.push(Arc::downgrade(&pool));
+                pool
+            }
+        };
         scopeguard::ScopeGuard::into_inner(tidy);
         Ok(pool)
     }
@@ -67,19 +80,20 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, D: Driver> Directory<K, D> {
             entries.push((key.clone(), entry.clone()));
             true
         });
-        let pool = |(key, entry): (K, Entry<D>)| {
-            let pool = entry.lock().upgrade();
+        let pools = |(key, entry): (K, Entry<D>)| {
+            let pools = Vec::from_iter(entry.lock().iter().filter_map(Weak::upgrade));
             drop(entry);
             remove_if_unused(&self.0, &key);
-            pool
+            pools
         };
-        entries.into_iter().filter_map(pool).collect()
+        entries.into_iter().flat_map(pools).collect()
     }
 }
 
 /// Anyone else who has the entry either puts a pool in it, or comes here afterwards.
 fn remove_if_unused<K: Hash + Eq, D: Driver>(map: &scc::HashMap<K, Entry<D>>, key: &K) {
     map.remove_if_sync(key, |entry| {
-        Arc::get_mut(entry).is_some_and(|entry| entry.get_mut().strong_count() == 0)
+        Arc::get_mut(entry)
+            .is_some_and(|entry| entry.get_mut().iter().all(|it| it.strong_count() == 0))
     });
 }

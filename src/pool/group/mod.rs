@@ -13,7 +13,7 @@ mod share;
 pub(crate) use directory::Listing;
 pub(super) use share::Share;
 
-use super::{Host, Owner, Pool, Shared};
+use super::{History, Host, Owner, Pool, Shared};
 use crate::rt::{InnerMutex, Mutex};
 use crate::{Builder, Driver, Error, ErrorKind, GroupStatus};
 use directory::Directory;
@@ -34,6 +34,15 @@ pub(crate) struct Group<D: Driver> {
     order: AtomicU64,
     alarms: Mutex<Alarms<D>>,
     keeper_alarm: Notify,
+    pub(crate) history: Arc<History>,
+}
+
+/// What a new pool gets from its group.
+pub(crate) struct Membership<D: Driver> {
+    pub(crate) group: Arc<Group<D>>,
+    pub(crate) listing: Listing,
+    /// That of the closed pool which it replaces, so that it has that one's sessions and transactions.
+    pub(crate) family: Option<u64>,
 }
 
 impl<D: Driver> Group<D> {
@@ -99,6 +108,7 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, D: Driver> PoolGroup<K, D> {
             order: AtomicU64::new(0),
             alarms: Mutex::new(Alarms::new()),
             keeper_alarm: Notify::new(),
+            history: Arc::default(),
         };
         let directory = Directory::new();
         let close_all = |all: Directory<K, D>| all.pools().iter().for_each(|it| it.close(true));
@@ -115,7 +125,9 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, D: Driver> PoolGroup<K, D> {
     /// The pool of a key. It does no I/O, and is cheap enough to call for each request.
     ///
     /// A pool that has no connection and that nothing refers to is forgotten, unless it is paused.
-    /// One that has been closed is replaced.
+    ///
+    /// One that has been closed is replaced. The new one has its declared sessions and joins its
+    /// open transactions, and a scope that has a connection of the old one still gets that.
     ///
     /// # Errors
     ///
@@ -124,7 +136,7 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, D: Driver> PoolGroup<K, D> {
     /// [`close`](Self::close).
     pub fn pool(&self, key: &K) -> Result<Pool<D>, Error> {
         let Inner { group, directory, factory, host, is_closed, users } = &*self.0;
-        let shared = directory.get(key, |listing| {
+        let shared = directory.get(key, |listing, family| {
             // Under the key's lock, so that `close` either finds the new pool or prevents it.
             if is_closed.load(Ordering::SeqCst) {
                 return Err(Error::new(ErrorKind::Closed, "the group of pools is closed"));
@@ -141,7 +153,8 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, D: Driver> PoolGroup<K, D> {
                 return Err(Error::new(ErrorKind::Config, words));
             }
             let host = host.get_or_init(|| Host::new(builder.home.clone())).clone();
-            Ok(builder.into_shared(host, Some((group.clone(), listing))))
+            Ok(builder
+                .into_shared(host, Some(Membership { group: group.clone(), listing, family })))
         })?;
         Ok(Pool { owner: Arc::new(Owner { shared, group: Some(users.clone()) }) })
     }
