@@ -44,6 +44,30 @@ impl OpenSsl {
         assert!(shown.contains("Version: 1 "), "{shown}");
     }
 
+    /// Writes `<issuer>.crl`, which lists the certificates with these names.
+    pub fn revoke(&self, issuer: &str, names: &[&str]) {
+        let settings = "[ca]\ndefault_ca = own\n[own]\ndatabase = index\ncrlnumber = number\n\
+                        default_md = sha256\ndefault_crl_days = 1\n";
+        for (file, text) in [("ca.cnf", settings), ("index", ""), ("number", "01\n")] {
+            std::fs::write(self.path(file), text).expect("the directory is writable");
+        }
+        let authority = format!("ca -config ca.cnf -cert {issuer}.crt -keyfile {issuer}.key");
+        for name in names {
+            run(&mut self.command(&format!("{authority} -revoke {name}.crt")));
+        }
+        run(&mut self.command(&format!("{authority} -gencrl -out {issuer}.crl")));
+    }
+
+    /// A certificate of version 3 for `localhost`, which may sign others if it `is_authority`.
+    pub fn signed(&self, name: &str, issuer: &str, is_authority: bool) {
+        let key = format!("-newkey rsa:2048 -keyout {name}.key -out {name}.crt -subj /CN={name}");
+        let extensions = format!(
+            "-addext basicConstraints=CA:{is_authority} -addext subjectAltName=DNS:localhost"
+        );
+        let signing = format!("-config /dev/null -CA {issuer}.crt -CAkey {issuer}.key");
+        run(&mut self.command(&format!("req -new -x509 -nodes {key} {extensions} {signing}")));
+    }
+
     fn command(&self, arguments: &str) -> std::process::Command {
         let mut openssl = command("openssl", "openssl");
         openssl.current_dir(self.0.path()).args(arguments.split(' '));

@@ -14,6 +14,7 @@ mod events;
 mod functions;
 mod outcomes;
 mod resets;
+mod revoked;
 mod round_trips;
 mod sandboxed;
 mod session_costs;

@@ -14,8 +14,11 @@ use tokio_postgres::tls::{ChannelBinding, MakeTlsConnect, TlsConnect, TlsStream}
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::super::socket::{Stream, Transport};
+use super::revoked::Revoked;
 use super::verifier::{Roots, Verifier};
 use super::{Mode, SYSTEM_ROOTS, TlsParameters};
+
+const ROOTS: &str = "root.crt";
 
 #[derive(Clone)]
 pub(super) struct Connector(MakeRustlsConnect);
@@ -25,8 +28,10 @@ impl Connector {
         // Named, since rustls panics if a build has two providers and no default.
         #[allow(deprecated, reason = "it lacks post-quantum key exchange, but builds anywhere")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let revoked = revoked(mode, given)?;
         let verifier = Verifier {
-            roots: roots(mode, given)?,
+            roots: roots(mode, given, &revoked)?,
+            revoked,
             checks_name: mode == Mode::VerifyFull,
             algorithms: provider.signature_verification_algorithms,
         };
@@ -77,15 +82,14 @@ fn identity(cert: &str, key: &str, provider: &CryptoProvider) -> Result<Certifie
 }
 
 /// What the server's certificate must lead to, if anything.
-fn roots(mode: Mode, given: &TlsParameters) -> Result<Option<Roots>, String> {
-    let default_file = || default_root_file().filter(|_| given.reads_default_root);
+fn roots(mode: Mode, given: &TlsParameters, revoked: &Revoked) -> Result<Option<Roots>, String> {
     let roots = match given.root_cert.as_deref() {
         Some(SYSTEM_ROOTS) => system_roots(),
-        Some(path) => file_roots(path.as_ref()),
+        Some(path) => file_roots(path.as_ref(), revoked),
         // libpq checks here too, and then falls back to plain text, which is no safer.
         None if mode < Mode::Require => return Ok(None),
-        None => match default_file() {
-            Some(path) => file_roots(&path),
+        None => match default_file(ROOTS, given) {
+            Some(path) => file_roots(&path, revoked),
             None if mode == Mode::Require => return Ok(None),
             None if mode == Mode::VerifyFull => system_roots(),
             None => Err("`sslmode=verify-ca` needs `sslrootcert` or ~/.postgresql/root.crt".into()),
@@ -94,18 +98,31 @@ fn roots(mode: Mode, given: &TlsParameters) -> Result<Option<Roots>, String> {
     roots.map(Some)
 }
 
-fn default_root_file() -> Option<PathBuf> {
+/// The list counts wherever a certificate is checked at all.
+fn revoked(mode: Mode, given: &TlsParameters) -> Result<Revoked, String> {
+    let has_roots = given.root_cert.is_some()
+        || mode > Mode::Require
+        || (mode == Mode::Require && default_file(ROOTS, given).is_some());
+    let list = default_file("root.crl", given).filter(|_| has_roots);
+    list.map_or_else(|| Ok(Revoked::default()), |path| Revoked::read(&path))
+}
+
+fn default_file(name: &str, given: &TlsParameters) -> Option<PathBuf> {
     let directory = if cfg!(windows) {
         PathBuf::from(std::env::var_os("APPDATA")?).join("postgresql")
     } else {
         std::env::home_dir()?.join(".postgresql")
     };
-    Some(directory.join("root.crt")).filter(|path| path.exists())
+    Some(directory.join(name)).filter(|path| given.reads_default_root && path.exists())
 }
 
-fn file_roots(path: &Path) -> Result<Roots, String> {
-    Roots::new(read_certificates("sslrootcert", path)?)
-        .ok_or_else(|| format!("`sslrootcert` {} has no usable certificate", path.display()))
+fn file_roots(path: &Path, revoked: &Revoked) -> Result<Roots, String> {
+    let mut certificates = read_certificates("sslrootcert", path)?;
+    // A server need not send an authority that the client has.
+    certificates.retain(|it| revoked.check(it).is_ok());
+    Roots::new(certificates).ok_or_else(|| {
+        format!("`sslrootcert` {} has no usable certificate that is not revoked", path.display())
+    })
 }
 
 fn system_roots() -> Result<Roots, String> {

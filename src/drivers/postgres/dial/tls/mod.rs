@@ -3,6 +3,8 @@
 #[cfg(feature = "rustls")]
 mod connector;
 #[cfg(feature = "rustls")]
+mod revoked;
+#[cfg(feature = "rustls")]
 mod verifier;
 #[cfg(feature = "rustls")]
 mod version_one;

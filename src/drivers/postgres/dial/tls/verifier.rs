@@ -6,9 +6,11 @@ use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use std::iter;
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
+use super::revoked::Revoked;
 use super::version_one::VersionOne;
 
 /// The certificates that are trusted.
@@ -31,6 +33,7 @@ impl Roots {
 pub(super) struct Verifier {
     /// Without roots, any certificate will do.
     pub(super) roots: Option<Roots>,
+    pub(super) revoked: Revoked,
     pub(super) checks_name: bool,
     pub(super) algorithms: WebPkiSupportedAlgorithms,
 }
@@ -44,6 +47,7 @@ impl ServerCertVerifier for Verifier {
         _ocsp_response: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        iter::once(certificate).chain(intermediates).try_for_each(|it| self.revoked.check(it))?;
         let old = VersionOne::of(certificate);
         match &self.roots {
             None => {}
