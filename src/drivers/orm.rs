@@ -71,6 +71,10 @@ impl<E> Failure<E> {
         if !matches!(reported.kind(), Statement | Conflict | ReadOnly | Disconnected) {
             return None;
         }
+        self.take_original()
+    }
+
+    pub(super) fn take_original(&self) -> Option<E> {
         self.original.lock().take().map(|error| *error)
     }
 }

@@ -50,7 +50,8 @@ impl<D: Driver> Shared<D> {
         let driver_would = || shielded(|| self.driver.needs_reset(session.usage)) != Some(false);
         let is_wanted = match self.config.reset {
             Reset::Always => session.used,
-            Reset::UnlessPlain => !session.is_plain(),
+            // A failure may be the connection's own, as when its login has been dropped.
+            Reset::UnlessPlain => !session.is_plain() || session.failed,
             Reset::Never => false,
         };
         is_wanted && (self.reset.is_some() || driver_would())

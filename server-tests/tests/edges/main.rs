@@ -12,6 +12,7 @@ mod errors;
 #[path = "../common/events.rs"]
 mod events;
 mod functions;
+mod living;
 mod outcomes;
 mod resets;
 mod revoked;

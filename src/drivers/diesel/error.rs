@@ -54,6 +54,13 @@ impl DieselError {
         }
     }
 
+    /// Takes Diesel's error out of one that lacks what only the connection has heard, as from `run`.
+    pub(super) fn take_unexplained(&self) -> Option<QueryError> {
+        let Cause::Query(failure) = &self.0 else { return None };
+        failure.server.as_ref().filter(|server| server.routine.is_none())?;
+        failure.take_original()
+    }
+
     pub(super) fn is_not_reset(&self) -> bool {
         matches!(&self.0, Cause::Postgres(error) if error.is_not_reset())
     }

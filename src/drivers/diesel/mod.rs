@@ -156,7 +156,9 @@ impl Driver for Diesel {
     ) -> Option<DieselError> {
         self.postgres.functions.note_error(error.and_then(DieselError::sqlstate));
         let doubt = connection.io.doubt(&mut connection.seen, was_cancelled).map(from_postgres);
-        doubt.filter(|_| error.is_none_or(|error| self.classify(error) == Fault::Harmless))
+        doubt
+            .filter(|_| error.is_none_or(|error| self.classify(error) == Fault::Harmless))
+            .or_else(|| Some(connection.explain(error?.take_unexplained()?, None)))
     }
 
     fn remote(&self, connection: &DieselConnection) -> Option<Arc<dyn Remote>> {

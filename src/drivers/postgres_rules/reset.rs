@@ -15,7 +15,8 @@ const RESET: [&str; 8] = [
 
 const RESET_USER: &str = "SET SESSION AUTHORIZATION DEFAULT";
 const RESET_ROLE: &str = "RESET ROLE";
-const UNLOCK: &str = "SELECT pg_catalog.pg_advisory_unlock_all()";
+/// Naming the user fails once the login's role has been dropped, even if another has its name now.
+const UNLOCK: &str = "SELECT pg_catalog.pg_advisory_unlock_all(), SESSION_USER";
 
 /// Selects a statement for each setting of a new session that the reset would undo. PgBouncer
 /// applies start-up parameters with SET, so they are not the session's defaults.
@@ -41,7 +42,7 @@ pub(in crate::drivers) fn reset_statements<'a>(
 #[cfg(feature = "postgres")]
 pub(in crate::drivers) fn shorten(reset: &[String], sees_user: bool) -> impl Iterator<Item = &str> {
     // A role that the login had is among the settings that follow.
-    const UNLOCK_AND_UNSET_ROLE: &str = "SELECT pg_catalog.pg_advisory_unlock_all(), \
+    const UNLOCK_AND_UNSET_ROLE: &str = "SELECT pg_catalog.pg_advisory_unlock_all(), SESSION_USER, \
         CASE WHEN pg_catalog.current_setting('role') OPERATOR(pg_catalog.<>) 'none' \
         THEN pg_catalog.set_config('role', 'none', false) END";
     reset.iter().filter_map(move |sql| match sql.as_str() {

@@ -7,6 +7,10 @@ pub(in crate::drivers) const COMMITTED_UNSEEN: &str = "the transaction was ended
 
 /// PgBouncer gives this code to nearly every error of its own, so only its words tell them apart.
 const PROTOCOL_VIOLATION: &str = "08P01";
+const POOLER_LIMITS: &[&str] =
+    &["query timeout", "query_timeout", "transaction timeout", "transaction_timeout"];
+/// Where dblink and postgres_fdw pass on another server's error, with its code.
+const RELAYS: &[&str] = &["dblink_res_error", "pgfdw_report_error", "pgfdw_report_internal"];
 const POOLER_REJECTIONS: &[&str] = &[
     "authentication failed",
     "no such database",
@@ -33,13 +37,14 @@ impl ServerError {
     /// `is_writer` says that one of the driver's connections has been writable.
     pub(in crate::drivers) fn fault(&self, is_writer: bool, asked_read_only: bool) -> Fault {
         match (self.sqlstate.as_str(), self.message.as_str()) {
-            ("40003" | "08007", _) => Fault::OutcomeUnknown,
+            ("40003", _) => Fault::OutcomeUnknown,
+            ("40001" | "40P01", _) if !self.is_fatal => Fault::Conflict,
+            _ if self.is_about_another_session() => Fault::Other,
+            ("08007", _) => Fault::OutcomeUnknown,
             ("25P03", _) | (PROTOCOL_VIOLATION, "idle transaction timeout") => Fault::IdleTooLong,
-            ("25P04", _) | (PROTOCOL_VIOLATION, "query timeout" | "query_timeout") => {
-                Fault::OverLimit
-            }
+            ("25P04", _) => Fault::OverLimit,
+            (PROTOCOL_VIOLATION, words) if POOLER_LIMITS.contains(&words) => Fault::OverLimit,
             _ if self.is_fatal => Fault::Disconnected,
-            ("40001" | "40P01", _) => Fault::Conflict,
             ("25006", _) if asked_read_only => Fault::Other,
             ("25006", _) if is_writer => Fault::ReadOnly,
             ("25006", _) => Fault::Standby,
@@ -49,6 +54,15 @@ impl ServerError {
             (sqlstate, _) if sqlstate.starts_with("08") => Fault::Disconnected,
             _ => Fault::Other,
         }
+    }
+
+    /// Whether its code tells of a session other than this one. A server ends its own only with a
+    /// fatal error. A proxy may not, but it names no routine.
+    fn is_about_another_session(&self) -> bool {
+        let tells_of_end =
+            ["08", "57P", "25P03", "25P04"].iter().any(|it| self.sqlstate.starts_with(it));
+        !self.is_fatal
+            && self.routine.as_deref().is_some_and(|it| tells_of_end || RELAYS.contains(&it))
     }
 
     /// Whether, at login, it will come again until somebody changes a setting.
