@@ -24,6 +24,8 @@ const WORKERS: usize = 4;
 const CANDIDATES: usize = 2;
 const CHANNEL: &str = "jobs_example";
 const RELAY_LOCK: i64 = 0x6a6f_6273;
+/// A new leader waits this long, by when the last has stopped.
+const HANDOVER: Duration = Duration::from_secs(2);
 /// Nothing announces a job that comes free because another process died with it in hand.
 const SWEEP: Duration = Duration::from_secs(30);
 const BRIEFLY: Duration = Duration::from_millis(5);
@@ -104,7 +106,7 @@ async fn stand_for_leader(
     number: usize,
 ) -> anyhow::Result<Infallible> {
     loop {
-        let lock = db.advisory_lock(RELAY_LOCK).acquire().await?;
+        let lock = db.advisory_lock(RELAY_LOCK).timeout(HANDOVER).acquire().await?;
         println!("Candidate {number} leads");
         let _term = broker.relay.try_lock().context("two candidates lead at once")?;
         tokio::select! {

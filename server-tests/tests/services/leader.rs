@@ -2,7 +2,7 @@
 
 use crate::{OTHERS, Service, blocking, builder, on_each, pool, soon, sql, until};
 use futures::FutureExt;
-use scopepool::leader::AdvisoryLock;
+use scopepool::leader::{AdvisoryLock, LockBuilder};
 use scopepool::postgres::Postgres;
 use scopepool::{ErrorKind, Pool};
 use server_tests::pgbouncer::PgBouncer;
@@ -16,8 +16,13 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 const LOCKS: &str = "SELECT count(*) FROM pg_locks l JOIN pg_database d ON d.oid = l.database \
                      WHERE locktype = 'advisory' AND datname = current_database()";
 
+/// What the wait for the last holder adds is tested apart.
+fn hasty<D: Service>(pool: &Pool<D>, key: i64) -> LockBuilder {
+    D::lock(pool, key).risk_two_leaders()
+}
+
 async fn lead<D: Service>(pool: &Pool<D>) -> AdvisoryLock {
-    soon(D::lock(pool, 1).timeout(TIMEOUT).acquire()).await.unwrap()
+    soon(hasty(pool, 1).timeout(TIMEOUT).acquire()).await.unwrap()
 }
 
 /// A second candidate, which has been told at least once that the lock is taken.
@@ -26,7 +31,7 @@ async fn rival<D: Service>(
     psql: impl Fn(&str) -> String,
 ) -> JoinHandle<AdvisoryLock> {
     let now = psql("SELECT now()");
-    let acquiring = D::lock(pool, 1).timeout(TIMEOUT).acquire();
+    let acquiring = hasty(pool, 1).timeout(TIMEOUT).acquire();
     let rival = tokio::spawn(acquiring.map(Result::unwrap));
     let asking =
         format!("SELECT count(*) {OTHERS} AND query ~ 'try_advisory' AND backend_start > '{now}'");
@@ -39,10 +44,10 @@ async fn one_holds_it_until_it_is_dropped_or_released<D: Service>() {
     let db = database();
     let pool = pool::<D>(&db.url());
     let first = lead(&pool).await;
-    assert!(D::lock(&pool, 1).try_acquire().await.unwrap().is_none());
+    assert!(hasty(&pool, 1).try_acquire().await.unwrap().is_none());
     assert_eq!(db.psql("SELECT pg_try_advisory_lock(1)"), "f");
     for key in [i64::MIN, -1, i64::MAX] {
-        let _other = D::lock(&pool, key).try_acquire().await.unwrap().unwrap();
+        let _other = hasty(&pool, key).try_acquire().await.unwrap().unwrap();
         assert_eq!(db.psql(&format!("SELECT pg_try_advisory_lock('{key}'::bigint)")), "f");
     }
     let second = rival(&pool, |sql| db.psql(sql)).await;
@@ -65,7 +70,7 @@ async fn a_cancelled_wait_leaves_no_lock<D: Service>() {
     let proxy = Proxy::start(server.port());
     proxy.set_delay(Duration::from_millis(200));
     let slow = crate::pool::<D>(&server.url_via(proxy.port()));
-    let waiting = tokio::spawn(D::lock(&slow, 1).timeout(TIMEOUT * 100).acquire());
+    let waiting = tokio::spawn(hasty(&slow, 1).timeout(TIMEOUT * 100).acquire());
     until(async || server.psql(LOCKS) == "1").await;
     waiting.abort();
     until(async || server.psql(LOCKS) == "0").await;
@@ -88,7 +93,7 @@ async fn a_restart_ends_one_term_before_the_next<D: Service>() {
     let mut server = PostgresServer::start();
     let pool = pool::<D>(&server.url());
     // Its heartbeats are far apart, so only the end of the connection can tell it.
-    let mut holder = D::lock(&pool, 1).timeout(TIMEOUT * 1000).acquire().await.unwrap();
+    let mut holder = hasty(&pool, 1).timeout(TIMEOUT * 1000).acquire().await.unwrap();
     for shutdown in [Shutdown::Fast, Shutdown::Immediate] {
         let next = rival(&pool, |sql| server.psql(sql)).await;
         let handover = tokio::spawn(async move {
@@ -101,18 +106,6 @@ async fn a_restart_ends_one_term_before_the_next<D: Service>() {
         holder = soon(handover).await.unwrap();
         assert_eq!(server.psql(LOCKS), "1");
     }
-}
-
-async fn waiting_out_covers_a_restart_that_the_holder_does_not_hear_of<D: Service>() {
-    let mut server = PostgresServer::start();
-    let proxy = Proxy::start(server.port());
-    let (cut_off, direct) = (pool::<D>(&server.url_via(proxy.port())), pool::<D>(&server.url()));
-    let first = D::lock(&cut_off, 1).timeout(TIMEOUT * 3).acquire().await.unwrap();
-    proxy.go_silent();
-    blocking(|| server.restart(Shutdown::Fast));
-    let second = D::lock(&direct, 1).timeout(TIMEOUT * 3).wait_out_last_holder().try_acquire();
-    let second = soon(second).await.unwrap().unwrap();
-    assert!(second.is_held() && !first.is_held(), "two led at once");
 }
 
 async fn no_limit_of_the_pool_or_the_server_disturbs_it<D: Service>() {
@@ -138,8 +131,8 @@ async fn no_limit_of_the_pool_or_the_server_disturbs_it<D: Service>() {
 async fn a_closed_pool_tells_the_holder_before_it_lets_go<D: Service>() {
     let db = database();
     let pool = pool::<D>(&db.url());
-    let lock = D::lock(&pool, 1).timeout(TIMEOUT * 100).acquire().await.unwrap();
-    let waiting = tokio::spawn(D::lock(&pool, 1).acquire());
+    let lock = hasty(&pool, 1).timeout(TIMEOUT * 100).acquire().await.unwrap();
+    let waiting = tokio::spawn(hasty(&pool, 1).acquire());
     assert_eq!(sql::integer(&pool, LOCKS).await.unwrap(), 1);
     drop(pool);
     assert_eq!(soon(lock.lost()).await.kind(), ErrorKind::Closed);
@@ -153,15 +146,15 @@ async fn a_standby_and_a_bad_timeout_are_refused<D: Service>() {
     let server = PostgresServer::start();
     let standby = server.start_standby();
     let pool = pool::<D>(&standby.url());
-    let waited = soon(D::lock(&pool, 1).acquire()).await.unwrap_err();
-    for error in [waited, D::lock(&pool, 1).try_acquire().await.unwrap_err()] {
+    let waited = soon(hasty(&pool, 1).acquire()).await.unwrap_err();
+    for error in [waited, hasty(&pool, 1).try_acquire().await.unwrap_err()] {
         assert!(
             error.kind() == ErrorKind::Misuse && error.to_string().contains("standby"),
             "{error}"
         );
     }
     for timeout in [Duration::ZERO, Duration::MAX] {
-        let error = D::lock(&pool, 1).timeout(timeout).acquire().await.unwrap_err();
+        let error = hasty(&pool, 1).timeout(timeout).acquire().await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Config);
     }
 }
@@ -180,7 +173,6 @@ on_each!(
     a_cancelled_wait_leaves_no_lock,
     on_a_silent_network_the_holder_learns_first,
     a_restart_ends_one_term_before_the_next,
-    waiting_out_covers_a_restart_that_the_holder_does_not_hear_of,
     no_limit_of_the_pool_or_the_server_disturbs_it,
     a_closed_pool_tells_the_holder_before_it_lets_go,
     a_standby_and_a_bad_timeout_are_refused,

@@ -25,6 +25,7 @@ fn describe(event: Event) -> String {
     match event {
         Event::Notification(it) => format!("{}={}", it.channel, it.payload),
         Event::Missed => "missed".to_owned(),
+        Event::Outage(it) => format!("{:?}", it.kind),
         other => panic!("{other:?}"),
     }
 }
@@ -181,7 +182,7 @@ async fn it_leaves_the_scope_the_transaction_and_the_session_alone<D: Service>()
     let work = pool.transaction(|| async {
         let before = sql::integer(&pool, "SELECT txid_current()").await?;
         let listener = D::listener(&pool).listen(["a"]).await?;
-        let lock = D::lock(&pool, 1).acquire().await?;
+        let lock = D::lock(&pool, 1).risk_two_leaders().acquire().await?;
         sql::run(&pool, "NOTIFY a, 'committed'; SELECT pg_sleep(1.2)").await?;
         assert_eq!(sql::integer(&pool, "SELECT txid_current()").await?, before);
         assert_eq!(sql::integer(&pool, "SELECT current_setting('app.tenant')::bigint").await?, 7);
@@ -259,6 +260,7 @@ async fn rotate_the_password<D: Service>(credentials: fn(D, Vault) -> D) {
     server.psql("ALTER ROLE postgres PASSWORD 'rotated'");
     server.psql(&format!("SELECT pg_terminate_backend(pid) {OTHERS}"));
     until(async || events.text().contains("password authentication failed")).await;
+    assert_eq!(next(&mut listener).await, "Rejected");
     *secret.lock().unwrap() = "rotated";
     assert_eq!(next(&mut listener).await, "missed");
     server.psql("NOTIFY a, 'heard'");

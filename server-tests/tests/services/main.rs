@@ -9,6 +9,7 @@ mod leader;
 mod listener;
 #[path = "../common/sql.rs"]
 mod sql;
+mod trust;
 
 use scopepool::driver::SqlDriver;
 use scopepool::leader::LockBuilder;

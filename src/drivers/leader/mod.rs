@@ -29,43 +29,48 @@ pub struct LockBuilder {
 
 impl LockBuilder {
     pub(super) fn new<D: Dedicates>(pool: Companion<D>, key: i64) -> Self {
-        let terms = Terms { key, timeout: Duration::from_secs(10), waits_out: false };
+        let terms = Terms { key, timeout: Duration::from_secs(10), waits_out: true };
         Self { terms, start: Box::new(move |order| task::start(&pool, order)) }
     }
 
     /// How long the server keeps the lock for a holder that it no longer hears from.
     ///
     /// The holder counts it as lost after half of this, and has the other half to stop its work.
-    /// It may be from 100 ms to 24 days. The default is 10 s.
+    /// A new holder waits this long before it leads, so it is part of what the candidates agree on,
+    /// as the key is. It may be from 100 ms to 24 days. The default is 10 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.terms.timeout = timeout;
         self
     }
 
-    /// Holds the lock for one [`timeout`](Self::timeout) before handing it over.
+    /// Hands the lock over as soon as the server grants it, and not one
+    /// [`timeout`](Self::timeout) later.
     ///
-    /// A server frees a lock at once when it restarts or the holder's session is killed, and the
-    /// holder may not hear of that. This wait outlasts such a holder, if its timeout is no longer.
-    pub fn wait_out_last_holder(mut self) -> Self {
-        self.terms.waits_out = true;
+    /// A server frees a lock at once when it restarts or the holder's session is killed. A holder
+    /// that does not hear of that then leads beside this one, for up to half its timeout.
+    pub fn risk_two_leaders(mut self) -> Self {
+        self.terms.waits_out = false;
         self
     }
 
-    /// Waits for the lock, also while the server is away. Candidates are served in no order.
+    /// Waits for the lock, also while the server is away, and then for one
+    /// [`timeout`](Self::timeout), by when any earlier holder has stopped. Candidates are served in
+    /// no order.
     ///
     /// Cancelling closes the connection, so it leaves no lock behind.
     ///
     /// # Errors
     ///
     /// - [`ErrorKind::Config`] for a timeout that is out of range.
-    /// - [`ErrorKind::Misuse`] behind a transaction pooler and on a standby.
+    /// - [`ErrorKind::Misuse`] behind a transaction pooler, on a standby, and on a server that grants
+    ///   locks without keeping them.
     /// - [`ErrorKind::Rejected`] or [`ErrorKind::Closed`], as for a checkout.
     /// - [`ErrorKind::Statement`] if the server refuses a statement, as one before version 14 does.
     pub async fn acquire(self) -> Result<AdvisoryLock, Error> {
         self.ask(true).await?.ok_or_else(dedicated::ended)
     }
 
-    /// Takes the lock if it is free. Cancelling leaves no lock behind.
+    /// Takes the lock if it is free, and then waits as [`acquire`](Self::acquire) does. Cancelling leaves no lock behind.
     ///
     /// # Errors
     ///

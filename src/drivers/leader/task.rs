@@ -3,7 +3,7 @@
 //! The server ends the session one timeout after the last statement that it got. The holder's
 //! deadline is half a timeout after it *sent* the last that was answered, so it always comes first.
 
-use super::tenure::{Renewer, Tenure};
+use super::tenure::{Moment, Renewer, Tenure};
 use crate::driver::Companion;
 use crate::drivers::dedicated::{
     Backoff, Dedicates, Line, ended, in_time, is_permanent, refuse_pooler, unless,
@@ -120,16 +120,30 @@ async fn open<D: Dedicates>(pool: &Companion<D>, terms: Terms) -> Result<Line<D>
 
 struct Grant {
     backend: i64,
-    asked_at: Instant,
+    asked_at: Moment,
 }
 
 async fn try_lock<D: Dedicates>(line: &mut Line<D>, terms: Terms) -> Result<Option<Grant>, Error> {
     // In quotes, since the lowest key is no `bigint` without its sign.
     let key = terms.key;
     let sql = format!("SELECT {BACKEND} WHERE pg_catalog.pg_try_advisory_lock('{key}'::bigint)");
-    let asked_at = Instant::now();
-    let backend = line.ask(&sql, terms.trusted_for()).await?;
-    Ok(backend.map(|backend| Grant { backend, asked_at }))
+    let asked_at = Moment::now();
+    let Some(backend) = line.ask(&sql, terms.trusted_for()).await? else { return Ok(None) };
+    if line.ask(&count_own(key), terms.trusted_for()).await? != Some(1) {
+        let words = "the server answered pg_try_advisory_lock with true and holds no such lock, so every \
+                     candidate would lead. Choose the leader on PostgreSQL itself, with no transaction pooler";
+        return Err(Error::new(ErrorKind::Misuse, words));
+    }
+    Ok(Some(Grant { backend, asked_at }))
+}
+
+/// Counts the session's exclusive locks on a key, which the server lists in two halves.
+fn count_own(key: i64) -> String {
+    let (high, low) = ((key >> 32) as u32, key as u32);
+    format!(
+        "SELECT pg_catalog.count(*) FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = {BACKEND} \
+         AND classid = '{high}' AND objid = '{low}' AND objsubid = 1 AND mode = 'ExclusiveLock' AND granted"
+    )
 }
 
 struct Held<D: Dedicates> {
@@ -165,8 +179,8 @@ impl<D: Dedicates> Held<D> {
     async fn beat(&mut self) -> Result<(), Error> {
         // Unlike a sleep, this hears at once if the server ends the session.
         self.line.receive(self.terms.between_heartbeats()).await?;
-        let asked_at = Instant::now();
-        let limit = self.renewer.deadline()?.saturating_duration_since(asked_at);
+        let asked_at = Moment::now();
+        let limit = self.renewer.deadline()?.saturating_duration_since(Instant::now());
         if self.line.ask(&format!("SELECT {BACKEND}"), limit).await? != Some(self.backend) {
             let words = "a heartbeat reached another session than the lock's, as behind a transaction pooler";
             return Err(Error::new(ErrorKind::Misuse, words));

@@ -6,14 +6,38 @@ use crate::drivers::dedicated::{ended, unless};
 use crate::{Error, ErrorKind};
 use futures::future::pending;
 use std::future::poll_fn;
+use std::ops::Add;
 use std::panic::catch_unwind;
 use std::task::Poll;
+use std::time::{Duration, SystemTime};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
+/// A time by two clocks. The steady one may stand still while the machine is suspended, and the
+/// other may be set back, so a deadline has passed once either says so.
+#[derive(Clone, Copy)]
+pub(super) struct Moment {
+    steady: Instant,
+    wall: SystemTime,
+}
+
+impl Moment {
+    pub(super) fn now() -> Self {
+        Self { steady: Instant::now(), wall: SystemTime::now() }
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+
+    fn add(self, later: Duration) -> Self {
+        Self { steady: self.steady + later, wall: self.wall + later }
+    }
+}
+
 /// The deadline, or why the lock was lost before it.
-type State = Result<Instant, Error>;
+type State = Result<Moment, Error>;
 
 /// The holder's end.
 pub(super) struct Tenure(watch::Receiver<State>);
@@ -24,7 +48,7 @@ pub(super) struct Renewer(watch::Sender<State>);
 /// Call it under the channel's lock, so that no renewal follows a look that found it expired.
 fn judge(state: &State) -> State {
     match state {
-        Ok(deadline) if *deadline <= Instant::now() => {
+        Ok(deadline) if deadline.steady <= Instant::now() || deadline.wall <= SystemTime::now() => {
             let words = "no heartbeat was answered within half of the lock's timeout";
             Err(Error::new(ErrorKind::Disconnected, words))
         }
@@ -33,7 +57,7 @@ fn judge(state: &State) -> State {
 }
 
 impl Renewer {
-    pub(super) fn until(deadline: Instant) -> Self {
+    pub(super) fn until(deadline: Moment) -> Self {
         Self(watch::Sender::new(Ok(deadline)))
     }
 
@@ -41,8 +65,8 @@ impl Renewer {
         Tenure(self.0.subscribe())
     }
 
-    pub(super) fn deadline(&self) -> State {
-        judge(&self.0.borrow())
+    pub(super) fn deadline(&self) -> Result<Instant, Error> {
+        judge(&self.0.borrow()).map(|deadline| deadline.steady)
     }
 
     /// Moves the deadline or ends the tenure, unless it is over already.
@@ -52,8 +76,8 @@ impl Renewer {
 }
 
 impl Tenure {
-    pub(super) fn deadline(&self) -> State {
-        let deadline = judge(&self.0.borrow())?;
+    pub(super) fn deadline(&self) -> Result<Instant, Error> {
+        let deadline = judge(&self.0.borrow())?.steady;
         self.0.has_changed().map(|_| deadline).map_err(|_| ended())
     }
 
@@ -81,5 +105,17 @@ async fn alarm(deadline: Instant) {
     match Handle::try_current().ok().and_then(|_| catch_unwind(|| sleep_until(deadline)).ok()) {
         Some(timer) => timer.await,
         None => pending().await,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_that_the_steady_clock_has_slept_through_counts() {
+        let later = Moment::now() + Duration::from_secs(3600);
+        assert!(Renewer::until(later).deadline().is_ok());
+        assert!(Renewer::until(Moment { wall: SystemTime::now(), ..later }).deadline().is_err());
     }
 }

@@ -1,6 +1,6 @@
 //! The bounded buffer between a listener's task and its reader.
 
-use super::Event;
+use super::{Event, Outage};
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use std::collections::VecDeque;
@@ -16,6 +16,8 @@ pub(super) struct Inbox {
 #[derive(Default)]
 struct State {
     events: VecDeque<Event>,
+    /// It follows the events, and is kept apart so that a full buffer cannot hide it.
+    outage: Option<Outage>,
     has_ended: bool,
 }
 
@@ -34,7 +36,7 @@ impl Inbox {
     pub(super) fn poll_next(&self, cx: &Context<'_>) -> Poll<Option<Event>> {
         self.reader.register(cx.waker());
         let mut state = self.state.lock();
-        match state.events.pop_front() {
+        match state.events.pop_front().or_else(|| state.outage.take().map(Event::Outage)) {
             None if !state.has_ended => Poll::Pending,
             event => Poll::Ready(event),
         }
@@ -45,12 +47,19 @@ impl Feed {
     /// It never waits for the reader, since the server's queue is shared and would fill instead.
     pub(super) fn push(&self, event: Event) {
         let mut state = self.inbox.state.lock();
+        state.outage = None;
         let event = if state.events.len() < self.capacity { event } else { Event::Missed };
         // One that is still unread covers this loss too.
         if event != Event::Missed || state.events.back() != Some(&Event::Missed) {
             state.events.push_back(event);
         }
         drop(state);
+        self.inbox.reader.wake();
+    }
+
+    /// The reader gets it unless the listener is back by then.
+    pub(super) fn tell_of(&self, outage: Outage) {
+        self.inbox.state.lock().outage = Some(outage);
         self.inbox.reader.wake();
     }
 }

@@ -32,6 +32,22 @@ pub enum Event {
     /// After a lost connection it comes once the listener has subscribed again. So a reader that
     /// now reads its tables sees all that the lost ones announced.
     Missed,
+    /// The listener has lost its connection and cannot subscribe again, so it hears nothing for now.
+    ///
+    /// It comes at once for a refusal, such as a changed password, and otherwise after the pool's
+    /// `checkout_timeout`, once for each cause. The listener keeps trying, and [`Missed`](Self::Missed)
+    /// follows when it is back.
+    Outage(Outage),
+}
+
+/// Why a listener cannot subscribe.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outage {
+    /// The kind of the latest try's error.
+    pub kind: ErrorKind,
+    /// That error's words.
+    pub cause: String,
 }
 
 /// One `NOTIFY`.

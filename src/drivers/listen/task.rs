@@ -1,15 +1,16 @@
 //! The task that keeps a listener subscribed.
 
-use super::Event;
 use super::inbox::Feed;
+use super::{Event, Outage};
 use crate::driver::Companion;
 use crate::drivers::dedicated::{
-    Backoff, Dedicates, IS_WRITABLE, Line, in_time, refuse_pooler, unless,
+    Backoff, Dedicates, IS_WRITABLE, Line, in_time, is_permanent, refuse_pooler, unless,
 };
 use crate::{Error, ErrorKind};
 use futures::channel::oneshot;
 use std::convert::Infallible;
 use std::time::Duration;
+use tokio::time::Instant;
 
 const USER: &str = "a listener";
 
@@ -46,7 +47,7 @@ async fn run<D: Dedicates>(pool: Companion<D>, order: Order) {
         loop {
             let limits = (ping_after, pool.config().ping_timeout);
             let Err(loss) = relay(line, &feed, limits, &mut was_writable).await;
-            line = subscribe_again(&pool, &sql, loss).await;
+            line = subscribe_again(&pool, &sql, &feed, loss).await;
             // Not before now, or what commits after the reader has caught up could be lost too.
             feed.push(Event::Missed);
         }
@@ -75,15 +76,22 @@ async fn relay<D: Dedicates>(
 async fn subscribe_again<D: Dedicates>(
     pool: &Companion<D>,
     sql: &str,
+    feed: &Feed,
     mut error: Error,
 ) -> Line<D> {
-    let mut backoff = Backoff::default();
+    let (lost_at, mut backoff, mut told) = (Instant::now(), Backoff::default(), None);
     loop {
         backoff.log(pool.config(), USER, &error);
         backoff.pause().await;
         match Line::open(pool, USER, sql).await {
             Ok(line) => return line,
             Err(next) => error = next,
+        }
+        let outage = Outage { kind: error.kind(), cause: error.to_string() };
+        let is_lasting =
+            is_permanent(&error) || lost_at.elapsed() >= pool.config().checkout_timeout;
+        if is_lasting && told.replace(outage.clone()).as_ref() != Some(&outage) {
+            feed.tell_of(outage);
         }
     }
 }
