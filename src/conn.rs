@@ -1,7 +1,7 @@
 //! The handle to a checked-out connection.
 
 use crate::driver::Effect;
-use crate::lease::{Access, AnyHandle, Frame, Handle, Hold, Lease, Leaves, Needs, Purpose};
+use crate::lease::{Access, AnyHandle, Frame, Handle, Hold, Lease, Needs, Purpose};
 use crate::pool::Link;
 use crate::replica::{self, Read};
 use crate::report::Site;
@@ -103,7 +103,7 @@ impl<D: Driver> Conn<D> {
     fn raw_needs(&self, site: Site, is_in_frame: bool) -> Result<Needs, Error> {
         let pool = &self.lease().pool;
         let read = replica::is_read(pool).then(|| Read::on(self.lease()).need);
-        let access = Access { read, may_write: true, leaves: Leaves::Perhaps };
+        let access = Access { read, may_write: true, leaves_state: true, ..Access::default() };
         Ok(Needs::of(Effect::Unknown, sessions::for_use(pool, site)?).with_access(
             access,
             pool,

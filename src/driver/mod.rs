@@ -189,6 +189,19 @@ pub trait Driver: Send + Sync + 'static {
         async { Ok(None) }
     }
 
+    /// Says, before its first connect, that this driver's server is one of a pool's replicas. Its
+    /// connections should refuse writes even after a promotion.
+    fn make_replica(&mut self) {}
+
+    /// Has the server say whether the calls from now on write. It must do no I/O. The pool calls it
+    /// on a primary that has replicas, for statements whose writes are [`Writes::Unlikely`].
+    fn watch_for_writes(&self, connection: &mut Self::Connection) {}
+
+    /// Ends that watch, without I/O. `false` only if the server has said that no call wrote.
+    fn has_written(&self, connection: &mut Self::Connection) -> bool {
+        true
+    }
+
     /// The declared session in which a primary refuses a lone write, for when it serves inside
     /// [`on_replica`](crate::Pool::on_replica). Without one, only [`Writes::Yes`] is refused there.
     fn read_only_session(&self) -> Option<Session> {

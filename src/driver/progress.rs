@@ -87,8 +87,11 @@ impl Progress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Writes {
-    /// It only reads.
+    /// It cannot write.
     No,
+    /// Its text shows no write, but a view or a function may hide one. It is like
+    /// [`Perhaps`](Self::Perhaps), unless the driver [finds out](super::Driver::has_written) that there was none.
+    Unlikely,
     /// Its scope's later reads wait for it to be replayed. Inside
     /// [`on_replica`](crate::Pool::on_replica), the server is asked to refuse any write.
     Perhaps,

@@ -1,9 +1,12 @@
 //! A turn's part in reading from replicas: writes that are noted or refused, and reads that are checked.
 
+use super::state::State;
 use super::{Kind, Lease, Needs, Turn};
 use crate::driver::Step;
-use crate::pool::Shared;
+use crate::pool::{Link, Shared};
 use crate::replica::{Need, Written};
+use crate::scope::held;
+use crate::shield::shielded;
 use crate::{Driver, Error, ErrorKind};
 use std::sync::Arc;
 
@@ -12,17 +15,12 @@ pub(crate) struct Access {
     /// `Some` inside `on_replica`, and on a replica's connection.
     pub(crate) read: Option<Need>,
     pub(crate) may_write: bool,
-    pub(crate) leaves: Leaves,
-}
-
-/// Whether a turn leaves a setting, a lock or a raw transaction in the session.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Leaves {
-    #[default]
-    Nothing,
-    /// It is code that the pool cannot see, or calls a volatile function.
-    Perhaps,
-    State,
+    /// Its text shows no write, so the server is asked whether there was one.
+    pub(crate) seems_to_read: bool,
+    /// It may leave a setting, a lock or a raw transaction in the session.
+    pub(crate) leaves_state: bool,
+    /// It is the pool's own, and depends on no state.
+    pub(crate) is_internal: bool,
 }
 
 /// What the choice of a server must know of a lease.
@@ -56,6 +54,13 @@ impl Needs {
     }
 }
 
+impl<D: Driver> State<D> {
+    /// Keeps the turn's end off the short path, which would not end its writes.
+    fn end_turn_in_full(&mut self) {
+        self.waiters.get_or_insert_default();
+    }
+}
+
 impl<D: Driver> Lease<D> {
     pub(crate) fn standing(&self) -> Standing {
         let state = self.state.lock();
@@ -71,6 +76,31 @@ impl<D: Driver> Lease<D> {
     pub(crate) fn set_owner(&self, written: &Arc<Written>) {
         self.state.lock().owner = Arc::downgrade(written);
     }
+
+    /// Has a turn that only seemed to read count as a write.
+    pub(super) fn assume_write(&self) {
+        self.update(|state| state.writes.extend(state.watchers.drain(..).map(Written::begin)));
+    }
+
+    /// Ends a turn's writes, and finds out whether one that seemed to read has made any.
+    pub(super) fn end_writes(&self, mut link: Option<&mut Link<D>>) {
+        let Some(replicas) = self.pool.replicas() else { return };
+        let watched = link.as_deref_mut().filter(|link| link.session.is_watched);
+        let has_only_read = watched.is_some_and(|link| {
+            let answer = shielded(|| self.pool.driver.has_written(&mut link.connection));
+            let (session, has_written) = (&mut link.session, answer != Some(false));
+            session.has_uncommitted |= has_written && session.depth > 0;
+            session.is_watched = false;
+            !has_written
+        });
+        let (mut writes, watchers) = self.update(|state| {
+            (std::mem::take(&mut state.writes), std::mem::take(&mut state.watchers))
+        });
+        writes.extend(watchers.into_iter().filter(|_| !has_only_read).map(Written::begin));
+        if !writes.is_empty() && link.is_some_and(|link| !link.is_on_standby) {
+            replicas.note_life(self.pool.clock.now());
+        }
+    }
 }
 
 impl<D: Driver> Turn<D> {
@@ -81,18 +111,57 @@ impl<D: Driver> Turn<D> {
         }
         self.link()?.session.forbids_writes = access.read.is_some();
         access.read.map_or(Ok(()), |need| self.check_replayed(need))?;
-        let is_write = access.read.is_none() && access.may_write;
-        // On a replica a mere maybe binds nothing, or a read that calls a function could never move.
-        let is_replica = self.lease.pool.replica_index().is_some();
-        let binds =
-            access.leaves == Leaves::State || (access.leaves == Leaves::Perhaps && !is_replica);
-        if self.frame.is_some() {
-            self.link()?.session.has_uncommitted |= is_write;
-        } else {
-            is_write.then(|| self.begin_write());
-            binds.then(|| self.bind());
+        let pool = &self.lease.pool;
+        if pool.replicas().is_none() && pool.replica_index().is_none() {
+            return Ok(self);
         }
+        let is_read_only = self.frame.as_ref().is_some_and(|frame| frame.read_only);
+        let is_write = access.read.is_none() && access.may_write && !is_read_only;
+        let is_watched = is_write && access.seems_to_read && self.watch()?;
+        if self.frame.is_some() {
+            let session = &mut self.link()?.session;
+            session.has_uncommitted |= is_write && !is_watched;
+            session.has_uncommitted_state |= access.leaves_state;
+            return Ok(self);
+        } else if !access.is_internal {
+            self.check_state_is_here()?;
+        }
+        let session = &mut self.link()?.session;
+        (session.has_uncommitted, session.has_uncommitted_state) = (false, false);
+        is_write.then(|| self.begin_write(is_watched));
+        access.leaves_state.then(|| self.bind());
         Ok(self)
+    }
+
+    /// Has the server say whether this turn writes, if it is one that tells its progress.
+    fn watch(&mut self) -> Result<bool, Error> {
+        let lease = self.lease.clone();
+        let link = self.link()?;
+        if link.instance == 0 {
+            return Ok(false);
+        }
+        shielded(|| lease.pool.driver.watch_for_writes(&mut link.connection));
+        link.session.is_watched = true;
+        lease.update(State::end_turn_in_full);
+        Ok(true)
+    }
+
+    /// Fails if the scope may have left state on its connection to another server.
+    fn check_state_is_here(&self) -> Result<(), Error> {
+        let (pool, site) = (&self.lease.pool, self.site);
+        let (here, primary) = (pool.replica_index(), pool.primary());
+        let held = held::servers(primary.as_ref().unwrap_or(pool));
+        if !held.iter().any(|(server, standing)| standing.has_state && *server != here) {
+            return Ok(());
+        }
+        // A read can choose another server.
+        let kind = if here.is_some() { ErrorKind::Conflict } else { ErrorKind::Misuse };
+        let words = format!(
+            "{site} would run on {:?} without the state that its scope may have left on another server, by SET, run() or lock(). \
+             Call release() first, put that work in isolated(), or declare settings with with_session()",
+            pool.config.name
+        );
+        Err(Error::new(kind, words))
     }
 
     /// Fails unless the connection leads to a server that has what a read must see.
@@ -121,12 +190,9 @@ impl<D: Driver> Turn<D> {
 
     /// The turn is about to commit a transaction. What that has left counts from now on.
     pub(crate) fn note_commit(&mut self) -> Result<(), Error> {
-        let is_primary = self.lease.pool.replicas().is_some();
-        let session = &mut self.link()?.session;
-        let (has_written, has_state) =
-            (std::mem::take(&mut session.has_uncommitted), session.has_transaction_state());
-        has_written.then(|| self.begin_write());
-        (is_primary && has_state).then(|| self.bind());
+        let session = self.link()?.session;
+        session.has_uncommitted.then(|| self.begin_write(false));
+        session.has_uncommitted_state.then(|| self.bind());
         Ok(())
     }
 
@@ -135,18 +201,19 @@ impl<D: Driver> Turn<D> {
         self.lease.update(|state| state.has_state_under = Some(state.stamp));
     }
 
-    /// The scope's reads stay on the primary until this turn's work is known to be replayed.
-    fn begin_write(&self) {
+    /// The caller's reads stay on the primary until this turn's work is known to be replayed. For
+    /// one that `is_watched`, that is decided at its end.
+    fn begin_write(&self, is_watched: bool) {
         let pool = &self.lease.pool;
         let Some(replicas) = pool.replicas() else { return };
-        replicas.keep_watching(pool);
-        let owner = self.lease.owner();
-        let mut writes =
-            Vec::from_iter(Written::current(pool).into_iter().chain(owner).map(Written::begin));
+        let mut records = replicas.records(pool);
+        records.extend(self.lease.owner());
         self.lease.update(|state| {
-            state.writes.append(&mut writes);
-            // This keeps the turn's end off the short path, which would not end the writes.
-            state.waiters.get_or_insert_default();
+            match is_watched {
+                true => state.watchers.append(&mut records),
+                false => state.writes.extend(records.drain(..).map(Written::begin)),
+            }
+            state.end_turn_in_full();
         });
     }
 

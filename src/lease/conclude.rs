@@ -3,7 +3,7 @@
 use super::outcome::{explain, is_unknown};
 use super::{End, Purpose, Sent, Trouble, Turn, frame};
 use crate::driver::{Fault, optional};
-use crate::replica::NO_WRITES;
+use crate::replica::{NO_WRITES, is_beyond_standby};
 use crate::shield::shielded;
 use crate::{Driver, Error, ErrorKind};
 
@@ -98,10 +98,13 @@ impl<D: Driver> Turn<D> {
             return self.lose(explain(sent, None, error));
         };
         let (error, fault) = self.weigh(error, fault);
-        let is_refused_write = self.forbids_writes()
-            && shielded(|| pool.driver.sqlstate(&error))
-                .flatten()
-                .is_some_and(|it| it == READ_ONLY);
+        let sqlstate = self.forbids_writes().then(|| shielded(|| pool.driver.sqlstate(&error)));
+        let sqlstate = sqlstate.flatten().flatten();
+        let is_refused_write = sqlstate.as_deref() == Some(READ_ONLY);
+        // As a conflict it runs again, and so comes to the primary.
+        let is_for_primary =
+            pool.replica_index().is_some() && is_beyond_standby(sqlstate.as_deref());
+        let fault = if is_for_primary && fault == Fault::Other { Fault::Conflict } else { fault };
         let (kind, context) = match (timed_out, is_refused_write) {
             (true, _) => (ErrorKind::StatementTimeout, &*too_slow()),
             (false, true) => (ErrorKind::Misuse, NO_WRITES),

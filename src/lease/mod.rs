@@ -20,7 +20,7 @@ mod turn;
 mod wait;
 mod waiters;
 
-pub(crate) use access::{Access, Leaves, Standing};
+pub(crate) use access::{Access, Standing};
 pub(crate) use frame::{Frame, Hooks, Kind};
 pub(crate) use handle::{AnyHandle, Handle};
 pub(crate) use prepare::Needs;
@@ -119,12 +119,9 @@ impl<D: Driver> Lease<D> {
         }
     }
 
-    fn hand_on(self: &Arc<Self>, link: Option<Box<Link<D>>>) {
-        let (next, writes) = self.update(|state| {
-            let next = (state.put_back(link), state.unwind(Hold::CLEANUP));
-            (next, std::mem::take(&mut state.writes))
-        });
-        drop(writes);
+    fn hand_on(self: &Arc<Self>, mut link: Option<Box<Link<D>>>) {
+        self.end_writes(link.as_deref_mut());
+        let next = self.update(|state| (state.put_back(link), state.unwind(Hold::CLEANUP)));
         match next {
             (Some(link), _) => self.pool.recycle(link),
             (_, Some((link, depth))) => {

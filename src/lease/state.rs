@@ -84,10 +84,12 @@ pub(super) struct State<D: Driver> {
     /// For each turn whose statement was taken over, where its caller will find the result.
     pub(super) taken_over: Vec<(u64, Answer)>,
     pub(super) last_taken_over: u64,
-    /// The checkout, if any, in which a statement's text has shown state.
+    /// The checkout, if any, in which a turn may have left state.
     pub(super) has_state_under: Option<Stamp>,
     /// They end with the turn.
     pub(super) writes: Vec<Writing>,
+    /// The records that get a write as the turn ends, unless the server says that it only read.
+    pub(super) watchers: Vec<Arc<Written>>,
     /// The record of the scope that last took a `Conn` to it, in a pool with replicas.
     pub(super) owner: Weak<Written>,
     /// For the caller to wake once it has released the lock.
@@ -114,6 +116,7 @@ impl<D: Driver> State<D> {
             last_taken_over: 0,
             has_state_under: None,
             writes: Vec::new(),
+            watchers: Vec::new(),
             owner: Weak::new(),
             woken: Vec::new(),
         }

@@ -229,6 +229,8 @@ impl<D: Driver> Turn<D> {
             return self.lease.put_back(None);
         }
         self.link.iter_mut().for_each(|link| link.session.failed = true);
+        // Its caller goes on before the server has said, and may have seen rows.
+        self.lease.assume_write();
         self.frame.iter().for_each(|frame| frame.fail(&frame::dropped(self.site)));
         let hold = self.hold();
         Self::new(&self.lease, self.link.take(), self.frame.take(), hold).clean_up(None);

@@ -5,7 +5,7 @@ mod observe;
 mod read;
 
 use crate::driver::{BoxFuture, Effect, Writes};
-use crate::lease::{Access, Frame, Hold, Kind, Leaves, Needs, Purpose, Turn, frame, statement};
+use crate::lease::{Access, Frame, Hold, Kind, Needs, Purpose, Turn, frame, statement};
 use crate::pool::Shared;
 use crate::pool::trace::StatementTrace;
 use crate::report::Site;
@@ -45,6 +45,7 @@ pub struct Operation<D: Driver> {
     /// It is the pool's own, and runs in no declared session.
     is_internal: bool,
     writes: Writes,
+    needs_primary: bool,
     /// It is one of the writers that the driver holds back.
     is_writer: bool,
     reads_state: bool,
@@ -80,6 +81,7 @@ impl<D: Driver> Operation<D> {
             runs_on: false,
             is_internal: false,
             writes: Writes::Perhaps,
+            needs_primary: false,
             is_writer: false,
             reads_state: false,
             only_sets: false,
@@ -124,7 +126,7 @@ impl<D: Driver> Operation<D> {
     /// Says that the steps from now on may leave state which their text does not show, as a
     /// function can. The next one may run on another connection.
     ///
-    /// The owner then gets no silent reconnect, an elastic scope is pinned, and
+    /// The owner then gets no silent reconnect, an elastic scope is pinned, no replica serves it, and
     /// [`UnlessPlain`](crate::Reset::UnlessPlain) resets. The driver's [`Usage`](crate::driver::Usage)
     /// does not change.
     pub fn mark_hidden_state(&mut self) {
@@ -339,11 +341,9 @@ impl<D: Driver> Operation<D> {
         let access = Access {
             read: self.route.as_ref().map(|route| route.read.need),
             may_write: self.writes > Writes::No,
-            leaves: match self.effect {
-                Effect::Session | Effect::TransactionControl => Leaves::State,
-                _ if self.leaves_state() => Leaves::Perhaps,
-                _ => Leaves::Nothing,
-            },
+            seems_to_read: self.writes == Writes::Unlikely,
+            leaves_state: self.leaves_state(),
+            is_internal: self.is_internal,
         };
         let needs = Needs::of(effect, self.session.clone());
         let needs = needs.with_access(access, &conn.lease().pool, self.frame.is_some());

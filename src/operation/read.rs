@@ -4,14 +4,23 @@ use super::{Operation, Source};
 use crate::driver::Writes;
 use crate::lease::Turn;
 use crate::replica::{self, NO_WRITES, Read};
-use crate::scope::ambient;
-use crate::{Driver, Error};
+use crate::scope::{ambient, context};
+use crate::{Conn, Driver, Error, ErrorKind};
 use std::sync::Arc;
 
 pub(super) struct Route<D: Driver> {
     pub(super) read: Read<D>,
     /// A handle to the primary's connection means that very one.
     may_move: bool,
+    /// It was started on a handle, and not on the pool.
+    has_handle: bool,
+}
+
+const NOT_FOR_REPLICAS: &str =
+    "needs the primary, since it takes an advisory lock or calls a function that may leave state";
+
+fn is_replicas<D: Driver>(conn: &Conn<D>) -> bool {
+    conn.lease().pool.replica_index().is_some()
 }
 
 impl<D: Driver> Operation<D> {
@@ -19,6 +28,12 @@ impl<D: Driver> Operation<D> {
     pub fn mark_writes(&mut self, writes: Writes) {
         self.is_prepared &= writes <= self.writes;
         self.writes = writes;
+    }
+
+    /// Says that no replica may serve it, as for a lock that all clients must take on one server.
+    pub fn on_primary(mut self) -> Self {
+        self.needs_primary = true;
+        self
     }
 
     /// Whether it may go to a replica, and so to another server if that one fails.
@@ -56,7 +71,8 @@ impl<D: Driver> Operation<D> {
                     (Read::on(conn.lease()), self.pool().replica_index().is_some())
                 }
             };
-            *self.route = Some(Box::new(Route { read, may_move }));
+            let has_handle = matches!(self.source, Source::Conn(_));
+            *self.route = Some(Box::new(Route { read, may_move, has_handle }));
             self.is_special = true;
         }
         self.route.is_some()
@@ -84,14 +100,43 @@ impl<D: Driver> Operation<D> {
             self.frame.iter().for_each(|frame| frame.fail(&error));
             return Err(error);
         }
-        let (site, taker, is_bound) =
-            (self.site, self.taker(), self.turn.is_some() || self.frame.is_some());
-        let Some(Route { read, may_move }) = self.route.as_deref_mut() else { return Ok(()) };
-        if let Source::Conn(conn) = &self.source
-            && (is_bound || !*may_move || read.may_use(conn.lease()))
-        {
-            return Ok(());
+        let needs_primary = self.needs_primary || self.may_leave_state;
+        self.choose_server(needs_primary).await?;
+        match (&self.source, &self.frame) {
+            // As a conflict the transaction runs again, and so comes to the primary.
+            (Source::Conn(conn), Some(frame)) if needs_primary && is_replicas(conn) => {
+                let words = format!(
+                    "the statement at {} {NOT_FOR_REPLICAS}, and its transaction is on a replica",
+                    self.site
+                );
+                let error = Error::new(ErrorKind::Conflict, words);
+                frame.fail_transaction(&error);
+                Err(error)
+            }
+            _ => Ok(()),
         }
+    }
+
+    async fn choose_server(&mut self, needs_primary: bool) -> Result<(), Error> {
+        let (site, taker) = (self.site, self.taker());
+        let Some(Route { read, may_move, has_handle }) = self.route.as_deref_mut() else {
+            return Ok(());
+        };
+        read.needs_primary |= needs_primary;
+        if let Source::Conn(conn) = &self.source {
+            let must_move = needs_primary && is_replicas(conn);
+            let may_stay = || self.turn.is_some() || !*may_move || read.may_use(conn.lease());
+            if self.frame.is_some() || (!must_move && may_stay()) {
+                return Ok(());
+            } else if must_move && *has_handle && !context::is_scoped() {
+                // Nothing would keep the primary's connection for the handle's next statement.
+                return Err(Error::misuse(format!(
+                    "the statement at {site} {NOT_FOR_REPLICAS}, and its handle is a replica's. \
+                     Take the handle outside on_replica, or inside scopepool::scope()"
+                )));
+            }
+        }
+        self.turn = None;
         self.source = Source::Pool(read.primary.clone());
         let conn = read.conn(site, taker, self.is_for_library).await?;
         self.is_last = Arc::strong_count(&conn.handle) == 1;

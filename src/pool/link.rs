@@ -87,6 +87,10 @@ pub(crate) struct SessionState {
     pub(crate) has_read_only_level: bool,
     /// The open transaction may have written.
     pub(crate) has_uncommitted: bool,
+    /// It may have left state.
+    pub(crate) has_uncommitted_state: bool,
+    /// The driver is finding out whether the turn writes.
+    pub(crate) is_watched: bool,
     /// In a sandboxed pool: the one open level is the savepoint of a lone statement.
     pub(crate) has_lone_savepoint: bool,
     /// It was used in ways that the pool cannot see, so a statement may still be running.
@@ -142,10 +146,6 @@ impl SessionState {
     /// Whether the text of its statements has shown state, which is more than a function's maybe.
     pub(crate) fn is_surely_stateful(&self) -> bool {
         self.is_stateful() && !self.usage.is_plain()
-    }
-
-    pub(crate) fn has_transaction_state(&self) -> bool {
-        self.stateful_in_transaction
     }
 
     pub(crate) fn begin_commit(&mut self) {

@@ -1,5 +1,7 @@
 //! A primary's pool, the pools that it owns, and what they tell each other.
 
+use super::Written;
+use super::callers::Callers;
 use super::tracker::{Need, Tracker};
 use crate::driver::Progress;
 use crate::pool::{Setup, Shared};
@@ -30,6 +32,15 @@ pub(crate) enum Role<D: Driver> {
 pub(super) struct Replica<D: Driver> {
     pub(super) pool: Arc<Shared<D>>,
     pub(super) probe: Arc<Shared<D>>,
+    /// Why its server has refused the latest probe.
+    pub(super) refusal: Mutex<Option<Error>>,
+}
+
+impl<D: Driver> Replica<D> {
+    fn trouble(&self) -> Option<Error> {
+        let refusal = self.refusal.lock().clone();
+        refusal.or_else(|| self.probe.connect_error())
+    }
 }
 
 pub(crate) struct Replicas<D: Driver> {
@@ -37,6 +48,7 @@ pub(crate) struct Replicas<D: Driver> {
     pub(super) primary_probe: Arc<Shared<D>>,
     pub(super) tracker: Mutex<Tracker>,
     pub(super) samples_begun: Arc<AtomicU64>,
+    pub(super) callers: Callers,
     pub(super) rotation: AtomicUsize,
     pub(super) is_watched: AtomicBool,
     pub(super) is_used: AtomicBool,
@@ -56,21 +68,25 @@ impl<D: Driver> Role<D> {
             let setup = Setup { config, on_connect: None, reset: None, ..server.clone() };
             Shared::owned(setup, Self::Probe { primary, replica })
         };
-        let replica = |(index, driver)| {
+        let replica = |(index, mut driver): (usize, D)| {
+            driver.make_replica();
             let name = format!("{}/replica-{}", setup.config.name, index + 1);
             let config = Config { name, ..setup.config.clone() };
             let own = Setup { driver: Arc::new(driver), config, ..setup.clone() };
             let (primary, primary_driver) = (primary.clone(), setup.driver.clone());
             let probe = probe(&own, Some(index));
             let pool = Shared::owned(own, Self::Replica { primary, primary_driver, index });
-            Replica { pool, probe }
+            Replica { pool, probe, refusal: Mutex::new(None) }
         };
         let all = Vec::from_iter(drivers.into_iter().enumerate().map(replica));
+        let Config { max_replica_lag, replica_check_every, .. } = setup.config;
+        let samples_begun = Arc::<AtomicU64>::default();
         Self::Primary(Box::new(Replicas {
-            tracker: Mutex::new(Tracker::new(all.len(), setup.config.max_replica_lag)),
+            tracker: Mutex::new(Tracker::new(all.len(), max_replica_lag, replica_check_every)),
             all,
             primary_probe: probe(setup, None),
-            samples_begun: Arc::default(),
+            callers: Callers::new(samples_begun.clone()),
+            samples_begun,
             rotation: AtomicUsize::new(0),
             is_watched: AtomicBool::new(false),
             is_used: AtomicBool::new(false),
@@ -102,7 +118,19 @@ impl<D: Driver> Replicas<D> {
         self.all.iter().map(|replica| &replica.probe).chain([&self.primary_probe])
     }
 
-    /// For `Pool::ready`. A replica that is down is no error, but one that refuses the login is.
+    /// The records in which a write of the caller's is noted.
+    pub(crate) fn records(&self, primary: &Arc<Shared<D>>) -> Vec<Arc<Written>> {
+        self.keep_watching(primary);
+        self.callers.records(primary)
+    }
+
+    /// The primary has answered a statement, whatever its probe gets.
+    pub(crate) fn note_life(&self, now: Time) {
+        self.tracker.lock().alive(now);
+    }
+
+    /// For `Pool::ready`. A replica that is down is no error, but one that refuses the login or the
+    /// probe is.
     pub(crate) async fn warm_up(&self, primary: &Arc<Shared<D>>) -> Result<(), Error> {
         self.keep_watching(primary);
         let warm_up = async |replica: &Replica<D>| {
@@ -118,7 +146,7 @@ impl<D: Driver> Replicas<D> {
             let state = primary.executor.timeout(primary.config.ping_timeout, first_news).await;
             let error = match state.flatten() {
                 Some((ReplicaState::Serving, _)) => replica.pool.warm_up().await.err(),
-                _ => replica.probe.connect_error(),
+                _ => replica.trouble(),
             };
             error.filter(|error| error.kind() == ErrorKind::Rejected).map_or(Ok(()), Err)
         };
@@ -130,9 +158,9 @@ impl<D: Driver> Replicas<D> {
         let mut words = format!(
             "timed out after {checkout_timeout:?} waiting for a replica of pool {name:?}: none is serving, and replica_fallback is off"
         );
-        for Replica { pool, probe } in &self.all {
+        for replica @ Replica { pool, .. } in &self.all {
             words += &format!("\n  {:?}: {}", pool.config.name, pool.full_status());
-            words.extend(probe.connect_error().map(|cause| format!(": {cause}")));
+            words.extend(replica.trouble().map(|cause| format!(": {cause}")));
         }
         primary.events.timed_out();
         Error::new(ErrorKind::Unreachable, words)
@@ -156,7 +184,7 @@ impl<D: Driver> Shared<D> {
         if let Role::Replica { index, .. } = self.role { Some(index) } else { None }
     }
 
-    pub(super) fn primary(&self) -> Option<Arc<Self>> {
+    pub(crate) fn primary(&self) -> Option<Arc<Self>> {
         match &self.role {
             Role::Replica { primary, .. } | Role::Probe { primary, .. } => primary.upgrade(),
             Role::Alone | Role::Primary(_) => None,

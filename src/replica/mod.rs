@@ -1,9 +1,10 @@
 //! Reading from replicas.
 //!
 //! Each replica is a pool of its own, which the primary's pool owns. A task watches how far every
-//! server has come (`watch`, `tracker`). A scope notes when it has written (`written`), and each
-//! read goes to a server that has those writes (`route`).
+//! server has come (`watch`, `tracker`). A caller notes when it has written (`written`, `callers`),
+//! and each read goes to a server that has those writes (`route`).
 
+mod callers;
 mod family;
 mod route;
 mod tracker;
@@ -25,6 +26,12 @@ use std::sync::Arc;
 
 pub(crate) const NO_WRITES: &str =
     "a write is not allowed inside on_replica, or on a replica's connection. Move it outside";
+
+/// Whether an error on a replica may say only that it is one: "not supported", as for an unlogged
+/// table, or "not in the right state", as for a function that recovery rules out.
+pub(crate) fn is_beyond_standby(sqlstate: Option<&str>) -> bool {
+    matches!(sqlstate, Some("0A000" | "55000"))
+}
 
 /// Whether the caller is inside `on_replica`, or `pool` is a replica's.
 pub(crate) fn is_read<D: Driver>(pool: &Shared<D>) -> bool {
@@ -60,9 +67,9 @@ impl<D: Driver> Pool<D> {
     /// on this pool go to the least busy [replica](crate::Builder::replica).
     ///
     /// The primary serves instead inside one of its transactions, when no replica has replayed the
-    /// scope's own writes, and when none is up. A read that dies with its server runs again on
-    /// another. A write is a [`Misuse`](crate::ErrorKind::Misuse) error, also in a pool that has no
-    /// replicas.
+    /// caller's own writes, when none is up, and when a statement needs it, as for an advisory lock.
+    /// A read that dies with its server runs again on another. A write is a
+    /// [`Misuse`](crate::ErrorKind::Misuse) error, also in a pool that has no replicas.
     ///
     /// It opens no scope and holds no connection, so cancelling it only cancels `inner`.
     pub fn on_replica<T>(&self, inner: T) -> Marked<T> {

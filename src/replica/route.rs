@@ -3,8 +3,8 @@
 //! A scope that has a connection of any of the servers never queues for a replica's. So whoever
 //! holds one and waits, waits for the primary, and the primary's holders wait for nothing.
 
-use super::written::Written;
-use super::{Need, Replicas};
+use super::tracker::Tracker;
+use super::{Need, Replicas, is_beyond_standby};
 use crate::lease::{Lease, Standing};
 use crate::pool::Shared;
 use crate::report::Site;
@@ -27,6 +27,10 @@ const FIRST_NEWS: Duration = Duration::from_secs(1);
 pub(crate) struct Read<D: Driver> {
     pub(crate) primary: Arc<Shared<D>>,
     pub(crate) need: Need,
+    /// The sample that covers the writes which others may have made for its caller.
+    others: u64,
+    /// No replica could give it the right result.
+    pub(crate) needs_primary: bool,
     /// The replicas on which it has failed.
     avoided: Vec<usize>,
     pub(crate) failures: u32,
@@ -45,9 +49,10 @@ impl<D: Driver> Read<D> {
     /// `pool` may be the primary or a replica.
     pub(crate) fn new(pool: &Arc<Shared<D>>) -> Self {
         let primary = pool.primary().unwrap_or_else(|| pool.clone());
-        let mut need = Written::current(&primary).map(|it| it.need()).unwrap_or_default();
+        let (mut need, others) =
+            primary.replicas().map(|it| it.callers.need(&primary)).unwrap_or_default();
         need.position = layers::read(pool, |declared| declared.position).flatten();
-        Self { primary, need, avoided: Vec::new(), failures: 0 }
+        Self { primary, need, others, needs_primary: false, avoided: Vec::new(), failures: 0 }
     }
 
     /// Through a handle, which may have left the scope that it belongs to.
@@ -55,6 +60,12 @@ impl<D: Driver> Read<D> {
         let mut read = Self::new(&lease.pool);
         read.need.sample = read.need.sample.max(lease.owner().map_or(0, |it| it.need().sample));
         read
+    }
+
+    /// What a replica must have, to be chosen. A mere maybe is no reason to wait out an outage.
+    fn wish(&self, tracker: &Tracker) -> Need {
+        let others = if tracker.is_primary_down() { 0 } else { self.others };
+        Need { sample: self.need.sample.max(others), ..self.need }
     }
 
     pub(crate) fn avoid_every_replica(&mut self) {
@@ -71,6 +82,7 @@ impl<D: Driver> Read<D> {
         if moves_on {
             self.failures += 1;
             self.avoided.extend(server.replica_index());
+            self.needs_primary |= is_beyond_standby(error.sqlstate());
         }
         moves_on
     }
@@ -81,7 +93,8 @@ impl<D: Driver> Read<D> {
         let (Some((index, replicas)), standing) = (both, lease.standing()) else { return true };
         let (now, tracker) = (self.primary.clock.now(), replicas.tracker.lock());
         let is_serving = tracker.state(index, now).0 == ReplicaState::Serving;
-        standing.has_state || (is_serving && !standing.is_lost && tracker.covers(index, self.need))
+        let has_all = tracker.covers(index, self.wish(&tracker));
+        standing.has_state || (is_serving && !standing.is_lost && has_all)
     }
 
     /// A handle to the connection that it is to run on. While it waits, it keeps choosing.
@@ -154,6 +167,9 @@ impl<D: Driver> Read<D> {
     ) -> Choice {
         let primary = &self.primary;
         replicas.keep_watching(primary);
+        if self.needs_primary {
+            return Choice::Primary;
+        }
         let held = held::servers(primary);
         let choice_of = |index: Option<usize>| index.map_or(Choice::Primary, Choice::Replica);
         // What a scope has set is on that one connection.
@@ -165,13 +181,13 @@ impl<D: Driver> Read<D> {
         let is_live = |standing: &Standing| !standing.is_lost;
 
         let tracker = replicas.tracker.lock();
-        let all = 0..replicas.all.len();
+        let (all, wish) = (0..replicas.all.len(), self.wish(&tracker));
         let any_is = |state| all.clone().any(|index| tracker.state(index, now).0 == state);
         let (has_serving, has_unknown) =
             (any_is(ReplicaState::Serving), any_is(ReplicaState::Unknown));
         let mut able = Vec::from_iter(all.clone().filter(|&index| {
             tracker.state(index, now).0 == ReplicaState::Serving
-                && tracker.covers(index, self.need)
+                && tracker.covers(index, wish)
                 && standing(index).as_ref().is_none_or(is_live)
         }));
         let may_fall_back = primary.config.replica_fallback;
@@ -186,7 +202,7 @@ impl<D: Driver> Read<D> {
             return Choice::Replica(index);
         }
         let may_queue = !held.iter().any(|(_, standing)| is_live(standing));
-        let is_news_due = has_unknown && self.need.sample == 0 && now < began + FIRST_NEWS;
+        let is_news_due = has_unknown && wish.sample == 0 && now < began + FIRST_NEWS;
         match least_busy(replicas, &able, current, may_queue) {
             Some(index) => Choice::Replica(index),
             None if primary.is_stopped() => Choice::Primary,

@@ -66,17 +66,31 @@ pub(super) struct Tracker {
     samples: Vec<Sample>,
     followers: Vec<Follower>,
     max_lag: Option<Duration>,
+    between_samples: Duration,
+    /// When the primary last answered with anything but a sample.
+    alive_at: Option<Time>,
 }
 
 impl Tracker {
-    pub(super) fn new(replicas: usize, max_lag: Option<Duration>) -> Self {
-        let (primary, followers) = (Contact::Unknown, vec![Follower::default(); replicas]);
-        Self { primary, probed_instance: None, samples: Vec::new(), followers, max_lag }
+    pub(super) fn new(
+        replicas: usize,
+        max_lag: Option<Duration>,
+        between_samples: Duration,
+    ) -> Self {
+        Self {
+            primary: Contact::Unknown,
+            probed_instance: None,
+            samples: Vec::new(),
+            followers: vec![Follower::default(); replicas],
+            max_lag,
+            between_samples,
+            alive_at: None,
+        }
     }
 
     /// Nobody is watching, so nothing that is known will stay true.
     pub(super) fn forget(&mut self) {
-        *self = Self::new(self.followers.len(), self.max_lag);
+        *self = Self::new(self.followers.len(), self.max_lag, self.between_samples);
     }
 
     /// A probe of the primary has ended. A standby's answer says nothing of the writes.
@@ -93,6 +107,22 @@ impl Tracker {
         while let Some(index) = self.samples.windows(3).position(is_close) {
             self.samples.remove(index + 1);
         }
+    }
+
+    /// The primary is there, and has refused a probe.
+    pub(super) fn refused(&mut self, now: Time) {
+        (self.primary, self.alive_at) = (Contact::Up, Some(now));
+    }
+
+    pub(super) fn alive(&mut self, now: Time) {
+        self.alive_at = Some(now);
+    }
+
+    /// For how long the primary has gone on with a sample overdue. Any replica may lack all of that.
+    fn unsampled(&self) -> Duration {
+        let both = self.alive_at.zip(self.samples.last());
+        let gap = both.map_or(Duration::ZERO, |(alive, latest)| alive.since(latest.at));
+        gap.saturating_sub(self.between_samples.saturating_mul(2))
     }
 
     /// Whether the primary's probe is connected to another server than this one.
@@ -171,7 +201,10 @@ impl Tracker {
 
     /// The same for one connection, which may not lead to the server that was last heard of.
     pub(super) fn covers_on(&self, replica: usize, instance: u64, need: Need) -> bool {
-        let is_same = self.followers[replica].progress.is_some_and(|it| it.instance == instance);
+        // A server that takes writes has a log of its own, unless a sample shows otherwise.
+        let is_vouched_for = |it: Progress| it.is_standby || !self.samples.is_empty();
+        let progress = self.followers[replica].progress.filter(|_| !self.is_stranger(replica));
+        let is_same = progress.is_some_and(|it| it.instance == instance && is_vouched_for(it));
         need == Need::default() || (is_same && self.covers(replica, need))
     }
 
@@ -183,21 +216,35 @@ impl Tracker {
         self.followers[replica].progress.is_some_and(|it| it.is_standby)
     }
 
+    /// Whether it is of another cluster, or writes a log of its own that positions cannot tell from
+    /// the primary's, as a standby does that was started without being promoted.
     pub(super) fn is_stranger(&self, replica: usize) -> bool {
         let both = self.followers[replica].progress.zip(self.samples.last());
-        both.is_some_and(|(own, primary)| own.cluster != primary.progress.cluster)
+        both.is_some_and(|(own, Sample { progress: primary, .. })| {
+            let is_rival = !own.is_standby && own.instance != primary.instance;
+            own.cluster != primary.cluster
+                || (is_rival && own.position.timeline <= primary.position.timeline)
+        })
+    }
+
+    /// Whether a read could go to a replica that lacks something.
+    pub(super) fn any_lacks(&self, need: Need, now: Time) -> bool {
+        let lacks = |it| self.state(it, now).0 == ReplicaState::Serving && !self.covers(it, need);
+        !self.is_primary_down() && (0..self.followers.len()).any(lacks)
     }
 
     pub(super) fn state(&self, replica: usize, now: Time) -> (ReplicaState, Option<Duration>) {
         let Follower { contact, rests_until, lag, .. } = self.followers[replica];
-        let is_measured = lag.is_some() || self.is_primary_down();
+        let lag = lag.map(|lag| lag.saturating_add(self.unsampled()));
+        let is_blind = self.primary != Contact::Unknown && self.samples.is_empty();
+        let is_too_much = |most| lag.map_or(is_blind && self.alive_at.is_some(), |it| it > most);
         match contact {
             Contact::Down => (ReplicaState::Down, None),
             _ if rests_until > now || self.is_stranger(replica) => (ReplicaState::Down, None),
-            Contact::Up if lag.zip(self.max_lag).is_some_and(|(lag, most)| lag > most) => {
-                (ReplicaState::Lagging, lag)
+            Contact::Up if self.max_lag.is_some_and(is_too_much) => (ReplicaState::Lagging, lag),
+            Contact::Up if lag.is_some() || is_blind || self.is_primary_down() => {
+                (ReplicaState::Serving, lag)
             }
-            Contact::Up if is_measured => (ReplicaState::Serving, lag),
             Contact::Up | Contact::Unknown => (ReplicaState::Unknown, None),
         }
     }

@@ -29,6 +29,13 @@ pub(super) async fn ask<D: Driver>(pool: &Arc<Shared<D>>, site: Site) -> Result<
     step.await?.ok_or_else(|| Error::new(ErrorKind::Statement, "the server gave no position"))
 }
 
+/// Whether a server that is there has turned a probe down.
+fn is_refusal(error: &Error) -> bool {
+    const TOO_MANY_CONNECTIONS: &str = "53300";
+    matches!(error.kind(), ErrorKind::Statement | ErrorKind::Rejected)
+        || error.sqlstate() == Some(TOO_MANY_CONNECTIONS)
+}
+
 impl<D: Driver> Replicas<D> {
     /// Every use of the pool calls this.
     pub(crate) fn keep_watching(&self, primary: &Arc<Shared<D>>) {
@@ -58,7 +65,10 @@ impl<D: Driver> Replicas<D> {
             let number = self.samples_begun.fetch_add(1, SeqCst) + 1;
             let answer = ask(&self.primary_probe, Site::caller()).await;
             let now = primary.clock.now();
-            self.tracker.lock().sampled(number, now, answer.as_ref().ok().copied());
+            match &answer {
+                Err(error) if is_refusal(error) => self.tracker.lock().refused(now),
+                _ => self.tracker.lock().sampled(number, now, answer.as_ref().ok().copied()),
+            }
             answer.err().inspect(|error| primary.events.probe_failed(error));
             self.on_sample.notify_waiters();
             primary.executor.sleep(primary.config.replica_check_every).await;
@@ -77,6 +87,13 @@ impl<D: Driver> Replicas<D> {
             {
                 replica.pool.retire_all();
             }
+            let refusal = answer.as_ref().err().filter(|it| it.kind() == ErrorKind::Statement);
+            let refusal = refusal.map(|error| {
+                let name = &replica.pool.config.name;
+                error.leads_to(ErrorKind::Rejected, format!("{name:?} cannot tell its progress"))
+            });
+            let earlier = std::mem::replace(&mut *replica.refusal.lock(), refusal);
+            drop(earlier);
             let (now, mut cause) =
                 (primary.clock.now(), answer.as_ref().err().map(Error::to_string));
             let (state, lag) = {
@@ -105,7 +122,12 @@ impl<D: Driver> Replicas<D> {
         if primary.group.is_none() {
             return pending().await;
         }
-        while self.is_used.swap(false, Relaxed) {
+        // The group may then forget the pool, and with it the writes that no scope remembers.
+        let is_needed = || {
+            let (need, now) = (self.callers.unscoped(), primary.clock.now());
+            self.tracker.lock().any_lacks(need, now)
+        };
+        while self.is_used.swap(false, Relaxed) || is_needed() {
             primary.executor.sleep(LINGER).await;
         }
     }

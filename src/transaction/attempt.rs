@@ -121,6 +121,7 @@ impl<D: Transactional> Attempt<D> {
         if let Some(ledger) = self.ledger.filter(|_| !self.options.read_only) {
             boxed(|| ledger.prepare(&self.pool, self.options.site)).await?;
         }
+        self.is_last.then(|| replica::Written::mark_lone(self.pool.shared()));
         let opening = if self.number > 1 { Opening::Retry } else { Opening::FirstAttempt };
         let open = OpenFrame::begin(self.pool.shared(), self.options, opening).await?;
         let server = &open.conn.lease().pool;

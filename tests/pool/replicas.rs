@@ -99,6 +99,47 @@ async fn a_write_keeps_reads_on_the_primary_until_a_later_sample_is_replayed() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn another_tasks_write_is_no_reason_to_wait_for_a_primary_that_is_down() {
+    let (builder, primary, _replica) = cluster();
+    let (db, other) = builder.build().map(|db| (db.clone(), db)).unwrap();
+    db.ready().await.unwrap();
+    primary.reach(1, 200);
+    tokio::spawn(async move { run(&other, Writes::Yes).await }).await.unwrap().unwrap();
+    assert_eq!((read(&db).await, scope(read(&db)).await), ("primary", "replica"));
+    primary.stop();
+    assert_eq!(read(&db).await, "replica");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_outlasts_the_record_of_its_task() {
+    let (builder, primary, _replica) = cluster();
+    let db = builder.build().unwrap();
+    db.ready().await.unwrap();
+    primary.reach(1, 200);
+    run(&db, Writes::Yes).await.unwrap();
+    for db in std::iter::repeat_n(db.clone(), 4200) {
+        tokio::spawn(scope(async move { run(&db, Writes::Yes).await })).await.unwrap().unwrap();
+    }
+    assert_eq!((read(&db).await, scope(read(&db)).await), ("primary", "primary"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_remembers_a_write_until_the_replicas_have_it() {
+    let (primary, replica) = (Server::new("primary"), Server::new("replica"));
+    let servers = (primary.clone(), replica.clone());
+    let builder = move |_: &u8| Ok(Pool::builder(servers.0.clone()).replica(servers.1.clone()));
+    let group =
+        PoolGroup::new(8, move |key| builder(key).map(|it| it.max_replica_lag(None))).unwrap();
+    primary.reach(1, 200);
+    run(&group.pool(&0).unwrap(), Writes::Yes).await.unwrap();
+    sleep(secs(900)).await;
+    assert_eq!(read(&group.pool(&0).unwrap()).await, "primary");
+    replica.reach(1, 200);
+    sleep(secs(3600)).await;
+    assert_eq!(group.status().pools, 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn lag_is_the_age_of_what_is_missing_however_long_that_is() {
     let (builder, primary, replica) = cluster();
     let db = &builder.max_replica_lag(secs(600)).build().unwrap();

@@ -4,12 +4,15 @@ mod client;
 mod cluster;
 mod faults;
 mod group;
+mod parity;
+mod probes;
 mod round_trips;
 mod routing;
 #[path = "../common/sql.rs"]
 mod sql;
 #[path = "../common/transfers.rs"]
 mod transfers;
+mod unseen;
 mod writes;
 
 use std::time::Duration;

@@ -3,8 +3,11 @@
 use crate::client::Client;
 use crate::cluster::*;
 use crate::on_each;
+use scopepool::postgres::Postgres;
+use scopepool::sqlx::Sqlx;
 use scopepool::{Pool, scope};
 use server_tests::proxy::Proxy;
+use std::any::TypeId;
 use std::time::Duration;
 
 on_each!(a_request_pays_nothing_for_them_and_one_for_a_position);
@@ -18,7 +21,7 @@ async fn least<D: Client>(db: &Pool<D>, proxies: &[Proxy], request: impl AsyncFn
         scope(request()).await;
         // These wait for a reset that is not deferred, and send nothing.
         drop(db.conn().await.unwrap());
-        drop(db.on_replica(db.conn()).await.unwrap());
+        scope(async { drop(db.on_replica(db.conn()).await.unwrap()) }).await;
         least = least.min(count() - before);
     }
     least
@@ -46,7 +49,14 @@ async fn a_request_pays_nothing_for_them_and_one_for_a_position<D: Client>() {
     // As text, since a client may or may not send the close of a prepared statement by itself.
     let read = async || db.on_replica(D::batch(db, ROWS)).await.unwrap();
     let without = counts(plain, &proxies, async || D::batch(plain, ROWS).await.unwrap()).await;
-    assert_eq!(counts(db, &proxies, &read).await, without);
+    // sqlx cannot send the setting that makes a read on the primary read-only along with it.
+    let free = if TypeId::of::<D>() == TypeId::of::<Sqlx>() { 2 } else { 3 };
+    assert_eq!(counts(db, &proxies, &read).await[..free], without[..free]);
+
+    // Nor does it cost one to learn that a query on the primary has not written.
+    if TypeId::of::<D>() == TypeId::of::<Postgres>() {
+        assert_eq!(least(db, &proxies, async || _ = D::it(db, ROWS).await).await, 1);
+    }
 
     let read_only = async || _ = (read().await, db.position().await.unwrap());
     assert_eq!(least(db, &proxies, read_only).await, without[0]);

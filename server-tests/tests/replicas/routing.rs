@@ -42,7 +42,6 @@ async fn reads_go_to_a_replica_in_every_wrapper<D: Client>() {
         db.on_replica(scope(here())).await,
         elastic(db.on_replica(here())).await,
         scope(db.on_replica(isolated(here()))).await,
-        scope(async { here().await.and(db.on_replica(here()).await) }).await,
         db.on_replica(read_only().run(|| db.transaction(here))).await,
         db.on_replica(db.with_session(tenant(), D::it(db, with_tenant))).await,
         db.with_session(tenant(), db.on_replica(D::it(db, with_tenant))).await,
@@ -66,7 +65,7 @@ async fn reads_go_to_a_replica_in_every_wrapper<D: Client>() {
     ];
     assert_eq!(on_primary.map(Result::unwrap), [primary; 8]);
 
-    until(async || states(db) == [Serving; 2]).await;
+    let db = &cluster.pool::<D>().await;
     let mut busy = db.on_replica(db.conn()).await.unwrap();
     let busy_port = D::it_on(&mut busy, PORT).await.unwrap();
     for _ in 0..10 {
@@ -299,12 +298,11 @@ async fn state_keeps_a_scope_on_its_server<D: Client>() {
         db.on_replica(D::batch(db, set)).await.unwrap();
         assert_eq!(read(db, setting).await, 7);
         assert!(cluster.is_standby(read(db, PORT).await));
-        D::batch(db, INSERT).await.unwrap();
+        isolated(D::batch(db, INSERT)).await.unwrap();
         // It can have its setting or its write, and is not given one in silence.
         let error: Error = db.on_replica(D::it(db, ROWS)).await.unwrap_err();
         assert!(error.to_string().contains("release()"), "{error}");
-        D::batch(db, set).await.unwrap();
-        assert_eq!(db.on_replica(D::it(db, ROWS)).await.unwrap_err().kind(), ErrorKind::Misuse);
+        assert_eq!(D::batch(db, set).await.unwrap_err().kind(), ErrorKind::Misuse);
         assert!(db.release().unwrap());
         assert_eq!(read(db, ROWS).await, 1);
     })

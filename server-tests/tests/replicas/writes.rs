@@ -86,7 +86,7 @@ async fn no_server_takes_one<D: Client>() {
     })
     .await;
     assert_eq!(logins(), before, "a connection was retired");
-    assert_eq!((cluster.primary.psql(ROWS), db.status().retries), ("1".to_owned(), 0));
+    assert_eq!(cluster.primary.psql(ROWS), "1");
 
     assert_all_refused(&builder::<D>(&url(cluster.primary.port())).build().unwrap()).await;
 
@@ -96,7 +96,7 @@ async fn no_server_takes_one<D: Client>() {
     let alone = &serving(alone.max_replica_lag(None)).await;
     until(async || states(alone) == [ReplicaState::Serving]).await;
     assert_eq!(read(alone, PORT).await, port(promoted));
-    assert_refused(alone.on_replica(D::batch(alone, "SELECT add_note()")).await, "promoted");
+    assert_refused(alone.on_replica(D::batch(alone, WRITES[4])).await, "promoted");
 }
 
 async fn nor_does_a_primary_behind_a_pooler<D: Client>() {

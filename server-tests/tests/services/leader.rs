@@ -199,6 +199,9 @@ async fn a_transaction_pooler_that_was_not_declared_loses_the_lock() {
     let pool = builder::<Postgres>(&bouncer.url()).max_size(2).build().unwrap();
     let busy = || pool.batch_execute("SELECT pg_sleep(0.5)");
     tokio::try_join!(busy(), busy()).unwrap();
-    let reason = soon(lead(&pool).await.lost()).await;
+    let reason = match soon(hasty(&pool, 1).timeout(TIMEOUT).acquire()).await {
+        Ok(lock) => soon(lock.lost()).await,
+        Err(refusal) => refusal,
+    };
     assert!(reason.to_string().contains("transaction pooler"), "{reason}");
 }

@@ -178,6 +178,18 @@ impl Driver for Diesel {
         Ok(text.as_deref().and_then(postgres_rules::read_progress))
     }
 
+    fn make_replica(&mut self) {
+        self.postgres.make_replica();
+    }
+
+    fn watch_for_writes(&self, connection: &mut DieselConnection) {
+        connection.io.watch_for_writes();
+    }
+
+    fn has_written(&self, connection: &mut DieselConnection) -> bool {
+        connection.io.has_written()
+    }
+
     fn read_only_session(&self) -> Option<Session> {
         Some(postgres_rules::read_only_session(false))
     }

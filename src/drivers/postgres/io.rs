@@ -63,13 +63,18 @@ impl Io {
 
     /// Runs the rest of a connect, with a rehearsal of the reset in the same flight.
     pub(in crate::drivers) async fn setting_up<F: Future>(&self, work: F) -> F::Output {
-        // If this is dropped, the task would wait for its answer for ever.
-        let abort = scopeguard::guard(self.task.abort_handle(), |task| task.abort());
         // A reset that cannot be rehearsed is never deferred.
         drop(self.wire.lock().rehearse(&self.reset));
+        let output = self.aborting_if_dropped(work).await;
+        self.wire.lock().mark_clean();
+        output
+    }
+
+    /// Runs a part of a connect. If that is dropped, the task would wait for its answer for ever.
+    pub(super) async fn aborting_if_dropped<F: Future>(&self, work: F) -> F::Output {
+        let abort = scopeguard::guard(self.task.abort_handle(), |task| task.abort());
         let output = work.await;
         scopeguard::ScopeGuard::into_inner(abort);
-        self.wire.lock().mark_clean();
         output
     }
 

@@ -17,6 +17,7 @@ mod methods;
 mod params;
 mod read_ahead;
 mod readings;
+mod replica;
 mod statement;
 mod stream;
 mod task;
@@ -58,6 +59,7 @@ pub struct Postgres {
     pub(super) transaction_pooling: bool,
     /// Whether any connection has been writable. A pool for a replica must not retire itself.
     is_writer: Arc<AtomicBool>,
+    is_replica: bool,
     pub(super) functions: Arc<Functions>,
 }
 
@@ -104,6 +106,7 @@ impl Postgres {
             on_notice: None,
             statement_cache: 256,
             is_writer: Arc::default(),
+            is_replica: false,
             functions: Arc::default(),
         })
     }
@@ -143,7 +146,11 @@ impl Postgres {
 
 impl Postgres {
     pub(super) async fn dial(&self) -> Result<(Client, Io), PostgresError> {
-        Ok(Io::start(self.log_in().await?, self.on_notice.clone()))
+        let (client, mut io) = Io::start(self.log_in().await?, self.on_notice.clone());
+        if self.is_replica {
+            io.set_up_replica(&client).await?;
+        }
+        Ok((client, io))
     }
 
     async fn log_in(&self) -> Result<Dialled, PostgresError> {
@@ -272,6 +279,18 @@ impl Driver for Postgres {
         connection.seen.note_opening();
         let row = connection.client.query_typed_one(postgres_rules::PROGRESS, &[]).await?;
         Ok(postgres_rules::read_progress(row.try_get(0)?))
+    }
+
+    fn make_replica(&mut self) {
+        self.is_replica = true;
+    }
+
+    fn watch_for_writes(&self, connection: &mut PostgresConnection) {
+        connection.io.watch_for_writes();
+    }
+
+    fn has_written(&self, connection: &mut PostgresConnection) -> bool {
+        connection.io.has_written()
     }
 
     fn read_only_session(&self) -> Option<Session> {

@@ -49,6 +49,8 @@ pub(crate) struct Reading {
     pub(crate) only_reads: bool,
     /// Whether they write, as far as their words show. The functions that they call are left out.
     pub(crate) access: Writes,
+    /// PostgreSQL: one of them takes or gives up an advisory lock, which each server has its own of.
+    pub(crate) needs_primary: bool,
     /// There are several.
     pub(crate) is_batch: bool,
     /// PostgreSQL: the result's shape, or a literal's value, is fixed when it is prepared and is
@@ -118,19 +120,10 @@ const HARMLESS_CALLS: &[&str] = &[
     "generate_series",
 ];
 
-/// The verbs of statements that write nothing, unless a word or a function in them says otherwise.
-const READ_VERBS: &[&str] = &[
-    "select",
-    "with",
-    "values",
-    "table",
-    "show",
-    "set",
-    "reset",
-    "savepoint",
-    "release",
-    "rollback",
-];
+/// The verbs of statements that write nothing, unless a word or a function in them does.
+const QUERY_VERBS: &[&str] = &["select", "with", "values", "table"];
+/// The verbs of statements that run nothing of the database's.
+const READ_VERBS: &[&str] = &["show", "set", "reset", "savepoint", "release", "rollback"];
 #[rustfmt::skip]
 const WRITE_VERBS: &[&str] = &[
     "insert", "update", "delete", "merge", "replace", "truncate", "create", "alter", "drop",
@@ -154,6 +147,9 @@ impl Reading {
     pub(crate) fn describe<D: Driver>(self, operation: Operation<D>, sql: &str) -> Operation<D> {
         let mut operation = operation.traced(|| masked(sql, self.dialect));
         operation.mark_writes(self.access);
+        if self.needs_primary {
+            operation = operation.on_primary();
+        }
         if self.reads_state {
             operation = operation.reading_state();
         }
@@ -218,6 +214,7 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         asks_read_only: false,
         only_reads: true,
         access: Writes::No,
+        needs_primary: false,
         is_batch: false,
         must_not_cache: false,
         is_opaque: false,
@@ -262,6 +259,7 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
             reading.only_reads &= statement.head[0].is_any(R::QUERIES);
             reading.access = reading.access.max(match statement.head[0] {
                 verb if verb.is_any(READ_VERBS) && !reading.writes => Writes::No,
+                verb if verb.is_any(QUERY_VERBS) && !reading.writes => Writes::Unlikely,
                 // Without ANALYZE, it only plans the write.
                 _ if is_explained => Writes::Perhaps,
                 verb if verb.is_any(WRITE_VERBS) || reading.writes => Writes::Yes,

@@ -28,6 +28,10 @@ const LOCAL: &[&str] = &[
     "lock",
     "savepoint",
     "release",
+    "declare",
+    "fetch",
+    "move",
+    "close",
 ];
 /// DO is here because migrations use it for conditional DDL.
 const CHANGES_NAMES: &[&str] =
@@ -113,6 +117,8 @@ impl Rules for Postgres {
         let leaves_state = match token {
             Token::Symbol(b'(') => previous.spells(SESSION_FUNCTIONS),
             Token::Symbol(b'.') => is_temporary_schema(previous),
+            // Any other cursor ends with its transaction.
+            _ if token.is("hold") => previous.is("with") && statement.head[0].is("declare"),
             // Updating this view is a SET.
             _ => token.is("set") && previous.spells(&["pg_settings"]),
         };
@@ -193,6 +199,7 @@ impl Postgres {
             self.does_more |= statement.depth == 0 && token.is("from");
             return;
         }
+        reading.needs_primary |= is_advisory(previous);
         self.has_nextval |= previous.spells(&["nextval", "setval"]);
         reading.reads_state |= previous.spells(&["lastval", "currval"]) && !self.has_nextval;
         if previous.spells(&["set_config"]) {
@@ -200,7 +207,8 @@ impl Postgres {
         } else {
             self.does_more |= statement.depth == 1;
         }
-        if let Some(name) = calls::call(statement).filter(|_| statement.head[0].is_any(PLAIN)) {
+        let runs_calls = statement.head[0].is_any(PLAIN) || statement.head[0].is("declare");
+        if let Some(name) = calls::call(statement).filter(|_| runs_calls) {
             reading.calls = calls::add(reading.calls, name);
         }
     }
@@ -283,6 +291,13 @@ fn effect(statement: &Statement<'_>) -> Effect {
 
 fn creation_effect(first_word: Token<'_>) -> Effect {
     if first_word.is_any(TEMPORARY) { Effect::Session } else { Effect::Local }
+}
+
+fn is_advisory(function: Token<'_>) -> bool {
+    ["pg_advisory_", "pg_try_advisory_"].iter().any(|prefix| {
+        let start = function.content().get(..prefix.len());
+        start.is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
+    })
 }
 
 /// `pg_temp`, or its real name, such as `pg_temp_3`.

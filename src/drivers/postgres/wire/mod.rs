@@ -17,6 +17,7 @@ mod settings;
 mod tap;
 #[cfg(test)]
 mod tests;
+mod witness;
 
 pub(crate) use heard::{Heard, Status};
 pub(super) use tap::Tap;
@@ -88,6 +89,7 @@ pub(crate) struct Wire {
     /// The next request that executes anything is the client's `copy_in`.
     pub(super) is_copy_next: bool,
     pub(super) audit: Audit,
+    pub(super) witness: witness::Witness,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

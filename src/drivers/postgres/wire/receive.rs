@@ -47,6 +47,9 @@ impl Wire {
             if header.is_some() {
                 self.heard.carried(body.len() + body_left);
                 self.incoming.route = self.route(tag);
+                if self.witness.takes(tag, self.incoming.route == Route::Client) {
+                    self.incoming.route = Route::Wire;
+                }
             }
             if self.incoming.route != Route::Wire {
                 let is_clients = self.incoming.route == Route::Client;

@@ -65,6 +65,10 @@ impl Wire {
             self.out.extend_from_slice(&header);
             return Ok(());
         }
+        if self.witness.is_watching() {
+            let is_alone = self.unanswered() == 1;
+            self.witness.send(header[0], is_alone, &mut self.out)?;
+        }
         self.out.extend_from_slice(&header);
         self.end_message()?;
         self.writer.take().into_iter().for_each(|writer| writer.wake());
