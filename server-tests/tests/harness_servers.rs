@@ -9,6 +9,7 @@ use server_tests::port::loopback;
 use server_tests::postgres::{self, PASSWORD, PostgresServer, Shutdown, Tls, psql, try_psql};
 use server_tests::program;
 use server_tests::redis::RedisServer;
+use server_tests::wait::eventually;
 
 #[test]
 fn postgres_checks_passwords_and_keeps_its_data_over_restarts() {
@@ -70,7 +71,7 @@ fn a_fresh_database_is_empty_and_goes_with_its_value() {
     assert_eq!(second.psql("select to_regclass('t') is null"), "t");
     let url = first.url();
     drop(first);
-    assert!(try_psql(&url, "select 1").is_err());
+    assert!(eventually(|| try_psql(&url, "select 1").is_err()));
 }
 
 #[test]

@@ -1,8 +1,9 @@
 //! A fresh database, for the many tests that do nothing to the server itself.
 
-use std::env;
+use std::process::Stdio;
+use std::{env, thread};
 
-use super::{PostgresServer, psql, try_psql};
+use super::{PostgresServer, psql, psql_command};
 
 /// Holds a superuser's URL, ending in a database name, of a server that all tests may share.
 pub const SHARED_SERVER_VARIABLE: &str = "SCOPEPOOL_TEST_POSTGRES";
@@ -60,12 +61,14 @@ impl Database {
 }
 
 impl Drop for Database {
+    /// Does not wait. `DROP DATABASE` waits for every login that is under way, and one of those may
+    /// need this very thread: all tests would then stand still until it timed out.
     fn drop(&mut self) {
+        let Home::Shared { admin_url } = &self.home else { return };
         let sql = format!("drop database {} with (force)", self.name);
-        if let Home::Shared { admin_url } = &self.home
-            && let Err(failure) = try_psql(admin_url, &sql)
-        {
-            eprintln!("{failure}");
+        match psql_command(admin_url, &sql).stderr(Stdio::null()).spawn() {
+            Ok(mut child) => drop(thread::spawn(move || child.wait())),
+            Err(error) => eprintln!("cannot {sql}: {error}"),
         }
     }
 }
