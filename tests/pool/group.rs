@@ -198,6 +198,11 @@ async fn a_thousand_idle_pools_share_one_task_and_end_by_themselves() {
     settle().await;
     assert_eq!((server.open_connections(), group.status().pools, tasks()), (1000, 1000, 1));
     sleep(secs(11 * 60)).await;
+    // Another test's reaper may have hold of a pool for a moment, as it looks through them all.
+    let began = std::time::Instant::now();
+    while group.status().pools > 0 && began.elapsed() < secs(30) {
+        std::thread::yield_now();
+    }
     assert_eq!((server.open_connections(), group.status().pools, tasks()), (0, 0, 0));
 }
 
