@@ -13,6 +13,10 @@ use crate::program;
 /// The superuser of every [`PostgresServer`].
 pub const USER: &str = "postgres";
 pub const PASSWORD: &str = "scopepool";
+/// [`PASSWORD`], hashed once. The usual 4096 rounds take a debug build longer than
+/// most tests take.
+pub const VERIFIER: &str = "SCRAM-SHA-256$1:c2NvcGVwb29sLXNhbHQ=$\
+    xAJAGckY4Rq6Jy7uHia0snbLSs93s96u/H/gLTELshQ=:Xn4Y4FFnW5QNY6b177r1lNGucTNud0piNXsAtMl+JgI=";
 
 const PACKAGE: &str = "postgresql";
 

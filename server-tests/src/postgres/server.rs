@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::{PACKAGE, USER, psql, url_at};
+use super::{PACKAGE, USER, VERIFIER, psql, url_at};
 use crate::certificates;
 use crate::port::Port;
 use crate::process::{Process, Signal};
@@ -21,10 +21,6 @@ fsync = off
 full_page_writes = off
 jit = off
 ";
-/// [`PASSWORD`](super::PASSWORD), hashed once. The usual 4096 rounds take a debug build longer than
-/// most tests take.
-const VERIFIER: &str = "SCRAM-SHA-256$1:c2NvcGVwb29sLXNhbHQ=$\
-    xAJAGckY4Rq6Jy7uHia0snbLSs93s96u/H/gLTELshQ=:Xn4Y4FFnW5QNY6b177r1lNGucTNud0piNXsAtMl+JgI=";
 const AUTHORITY_FILE: &str = "data/authority.crt";
 
 #[derive(Clone, Copy, Debug)]

@@ -11,7 +11,7 @@ use scopepool::diesel::Handle;
 use scopepool::sqlx::Sqlx;
 use scopepool::{ErrorKind, Pool};
 use server_tests::pgbouncer::PgBouncer;
-use server_tests::postgres::{PASSWORD, PostgresServer, USER, database};
+use server_tests::postgres::{PASSWORD, PostgresServer, USER, VERIFIER, database};
 use server_tests::proxy::Proxy;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -195,7 +195,7 @@ async fn a_server_that_hangs_up_after_each_login_is_not_hammered() {
 async fn many_abandoned_statements_need_one_connection_more() {
     let server = PostgresServer::start();
     // The second spare is for one that the server has not finished closing.
-    server.psql("CREATE ROLE app LOGIN PASSWORD 'scopepool' CONNECTION LIMIT 22");
+    server.psql(&format!("CREATE ROLE app LOGIN PASSWORD '{VERIFIER}' CONNECTION LIMIT 22"));
     let url = server.url().replace(&format!("//{USER}"), "//app");
     let pool: Pool<Sqlx> = builder(&url).max_size(20).build().unwrap();
     let sleepers = "(SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep')";
