@@ -266,6 +266,9 @@ pub enum Fault {
     /// A [deferred reset](Driver::defer_reset) failed, so none of this owner's calls has run. The
     /// operation's next step gets another connection, inside the same transactions.
     NotReset,
+    /// The driver has turned the call down, and nothing of it has run. Its words name the fix. It
+    /// fails its transaction or savepoint.
+    Misuse,
 }
 
 /// What an operation may do to the session, from least to most.

@@ -4,11 +4,13 @@
 //! `on_connect` hook may have chosen that value, and the default role may have more rights.
 
 use crate::Session;
+#[cfg(any(feature = "sqlx", feature = "mysql"))]
 use crate::driver::Effect;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
 pub(super) const ROLE: &str = "role";
+pub(super) const NOT_APPLIED: &str = "could not be applied, so nothing was run";
 
 #[derive(Clone)]
 pub(super) struct Change {
@@ -24,6 +26,13 @@ pub(super) struct Declared {
     wanted: Session,
     /// Stands for the settings that decide what a statement's text means. Zero if there are none.
     meaning: u64,
+    /// The same, for all of them.
+    #[cfg(feature = "postgres")]
+    key: u64,
+    /// The settings that the server is known to have been given: each name, the declared value, and
+    /// the server's way to write that.
+    #[cfg(feature = "postgres")]
+    shown: Vec<[String; 3]>,
     replaced: Vec<Replaced>,
     /// The server may not have `wanted`.
     is_due: bool,
@@ -52,31 +61,30 @@ impl Declared {
             (self.wanted, self.is_due, self.has_changed) = (session.clone(), true, true);
             let settings = session.settings().filter(|(name, _)| gives_meaning(name));
             self.meaning = settings.fold(0, |hash, setting| HASHER.hash_one((hash, setting)));
+            #[cfg(feature = "postgres")]
+            {
+                self.key =
+                    session.settings().fold(0, |hash, setting| HASHER.hash_one((hash, setting)));
+            }
         }
     }
 
     /// Takes note of a use that is about to begin.
+    #[cfg(any(feature = "sqlx", feature = "mysql"))]
     pub(super) fn expect(&mut self, next: Effect) {
         self.is_suspect |= next != Effect::Plain;
-    }
-
-    /// Whether [`declare`](Self::declare) would change nothing.
-    #[cfg(feature = "postgres")]
-    pub(super) fn is_current(&self, session: &Session) -> bool {
-        self.wanted == *session && !(self.is_suspect && self.has_settings())
     }
 
     pub(super) fn has_settings(&self) -> bool {
         self.wanted.settings().next().is_some()
     }
 
-    /// The name under which a statement is cached. Each meaning has its own, so that a tenant's
-    /// statement is neither used for another nor prepared again.
+    #[cfg(any(feature = "mysql", feature = "sqlx"))]
     pub(super) fn cache_key(&self, sql: &str) -> Option<String> {
-        (self.meaning != 0).then(|| format!("{sql}\n/* {:016x} */", self.meaning))
+        cache_key(sql, self.meaning)
     }
 
-    #[cfg(any(feature = "diesel", feature = "sqlx"))]
+    #[cfg(any(feature = "postgres", feature = "sqlx"))]
     pub(super) fn meaning(&self) -> u64 {
         self.meaning
     }
@@ -138,7 +146,7 @@ impl Declared {
         self.wanted.get(name)
     }
 
-    #[cfg(feature = "mysql")]
+    #[cfg(any(feature = "mysql", feature = "postgres"))]
     pub(super) fn has_replaced(&self, name: &str) -> bool {
         self.to_undo().any(|it| it.name == name)
     }
@@ -157,6 +165,8 @@ impl Declared {
         if self.is_tentative {
             (self.is_due, self.has_changed) = (true, true);
             self.replaced.iter_mut().for_each(|it| it.is_back = false);
+            #[cfg(feature = "postgres")]
+            self.shown.clear();
         }
     }
 
@@ -164,7 +174,16 @@ impl Declared {
     pub(super) fn forget_local(&mut self) {
         let count = self.replaced.len();
         self.replaced.retain(|it| !it.undo.is_local);
-        self.is_due |= self.replaced.len() < count;
+        if self.replaced.len() < count {
+            self.doubt();
+        }
+    }
+
+    /// The server may have any of the settings, or none.
+    pub(super) fn doubt(&mut self) {
+        self.is_due = true;
+        #[cfg(feature = "postgres")]
+        self.shown.clear();
     }
 
     /// No transaction is open.
@@ -174,13 +193,46 @@ impl Declared {
             self.replaced.retain(|it| !it.is_back);
         }
     }
+}
+
+#[cfg(feature = "postgres")]
+impl Declared {
+    pub(super) fn wanted(&self) -> &Session {
+        &self.wanted
+    }
+
+    pub(super) fn key(&self) -> u64 {
+        self.key
+    }
+
+    /// Takes the server's values of the settings that it has just been given, the latest last.
+    pub(super) fn note_shown(&mut self, shown: Vec<(String, String)>) {
+        let latest =
+            |name| shown.iter().rfind(|(it, _)| it == name).map(|(_, value)| value.clone());
+        let settings = self.wanted.settings();
+        self.shown = Vec::from_iter(
+            settings.filter_map(|(name, value)| Some([name.into(), value.into(), latest(name)?])),
+        );
+    }
+
+    /// The names and the values that the server must still show, unless something has changed them.
+    pub(super) fn to_guard(&self) -> impl Iterator<Item = (String, String)> {
+        let kept =
+            self.shown.iter().filter(|[name, value, _]| self.wanted.get(name) == Some(value));
+        kept.map(|[name, _, shown]| (name.clone(), shown.clone()))
+    }
 
     /// Whether another session differs in any setting with one of these `names`.
-    #[cfg(feature = "postgres")]
     pub(super) fn differs_in(&self, other: &Session, names: impl Fn(&str) -> bool) -> bool {
         let chosen = |(name, _): &(&str, &str)| names(name);
         !self.wanted.settings().filter(chosen).eq(other.settings().filter(chosen))
     }
+}
+
+/// The name under which a statement is cached, if not its own. Each meaning has one, so that a
+/// tenant's statement is neither used for another nor prepared again.
+pub(super) fn cache_key(sql: &str, meaning: u64) -> Option<String> {
+    (meaning != 0).then(|| format!("{sql}\n/* {meaning:016x} */"))
 }
 
 /// Why no server can be given this setting as it was meant, if that is so.
@@ -198,5 +250,5 @@ pub(super) fn explain(name: &str, value: Option<&str>, cause: &str) -> String {
         Some(at) if start != Some("") => format!("{}...", &cause[..at]),
         _ => cause.to_owned(),
     };
-    format!("the declared setting {name:?} could not be applied, so nothing was run: {cause}")
+    format!("the declared setting {name:?} {NOT_APPLIED}: {cause}")
 }

@@ -1,7 +1,7 @@
 //! What the sqlx and Diesel drivers share: each must show an error to the pool, and still hand the
 //! library's own, which cannot be cloned, to its caller.
 
-use super::postgres_rules::{Cached, ServerError};
+use super::postgres_rules::{Cached, ServerError, refusal};
 use crate::driver::Fault;
 use crate::{Error, ErrorKind};
 use parking_lot::Mutex;
@@ -34,7 +34,9 @@ impl<E: fmt::Display> Failure<E> {
             Some(_) => Verdict::Server { asked_read_only: false },
             None => Verdict::Known(otherwise),
         };
-        let (message, server) = (original.to_string(), server.map(Box::new));
+        let refusal = server.as_ref().and_then(refusal::found_in);
+        let message = refusal.map_or_else(|| original.to_string(), str::to_owned);
+        let server = server.map(Box::new);
         Self { message, server, verdict, original: Mutex::new(Some(Box::new(original))) }
     }
 }
@@ -58,7 +60,8 @@ impl<E> Failure<E> {
     }
 
     pub(super) fn sqlstate(&self) -> Option<&str> {
-        self.server.as_ref().map(|error| error.sqlstate.as_str())
+        let error = self.server.as_ref().filter(|error| refusal::found_in(error).is_none())?;
+        Some(&error.sqlstate)
     }
 
     pub(super) fn is_explained_by(&self, cached: Cached) -> bool {

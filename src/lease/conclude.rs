@@ -210,6 +210,7 @@ fn describe(fault: Fault) -> (ErrorKind, &'static str) {
         Fault::OutcomeUnknown => (ErrorKind::OutcomeUnknown, "outcome unknown"),
         Fault::ReadOnly => (ErrorKind::ReadOnly, "the server no longer takes writes"),
         Fault::Conflict => (ErrorKind::Conflict, ""),
+        Fault::Misuse => (ErrorKind::Misuse, ""),
         Fault::Other | Fault::Harmless | Fault::Rejected | Fault::Standby => {
             (ErrorKind::Statement, "")
         }

@@ -21,7 +21,10 @@ pub(super) fn is_unknown(sent: Sent, fault: Option<Fault>) -> bool {
         // Whatever became of the call, no COMMIT will follow it.
         (Sent::Uncommitted, _) | (_, Some(NotReset)) => false,
         // Only the server's own refusal shows that nothing was kept.
-        (_, Some(Other | Conflict | ReadOnly | Standby | Rejected | IdleTooLong)) => false,
+        (
+            _,
+            Some(Other | Conflict | ReadOnly | Standby | Rejected | IdleTooLong | Fault::Misuse),
+        ) => false,
         // The client's complaint about a parameter or a row is the statement's whole answer.
         (Sent::Statement, Some(Harmless)) => false,
         _ => true,

@@ -8,6 +8,7 @@ use crate::pool::{Control, Shared};
 use crate::replica::{Need, Read, Written};
 use crate::rt::Mutex;
 use crate::scope::{Taker, checkout, held, sessions};
+use crate::shield::shielded;
 use crate::{Conn, Error, ErrorKind, Isolation, Session};
 use std::sync::Arc;
 
@@ -125,7 +126,13 @@ impl<D: Transactional> OpenFrame<D> {
         let depth = usize::from(self.frame.depth);
         turn.pop_level(self.frame.level)?;
         if depth == 1 {
-            turn.link()?.session.begin_commit();
+            let (link, driver) = (turn.link()?, &self.conn.lease().pool.driver);
+            if link.session.opaque
+                && shielded(|| driver.may_have_state(&link.connection)) != Some(false)
+            {
+                link.session.record_hidden_state();
+            }
+            link.session.begin_commit();
             turn.note_commit()?;
             if is_last {
                 turn.announce_last_use();

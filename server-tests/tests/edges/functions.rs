@@ -4,7 +4,7 @@ use crate::client::{Client, Told};
 use crate::events::Events;
 use crate::session_costs::round_trips;
 use crate::sessions::kill_backends;
-use crate::{builder, on_each, pool};
+use crate::{builder, on_each, on_the_wire, pool};
 use scopepool::{ErrorKind, Reset, elastic, scope};
 use server_tests::postgres::{Database, PostgresServer, database, psql};
 use server_tests::proxy::Proxy;
@@ -20,6 +20,12 @@ on_each!(
     the_last_id_needs_a_pinned_connection,
     a_lone_setting_is_logged,
     a_hidden_catalog_fails_no_transaction,
+    state_from_code_that_no_text_names_is_not_lost_silently,
+    code_that_sets_nothing_leaves_it_plain,
+);
+on_the_wire!(
+    the_next_owner_does_not_get_a_seed,
+    state_that_run_leaves_in_a_transaction_is_not_lost_silently
 );
 
 const FUNCTIONS: &str = "
@@ -188,4 +194,98 @@ async fn a_hidden_catalog_fails_no_transaction<D: Client>() {
         assert_eq!(pool.status().in_use, 1, "in doubt, it counts as volatile");
     })
     .await;
+}
+
+async fn state_from_code_that_no_text_names_is_not_lost_silently<D: Client>() {
+    let database = with_functions();
+    database.psql(
+        "CREATE FUNCTION remember() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN SET app.tenant = 'a'; RETURN NEW; END $$;
+         CREATE TABLE logins (id int PRIMARY KEY);
+         CREATE TRIGGER remember BEFORE INSERT ON logins FOR EACH ROW EXECUTE FUNCTION remember();
+         CREATE TABLE people (id int PRIMARY KEY); CREATE TABLE visits (id int REFERENCES people ON DELETE CASCADE);
+         INSERT INTO people VALUES (1); INSERT INTO visits VALUES (1);
+         CREATE TRIGGER remember BEFORE DELETE ON visits FOR EACH ROW EXECUTE FUNCTION remember();
+         CREATE TABLE stamped (it text DEFAULT set_tenant('a'));
+         CREATE FUNCTION disguised() RETURNS text STABLE LANGUAGE sql AS $$ SELECT set_tenant('a') $$;
+         CREATE VIEW inner_view AS SELECT disguised() AS it; CREATE VIEW outer_view AS TABLE inner_view;
+         CREATE VIEW direct AS SELECT set_config('app.tenant', 'a', false) AS it",
+    );
+    let pool = pool::<D>(&database.url());
+    for sql in [
+        "INSERT INTO logins VALUES (1)",
+        "DELETE FROM people",
+        "INSERT INTO stamped DEFAULT VALUES",
+        "SELECT disguised()",
+        "TABLE outer_view",
+        "SELECT * FROM direct",
+    ] {
+        let retried = scope(async {
+            D::batch(&pool, sql).await.unwrap();
+            kill_backends(&database);
+            pool.transaction(|| D::it(&pool, TENANT)).await
+        });
+        assert_eq!(
+            retried.await.map_err(|told| told.kind),
+            Err(Some(ErrorKind::SessionLost)),
+            "{sql}"
+        );
+    }
+    let held =
+        elastic(async { D::batch(&pool, "TABLE logins").await.map(|()| pool.status().in_use) });
+    assert_eq!(held.await.unwrap(), 0, "a read fires no trigger");
+}
+
+async fn code_that_sets_nothing_leaves_it_plain<D: Client>() {
+    let database = with_functions();
+    database.psql(
+        "CREATE TABLE log (n int); INSERT INTO log VALUES (0);
+         CREATE FUNCTION count_it() RETURNS trigger LANGUAGE plpgsql AS
+             $$ BEGIN UPDATE log SET n = n + 1; PERFORM set_config('app.step', 'x', true); RETURN NEW; END $$;
+         CREATE TRIGGER count_it BEFORE INSERT ON things FOR EACH ROW EXECUTE FUNCTION count_it()",
+    );
+    let pool = pool::<D>(&database.url());
+    let retried = scope(async {
+        D::batch(&pool, "INSERT INTO things DEFAULT VALUES").await.unwrap();
+        kill_backends(&database);
+        pool.transaction(|| D::it(&pool, "SELECT n::text AS it FROM log")).await
+    });
+    assert_eq!(retried.await.unwrap(), "1");
+}
+
+async fn state_that_run_leaves_in_a_transaction_is_not_lost_silently<D: Client>() {
+    let database = with_functions();
+    let pool = pool::<D>(&database.url());
+    let lost = Err(Some(ErrorKind::SessionLost));
+    for (sql, expected) in
+        [("SET app.tenant = 'a'", &lost), (SET, &lost), ("SELECT 1", &Ok(String::new()))]
+    {
+        let retried = scope(async {
+            pool.transaction(|| pool.run(async |raw| D::run_sql(raw, sql).await)).await.unwrap();
+            kill_backends(&database);
+            pool.transaction(|| D::it(&pool, TENANT)).await
+        });
+        assert_eq!(&retried.await.map_err(|told| told.kind), expected, "{sql}");
+    }
+}
+
+async fn the_next_owner_does_not_get_a_seed<D: Client>() {
+    let database = database();
+    database
+        .psql("CREATE FUNCTION reseed() RETURNS void LANGUAGE sql AS $$ SELECT setseed(0.5) $$");
+    let seeded = database.psql("SELECT random() FROM setseed(0.5)");
+    let pool = pool::<D>(&database.url());
+    let random = || D::it(&pool, "SELECT random()::text AS it");
+    for sql in [
+        "SELECT setseed(0.5)",
+        "SET seed = 0.5",
+        "SELECT reseed()",
+        "DO $$ BEGIN PERFORM setseed(0.5); END $$",
+    ] {
+        let own = scope(async { D::batch(&pool, sql).await.and(random().await) });
+        assert_eq!(own.await.unwrap(), seeded, "{sql}");
+        scope(D::batch(&pool, sql)).await.unwrap();
+        assert_ne!(random().await.unwrap(), seeded, "{sql}");
+        scope(pool.run(async |raw| D::run_sql(raw, sql).await)).await.unwrap();
+        assert_ne!(random().await.unwrap(), seeded, "{sql} under run");
+    }
 }

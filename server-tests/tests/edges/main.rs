@@ -3,6 +3,7 @@
 mod by_hand;
 mod caches;
 mod client;
+mod cockroach;
 #[path = "../common/round_trips.rs"]
 mod counting;
 mod crowd;
@@ -14,6 +15,9 @@ mod events;
 mod functions;
 mod living;
 mod outcomes;
+mod own_settings;
+mod plans;
+mod poolers;
 mod resets;
 mod revoked;
 mod round_trips;
@@ -67,3 +71,11 @@ macro_rules! on_each {
     };
 }
 use on_each;
+
+/// The same, for the two drivers whose bytes pass through the pool.
+macro_rules! on_the_wire {
+    ($($case:ident),* $(,)?) => {
+        $(crate::on_each!($case: postgres Postgres, diesel Diesel);)*
+    };
+}
+use on_the_wire;

@@ -1,10 +1,10 @@
 //! `Ok` means done and durable, a definite error means not done, and all else is unknown.
 
 use crate::client::{Client, Told};
-use crate::{HASTY, builder, on_each, pool, until};
+use crate::{HASTY, builder, on_each, on_the_wire, pool, until};
 use futures::TryStreamExt;
 use scopepool::postgres::Postgres;
-use scopepool::{Error, ErrorKind};
+use scopepool::{Error, ErrorKind, Session, scope};
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{PostgresServer, database};
 use server_tests::proxy::Proxy;
@@ -21,6 +21,11 @@ on_each!(a_strangers_cancel_of_the_wait_for_a_standby_is_seen: postgres Postgres
 
 on_each!(a_commit_under_run_is_not_retried_whatever_follows: postgres Postgres, diesel Diesel);
 on_each!(a_warning_for_a_dropped_call_fails_no_later_one: postgres Postgres, diesel Diesel);
+
+on_the_wire!(
+    a_strangers_cancel_is_seen_where_warnings_are_off,
+    a_transaction_that_run_replaces_does_not_commit,
+);
 
 const INSERT: &str = "INSERT INTO items VALUES (1)";
 const COUNT: &str = "SELECT count(*) FROM items";
@@ -110,6 +115,74 @@ async fn a_strangers_cancel_of_the_wait_for_a_standby_is_seen<D: Client>() {
             tokio::join!(pool.transaction(|| D::batch(&pool, INSERT)), until(&url, &stop));
         assert_eq!(result.unwrap_err().kind, Some(ErrorKind::OutcomeUnknown), "{signal}");
     }
+}
+
+async fn a_strangers_cancel_is_seen_where_warnings_are_off<D: Client>() {
+    const STOP: &str = "(SELECT bool_or(pg_cancel_backend(pid)) FROM pg_stat_activity WHERE wait_event = 'SyncRep')";
+    let server = without_its_standby();
+    let (url, plain) = (server.url(), pool::<D>(&server.url()));
+    let quiet = pool::<D>(&format!("{url}?options=-c%20client_min_messages%3Derror"));
+    let is_unknown = async |work: &dyn Fn() -> futures::future::LocalBoxFuture<'static, _>, why| {
+        let (result, ()): (Result<(), Told>, ()) = tokio::join!(work(), until(&url, STOP));
+        assert_eq!(result.map_err(|told| told.kind), Err(Some(ErrorKind::OutcomeUnknown)), "{why}");
+    };
+    for way in ["login", "lone", "set", "local", "declared"] {
+        let pool = if matches!(way, "login" | "lone") { &quiet } else { &plain };
+        let work = || {
+            let pool = pool.clone();
+            Box::pin(scope(async move {
+                let insert = || D::batch(&pool, INSERT);
+                match way {
+                    "login" => pool.transaction(insert).await,
+                    "lone" => insert().await,
+                    "set" => {
+                        D::batch(&pool, "SET client_min_messages = error").await.and(insert().await)
+                    }
+                    "local" => {
+                        let sql = format!("{INSERT}; SET LOCAL client_min_messages = error");
+                        pool.transaction(|| D::batch(&pool, &sql)).await
+                    }
+                    _ => {
+                        let session = Session::new().set("client_min_messages", "error");
+                        pool.with_session(session, insert()).await
+                    }
+                }
+            })) as _
+        };
+        is_unknown(&work, way).await;
+    }
+}
+
+async fn a_transaction_that_run_replaces_does_not_commit<D: Client>() {
+    let database = database();
+    database.psql("CREATE TABLE items (id int)");
+    let pool = pool::<D>(&database.url());
+    let ways: [&[&str]; 4] = [
+        &["ROLLBACK; BEGIN"],
+        &["abort", "start transaction"],
+        &["ROLLBACK AND CHAIN"],
+        &["SAVEPOINT s; ROLLBACK; BEGIN; SAVEPOINT s"],
+    ];
+    for texts in ways {
+        let result = pool.transaction(|| async {
+            D::batch(&pool, INSERT).await?;
+            let run = pool.run(async |raw| {
+                for sql in texts {
+                    D::run_sql(raw, sql).await?;
+                }
+                Ok(())
+            });
+            run.await?;
+            D::batch(&pool, INSERT).await
+        });
+        let told = result.await.unwrap_err();
+        assert_eq!(database.psql("SELECT count(*) FROM items"), "0", "{texts:?}");
+        assert!(told.words.contains("rolled back under lock() or run()"), "{texts:?}: {told:?}");
+    }
+    let run = || pool.run(async |raw| D::run_sql(raw, &format!("ROLLBACK; {INSERT}")).await);
+    assert_eq!(pool.transaction(run).await.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+    let savepoint = || pool.run(async |raw| D::run_sql(raw, "SAVEPOINT s; ROLLBACK TO s").await);
+    pool.transaction(savepoint).await.unwrap();
 }
 
 async fn a_timeout_whose_cancel_cannot_be_sent_is_an_unknown_outcome<D: Client>() {

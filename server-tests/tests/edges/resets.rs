@@ -21,7 +21,8 @@ async fn every_owner_gets_the_first_ones_settings<D: Client>() {
     server.psql("ALTER DATABASE shop SET timezone = 'Asia/Tokyo'");
     let bouncer = in_session_mode(&server);
     let in_shop = |url: String| url.replace("/postgres?", "/shop?");
-    let pool = pool::<D>(&in_shop(bouncer.url() + "?application_name=it%27s%20mine"));
+    let pool =
+        pool::<D>(&in_shop(bouncer.url() + "?application_name=it%27s%20mine&pgbouncer=false"));
     let state = "SELECT concat_ws(' ', length('é'), current_setting('application_name'), \
                  current_setting('timezone'), current_setting('datestyle'), pg_backend_pid()) AS it";
     let first = D::it(&pool, state).await.unwrap();

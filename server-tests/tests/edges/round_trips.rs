@@ -34,7 +34,7 @@ async fn the_pool_adds_none_but_commit<D: Client>() {
         assert_eq!(counts::<D>(&server, server.port(), options).await, FEWEST, "{options}");
     }
     let bouncer = PgBouncer::start_with(&server, "pool_mode = session");
-    assert_eq!(counts::<D>(&server, bouncer.port(), "").await, FEWEST, "PgBouncer");
+    assert_eq!(counts::<D>(&server, bouncer.port(), "pgbouncer=false").await, FEWEST, "PgBouncer");
 }
 
 #[tokio::test]

@@ -3,7 +3,6 @@
 use crate::client::Client;
 use crate::events::Events;
 use crate::{on_each, pool};
-use scopepool::diesel::Diesel;
 use scopepool::postgres::Postgres;
 use scopepool::sqlx::Sqlx;
 use scopepool::{ErrorKind, scope};
@@ -12,7 +11,7 @@ use server_tests::postgres::{PostgresServer, database};
 
 on_each!(no_part_of_a_mistyped_url_shows_its_password);
 on_each!(prismas_parameters_work_or_name_the_setting: postgres Postgres, diesel Diesel);
-on_each!(pgbouncer_true_turns_transaction_pooling_on: postgres Postgres, sqlx Sqlx);
+on_each!(pgbouncer_true_turns_transaction_pooling_on);
 
 async fn no_part_of_a_mistyped_url_shows_its_password<D: Client>() {
     let (events, _guard) = Events::capture();
@@ -79,12 +78,6 @@ async fn pgbouncer_true_turns_transaction_pooling_on<D: Client>() {
     }
     let log = server.log();
     assert!(log.contains("marker") && !log.contains("RESET ALL"), "{log}");
-}
-
-#[test]
-fn diesel_says_that_it_cannot_work_behind_a_transaction_pooler() {
-    let error = Diesel::from_url("postgres://db/shop?pgbouncer=true").unwrap_err();
-    assert!(error.to_string().contains("session mode"), "{error}");
 }
 
 #[tokio::test]

@@ -274,7 +274,6 @@ fn what_only_some_drivers_can_do_is_done_or_refused() {
     process.with("PGSSLCERT", "client.pem").is_refused::<Postgres>("PGSSLCERT: ");
     let pem = "-----BEGIN PRIVATE KEY-----\ns3cr3t\n-----END PRIVATE KEY-----";
     process.with("PGSSLCERT", pem).with("PGSSLKEY", pem).is_refused::<Postgres>("must name a file");
-    process.with("DATABASE_URL", "postgres://?pgbouncer=true").is_refused::<Diesel>("pgbouncer");
     let beyond_sqlx = [
         ("PGTZ", "Asia/Tokyo"),
         ("PGTARGETSESSIONATTRS", "read-write"),

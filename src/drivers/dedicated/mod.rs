@@ -7,6 +7,7 @@ mod retry;
 pub(super) use retry::{Backoff, in_time, is_permanent};
 
 use super::listen::Notification;
+use super::postgres_rules::settings::UNKNOWN_PROXY;
 use crate::driver::{Companion, Fault};
 use crate::{Driver, Error, ErrorKind};
 use futures::FutureExt;
@@ -31,6 +32,11 @@ pub(super) trait Dedicates: Driver {
     type Raw: Send;
 
     fn is_behind_pooler(&self) -> bool;
+
+    /// Whether the login has met a proxy whose kind the user has not said.
+    fn is_behind_proxy(_: &Self::Raw) -> bool {
+        false
+    }
 
     fn open(&self) -> impl Future<Output = Result<Self::Raw, Self::Error>> + Send;
 
@@ -77,6 +83,10 @@ impl<D: Dedicates> Line<D> {
             let kind = if is_rejected { ErrorKind::Rejected } else { ErrorKind::Unreachable };
             pool.error(kind, "cannot connect", error)
         })?;
+        if D::is_behind_proxy(&raw) {
+            let words = format!("{user} needs a session. {UNKNOWN_PROXY}");
+            return Err(Error::new(ErrorKind::Misuse, words));
+        }
         let mut line = Self { pool: pool.clone(), raw, has_failed: false, is_writable: false };
         let inspect = format!("{NO_STATEMENT_LIMIT}; {NO_OTHER_LIMITS}; {IS_STANDBY}");
         if line.ask(&inspect, Duration::MAX).await? != Some(0) {

@@ -6,7 +6,7 @@ use crate::driver::{Step, Usage};
 use crate::drivers::orm::{Excused, Verdict};
 use crate::drivers::postgres::Canceller;
 use crate::drivers::postgres::io::Io;
-use crate::drivers::postgres_rules::{Cached, FIND_PREPARED, Seen};
+use crate::drivers::postgres_rules::{Cached, FIND_PREPARED, Generation, Seen};
 use diesel::connection::{CacheSize, TransactionDepthChange, ValidTransactionManagerStatus};
 use diesel::deserialize::{FromSql, FromSqlRow};
 use diesel::pg::Pg;
@@ -43,6 +43,8 @@ pub struct DieselConnection {
     /// In place of Diesel's own cache of OIDs, which cannot be emptied. There is one for each
     /// meaning that a declared session has given to names.
     types: HashMap<u64, HashMap<TypeName, [u32; 2]>>,
+    /// That of the schema for which the caches were filled.
+    generation: Generation,
 }
 
 impl DieselConnection {
@@ -53,8 +55,8 @@ impl DieselConnection {
             ConnectionError::CouldntSetupConfiguration(error) => error,
             other => Error::QueryBuilderError(other.into()),
         })?;
-        let (seen, excused, types) = Default::default();
-        Ok(Self { raw, io, seen, excused, types })
+        let (seen, excused, types, generation) = Default::default();
+        Ok(Self { raw, io, seen, excused, types, generation })
     }
 
     /// A way to stop this connection's statements from elsewhere, while its owner has it.
@@ -70,7 +72,9 @@ impl DieselConnection {
     }
 
     pub(super) fn empty_outdated_caches(&mut self) {
-        if self.seen.take_outdated() || self.types.len() > MOST_MEANINGS {
+        let generation = self.io.generation();
+        let has_expired = std::mem::replace(&mut self.generation, generation) != generation;
+        if self.seen.take_outdated() || has_expired || self.types.len() > MOST_MEANINGS {
             self.types.clear();
             // Changing its size is the only way to empty Diesel's.
             self.raw.set_prepared_statement_cache_size(CacheSize::Disabled);
@@ -157,7 +161,6 @@ impl DieselConnection {
             self.seen.note_reset();
         }
         let result = self.raw.batch_execute(&self.io.sql(step)).await;
-        self.io.end_step().await;
         if result.is_err() && self.io.has_skipped_commit(step) {
             self.raw.batch_execute("ROLLBACK").await?;
         }
@@ -199,7 +202,7 @@ impl DieselConnection {
     pub(super) async fn reset(&mut self, usage: Usage) -> QueryResult<()> {
         self.settle().await?;
         let (sql, mut raw) = (self.io.reset_sql(), &self.raw);
-        if usage.is_plain() {
+        if usage.is_plain() || self.io.is_behind_pooler() {
             raw.batch_execute(&sql).await?;
         } else {
             let (find, mut finder) = (Captured::text(FIND_PREPARED, true), &self.raw);
@@ -213,7 +216,6 @@ impl DieselConnection {
                 raw.batch_execute(&deallocate.map_err(Error::DeserializationError)?).await?;
             }
         }
-        self.io.end_reset();
         self.forget_owner();
         Ok(())
     }
@@ -264,6 +266,7 @@ impl Deref for DieselConnection {
 
 impl DerefMut for DieselConnection {
     fn deref_mut(&mut self) -> &mut AsyncPgConnection {
+        self.empty_outdated_caches();
         self.io.expose();
         &mut self.raw
     }

@@ -13,6 +13,10 @@ impl Dedicates for Diesel {
         self.postgres.is_behind_pooler()
     }
 
+    fn is_behind_proxy(raw: &Self::Raw) -> bool {
+        Postgres::is_behind_proxy(raw)
+    }
+
     async fn open(&self) -> Result<Self::Raw, DieselError> {
         self.postgres.open().await.map_err(from_postgres)
     }

@@ -2,7 +2,6 @@
 
 use super::Diesel;
 use crate::Error;
-use crate::drivers::libpq;
 use crate::postgres::Postgres;
 
 impl Diesel {
@@ -13,7 +12,6 @@ impl Diesel {
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), naming the variable and without the password.
     pub fn from_env() -> Result<Self, Error> {
-        let cause = "DATABASE_URL has `pgbouncer=true`, and Diesel needs a session";
-        Self::in_session_mode(Postgres::from_env()?, cause).map_err(libpq::error)
+        Ok(Self { postgres: Postgres::from_env()? })
     }
 }

@@ -22,7 +22,7 @@ pub use handle::Handle;
 pub use {::diesel, diesel_async};
 
 use super::postgres::{Postgres, declare};
-use super::postgres_rules::{self, CallsFunctions, Functions};
+use super::postgres_rules::{self, CallsFunctions, Schema};
 use crate::driver::{
     Effect, Fault, Progress, Remote, Server, SqlDriver, Step, Transactional, Usage,
 };
@@ -47,18 +47,7 @@ impl Diesel {
     ///
     /// [`ErrorKind::Config`], with the cause and without the password.
     pub fn from_url(url: &str) -> Result<Self, Error> {
-        let cause =
-            "`pgbouncer=true` cannot be kept: Diesel names its statements, and so needs a session";
-        Self::in_session_mode(Postgres::from_url(url)?, cause)
-            .map_err(|words| Error::new(ErrorKind::Config, words))
-    }
-
-    /// Refuses settings for a transaction pooler, with `cause` and what to do about it.
-    fn in_session_mode(postgres: Postgres, cause: &str) -> Result<Self, String> {
-        if postgres.transaction_pooling {
-            return Err(format!("{cause}. Connect to the server, or to PgBouncer in session mode"));
-        }
-        Ok(Self { postgres })
+        Ok(Self { postgres: Postgres::from_url(url)? })
     }
 
     /// Calls `hook` for each notice and warning, as [`Postgres::on_notice`] does.
@@ -84,7 +73,12 @@ impl Driver for Diesel {
 
     async fn connect(&self) -> Result<DieselConnection, DieselError> {
         let (client, io) = self.postgres.dial().await.map_err(from_postgres)?;
-        Ok(DieselConnection::open(client, io).await?)
+        let mut connection = DieselConnection::open(client, io).await?;
+        if connection.io.is_behind_pooler() {
+            postgres_rules::refresh(self, &mut connection).await?;
+            connection.io.end_reset();
+        }
+        Ok(connection)
     }
 
     async fn ping(&self, connection: &mut DieselConnection) -> Result<(), DieselError> {
@@ -97,7 +91,12 @@ impl Driver for Diesel {
         connection: &mut DieselConnection,
         usage: Usage,
     ) -> Result<(), DieselError> {
-        Ok(connection.reset(usage).await?)
+        connection.reset(usage).await?;
+        if connection.io.wants_catalog() {
+            postgres_rules::refresh(self, connection).await?;
+        }
+        connection.io.end_reset();
+        Ok(())
     }
 
     fn defer_reset(
@@ -113,22 +112,22 @@ impl Driver for Diesel {
         &self,
         connection: &mut DieselConnection,
         session: &Session,
-        next: Effect,
+        _: Effect,
     ) -> Result<(), DieselError> {
         connection.settle().await?;
         if connection.io.must_begin_first(session) {
             connection.raw.batch_execute(declare::NOTHING).await?;
         }
-        connection.io.declare(session, next).map_err(from_postgres)
+        connection.io.declare(session).map_err(from_postgres)
     }
 
     fn defer_session(
         &self,
         connection: &mut DieselConnection,
         session: &Session,
-        next: Effect,
+        _: Effect,
     ) -> bool {
-        connection.io.defer_session(session, next)
+        connection.io.defer_session(session)
     }
 
     fn on_return(&self, connection: &mut DieselConnection) -> Option<Duration> {
@@ -154,10 +153,11 @@ impl Driver for Diesel {
         error: Option<&DieselError>,
         was_cancelled: bool,
     ) -> Option<DieselError> {
-        self.postgres.functions.note_error(error.and_then(DieselError::sqlstate));
+        self.postgres.schema.note_error(error.and_then(DieselError::sqlstate));
         let doubt = connection.io.doubt(&mut connection.seen, was_cancelled).map(from_postgres);
-        doubt
-            .filter(|_| error.is_none_or(|error| self.classify(error) == Fault::Harmless))
+        let has_succeeded = || error.is_none_or(|error| self.classify(error) == Fault::Harmless);
+        (connection.io.ended_unseen().map(from_postgres))
+            .or(doubt.filter(|_| has_succeeded()))
             .or_else(|| Some(connection.explain(error?.take_unexplained()?, None)))
     }
 
@@ -211,8 +211,22 @@ impl Driver for Diesel {
 }
 
 impl CallsFunctions for Diesel {
-    fn functions(&self) -> Option<&Functions> {
-        self.postgres.functions()
+    fn schema(&self) -> Option<&Arc<Schema>> {
+        self.postgres.schema()
+    }
+
+    fn has_sessions(&self) -> bool {
+        self.postgres.has_sessions()
+    }
+
+    async fn query_text(
+        connection: &mut DieselConnection,
+        sql: &str,
+    ) -> Result<String, DieselError> {
+        connection.seen.note_opening();
+        let query = captured::Captured::text(sql, false);
+        let text = connection.first_column::<Text, String>(&query).await;
+        Ok(text.map_err(|error| connection.explain(error, None))?.pop().unwrap_or_default())
     }
 
     fn was_not_run(error: &Error) -> bool {
@@ -228,6 +242,10 @@ impl Transactional for Diesel {
 
     fn defer_step(&self, connection: &mut DieselConnection, step: Step) -> bool {
         connection.defer_step(step)
+    }
+
+    fn may_have_state(&self, connection: &DieselConnection) -> bool {
+        connection.io.may_have_state()
     }
 
     fn in_transaction(&self, connection: &DieselConnection) -> Option<bool> {

@@ -3,7 +3,6 @@
 use super::DieselError;
 use super::captured::{Captured, Resolved};
 use super::connection::{DieselConnection, Row};
-use super::error::from_postgres;
 use super::{Diesel, Handle};
 use crate::Conn;
 use crate::driver::{BoxFuture, Effect, Operation};
@@ -58,6 +57,9 @@ async fn send<T: Send + 'static>(
         query.sql.clone()
     });
     let mut operation = reading.describe(source.start(reading.effect).for_library(), &query.sql);
+    // A replica may replay a change to the schema only after the statement was prepared there.
+    query.may_cache &=
+        !(operation.may_use_replica() && operation.driver().postgres.schema.has_just_changed());
     let query = Arc::new(query);
     let mut second_try = SecondTry::default();
     let mut refusal = check_calls(&mut operation, &query.sql, reading).await.err();
@@ -94,7 +96,6 @@ async fn attempt<T>(
     reading: Reading,
     step: Step<T>,
 ) -> Result<T, DieselError> {
-    connection.io.check_text(reading).map_err(from_postgres)?;
     connection.empty_outdated_caches();
     connection.seen.note(reading);
     let result = match connection.resolve(&query).await {

@@ -1,5 +1,6 @@
 //! One connection's prepared statements.
 
+use crate::drivers::postgres_rules::Generation;
 use hashlink::LruCache;
 use std::sync::Arc;
 use tokio_postgres::Statement;
@@ -30,12 +31,19 @@ pub(super) struct Cache {
     /// search path. What is prepared then would be wrong for the next owner.
     temporary: Option<LruCache<String, Prepared>>,
     keeps_any: bool,
+    /// That of the schema for which they were prepared.
+    generation: Generation,
 }
 
 impl Cache {
     pub(super) fn new(capacity: usize) -> Self {
         // One place at least, to carry a statement from its prepare to its run.
-        Self { lasting: LruCache::new(capacity.max(1)), temporary: None, keeps_any: capacity > 0 }
+        Self {
+            lasting: LruCache::new(capacity.max(1)),
+            temporary: None,
+            keeps_any: capacity > 0,
+            generation: Generation::default(),
+        }
     }
 
     /// Without `may_keep`, the statement leaves the cache as it is handed out.
@@ -58,6 +66,19 @@ impl Cache {
     pub(super) fn clear(&mut self) {
         self.lasting.clear();
         self.temporary.iter_mut().for_each(LruCache::clear);
+    }
+
+    pub(super) fn is_of(&self, generation: Generation) -> bool {
+        self.generation == generation
+    }
+
+    /// Empties it unless it was filled under this generation. Says whether it did.
+    pub(super) fn expire(&mut self, generation: Generation) -> bool {
+        let is_outdated = std::mem::replace(&mut self.generation, generation) != generation;
+        if is_outdated {
+            self.clear();
+        }
+        is_outdated
     }
 
     pub(super) fn names_changed(&mut self) {

@@ -4,7 +4,6 @@ use super::cache::{Cache, Prepared};
 use super::canceller::Canceller;
 use super::error::{Cause, PostgresError};
 use super::io::Io;
-use super::wire::Status;
 use crate::driver::{Step, Usage};
 use crate::drivers::postgres_rules::{FIND_PREPARED, Seen};
 use crate::drivers::sql::Reading;
@@ -24,24 +23,19 @@ pub struct PostgresConnection {
     pub(super) client: Client,
     pub(super) io: Io,
     pub(super) cache: Cache,
-    /// `None` behind a transaction pooler. It fails once an owner has run `DEALLOCATE ALL` or
+    /// `None` behind a pooler. It fails once an owner has run `DEALLOCATE ALL` or
     /// `DISCARD ALL`, which also drop statements that the client hides, so the connection is closed.
-    pub(super) find_prepared: Option<Statement>,
+    find_prepared: Option<Statement>,
     pub(super) seen: Seen,
     /// Tells it from the others, since an operation may move to another between its steps.
     pub(super) number: u64,
 }
 
 impl PostgresConnection {
-    pub(super) async fn open(
-        client: Client,
-        io: Io,
-        cache: usize,
-        transaction_pooling: bool,
-    ) -> Result<Self, PostgresError> {
+    pub(super) async fn open(client: Client, io: Io, cache: usize) -> Result<Self, PostgresError> {
         static OPENED: AtomicU64 = AtomicU64::new(0);
-        let find_prepared = match transaction_pooling {
-            true => None,
+        let find_prepared = match io.is_behind_pooler() {
+            true => io.setting_up(async { None }).await,
             false => Some(io.setting_up(client.prepare(FIND_PREPARED)).await?),
         };
         Ok(Self {
@@ -86,7 +80,6 @@ impl PostgresConnection {
             self.forget_owner();
         }
         let result = self.client.batch_execute(&self.io.sql(step)).await;
-        self.io.end_step().await;
         if result.is_err() && self.io.has_skipped_commit(step) {
             self.client.batch_execute("ROLLBACK").await?;
         }
@@ -105,10 +98,9 @@ impl PostgresConnection {
         self.settle().await?;
         self.forget_owner();
         let (client, sql) = (&self.client, self.io.reset_sql());
-        match &self.find_prepared {
-            None if self.io.heard.status() == Status::Idle => {}
-            None => client.batch_execute("ROLLBACK").await?,
-            Some(_) if usage.is_plain() => client.batch_execute(&sql).await?,
+        match self.find_prepared.as_ref().filter(|_| !usage.is_plain()) {
+            None if sql.is_empty() => {}
+            None => client.batch_execute(&sql).await?,
             Some(find) => {
                 // Each request is queued at its first poll, so both travel in one flight.
                 let ((), found) =
@@ -118,11 +110,11 @@ impl PostgresConnection {
                 }
             }
         }
-        self.io.end_reset();
         Ok(())
     }
 
     fn forget_owner(&mut self) {
+        self.expire_caches();
         self.seen.note_reset();
         if self.seen.take_outdated() {
             self.client.clear_type_cache();
@@ -133,31 +125,29 @@ impl PostgresConnection {
     /// Prepares a statement and puts it in the cache.
     pub(super) async fn learn(&mut self, sql: String) -> Result<(), PostgresError> {
         self.seen.note_opening();
-        let prepared = if self.find_prepared.is_some() {
-            Prepared::Named(self.client.prepare(&sql).await?)
-        } else {
-            self.settle().await?;
-            // A transaction keeps the prepare and its close on one backend.
-            let needs_own = !self.io.in_transaction && self.io.heard.status() == Status::Idle;
-            if needs_own {
-                self.client.batch_execute("BEGIN").await?;
+        let statement = self.client.prepare(&sql).await?;
+        // The columns of an unnamed statement are described each time that it runs.
+        let prepared = match self.find_prepared {
+            Some(_) => Prepared::Named(statement),
+            None => {
+                Prepared::Unnamed { sql: sql.as_str().into(), types: statement.params().into() }
             }
-            let types = self.client.prepare(&sql).await.map(|statement| statement.params().into());
-            if needs_own {
-                self.client.batch_execute("ROLLBACK").await?;
-            }
-            Prepared::Unnamed { sql: sql.as_str().into(), types: types? }
         };
         self.cache.insert(self.io.cache_key(&sql).unwrap_or(sql), prepared);
         Ok(())
     }
 
     /// Takes note of a statement that is about to be sent.
-    pub(super) fn note(&mut self, reading: Reading) -> Result<(), PostgresError> {
-        self.io.check_text(reading)?;
+    pub(super) fn note(&mut self, reading: Reading) {
         self.seen.note(reading);
         self.set_cache_aside_if_outdated();
-        Ok(())
+    }
+
+    /// Forgets what was cached before the schema last changed, or too long ago.
+    pub(super) fn expire_caches(&mut self) {
+        if self.cache.expire(self.io.generation()) {
+            self.client.clear_type_cache();
+        }
     }
 
     fn set_cache_aside_if_outdated(&mut self) {
@@ -176,6 +166,9 @@ impl Deref for PostgresConnection {
     type Target = Client;
 
     fn deref(&self) -> &Client {
+        if !self.cache.is_of(self.io.generation()) {
+            self.client.clear_type_cache();
+        }
         self.io.expose();
         &self.client
     }
@@ -183,6 +176,7 @@ impl Deref for PostgresConnection {
 
 impl DerefMut for PostgresConnection {
     fn deref_mut(&mut self) -> &mut Client {
+        self.expire_caches();
         self.io.expose();
         &mut self.client
     }

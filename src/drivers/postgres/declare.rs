@@ -4,9 +4,10 @@ use super::error::{Cause, PostgresError};
 use super::io::Io;
 use super::wire::Status;
 use crate::Session;
-use crate::driver::{Effect, Step};
+use crate::driver::Step;
+use crate::drivers::declared;
 use crate::drivers::postgres_rules::settings;
-use crate::drivers::sql::Reading;
+use crate::drivers::sql::gives_meaning;
 
 /// A query that runs nothing. Unlike an empty one, it carries a front.
 pub(in crate::drivers) const NOTHING: &str = ";";
@@ -14,14 +15,12 @@ pub(in crate::drivers) const NOTHING: &str = ";";
 impl Io {
     /// `false` if the session is refused, or if an earlier use may have left a request in the
     /// client's queue, which must not run in this session.
-    pub(in crate::drivers) fn defer_session(&mut self, session: &Session, next: Effect) -> bool {
-        let mut wire = self.wire.lock();
-        if wire.declared.is_current(session) {
-            wire.declared.expect(next);
-            return true;
-        }
-        drop(wire);
-        self.is_settled() && !self.must_begin_first(session) && self.declare(session, next).is_ok()
+    pub(in crate::drivers) fn defer_session(&mut self, session: &Session) -> bool {
+        let is_current = self.wire.lock().declared.wanted() == session;
+        is_current
+            || (self.is_settled()
+                && !self.must_begin_first(session)
+                && self.declare(session).is_ok())
     }
 
     /// Whether a deferred BEGIN must be sent in the session that it has, before this one shapes it.
@@ -38,44 +37,26 @@ impl Io {
     }
 
     /// Call it on a connection that has settled.
-    pub(in crate::drivers) fn declare(
-        &mut self,
-        session: &Session,
-        next: Effect,
-    ) -> Result<(), PostgresError> {
+    pub(in crate::drivers) fn declare(&mut self, session: &Session) -> Result<(), PostgresError> {
         let wire = &mut *self.wire.lock();
-        if let Some(why) = settings::refusal(session, wire.is_behind_pooler) {
-            return Err(Cause::Session(why).into());
+        // The wire makes up for that one default, on which `on_replica` counts.
+        let comes_too_late = |name: &str| wire.pooler.is_some() && name != settings::READ_ONLY;
+        if let Some(why) = settings::refusal(session, comes_too_late) {
+            let is_poolers = why.ends_with(settings::TOO_LATE);
+            return Err(
+                Cause::Session(if is_poolers { wire.behind_pooler(&why) } else { why }).into()
+            );
         }
-        wire.declared.declare(session, settings::gives_meaning);
-        wire.declared.expect(next);
-        self.has_session = true;
+        wire.declared.declare(session, gives_meaning);
         Ok(())
     }
 
     /// The text to cache a statement under, if not its own.
     pub(in crate::drivers) fn cache_key(&self, sql: &str) -> Option<String> {
-        self.has_session.then(|| self.wire.lock().declared.cache_key(sql))?
+        declared::cache_key(sql, self.meaning())
     }
 
-    #[cfg(feature = "diesel")]
     pub(in crate::drivers) fn meaning(&self) -> u64 {
-        if self.has_session { self.wire.lock().declared.meaning() } else { 0 }
-    }
-
-    /// Refuses a text that could go on without its session.
-    pub(in crate::drivers) fn check_text(&self, reading: Reading) -> Result<(), PostgresError> {
-        if !self.has_session || reading.effect == Effect::Plain {
-            return Ok(());
-        }
-        let (wire, is_idle) = (self.wire.lock(), self.heard.status() == Status::Idle);
-        let is_in_doubt = !is_idle && wire.declared.is_in_doubt();
-        let is_local = wire.is_behind_pooler && wire.declared.has_settings();
-        if (is_local || is_in_doubt)
-            && settings::may_outlast_transaction(reading, self.in_transaction || !is_idle)
-        {
-            return Err(Cause::Session(settings::OUTLASTS_SESSION.to_owned()).into());
-        }
-        Ok(())
+        self.wire.lock().meaning()
     }
 }

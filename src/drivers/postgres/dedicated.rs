@@ -19,6 +19,7 @@ pub(in crate::drivers) struct Direct {
     socket: Socket,
     /// Those that came while a statement ran.
     received: VecDeque<Notification>,
+    is_behind_proxy: bool,
 }
 
 struct Socket {
@@ -52,18 +53,24 @@ impl Dedicates for Postgres {
     type Raw = Direct;
 
     fn is_behind_pooler(&self) -> bool {
-        self.transaction_pooling
+        self.transaction_pooling == Some(true)
+    }
+
+    fn is_behind_proxy(raw: &Direct) -> bool {
+        raw.is_behind_proxy
     }
 
     async fn open(&self) -> Result<Direct, PostgresError> {
-        let Dialled { client, connection, notices, .. } = self.log_in().await?;
+        let Dialled { client, connection, notices, wire, .. } = self.log_in().await?;
         let on_notice = self.on_notice.clone();
         notices.iter().for_each(|notice| announce(notice, on_notice.as_ref()));
-        Ok(Direct { client, socket: Socket { connection, on_notice }, received: VecDeque::new() })
+        let (socket, is_behind_proxy) =
+            (Socket { connection, on_notice }, wire.lock().pooler.is_some());
+        Ok(Direct { client, socket, received: VecDeque::new(), is_behind_proxy })
     }
 
     async fn ask(raw: &mut Direct, sql: &str) -> Result<Option<i64>, PostgresError> {
-        let Direct { client, socket, received } = raw;
+        let Direct { client, socket, received, .. } = raw;
         let mut request = pin!(client.simple_query(sql));
         let answer = poll_fn(|cx| {
             loop {

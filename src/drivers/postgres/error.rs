@@ -3,7 +3,7 @@
 use super::dial::DialError;
 use crate::BoxError;
 use crate::driver::Fault;
-use crate::drivers::postgres_rules::ServerError;
+use crate::drivers::postgres_rules::{ServerError, refusal};
 use crate::drivers::rows::RowCount;
 use std::error::Error;
 use std::fmt;
@@ -46,8 +46,15 @@ pub(super) enum Cause {
 }
 
 impl PostgresError {
+    /// Its words, if the wire turned the request down.
+    fn refusal(&self) -> Option<String> {
+        let (Cause::Client(error) | Cause::WhileReadOnly(error)) = &self.0 else { return None };
+        refusal::found_in(&server_error(error)?).map(str::to_owned)
+    }
+
     pub(in crate::drivers) fn sqlstate(&self) -> Option<&str> {
         match &self.0 {
+            _ if self.refusal().is_some() => None,
             Cause::Client(error) | Cause::StaleStatement(error) | Cause::WhileReadOnly(error) => {
                 error.code().map(SqlState::code)
             }
@@ -122,6 +129,7 @@ impl From<Cause> for PostgresError {
 impl fmt::Display for PostgresError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
+            _ if let Some(words) = self.refusal() => f.write_str(&words),
             Cause::Client(error) | Cause::StaleStatement(error) | Cause::WhileReadOnly(error) => {
                 match error.as_db_error() {
                     Some(words) => write!(f, "{error}: {words}"),
@@ -150,6 +158,7 @@ impl fmt::Display for PostgresError {
 impl Error for PostgresError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         match &self.0 {
+            _ if self.refusal().is_some() => None,
             Cause::Client(error) | Cause::StaleStatement(error) | Cause::WhileReadOnly(error) => {
                 Some(error)
             }

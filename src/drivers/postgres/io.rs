@@ -5,11 +5,13 @@ use super::canceller::Canceller;
 use super::dial::{CancelRequest, Dialled};
 use super::error::{Cause, PostgresError};
 use super::task::{Mailbox, NoticeHook, Task, announce};
-use super::wire::{Audit, Heard, SharedWire, Status, Wire};
+use super::wire::{Heard, OWN, Pooler, SharedWire, Status, Watch, Wire};
 use crate::BoxError;
 use crate::driver::{BoxFuture, Remote, Step, Usage};
 use crate::drivers::buffers;
-use crate::drivers::postgres_rules::{COMMITTED_UNSEEN, Seen, ServerError, UNCONFIRMED};
+use crate::drivers::postgres_rules::{
+    COMMITTED_UNSEEN, Generation, ISOLATE, Schema, Seen, ServerError, UNCONFIRMED,
+};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -26,23 +28,23 @@ pub(in crate::drivers) struct Io {
     cancel: CancelRequest,
     /// One of the pool's transactions is open, so any commit is somebody else's.
     pub(super) in_transaction: bool,
-    /// It has had a declared session. If not, the wire need not be asked about one.
-    pub(super) has_session: bool,
+    pub(in crate::drivers) schema: Arc<Schema>,
     /// Others have had the client, and may have left requests in its queue.
     is_exposed: AtomicBool,
-    /// They may also have prepared statements with SQL, which a deferred reset would not remove.
-    is_unaudited: bool,
-    /// The pool has asked to verify a transaction of this owner's, so the session is not plain.
-    wants_audit: bool,
+    /// The catalog is read between this owner and the next, if it is due. The statement methods read
+    /// it for themselves, but only that of the pool's primary.
+    wants_catalog: bool,
+    is_writable: bool,
     /// The current owner's.
     canceller: OnceLock<Canceller>,
 }
 
 impl Io {
     pub(super) fn start(dialled: Dialled, on_notice: Option<NoticeHook>) -> (Client, Self) {
-        let Dialled { client, connection, cancel, wire, reset, notices, .. } = dialled;
+        let Dialled { client, connection, cancel, wire, reset, notices, writable, .. } = dialled;
         notices.iter().for_each(|notice| announce(notice, on_notice.as_ref()));
         let (mailbox, heard) = (Arc::<Mailbox>::default(), wire.lock().heard.clone());
+        let schema = wire.lock().schema.clone();
         let task = Task::new(connection, wire.clone(), mailbox.clone(), on_notice);
         let io = Self {
             task: tokio::spawn(task.run()),
@@ -52,10 +54,10 @@ impl Io {
             reset,
             cancel,
             in_transaction: false,
-            has_session: false,
+            schema,
             is_exposed: AtomicBool::new(false),
-            is_unaudited: false,
-            wants_audit: false,
+            wants_catalog: false,
+            is_writable: writable,
             canceller: OnceLock::new(),
         };
         (client, io)
@@ -94,7 +96,6 @@ impl Io {
 
     pub(in crate::drivers) fn on_return(&mut self) -> Option<Duration> {
         self.forget_warning();
-        self.wants_audit = false;
         if self.canceller.take().is_some_and(Canceller::revoke) || self.wire.lock().is_spent {
             return Some(Duration::ZERO);
         }
@@ -107,13 +108,38 @@ impl Io {
     }
 
     pub(in crate::drivers) fn close_reason(&self) -> Option<PostgresError> {
-        if let Some(error) = self.wire.lock().reset_failure() {
+        let (reset_failure, watch) = {
+            let wire = self.wire.lock();
+            (wire.reset_failure(), wire.watch)
+        };
+        if let Some(error) = reset_failure {
             return Some(Cause::NotReset(error.map(Box::new)).into());
-        } else if self.in_transaction && self.heard.has_committed() {
+        } else if watch == Watch::InDoubt {
             return Some(Cause::InDoubt(COMMITTED_UNSEEN).into());
         }
         let error = self.heard.last_error().filter(|error| error.is_fatal)?;
         Some(Cause::Server(Box::new(error), self.mailbox.ending.get().cloned()).into())
+    }
+
+    /// The error of a call that the server has ended the pool's transaction in. After `lock()` or
+    /// `run` the pool asks instead.
+    pub(in crate::drivers) fn ended_unseen(&self) -> Option<PostgresError> {
+        let is_watched = self.in_transaction && !self.is_exposed.load(Ordering::Relaxed);
+        (is_watched && self.wire.lock().watch == Watch::InDoubt)
+            .then(|| Cause::InDoubt(COMMITTED_UNSEEN).into())
+    }
+
+    pub(in crate::drivers) fn is_behind_pooler(&self) -> bool {
+        self.wire.lock().pooler.is_some()
+    }
+
+    pub(in crate::drivers) fn may_have_state(&self) -> bool {
+        let wire = self.wire.lock();
+        wire.may_have_state() && wire.pooler != Some(Pooler::Transaction)
+    }
+
+    pub(in crate::drivers) fn generation(&self) -> Generation {
+        self.schema.generation()
     }
 
     /// Why the success of the call that has just ended proves nothing.
@@ -122,7 +148,7 @@ impl Io {
         seen: &mut Seen,
         was_cancelled: bool,
     ) -> Option<PostgresError> {
-        // The warning is not always there to see, since `client_min_messages` can hold it back.
+        // The warning is not always there to see, since the statement itself may have turned it off.
         let is_suspect =
             seen.take_may_commit() && was_cancelled && self.heard.status() == Status::Idle;
         (self.heard.take_unconfirmed() || is_suspect).then(|| Cause::InDoubt(UNCONFIRMED).into())
@@ -145,7 +171,7 @@ impl Io {
     pub(in crate::drivers) async fn settle(&mut self) -> bool {
         if !self.is_settled() {
             self.mailbox.settled(&self.wire).await;
-            self.is_unaudited |= std::mem::take(self.is_exposed.get_mut());
+            self.wants_catalog |= std::mem::take(self.is_exposed.get_mut());
         }
         self.is_settled()
     }
@@ -166,24 +192,18 @@ impl Io {
     /// Takes a step on a connection that has settled, and says whether the caller must send it.
     pub(in crate::drivers) fn take_step(&mut self, step: Step) -> Result<bool, PostgresError> {
         let wire = &mut *self.wire.lock();
-        if !self.in_transaction {
-            self.heard.forget_commits();
-        }
         match step {
             Step::Flush => return Ok(false),
             Step::ResetSession => {
-                wire.declared = Default::default();
+                wire.forget_owner();
                 return verify(wire).map(|()| true);
             }
-            Step::Verify => {
-                self.wants_audit = true;
-                return verify(wire).map(|()| false);
-            }
+            Step::Verify => return verify(wire).map(|()| false),
             // A second BEGIN only warns, and its COMMIT would end both.
             Step::Begin { .. } if self.heard.status() != Status::Idle => {
                 return Err(Cause::RawTransactionOpen.into());
             }
-            Step::Begin { .. } => self.heard.forget_commits(),
+            Step::Begin { .. } => {}
             Step::Savepoint { .. } | Step::Release { .. } | Step::Commit => verify(wire)?,
             // The server may have an earlier savepoint of that name, whose work must be kept.
             Step::RollbackTo { depth } if wire.steps.has_skipped(depth) => {
@@ -193,6 +213,9 @@ impl Io {
         }
         // A COMMIT that fails ends the transaction too.
         self.in_transaction = !matches!(step, Step::Commit | Step::Rollback);
+        if !self.in_transaction {
+            wire.watch = Watch::Off;
+        }
         let is_absorbed = wire.steps.absorb(step);
         if !is_absorbed || !self.in_transaction {
             wire.refusal = None;
@@ -202,29 +225,22 @@ impl Io {
             return Ok(false);
         }
         wire.is_rollback_next = matches!(step, Step::Rollback | Step::RollbackTo { .. });
-        if !self.in_transaction && self.wants_audit && self.is_unaudited {
-            wire.audit = Audit::Wanted;
-        }
         Ok(true)
     }
 
     pub(in crate::drivers) fn sql(&self, step: Step) -> String {
-        if step == Step::ResetSession { self.reset.join("; ") } else { step.sql() }
-    }
-
-    /// Call it after sending a step. It waits for an audit that went in the same flight.
-    pub(in crate::drivers) async fn end_step(&mut self) {
-        if self.wire.lock().audit != Audit::No {
-            let is_settled = self.settle().await;
-            let audit = std::mem::take(&mut self.wire.lock().audit);
-            self.is_unaudited &= !(is_settled && audit == Audit::Passing);
+        if step == Step::ResetSession {
+            format!("{OWN}{}", self.reset.join("; "))
+        } else {
+            step.sql()
         }
     }
 
     /// Has the reset go in front of the next request, if nothing more than that is needed.
     pub(in crate::drivers) fn defer_reset(&mut self, usage: Usage, timeout: Duration) -> bool {
-        let is_known = usage.is_plain() || !(self.is_unaudited || *self.is_exposed.get_mut());
-        if !is_known || !self.wire.lock().defer_reset(timeout) {
+        let is_known = usage.is_plain() || !(*self.is_exposed.get_mut() || self.may_have_state());
+        let reads_catalog = self.wants_catalog() && self.schema.is_due();
+        if !is_known || reads_catalog || !self.wire.lock().defer_reset(timeout) {
             return false;
         }
         self.mailbox.start_ticking();
@@ -232,12 +248,23 @@ impl Io {
         true
     }
 
-    /// The SQL of a reset that is sent at once, on a connection that has settled.
+    /// The SQL of a reset that is sent at once, on a connection that has settled. It may be empty.
     pub(in crate::drivers) fn reset_sql(&mut self) -> String {
         let wire = &mut *self.wire.lock();
-        (wire.steps, wire.refusal, wire.declared) = Default::default();
         let rollback = if self.heard.status() == Status::Idle { "" } else { "ROLLBACK; " };
-        format!("{rollback}{}", self.reset.join("; "))
+        let sql = match wire.needs_reset() {
+            true => format!("{OWN}{rollback}{ISOLATE}; {}", self.reset.join("; ")),
+            false => rollback.to_owned(),
+        };
+        (wire.steps, wire.refusal, wire.watch) = Default::default();
+        wire.forget_owner();
+        wire.is_rollback_next = !sql.is_empty();
+        sql
+    }
+
+    /// Whether the catalog should be read now that the session has been reset.
+    pub(in crate::drivers) fn wants_catalog(&self) -> bool {
+        self.wants_catalog || !self.is_writable
     }
 
     /// Call it once such a reset has worked.
@@ -248,7 +275,7 @@ impl Io {
     }
 
     fn end_ownership(&mut self) {
-        (self.in_transaction, self.is_unaudited) = (false, false);
+        (self.in_transaction, self.wants_catalog) = (false, false);
         *self.is_exposed.get_mut() = false;
         self.mailbox.listener.lock().take();
     }
@@ -256,8 +283,9 @@ impl Io {
 
 /// Checks the pool's transaction.
 fn verify(wire: &Wire) -> Result<(), PostgresError> {
-    Err(match (wire.heard.status(), &wire.refusal) {
-        _ if wire.heard.has_committed() => Cause::InDoubt(COMMITTED_UNSEEN).into(),
+    let is_replaced = matches!(wire.watch, Watch::RolledBack | Watch::Replaced);
+    Err(match (if is_replaced { Status::Idle } else { wire.heard.status() }, &wire.refusal) {
+        _ if wire.watch == Watch::InDoubt => Cause::InDoubt(COMMITTED_UNSEEN).into(),
         (_, Some(refusal)) => Cause::Server(Box::new(refusal.clone()), None).into(),
         (Status::InTransaction, _) => return Ok(()),
         (Status::Idle, _) if wire.steps.has_begin() => return Ok(()),

@@ -33,7 +33,7 @@ pub use tokio_postgres;
 
 use super::credentials::{self, CredentialsHook};
 use super::libpq;
-use super::postgres_rules::{self, CallsFunctions, Functions};
+use super::postgres_rules::{self, CallsFunctions, Schema};
 use crate::driver::{
     Effect, Fault, Progress, Remote, Server, SqlDriver, Step, Transactional, Usage,
 };
@@ -48,6 +48,7 @@ use std::time::Duration;
 use task::NoticeHook;
 use tokio_postgres::Client;
 use tokio_postgres::error::DbError;
+use wire::Pooler;
 
 /// The PostgreSQL driver.
 #[derive(Clone)]
@@ -56,18 +57,19 @@ pub struct Postgres {
     credentials: Option<CredentialsHook>,
     on_notice: Option<NoticeHook>,
     statement_cache: usize,
-    pub(super) transaction_pooling: bool,
+    /// `None` until the user has said, and each login then looks for a proxy.
+    transaction_pooling: Option<bool>,
     /// Whether any connection has been writable. A pool for a replica must not retire itself.
     is_writer: Arc<AtomicBool>,
     is_replica: bool,
-    pub(super) functions: Arc<Functions>,
+    pub(super) schema: Arc<Schema>,
 }
 
 impl Postgres {
     /// Reads a `postgres://` or `postgresql://` URL, or a `key=value` string, as libpq does.
     ///
-    /// It may name several hosts or a Unix socket. TLS needs the `rustls` feature. `pgbouncer=true`
-    /// turns [`transaction_pooling`](Self::transaction_pooling) on, and `schema` sets the search path.
+    /// It may name several hosts or a Unix socket. TLS needs the `rustls` feature. `pgbouncer`
+    /// sets [`transaction_pooling`](Self::transaction_pooling), and `schema` sets the search path.
     ///
     /// # Errors
     ///
@@ -107,7 +109,7 @@ impl Postgres {
             statement_cache: 256,
             is_writer: Arc::default(),
             is_replica: false,
-            functions: Arc::default(),
+            schema: Arc::default(),
         })
     }
 
@@ -117,13 +119,14 @@ impl Postgres {
         Self { statement_cache: capacity, ..self }
     }
 
-    /// Works through a proxy that gives each transaction any backend, as PgBouncer can.
+    /// Says whether a proxy in between gives each transaction any backend, as PgBouncer can.
     ///
-    /// Statements are then sent unnamed, and there is no session to reset, so do not leave state in
-    /// one: declare it. User-defined types need a proxy that tracks prepared statements.
+    /// A proxy is noticed without this. The pool then does only what is right behind either kind: it
+    /// refuses a listener, and statements that would leave state in the session. `false` allows those
+    /// again. `true` is for a pooler that cannot be told from a server.
     #[must_use]
     pub fn transaction_pooling(self, enabled: bool) -> Self {
-        Self { transaction_pooling: enabled, ..self }
+        Self { transaction_pooling: Some(enabled), ..self }
     }
 
     /// Asks `fetch` for the login of each new connection. Its error counts as a passing failure.
@@ -161,7 +164,13 @@ impl Postgres {
         let login = login.map(|Credentials { user, password }| Login { user, password });
         let dialled = self.target.dial(login).await.map_err(Cause::Dial)?;
         self.is_writer.fetch_or(dialled.writable, Ordering::Relaxed);
-        dialled.wire.lock().is_behind_pooler = self.transaction_pooling;
+        let mut wire = dialled.wire.lock();
+        wire.schema = self.schema.clone();
+        wire.pooler = match self.transaction_pooling {
+            Some(is_pooling) => is_pooling.then_some(Pooler::Transaction),
+            None => dialled.is_proxied.then_some(Pooler::Unknown),
+        };
+        drop(wire);
         Ok(dialled)
     }
 
@@ -182,7 +191,13 @@ impl Driver for Postgres {
 
     async fn connect(&self) -> Result<PostgresConnection, PostgresError> {
         let (client, io) = self.dial().await?;
-        PostgresConnection::open(client, io, self.statement_cache, self.transaction_pooling).await
+        let mut connection = PostgresConnection::open(client, io, self.statement_cache).await?;
+        // There the wire must know, from the first `run` on, which functions to refuse.
+        if connection.io.is_behind_pooler() {
+            postgres_rules::refresh(self, &mut connection).await?;
+            connection.io.end_reset();
+        }
+        Ok(connection)
     }
 
     async fn ping(&self, connection: &mut PostgresConnection) -> Result<(), PostgresError> {
@@ -198,11 +213,16 @@ impl Driver for Postgres {
         connection: &mut PostgresConnection,
         usage: Usage,
     ) -> Result<(), PostgresError> {
-        Ok(connection.reset(usage).await?)
+        connection.reset(usage).await?;
+        if connection.io.wants_catalog() {
+            postgres_rules::refresh(self, connection).await?;
+        }
+        connection.io.end_reset();
+        Ok(())
     }
 
     fn needs_reset(&self, usage: Usage) -> bool {
-        !(self.transaction_pooling && usage.is_plain())
+        self.has_sessions() || !usage.is_plain()
     }
 
     fn defer_reset(
@@ -218,22 +238,22 @@ impl Driver for Postgres {
         &self,
         connection: &mut PostgresConnection,
         session: &Session,
-        next: Effect,
+        _: Effect,
     ) -> Result<(), PostgresError> {
         connection.settle().await?;
         if connection.io.must_begin_first(session) {
             connection.client.batch_execute(declare::NOTHING).await?;
         }
-        connection.io.declare(session, next)
+        connection.io.declare(session)
     }
 
     fn defer_session(
         &self,
         connection: &mut PostgresConnection,
         session: &Session,
-        next: Effect,
+        _: Effect,
     ) -> bool {
-        connection.io.defer_session(session, next)
+        connection.io.defer_session(session)
     }
 
     fn on_return(&self, connection: &mut PostgresConnection) -> Option<Duration> {
@@ -259,9 +279,10 @@ impl Driver for Postgres {
         error: Option<&PostgresError>,
         was_cancelled: bool,
     ) -> Option<PostgresError> {
-        self.functions.note_error(error.and_then(PostgresError::sqlstate));
+        self.schema.note_error(error.and_then(PostgresError::sqlstate));
         let doubt = connection.io.doubt(&mut connection.seen, was_cancelled);
-        doubt.filter(|_| error.is_none_or(|error| self.classify(error) == Fault::Harmless))
+        let has_succeeded = || error.is_none_or(|error| self.classify(error) == Fault::Harmless);
+        connection.io.ended_unseen().or(doubt.filter(|_| has_succeeded()))
     }
 
     fn remote(&self, connection: &PostgresConnection) -> Option<Arc<dyn Remote>> {
@@ -294,7 +315,7 @@ impl Driver for Postgres {
     }
 
     fn read_only_session(&self) -> Option<Session> {
-        Some(postgres_rules::read_only_session(self.transaction_pooling))
+        Some(postgres_rules::read_only_session(false))
     }
 
     fn server(&self) -> Server {
@@ -311,8 +332,20 @@ impl Driver for Postgres {
 }
 
 impl CallsFunctions for Postgres {
-    fn functions(&self) -> Option<&Functions> {
-        (!self.transaction_pooling).then_some(&self.functions)
+    fn schema(&self) -> Option<&Arc<Schema>> {
+        Some(&self.schema)
+    }
+
+    fn has_sessions(&self) -> bool {
+        self.transaction_pooling != Some(true)
+    }
+
+    async fn query_text(
+        connection: &mut PostgresConnection,
+        sql: &str,
+    ) -> Result<String, PostgresError> {
+        connection.seen.note_opening();
+        Ok(connection.client.query_typed_one(sql, &[]).await?.try_get(0)?)
     }
 
     fn was_not_run(error: &Error) -> bool {
@@ -332,6 +365,10 @@ impl Transactional for Postgres {
 
     fn defer_step(&self, connection: &mut PostgresConnection, step: Step) -> bool {
         connection.io.defer_step(step)
+    }
+
+    fn may_have_state(&self, connection: &PostgresConnection) -> bool {
+        connection.io.may_have_state()
     }
 
     fn in_transaction(&self, connection: &PostgresConnection) -> Option<bool> {

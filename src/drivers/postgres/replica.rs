@@ -13,7 +13,7 @@ const ON_REPLICA: &str = "SELECT pg_catalog.set_config('default_transaction_read
 impl Io {
     /// Gives a replica's new connection its defaults, and has each reset give them again.
     pub(super) async fn set_up_replica(&mut self, client: &Client) -> Result<(), PostgresError> {
-        if self.wire.lock().is_behind_pooler {
+        if self.is_behind_pooler() {
             return Ok(());
         }
         self.reset.push(ON_REPLICA.to_owned());

@@ -73,7 +73,7 @@ impl Request<'_> {
             let (sql, reading) = (self.sql.to_owned(), self.reading);
             let step = self.operation.send(move |connection| {
                 Box::pin(async move {
-                    connection.note(reading)?;
+                    connection.note(reading);
                     let result = connection.client.batch_execute(&sql).await;
                     result.map_err(|error| connection.explain(error))
                 })
@@ -92,9 +92,18 @@ impl Request<'_> {
     /// Finds or prepares the statement, and encodes the parameters for it.
     pub(super) async fn bind(&mut self, params: Params<'_>) -> Result<Bound, Error> {
         let (mut prepared_on, mut has_fresh_types) = (None, false);
+        let may_lag =
+            self.operation.may_use_replica() && self.operation.driver().schema.has_just_changed();
         loop {
             let connection = self.operation.connection().await?;
             let is_fresh = prepared_on.replace(connection.number) == Some(connection.number);
+            if !is_fresh {
+                connection.expire_caches();
+            }
+            if may_lag && !is_fresh {
+                connection.cache.clear();
+                connection.client.clear_type_cache();
+            }
             let key = connection.io.cache_key(self.sql);
             let key = key.as_deref().unwrap_or(self.sql);
             if self.reading.must_not_cache && !is_fresh {
@@ -155,7 +164,7 @@ impl PostgresConnection {
         reading: Reading,
         keep: Keep,
     ) -> Result<Answer, PostgresError> {
-        self.note(reading)?;
+        self.note(reading);
         let result = async { collect(bound.open(&self.client).await?, keep).await }.await;
         result.map_err(|error| self.explain_for(&bound, error))
     }

@@ -197,6 +197,7 @@ impl PostgresConnection {
     /// The client, for a request whose answer is read after its step has ended.
     fn opening(&mut self) -> &Client {
         self.seen.note_opening();
+        self.expire_caches();
         &self.client
     }
 
@@ -221,7 +222,7 @@ impl Request<'_> {
             let opened = match self.bind(params).await {
                 Ok(bound) => {
                     let open = self.operation.run(async move |connection| {
-                        connection.note(reading)?;
+                        connection.note(reading);
                         let rows = bound.open(connection.opening()).await;
                         let rows = async { ReadAhead::new(rows?, ahead).await }.await;
                         rows.map_err(|error| connection.explain_for(&bound, error))

@@ -13,6 +13,11 @@ const RESET: [&str; 8] = [
     "DISCARD SEQUENCES",
 ];
 
+/// Goes first in each of the pool's own transactions. Under a default of serializable, read-only and
+/// deferrable, their first query would wait for other sessions' writers.
+#[cfg(feature = "postgres")]
+pub(in crate::drivers) const ISOLATE: &str = "SET transaction_isolation = 'read committed'";
+
 const RESET_USER: &str = "SET SESSION AUTHORIZATION DEFAULT";
 const RESET_ROLE: &str = "RESET ROLE";
 /// Naming the user fails once the login's role has been dropped, even if another has its name now.

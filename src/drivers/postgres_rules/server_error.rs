@@ -3,7 +3,7 @@
 use crate::driver::Fault;
 use std::fmt;
 
-pub(in crate::drivers) const COMMITTED_UNSEEN: &str = "the transaction was ended under lock() or run(), and what ran in it until then may be committed";
+pub(in crate::drivers) const COMMITTED_UNSEEN: &str = "the transaction was ended under lock() or run(), or by the server itself, and what ran in it until then may be committed";
 
 /// PgBouncer gives this code to nearly every error of its own, so only its words tell them apart.
 const PROTOCOL_VIOLATION: &str = "08P01";
@@ -37,6 +37,7 @@ impl ServerError {
     /// `is_writer` says that one of the driver's connections has been writable.
     pub(in crate::drivers) fn fault(&self, is_writer: bool, asked_read_only: bool) -> Fault {
         match (self.sqlstate.as_str(), self.message.as_str()) {
+            _ if super::refusal::found_in(self).is_some() => Fault::Misuse,
             ("40003", _) => Fault::OutcomeUnknown,
             ("40001" | "40P01", _) if !self.is_fatal => Fault::Conflict,
             _ if self.is_about_another_session() => Fault::Other,

@@ -4,22 +4,33 @@ use super::ServerError;
 use crate::Session;
 use crate::driver::Effect;
 use crate::drivers::declared::{self, Change, ROLE};
-use crate::drivers::sql::{PARSE_SETTINGS, Reading};
+use crate::drivers::sql::Reading;
 
 /// Marks the read-only session that the pool itself declares for one statement behind a pooler.
 const POOLS_OWN: &str = "scopepool.on_replica";
+pub(in crate::drivers) const READ_ONLY: &str = "default_transaction_read_only";
+/// The server cuts a longer name short in a command, and not in a function's argument.
+const LONGEST_NAME: usize = 63;
+
+pub(in crate::drivers) const UNKNOWN_PROXY: &str = "There is a proxy in front of the server, which may give each transaction \
+    another backend. If it keeps one for the whole session, say so with `pgbouncer=false` in the URL";
+pub(in crate::drivers) const TOO_LATE: &str =
+    "behind a transaction pooler it would come after BEGIN. Use the transaction's options";
 
 /// Behind a transaction pooler the statement's transaction has begun already, and no default applies.
 pub(in crate::drivers) fn read_only_session(is_behind_pooler: bool) -> Session {
     match is_behind_pooler {
         true => Session::new().set("transaction_read_only", "on").set(POOLS_OWN, "on"),
-        false => Session::new().set("default_transaction_read_only", "on"),
+        false => Session::new().set(READ_ONLY, "on"),
     }
 }
 
-/// The search path may name the role's own schema, and leaves out those that it may not use.
-pub(in crate::drivers) fn gives_meaning(name: &str) -> bool {
-    name == ROLE || PARSE_SETTINGS.contains(&name)
+/// Whether it has transactions begin read-only.
+#[cfg(feature = "postgres")]
+pub(in crate::drivers) fn is_read_only(session: &Session) -> bool {
+    let is_off =
+        |value: &str| ["off", "false", "no", "0", "f", "n"].contains(&&*value.to_lowercase());
+    session.get(READ_ONLY).is_some_and(|value| !is_off(value))
 }
 
 /// Whether it must be set before a transaction begins.
@@ -27,8 +38,12 @@ pub(in crate::drivers) fn shapes_transactions(name: &str) -> bool {
     name.starts_with("default_transaction_")
 }
 
-/// Why a session cannot be applied, if that is known without asking the server.
-pub(in crate::drivers) fn refusal(session: &Session, is_behind_pooler: bool) -> Option<String> {
+/// Why a session cannot be applied, if that is known without asking the server. `is_too_late` tells
+/// the defaults of transactions that could be set only after BEGIN.
+pub(in crate::drivers) fn refusal(
+    session: &Session,
+    is_too_late: impl Fn(&str) -> bool,
+) -> Option<String> {
     session.settings().find_map(|(name, value)| {
         let why = match name {
             "transaction_read_only" if session.get(POOLS_OWN).is_some() => return None,
@@ -37,8 +52,10 @@ pub(in crate::drivers) fn refusal(session: &Session, is_behind_pooler: bool) -> 
             }
             "client_encoding" => "the driver needs UTF-8",
             "session_authorization" => "it would undo the role. Use role()",
-            _ if is_behind_pooler && shapes_transactions(name) => {
-                "behind a transaction pooler it would come after BEGIN. Use the transaction's options"
+            _ if shapes_transactions(name) && is_too_late(name) => TOO_LATE,
+            _ if name.contains('\0') => "its name has a NUL character",
+            _ if name.split('.').any(|part| part.len() > LONGEST_NAME) => {
+                "a part of its name is longer than 63 bytes"
             }
             _ => declared::refusal(name, value)?,
         };
@@ -57,8 +74,20 @@ pub(in crate::drivers) fn explain(
     declared::explain(name, value.as_deref(), cause)
 }
 
-pub(in crate::drivers) const OUTLASTS_SESSION: &str = "not run, because it could end its transaction or savepoint halfway, and the declared session with that. \
+pub(in crate::drivers) const OUTLASTS_SESSION: &str = "it could end its transaction or savepoint halfway, and the declared session with that. \
     Send its statements one at a time, or inside transaction()";
+
+#[cfg(feature = "postgres")]
+pub(in crate::drivers) fn changed_by_hand(name: &str) -> String {
+    format!("it would change {name:?}, which the declared session sets. Nest with_session instead")
+}
+
+#[cfg(feature = "postgres")]
+pub(in crate::drivers) fn changed_unseen(name: &str) -> String {
+    format!(
+        "an earlier statement has changed {name:?}, which the declared session sets. Nest with_session instead"
+    )
+}
 
 /// Whether a text could go on after a COMMIT or a ROLLBACK of its own.
 pub(in crate::drivers) fn may_outlast_transaction(reading: Reading, in_transaction: bool) -> bool {

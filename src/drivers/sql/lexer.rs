@@ -61,6 +61,7 @@ impl<'a> Token<'a> {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Lexer<'a> {
     rest: &'a [u8],
     syntax: Syntax,

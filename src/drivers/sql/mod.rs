@@ -17,13 +17,20 @@ mod sqlite;
 mod statement;
 #[cfg(test)]
 mod tests;
+#[cfg(any(feature = "postgres", feature = "sqlx"))]
+mod traces;
 
 use self::lexer::{Lexer, Syntax, Token};
 use self::statement::Statement;
 use crate::Driver;
 use crate::driver::{Effect, Operation, Writes};
+#[cfg(feature = "postgres")]
+pub(crate) use traces::{Setting, Value, takes_snapshot};
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
-pub(crate) use {calls::called_functions, postgres::PARSE_SETTINGS};
+pub(crate) use {
+    calls::called_functions,
+    traces::{Traces, Traits, gives_meaning, runs_code, stateful_functions, trace, trace_body},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dialect {
@@ -66,8 +73,6 @@ pub(crate) struct Reading {
     pub(crate) only_sets: bool,
     /// PostgreSQL: a hash of the names of the functions that they may call, or zero for none.
     pub(crate) calls: u64,
-    /// PostgreSQL: one of them may define, change or drop a function.
-    pub(crate) changes_functions: bool,
     /// PostgreSQL: one of them runs a procedure or a block, which may commit halfway.
     pub(crate) runs_procedure: bool,
     /// PostgreSQL: one of them is a ROLLBACK, perhaps to a savepoint.
@@ -222,7 +227,6 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         reads_state: false,
         only_sets: false,
         calls: 0,
-        changes_functions: false,
         runs_procedure: false,
         rolls_back: false,
         leaves_open: false,

@@ -50,7 +50,11 @@ const SESSION_FUNCTIONS: &[&str] = &[
     "setseed",
 ];
 /// They decide what a statement's names and literals mean, which is fixed when it is prepared.
-pub(crate) const PARSE_SETTINGS: &[&str] = &[
+/// The search path may name the role's own schema, and leaves out those that it may not use.
+pub(super) const PARSE_SETTINGS: &[&str] = &[
+    "role",
+    "authorization",
+    "session_authorization",
     "search_path",
     "schema",
     "all",
@@ -67,7 +71,7 @@ pub(crate) const PARSE_SETTINGS: &[&str] = &[
 ];
 /// Their results take the shape of a cursor, a prepared statement or a procedure.
 const BORROWS_ITS_SHAPE: &[&str] = &["fetch", "execute", "call"];
-/// As literals, these become the time of the prepare.
+/// In a literal, these become the time of the prepare.
 const RELATIVE_TIMES: &[&str] = &["now", "today", "tomorrow", "yesterday"];
 const READ_ONLY_SETTINGS: &[&str] = &["transaction_read_only", "default_transaction_read_only"];
 
@@ -106,7 +110,10 @@ impl Rules for Postgres {
         reading.asks_read_only |= statement.just_said_read_only();
 
         let [earlier, previous, token] = statement.recent;
-        reading.must_not_cache |= matches!(token, Token::Text(_)) && token.spells(RELATIVE_TIMES);
+        if let Token::Text(text) = token {
+            // Two strings with only a line end between them are one.
+            reading.must_not_cache |= matches!(previous, Token::Text(_)) || may_name_a_time(text);
+        }
         if previous.is("into") && statement.head[0].is_any(&["select", "with"]) {
             let is_label = earlier.is("as") || earlier == Token::Symbol(b'.');
             if !is_label && !earlier.is_any(&["insert", "merge"]) {
@@ -148,9 +155,6 @@ impl Rules for Postgres {
             let is_chained = statement.recent[2].is("chain") && !statement.recent[1].is("no");
             reading.leaves_open = verb.is_any(&["begin", "start"]) || is_chained;
         }
-        reading.changes_functions |= verb.is("do")
-            || (verb.is_any(&["create", "alter", "drop"])
-                && statement.object().is_any(&["function", "routine", "extension"]));
         if verb.is_any(&["set", "reset"]) {
             let has_scope = second.is_any(&["local", "session"]);
             let at = if has_scope { 2 } else { 1 };
@@ -287,6 +291,13 @@ fn effect(statement: &Statement<'_>) -> Effect {
     } else {
         Effect::Session
     }
+}
+
+/// Whether a literal has such a word anywhere, as in a range or an array, or an escape that could spell one.
+fn may_name_a_time(text: &[u8]) -> bool {
+    let mut words = text.split(|byte| !byte.is_ascii_alphabetic());
+    let is_escape = |pair: &[u8]| matches!(pair, [b'\\', b'x' | b'u' | b'U' | b'+' | b'0' | b'1']);
+    words.any(|word| Token::Word(word).is_any(RELATIVE_TIMES)) || text.windows(2).any(is_escape)
 }
 
 fn creation_effect(first_word: Token<'_>) -> Effect {

@@ -7,7 +7,7 @@ use crate::driver::{Effect, Fault};
 use crate::drivers::declared::{self, Change};
 use crate::drivers::orm::Verdict;
 use crate::drivers::postgres_rules::{literal, settings};
-use crate::drivers::sql::Reading;
+use crate::drivers::sql::{Reading, gives_meaning};
 use futures::TryStreamExt;
 use sqlx_core::Error;
 use sqlx_core::executor::Executor;
@@ -36,7 +36,7 @@ fn refuse(why: impl Into<String>) -> SqlxError {
 impl SqlxConnection {
     /// Takes the session of the next use, and says whether it must be sent before that.
     pub(super) fn declare(&mut self, session: &Session, next: Effect) -> Result<bool, SqlxError> {
-        if let Some(why) = settings::refusal(session, self.is_behind_pooler) {
+        if let Some(why) = settings::refusal(session, |_| self.is_behind_pooler) {
             return Err(refuse(why));
         }
         // Only the driver's own statements show a rollback.
@@ -46,7 +46,7 @@ impl SqlxConnection {
         if self.depth() == 0 {
             self.declared.forget_local();
         }
-        self.declared.declare(session, settings::gives_meaning);
+        self.declared.declare(session, gives_meaning);
         if self.is_behind_pooler && self.depth() == 0 {
             // A lone statement brings its own transaction.
             let is_raw = next == Effect::Unknown && self.declared.has_settings();
@@ -141,7 +141,7 @@ impl SqlxConnection {
         if is_lone && (self.has_raw_transaction || reading.effect == Effect::TransactionControl) {
             return Err(refuse(NEEDS_TRANSACTION));
         } else if is_in_doubt && settings::may_outlast_transaction(reading, true) {
-            return Err(refuse(settings::OUTLASTS_SESSION));
+            return Err(refuse(format!("not run, because {}", settings::OUTLASTS_SESSION)));
         }
         Ok(is_lone)
     }

@@ -29,7 +29,7 @@ pub use {sqlx_core, sqlx_postgres};
 use super::buffers;
 use super::credentials::CredentialsHook;
 use super::orm::Failure;
-use super::postgres_rules::{self, CallsFunctions, Functions, UNCONFIRMED};
+use super::postgres_rules::{self, CallsFunctions, Schema, UNCONFIRMED};
 use super::side_connection::SideConnection;
 use crate::driver::{
     Effect, Fault, Progress, Remote, Server, SqlDriver, Step, Transactional, Usage,
@@ -57,7 +57,7 @@ pub struct Sqlx {
     transaction_pooling: bool,
     /// Whether any connection has been writable. A pool for a replica must not retire itself.
     is_writer: Arc<AtomicBool>,
-    functions: Arc<Functions>,
+    schema: Arc<Schema>,
 }
 
 impl Sqlx {
@@ -76,14 +76,14 @@ impl Sqlx {
 
     /// Takes settings that were built in code.
     pub fn from_config(options: PgConnectOptions) -> Self {
-        let (credentials, side, is_writer, functions) = Default::default();
+        let (credentials, side, is_writer, schema) = Default::default();
         Self {
             options: Arc::new(options),
             credentials,
             side,
             transaction_pooling: false,
             is_writer,
-            functions,
+            schema,
         }
     }
 
@@ -189,7 +189,7 @@ impl Driver for Sqlx {
         error: Option<&SqlxError>,
         was_cancelled: bool,
     ) -> Option<SqlxError> {
-        self.functions.note_error(error.and_then(|error| error.0.sqlstate()));
+        self.schema.note_error(error.and_then(|error| error.0.sqlstate()));
         if error.is_some_and(SqlxError::is_stale_statement) {
             connection.seen.note_stale();
         }
@@ -250,8 +250,12 @@ impl Driver for Sqlx {
 }
 
 impl CallsFunctions for Sqlx {
-    fn functions(&self) -> Option<&Functions> {
-        (!self.transaction_pooling).then_some(&self.functions)
+    fn schema(&self) -> Option<&Arc<Schema>> {
+        (!self.transaction_pooling).then_some(&self.schema)
+    }
+
+    async fn query_text(connection: &mut SqlxConnection, sql: &str) -> Result<String, SqlxError> {
+        Ok(connection.raw.fetch_one(AssertSqlSafe(sql)).await?.try_get(0)?)
     }
 }
 

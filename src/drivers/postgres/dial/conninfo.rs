@@ -58,8 +58,8 @@ const ELSEWHERE: &[(&str, &str)] = &[
 /// The parameters that have a value.
 pub(super) type Values = BTreeMap<&'static str, Vec<u8>>;
 
-/// The last part says that a proxy pools by transaction.
-type Reading = (Config, TlsParameters, bool);
+/// The last part says whether a proxy pools by transaction, if the text does.
+type Reading = (Config, TlsParameters, Option<bool>);
 
 pub(super) fn read(text: &str) -> Result<Reading, String> {
     let text = text.trim();
@@ -87,7 +87,7 @@ pub(super) fn values(text: &str) -> Result<Values, String> {
 
 pub(super) fn interpret(values: Values) -> Result<Reading, String> {
     let mut tls = TlsParameters { reads_default_root: true, ..TlsParameters::default() };
-    let (mut password, mut schema, mut is_behind_pooler) = (None, None, false);
+    let (mut password, mut schema, mut is_behind_pooler) = (None, None, None);
     let mut for_config = String::new();
     for (key, value) in values {
         if value.contains(&0) {
@@ -104,7 +104,7 @@ pub(super) fn interpret(values: Values) -> Result<Reading, String> {
             ));
         }
         match key {
-            "pgbouncer" => is_behind_pooler = flag(key, &value)?,
+            "pgbouncer" => is_behind_pooler = Some(flag(key, &value)?),
             "schema" => schema = Some(value),
             // Supabase's tag for where the string was copied from.
             "supa" => {}
@@ -132,8 +132,8 @@ pub(super) fn interpret(values: Values) -> Result<Reading, String> {
     }
     match schema {
         // It is the default, and Prisma writes it into every URL.
-        Some(schema) if is_behind_pooler && schema == "public" => {}
-        Some(_) if is_behind_pooler => return Err(SCHEMA_BEHIND_POOLER.into()),
+        Some(schema) if is_behind_pooler == Some(true) && schema == "public" => {}
+        Some(_) if is_behind_pooler == Some(true) => return Err(SCHEMA_BEHIND_POOLER.into()),
         Some(schema) => {
             let options = config.get_options().unwrap_or_default();
             let options = format!("{options} -c search_path={}", as_option(&schema));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::{Either, join, select};
+use futures::future::{Either, join_all, select};
 use tokio::time::timeout;
 use tokio_postgres::config::{SslMode, SslNegotiation, TargetSessionAttrs};
 use tokio_postgres::error::{DbError, SqlState};
@@ -18,7 +18,7 @@ use super::socket::{Address, AlreadyNegotiated, Stream};
 use super::tls::{Encryption, Tls};
 use super::{CancelRequest, Connection, DialError, Dialled};
 use crate::drivers::postgres::wire::{SharedWire, Tap};
-use crate::drivers::postgres_rules::{LOGIN_SETTINGS, reset_statements};
+use crate::drivers::postgres_rules::{ISOLATE, LOGIN_SETTINGS, reset_statements};
 
 /// All that it takes to open a stream to one address, now or later for a cancel.
 pub(super) struct Route {
@@ -114,7 +114,7 @@ impl Route {
         let (client, mut connection) = connecting.await.map_err(failed)?;
 
         let mut notices = Vec::new();
-        let (writable, reset) =
+        let Session { writable, backend, is_quiet, reset } =
             alongside(&mut connection, &mut notices, inspect(&client)).await.map_err(failed)?;
         let suits = match config.get_target_session_attrs() {
             TargetSessionAttrs::ReadWrite => writable,
@@ -129,22 +129,51 @@ impl Route {
             return Err(DialError::Unsuitable { server: server(), writable });
         }
         let cancel = CancelRequest::new(Arc::clone(self), encrypted, client.cancel_token());
-        Ok(Dialled { client, connection, cancel, wire, reset, notices, writable })
+        wire.lock().is_quiet_by_default = is_quiet;
+        let is_proxied = backend != Some(wire.lock().heard.backend());
+        Ok(Dialled { client, connection, cancel, wire, reset, notices, writable, is_proxied })
     }
 }
 
-/// Whether a new session is writable, and the statements that reset it.
-async fn inspect(client: &Client) -> Result<(bool, Vec<String>), tokio_postgres::Error> {
-    let queries = ["SHOW transaction_read_only", LOGIN_SETTINGS];
-    let [read_only, settings] = queries.map(|sql| client.simple_query(sql));
-    let (read_only, settings) = join(read_only, settings).await;
-    let writable = first_column(&read_only?).any(|value| value == "off");
-    let settings = match settings {
-        // A server that only speaks the protocol may lack the catalog.
-        Err(error) if error.as_db_error().is_some() => Vec::new(),
-        settings => settings?,
+/// What a new session says of itself.
+struct Session {
+    writable: bool,
+    backend: Option<i32>,
+    /// It is sent no warnings.
+    is_quiet: bool,
+    reset: Vec<String>,
+}
+
+async fn inspect(client: &Client) -> Result<Session, tokio_postgres::Error> {
+    // CockroachDB would otherwise commit a transaction before any DDL in it.
+    const KEEP_TRANSACTIONS: &str = "SET autocommit_before_ddl = off";
+    let queries = [
+        "SHOW transaction_read_only",
+        "SELECT pg_catalog.pg_backend_pid()",
+        "SHOW client_min_messages",
+        "SELECT pg_catalog.current_setting('autocommit_before_ddl', true)",
+        LOGIN_SETTINGS,
+    ];
+    let isolated = |sql: &str| match sql.starts_with("SELECT") {
+        true => format!("{ISOLATE}; {sql}"),
+        false => sql.to_owned(),
     };
-    Ok((writable, reset_statements(first_column(&settings))))
+    let ask = async |sql| match client.simple_query(&isolated(sql)).await {
+        Ok(answer) => Ok(Vec::from_iter(first_column(&answer).map(str::to_owned))),
+        // A server that only speaks the protocol may lack a function or the catalog.
+        Err(error) if error.as_db_error().is_some() && sql != queries[0] => Ok(Vec::new()),
+        Err(error) => Err(error),
+    };
+    let mut answers = join_all(queries.map(ask)).await.into_iter();
+    let mut next = || answers.next().unwrap_or(Ok(Vec::new()));
+    let (read_only, backend, level, commits_early) = (next()?, next()?, next()?, next()?);
+    let mut reset = reset_statements(next()?.iter().map(String::as_str));
+    if commits_early == ["on"] {
+        client.batch_execute(KEEP_TRANSACTIONS).await?;
+        reset.push(KEEP_TRANSACTIONS.to_owned());
+    }
+    let backend = backend.first().and_then(|pid| pid.parse().ok());
+    Ok(Session { writable: read_only == ["off"], backend, is_quiet: level == ["error"], reset })
 }
 
 fn first_column(answer: &[SimpleQueryMessage]) -> impl Iterator<Item = &str> {

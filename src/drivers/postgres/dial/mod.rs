@@ -45,8 +45,8 @@ pub(crate) struct Target {
     hosts: Arc<Hosts>,
     tls: Tls,
     passfile: Option<Arc<Passfile>>,
-    /// The connection string says that a proxy pools by transaction.
-    pub(crate) is_behind_pooler: bool,
+    /// Whether a proxy pools by transaction, if the connection string says.
+    pub(crate) is_behind_pooler: Option<bool>,
 }
 
 /// Credentials that replace the connection string's.
@@ -67,6 +67,8 @@ pub(crate) struct Dialled {
     pub(crate) notices: Vec<DbError>,
     /// Whether `transaction_read_only` was off.
     pub(crate) writable: bool,
+    /// The cancel key is not known to be the backend's own.
+    pub(crate) is_proxied: bool,
 }
 
 impl Target {
@@ -90,7 +92,7 @@ impl Target {
             tls: Tls::new(tls, config.get_ssl_negotiation())?,
             config: Arc::new(config),
             passfile: None,
-            is_behind_pooler: false,
+            is_behind_pooler: None,
         })
     }
 

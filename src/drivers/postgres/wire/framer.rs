@@ -30,7 +30,7 @@ impl Framer {
 
     /// Takes the next header off `bytes`, if all of it has come. The last message must have ended.
     #[inline]
-    pub(super) fn next_header(&mut self, bytes: &mut &[u8]) -> Option<[u8; HEADER]> {
+    fn next_header(&mut self, bytes: &mut &[u8]) -> Option<[u8; HEADER]> {
         if let (0, Some((header, rest))) = (self.filled, bytes.split_first_chunk()) {
             (self.header, *bytes) = (*header, rest);
         } else {

@@ -3,7 +3,7 @@
 use crate::drivers::postgres_rules::ServerError;
 use parking_lot::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicUsize};
 
 /// The transaction status of the latest ReadyForQuery.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,7 +17,8 @@ pub(crate) enum Status {
 #[derive(Default)]
 pub(crate) struct Heard {
     status: AtomicU8,
-    has_committed: AtomicBool,
+    /// The process that the cancel key names. A proxy makes one up.
+    backend: AtomicI32,
     is_unconfirmed: AtomicBool,
     is_ended: AtomicBool,
     last_error: Mutex<Option<ServerError>>,
@@ -33,8 +34,8 @@ impl Heard {
     pub(super) fn message(&self, tag: u8, body: &[u8]) {
         match (tag, body) {
             (b'Z', &[status]) => self.status.store(status, Release),
-            (b'C', b"COMMIT\0" | b"PREPARE TRANSACTION\0") => {
-                self.has_committed.store(true, Release)
+            (b'K', &[a, b, c, d, ..]) => {
+                self.backend.store(i32::from_be_bytes([a, b, c, d]), Release)
             }
             #[cfg(feature = "diesel")]
             (b'C', b"DEALLOCATE ALL\0" | b"DISCARD ALL\0") => {
@@ -51,15 +52,7 @@ impl Heard {
     }
 
     fn error(&self, body: &[u8]) {
-        // PgBouncer sends only the severity that a server may translate.
-        let severity = field(body, b'V').or_else(|| field(body, b'S'));
-        let error = ServerError {
-            sqlstate: field(body, b'C').unwrap_or_default(),
-            message: field(body, b'M').unwrap_or_default(),
-            is_fatal: matches!(severity.as_deref(), Some("FATAL" | "PANIC")),
-            routine: field(body, b'R'),
-            context: field(body, b'W'),
-        };
+        let error = read_error(body);
         #[cfg(feature = "diesel")]
         if crate::drivers::postgres_rules::Cached::UNSEEN.explains(&error) {
             self.has_met_stale.store(true, Release);
@@ -91,13 +84,13 @@ impl Heard {
         }
     }
 
-    /// Whether a transaction has committed since [`forget_commits`](Self::forget_commits).
-    pub(crate) fn has_committed(&self) -> bool {
-        self.has_committed.load(Acquire)
+    pub(crate) fn backend(&self) -> i32 {
+        self.backend.load(Acquire)
     }
 
-    pub(crate) fn forget_commits(&self) {
-        self.has_committed.store(false, Release);
+    /// Puts the wire's own words in place of the server's last error.
+    pub(super) fn replace_error(&self, body: &[u8]) {
+        *self.last_error.lock() = Some(read_error(body));
     }
 
     /// Whether a commit has stopped waiting for its synchronous standby since the last call.
@@ -133,6 +126,18 @@ impl Heard {
     #[cfg(feature = "diesel")]
     pub(crate) fn take_met_stale(&self) -> bool {
         self.has_met_stale.swap(false, Acquire)
+    }
+}
+
+fn read_error(body: &[u8]) -> ServerError {
+    // PgBouncer sends only the severity that a server may translate.
+    let severity = field(body, b'V').or_else(|| field(body, b'S'));
+    ServerError {
+        sqlstate: field(body, b'C').unwrap_or_default(),
+        message: field(body, b'M').unwrap_or_default(),
+        is_fatal: matches!(severity.as_deref(), Some("FATAL" | "PANIC")),
+        routine: field(body, b'R'),
+        context: field(body, b'W'),
     }
 }
 

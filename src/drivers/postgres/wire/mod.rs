@@ -1,36 +1,49 @@
 //! What passes between tokio-postgres and the server, and what the pool adds to it.
 //!
 //! A deferred reset, a declared session and deferred transaction steps form the *front* of the
-//! client's next request. They go before it with no Sync between, so the server skips the request if one of them fails.
-//! The client's later requests are held back until the front has been answered, and those answers
+//! client's next request. They go before it with no Sync between, so the server skips the request if
+//! one of them fails. The client's later requests are held back until the front has been answered, and those answers
 //! are kept from the client. A front that has failed goes before the next request again, so no
 //! request ever runs without it.
+//!
+//! The wire reads the text of every request, so what holds for the driver's own statements holds
+//! under `lock()` and `run` too.
 //!
 //! [`Wire`] is a plain state machine, and [`Tap`] does its I/O.
 
 mod framer;
+mod front;
 mod heard;
+mod own_settings;
 mod receive;
 mod script;
 mod send;
-mod settings;
+mod statements;
 mod tap;
 #[cfg(test)]
 mod tests;
+mod text;
+mod watch;
 mod witness;
 
 pub(crate) use heard::{Heard, Status};
 pub(super) use tap::Tap;
+pub(super) use text::OWN;
+pub(super) use watch::Watch;
 
 use crate::drivers::declared::Declared;
-use crate::drivers::postgres_rules::{ServerError, Unsent, shorten};
+use crate::drivers::postgres_rules::{Schema, ServerError, Unsent, shorten};
+use crate::drivers::sql::Traits;
 use bytes::BytesMut;
 use framer::Framer;
+use front::Front;
+use own_settings::OwnSettings;
 use parking_lot::Mutex;
 use postgres_protocol::message::frontend;
 use receive::Incoming;
 use script::Script;
-use settings::Changes;
+use send::Progress;
+use statements::Statements;
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
@@ -42,17 +55,30 @@ const CARRIED_WITHIN: Duration = Duration::from_millis(60);
 
 pub(super) type SharedWire = Arc<Mutex<Wire>>;
 
+/// A proxy that may give each transaction any backend.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::drivers) enum Pooler {
+    /// It was noticed at the login, and may as well keep one backend for the whole session.
+    Unknown,
+    Transaction,
+}
+
 #[derive(Default)]
 pub(crate) struct Wire {
     pub(super) heard: Arc<Heard>,
     /// Until then the client's messages have no tags.
     is_logged_in: bool,
+    /// Until then the requests are the driver's own, and get no front.
+    is_set_up: bool,
     outgoing: Framer,
     incoming: Incoming,
     /// What is ready for the socket.
     out: BytesMut,
-    /// The header of a message that must wait until the front has been answered.
-    held: Option<[u8; 5]>,
+    progress: Progress,
+    /// The start of the body of the client's current message, until it is passed on.
+    head: Vec<u8>,
+    /// How many requests have had their ReadyForQuery.
+    answered: u64,
     /// The requests that have had no ReadyForQuery yet, oldest first.
     awaited: VecDeque<Request>,
     /// The last of them has yet to end.
@@ -60,10 +86,10 @@ pub(crate) struct Wire {
     /// The tag of the client's last message, if that ended the data of a COPY. The Sync after it
     /// ends no request, if one was sent as the COPY began.
     copy_end: Option<u8>,
-    /// The server is skipping a simple query, and will answer nothing until it gets a Sync.
-    owes_sync: bool,
-    /// The simple query that is being sent needs [`script::end_implicit`] behind it.
+    /// The request that is being sent needs [`script::commit`] behind it.
     owes_commit: bool,
+    /// It is the driver's `copy_in`, whose Sync comes only after the client has had an answer.
+    is_in_copy: bool,
     /// The socket takes no more for now.
     is_blocked: bool,
     writer: Option<Waker>,
@@ -77,7 +103,10 @@ pub(crate) struct Wire {
     /// Why a step failed, until a rollback has made up for that.
     pub(super) refusal: Option<ServerError>,
     pub(super) declared: Declared,
-    pub(super) is_behind_pooler: bool,
+    /// Code that no text shows may have changed a declared setting.
+    is_session_suspect: bool,
+    pub(super) pooler: Option<Pooler>,
+    pub(super) watch: Watch,
     /// The client's next request is a rollback of the pool's, which needs no session.
     pub(super) is_rollback_next: bool,
     /// Replies may be miscounted from now on, so no other owner should get the connection.
@@ -88,8 +117,20 @@ pub(crate) struct Wire {
     is_used: bool,
     /// The next request that executes anything is the client's `copy_in`.
     pub(super) is_copy_next: bool,
-    pub(super) audit: Audit,
     pub(super) witness: witness::Witness,
+
+    pub(super) schema: Arc<Schema>,
+    statements: Statements,
+    own_settings: OwnSettings,
+    /// Stands for the settings and the schema under which the server made the plans that it keeps.
+    planned_under: Option<u64>,
+    /// All that the owner's texts may have done.
+    left: Traits,
+    /// The open transaction has changed the schema, which others see only at its commit.
+    is_defining: bool,
+    /// `client_min_messages` may hold warnings back, or does so after each reset.
+    may_be_quiet: bool,
+    pub(super) is_quiet_by_default: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -102,15 +143,14 @@ enum Request {
     Carrier {
         is_simple: bool,
     },
-    /// A simple query with the wire's commit behind it. Its own ReadyForQuery is kept back.
+    /// One with the wire's commit behind it. Its own ReadyForQuery is kept back.
     Uncommitted,
-    /// That commit, whose error and ReadyForQuery the client takes for the query's.
+    /// That commit, whose error and ReadyForQuery the client takes for the request's.
     Committing,
     /// The rest are the wire's own, and the client hears nothing of them.
     Reset,
     ResetDone,
     Rehearsal,
-    Audit,
 }
 
 #[derive(Default)]
@@ -129,32 +169,12 @@ enum Reset {
     Failed(Option<ServerError>),
 }
 
-/// A front that has been sent, and not wholly answered. A carrier's has all of `steps`, after any reset.
-#[derive(Default)]
-struct Front {
-    /// How many statements of the reset are still to complete.
-    reset_left: usize,
-    /// The next step is a read-only savepoint, and the first of its two statements has completed.
-    is_mid_step: bool,
-    changes: Changes,
-    /// The wire's commit follows its carrier.
-    has_commit: bool,
-}
-
-/// A look for statements that code out of the pool's sight has prepared with SQL.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Audit {
-    #[default]
-    No,
-    /// It follows the client's next request.
-    Wanted,
-    /// It was sent, and has found nothing so far.
-    Passing,
-}
-
 impl Wire {
     /// Prepares the reset, and tries it. It can be deferred only if that works.
     pub(super) fn rehearse(&mut self, reset: &[String]) -> io::Result<()> {
+        if self.pooler.is_some() {
+            return Ok(());
+        }
         let mut rehearsal = BytesMut::new();
         // A server that has named the user at the login will also say if that changes.
         self.script = Some(Script::new(shorten(reset, self.has_new_user), &mut rehearsal)?);
@@ -168,20 +188,51 @@ impl Wire {
         // A call ends at its error, a little before its ReadyForQuery.
         let is_over = self.unanswered() == 0 || (self.unanswered() == 1 && self.has_just_failed());
         let is_idle = self.heard.status() == Status::Idle && self.steps.0.is_empty();
-        let is_enough = self.script.is_some() && !self.has_new_user;
+        let is_enough = match self.pooler {
+            Some(_) => !self.needs_reset(),
+            None => {
+                self.script.is_some() && !self.has_new_user && !self.left.contains(Traits::PREPARES)
+            }
+        };
         if !is_over || !is_idle || !is_enough || self.heard.is_ended() {
             return false;
         }
-        self.declared = Declared::default();
-        if std::mem::take(&mut self.is_used) {
+        self.forget_owner();
+        if std::mem::take(&mut self.is_used) && self.pooler.is_none() {
             self.reset = Reset::Owed { waited: Duration::ZERO, timeout };
         }
         true
     }
 
+    /// Behind a pooler the session may be anybody's, so it is reset only if it could have been
+    /// left with something, and could be ours.
+    pub(super) fn needs_reset(&self) -> bool {
+        self.pooler.is_none_or(|pooler| pooler == Pooler::Unknown && self.may_have_state())
+    }
+
+    pub(super) fn may_have_state(&self) -> bool {
+        self.left.contains(Traits::STATE)
+    }
+
+    /// Stands for what names and literals mean now. It is zero as after the login.
+    pub(super) fn meaning(&self) -> u64 {
+        self.declared.meaning() ^ self.own_settings.meaning
+    }
+
+    /// The session is about to be reset.
+    pub(super) fn forget_owner(&mut self) {
+        (self.declared, self.left, self.is_session_suspect) = Default::default();
+        self.own_settings.note_reset();
+        self.may_be_quiet = self.is_quiet_by_default;
+    }
+
     /// The session is as it was after the login.
     pub(super) fn mark_clean(&mut self) {
+        self.forget_owner();
         (self.is_used, self.has_new_user) = (false, false);
+        if !std::mem::replace(&mut self.is_set_up, true) {
+            self.note_no_plans();
+        }
     }
 
     /// Whether [`tick`](Self::tick) has anything to wait for.
@@ -191,7 +242,8 @@ impl Wire {
 
     /// Sends a reset that no request has come to carry, and gives up on one that is not answered.
     pub(super) fn tick(&mut self, elapsed: Duration) {
-        let is_between_requests = !self.is_mid_request && self.outgoing.is_between_messages();
+        let is_between_requests =
+            !self.is_mid_request && self.outgoing.is_between_messages() && !self.is_held();
         match &mut self.reset {
             Reset::Owed { waited, timeout } => {
                 *waited += elapsed;
@@ -216,7 +268,7 @@ impl Wire {
         let Some(script) = &self.script else { return self.fail_reset(None) };
         self.out.extend_from_slice(&script.reset);
         self.reset = Reset::Sent { time_left };
-        self.front = Some(Front { reset_left: script.statements, ..Front::default() });
+        self.front = Some(Front::for_reset(script.statements));
     }
 
     fn fail_reset(&mut self, error: Option<ServerError>) {
@@ -229,18 +281,17 @@ impl Wire {
         if let Reset::Failed(error) = &self.reset { Some(error.clone()) } else { None }
     }
 
-    /// How many requests that can change the transaction's status, or the audit's, are under way.
+    /// How many requests that can change the transaction's status are under way.
     pub(super) fn unanswered(&self) -> usize {
-        use Request::{Active, Audit, Carrier, Committing, Uncommitted};
-        let counts = |it: &&Request| {
-            matches!(it, Active | Carrier { .. } | Uncommitted | Committing | Audit)
-        };
+        use Request::{Active, Carrier, Committing, Uncommitted};
+        let counts =
+            |it: &&Request| matches!(it, Active | Carrier { .. } | Uncommitted | Committing);
         self.awaited.iter().filter(counts).count()
     }
 
     /// Whether the client may have requests that the wire has not seen, for want of room.
     pub(super) fn is_holding_back(&self) -> bool {
-        self.is_blocked || self.held.is_some()
+        self.is_blocked || self.is_held()
     }
 
     fn check(&self) -> io::Result<()> {

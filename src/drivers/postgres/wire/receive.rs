@@ -1,12 +1,14 @@
 //! The server's messages on their way to the client.
 
-use super::framer::{Framer, Piece};
-use super::{Audit, Front, Request, Reset, Status, Wire};
+use super::framer::{self, Framer};
+use super::front::{Front, Piece};
+use super::{Request, Reset, Status, Watch, Wire, script};
 use crate::driver::Step;
 use postgres_protocol::message::backend::{
-    CLOSE_COMPLETE_TAG, COMMAND_COMPLETE_TAG, COPY_IN_RESPONSE_TAG, DATA_ROW_TAG,
-    ERROR_RESPONSE_TAG, NOTICE_RESPONSE_TAG, NOTIFICATION_RESPONSE_TAG, PARAMETER_STATUS_TAG,
-    PARSE_COMPLETE_TAG, READY_FOR_QUERY_TAG,
+    BACKEND_KEY_DATA_TAG, BIND_COMPLETE_TAG, CLOSE_COMPLETE_TAG, COMMAND_COMPLETE_TAG,
+    COPY_IN_RESPONSE_TAG, DATA_ROW_TAG, ERROR_RESPONSE_TAG, NO_DATA_TAG, NOTICE_RESPONSE_TAG,
+    NOTIFICATION_RESPONSE_TAG, PARAMETER_DESCRIPTION_TAG, PARAMETER_STATUS_TAG, PARSE_COMPLETE_TAG,
+    READY_FOR_QUERY_TAG, ROW_DESCRIPTION_TAG,
 };
 use postgres_protocol::message::frontend;
 use std::io;
@@ -21,7 +23,8 @@ pub(super) struct Incoming {
     /// The start of the body of a message that comes in pieces.
     body: Vec<u8>,
     /// An error that may be the front's. Only a ReadyForQuery shows that the server sent it, and
-    /// not a proxy that has given up on a request which runs on.
+    /// not a proxy that has given up on a request which runs on. Or one in the pool's transaction,
+    /// where only that shows whether the transaction is still open.
     withheld: Vec<u8>,
     /// The tag of the latest message that answered a request.
     last_reply: u8,
@@ -42,7 +45,7 @@ impl Wire {
         if bytes.is_empty() {
             inbox.append(&mut self.incoming.withheld);
         }
-        while let Some(Piece { header, body }) = self.incoming.framer.next(&mut bytes) {
+        while let Some(framer::Piece { header, body }) = self.incoming.framer.next(&mut bytes) {
             let (tag, body_left) = (self.incoming.framer.tag(), self.incoming.framer.body_left());
             if header.is_some() {
                 self.heard.carried(body.len() + body_left);
@@ -68,12 +71,12 @@ impl Wire {
 
     /// Takes a piece of a message that did not come whole.
     fn gather(&mut self, tag: u8, piece: &[u8], inbox: &mut Vec<u8>) -> io::Result<()> {
-        if tag != DATA_ROW_TAG {
-            let room = LONGEST_KEPT - self.incoming.body.len();
-            self.incoming.body.extend_from_slice(&piece[..room.min(piece.len())]);
-        } else if self.current_change().is_some() {
-            self.incoming.body.extend_from_slice(piece);
-        }
+        let room = match tag {
+            DATA_ROW_TAG if self.current_piece().is_none() => 0,
+            DATA_ROW_TAG | PARAMETER_DESCRIPTION_TAG | ROW_DESCRIPTION_TAG => piece.len(),
+            _ => LONGEST_KEPT - self.incoming.body.len(),
+        };
+        self.incoming.body.extend_from_slice(&piece[..room.min(piece.len())]);
         if self.incoming.framer.body_left() > 0 {
             return Ok(());
         }
@@ -92,13 +95,22 @@ impl Wire {
 
     #[inline]
     fn route(&self, tag: u8) -> Route {
-        let is_front = match self.awaited.front() {
-            Some(Request::Reset | Request::ResetDone | Request::Rehearsal | Request::Audit) => {
-                false
+        let is_front = match (self.awaited.front(), tag) {
+            (Some(Request::Reset | Request::ResetDone | Request::Rehearsal), _) => false,
+            (Some(Request::Carrier { .. }), _) => true,
+            (Some(Request::Uncommitted), READY_FOR_QUERY_TAG) => return Route::Wire,
+            (
+                Some(Request::Committing),
+                PARSE_COMPLETE_TAG | BIND_COMPLETE_TAG | COMMAND_COMPLETE_TAG,
+            ) => return Route::Wire,
+            (Some(Request::Active), ERROR_RESPONSE_TAG)
+                if self.watch != Watch::Off && !self.is_in_copy && !self.is_copying_in() =>
+            {
+                return Route::Withheld;
             }
-            Some(Request::Carrier { .. }) => true,
-            Some(Request::Uncommitted) if tag == READY_FOR_QUERY_TAG => return Route::Wire,
-            Some(Request::Committing) if tag == PARSE_COMPLETE_TAG => return Route::Wire,
+            (Some(Request::Active), READY_FOR_QUERY_TAG) if !self.incoming.withheld.is_empty() => {
+                return Route::Withheld;
+            }
             _ if tag == NOTIFICATION_RESPONSE_TAG => false,
             _ => return Route::Client,
         };
@@ -107,7 +119,7 @@ impl Wire {
             // Until the reset, they are from the last owner's channels.
             NOTIFICATION_RESPONSE_TAG if matches!(self.reset, Reset::Done) => Route::Client,
             ERROR_RESPONSE_TAG => Route::Withheld,
-            READY_FOR_QUERY_TAG if is_front => Route::Withheld,
+            READY_FOR_QUERY_TAG if is_front && !self.has_commit() => Route::Withheld,
             CLOSE_COMPLETE_TAG if is_front => Route::Client,
             _ => Route::Wire,
         }
@@ -123,72 +135,102 @@ impl Wire {
         match tag {
             NOTICE_RESPONSE_TAG | NOTIFICATION_RESPONSE_TAG | PARAMETER_STATUS_TAG => {
                 self.heard.message(tag, body);
-                self.has_new_user |=
-                    tag == PARAMETER_STATUS_TAG && body.starts_with(b"session_authorization\0");
+                if tag == PARAMETER_STATUS_TAG {
+                    self.has_new_user |= body.starts_with(b"session_authorization\0");
+                    let is_declared = |name: &str| self.declared.wanted().get(name).is_some();
+                    self.own_settings.note_report(body, self.is_set_up, is_declared);
+                }
                 return Ok(());
             }
-            READY_FOR_QUERY_TAG if self.awaited.front() == Some(&Request::Uncommitted) => {
-                self.awaited[0] = Request::Committing;
-            }
-            READY_FOR_QUERY_TAG => {
-                self.heard.message(tag, body);
-                if self.heard.status() == Status::Idle {
-                    self.declared.note_idle();
-                }
-                self.end_request(inbox)?;
-            }
+            BACKEND_KEY_DATA_TAG => self.heard.message(tag, body),
+            READY_FOR_QUERY_TAG => self.end_request(body, inbox)?,
             ERROR_RESPONSE_TAG => {
                 self.heard.message(tag, body);
-                self.declared.note_rollback();
                 self.meet_error(inbox);
             }
             COMMAND_COMPLETE_TAG if self.is_front_next() => self.confirm()?,
-            COMMAND_COMPLETE_TAG => {
-                self.heard.message(tag, body);
-                self.note_command(body);
+            COMMAND_COMPLETE_TAG => self.note_command(body),
+            DATA_ROW_TAG if self.front.is_some() => self.take_values(body),
+            PARAMETER_DESCRIPTION_TAG if self.pooler.is_some() => {
+                self.statements.note_parameters(body)
             }
-            DATA_ROW_TAG if self.front.is_some() && self.is_front_next() => {
-                self.take_earlier_value(body);
-            }
-            DATA_ROW_TAG if self.awaited.front() == Some(&Request::Audit) => self.audit = Audit::No,
+            ROW_DESCRIPTION_TAG | NO_DATA_TAG if self.pooler.is_some() => self.check_shape(body)?,
             _ => {}
         }
         self.incoming.last_reply = tag;
         Ok(())
     }
 
+    /// Follows the end of a transaction or a savepoint, by the tag of a client's statement.
+    fn note_command(&mut self, tag: &[u8]) {
+        self.heard.message(COMMAND_COMPLETE_TAG, tag);
+        self.watch.note_command(tag);
+        match tag {
+            b"ROLLBACK\0" => self.note_rollback(),
+            // With AND CHAIN, no ReadyForQuery shows that the transaction has ended.
+            b"COMMIT\0" => {
+                self.declared.forget_local();
+                self.own_settings.note_end(true);
+            }
+            _ => {}
+        }
+        if self.is_defining && matches!(tag, b"ROLLBACK\0" | b"COMMIT\0") {
+            self.schema.note_change();
+        }
+    }
+
+    fn note_rollback(&mut self) {
+        self.declared.note_rollback();
+        self.own_settings.note_end(false);
+    }
+
+    /// The client reads a named statement's rows by what it was once told, so that must still hold.
+    fn check_shape(&mut self, columns: &[u8]) -> io::Result<()> {
+        let found = self.statements.note_columns(columns);
+        match self.current_piece() {
+            Some(&Piece::Reparse(Some(told))) if told != found => {
+                Err(io::Error::other("a prepared statement's columns or parameters have changed"))
+            }
+            Some(Piece::Reparse(_)) => self.confirm(),
+            _ => Ok(()),
+        }
+    }
+
     fn meet_error(&mut self, inbox: &mut Vec<u8>) {
-        if let Some(error) = self.setting_error().filter(|_| !self.heard.is_ended()) {
+        self.note_rollback();
+        self.statements.note_failure(self.answered + 1);
+        if !self.heard.is_ended()
+            && let Some(error) = self.setting_error()
+        {
             self.incoming.withheld = error;
         }
         match self.awaited.front() {
             _ if self.heard.is_ended() => inbox.append(&mut self.incoming.withheld),
             Some(Request::Carrier { is_simple: true }) => {
                 // PgBouncer waits for ever for that query's answer, and keeps its backend for it.
-                (self.owes_sync, self.is_spent) = (!self.has_commit(), true);
-                self.send_owed_sync();
+                self.is_spent = true;
+                // The server skips that query too, and answers nothing until it gets a Sync.
+                if !self.has_commit() {
+                    frontend::sync(&mut self.out);
+                }
+            }
+            Some(Request::Carrier { .. }) if self.is_in_copy => {
+                self.is_spent = true;
+                inbox.append(&mut self.incoming.withheld);
             }
             Some(Request::Rehearsal) => self.script = None,
-            Some(Request::Audit) => self.audit = Audit::No,
             _ => {}
         }
     }
 
-    /// Whether the front's carrier has a commit behind it, and so a Sync.
+    /// Whether the front's carrier has a commit behind it.
     fn has_commit(&self) -> bool {
         self.front.as_ref().is_some_and(|front| front.has_commit)
     }
 
-    /// Ends the skipping of a simple query, once all of it has been sent.
-    pub(super) fn send_owed_sync(&mut self) {
-        if self.owes_sync && !self.is_mid_request {
-            self.owes_sync = false;
-            frontend::sync(&mut self.out);
-        }
-    }
-
     /// One more of the front's statements has completed.
     fn confirm(&mut self) -> io::Result<()> {
+        let is_piece = self.confirm_piece();
         let Some(front) = &mut self.front else { return Ok(()) };
         if front.reset_left > 0 {
             front.reset_left -= 1;
@@ -196,16 +238,16 @@ impl Wire {
                 return Ok(());
             }
             self.reset = Reset::Done;
-        } else if front.is_at_settings(!self.steps.0.is_empty()) {
-            self.confirm_setting();
-        } else {
+        } else if !is_piece {
             let is_double =
                 matches!(self.steps.0.front(), Some(Step::Savepoint { read_only: true, .. }));
             front.is_mid_step = is_double && !front.is_mid_step;
-            self.steps.0.pop_front_if(|_| !front.is_mid_step);
+            if let Some(Step::Begin { .. }) = self.steps.0.pop_front_if(|_| !front.is_mid_step) {
+                self.watch.begin();
+            }
         }
         let is_whole =
-            self.steps.0.is_empty() && !self.front.as_ref().is_some_and(Front::has_settings);
+            self.steps.0.is_empty() && !self.front.as_ref().is_some_and(Front::has_pieces);
         let carrier = if self.has_commit() { Request::Uncommitted } else { Request::Active };
         match self.awaited.front_mut() {
             // Steps that were deferred meanwhile have yet to be sent.
@@ -217,23 +259,61 @@ impl Wire {
         self.release_held()
     }
 
-    fn end_request(&mut self, inbox: &mut Vec<u8>) -> io::Result<()> {
-        let has_failed = self.is_front_next();
+    /// Takes a ReadyForQuery.
+    fn end_request(&mut self, status: &[u8], inbox: &mut Vec<u8>) -> io::Result<()> {
         self.is_logged_in = true;
-        self.awaited.pop_front();
+        let (request, has_commit) = (self.awaited.front().copied(), self.has_commit());
+        let has_failed = self.is_front_next();
         let withheld = std::mem::take(&mut self.incoming.withheld);
-        let Some(front) = self.front.take_if(|_| has_failed) else { return self.release_held() };
+        if request == Some(Request::Uncommitted) || (has_failed && has_commit) {
+            self.awaited[0] = Request::Committing;
+        } else {
+            self.heard.message(READY_FOR_QUERY_TAG, status);
+            self.answered += u64::from(self.awaited.pop_front().is_some());
+            if self.heard.status() == Status::Idle {
+                self.note_idle();
+            }
+        }
+        if has_failed {
+            self.fail_front()?;
+        }
+        // The commit was skipped along with a simple query.
+        if has_commit && request == Some(Request::Carrier { is_simple: true }) {
+            script::commit(&mut self.out)?;
+        }
+        if matches!(request, Some(Request::Active | Request::Carrier { .. })) {
+            inbox.extend_from_slice(&withheld);
+        }
+        self.release_held()
+    }
+
+    fn note_idle(&mut self) {
+        self.declared.note_idle();
+        self.own_settings.note_end(true);
+        self.watch.note_idle();
+        self.is_session_suspect &= self.pooler.is_none();
+        if self.is_defining {
+            self.schema.note_change();
+            self.is_defining = self.unanswered() > 0;
+        }
+    }
+
+    /// The server has skipped the rest of the front, and its carrier.
+    fn fail_front(&mut self) -> io::Result<()> {
+        let Some(front) = self.front.take() else { return Ok(()) };
         if self.incoming.last_reply != ERROR_RESPONSE_TAG {
             return Err(io::Error::other("the server's replies are out of step"));
         } else if front.reset_left > 0 {
             self.fail_reset(self.heard.last_error());
             return self.check();
         }
-        // A setting that fails leaves the steps unsent, or else fails their transaction.
-        if !front.is_at_settings(!self.steps.0.is_empty()) {
+        if front.has_pieces() {
+            self.doubt_pieces();
+        }
+        // A piece that fails leaves the steps unsent, or else fails their transaction.
+        if front.before_steps.is_empty() && !self.steps.0.is_empty() {
             self.refusal = self.refusal.take().or_else(|| self.heard.last_error());
         }
-        inbox.extend_from_slice(&withheld);
-        self.release_held()
+        Ok(())
     }
 }

@@ -1,21 +1,42 @@
 //! The client's messages on their way to the server.
 
-use super::{Audit, Request, Reset, Status, Wire, script};
-use crate::driver::Step;
+use super::front::Piece;
+use super::statements::split_name;
+use super::text::Text;
+use super::{Request, Reset, Wire, script};
+use crate::drivers::postgres_rules::refusal;
+use bytes::BufMut;
+use postgres_protocol::message::frontend;
 use std::io;
 
+const BIND: u8 = b'B';
 const CLOSE: u8 = b'C';
 const COPY_DATA: u8 = b'd';
 const COPY_DONE: u8 = b'c';
 const COPY_FAIL: u8 = b'f';
+const DESCRIBE: u8 = b'D';
 const FLUSH: u8 = b'H';
+const PARSE: u8 = b'P';
 const QUERY: u8 = b'Q';
 const SYNC: u8 = b'S';
 const TERMINATE: u8 = b'X';
+/// In a Describe or a Close, as opposed to a portal.
+const STATEMENT: u8 = b'S';
+
+/// Where the client's current message is.
+#[derive(Default)]
+pub(super) enum Progress {
+    /// The start of its body is gathered in `head`, until that says what it runs.
+    #[default]
+    Gathering,
+    /// It waits for the answers to earlier requests.
+    Held(Option<Text>),
+    Passing,
+}
 
 impl Wire {
     /// Takes some of the client's bytes, and says how many. None at all means that they must wait
-    /// until the front has been answered.
+    /// until earlier requests have been answered.
     pub(super) fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.check()?;
         if !self.is_logged_in {
@@ -23,66 +44,113 @@ impl Wire {
             return Ok(bytes.len());
         }
         let mut rest = bytes;
-        while self.held.is_none() {
-            if self.outgoing.body_left() == 0 {
-                let Some(header) = self.outgoing.next_header(&mut rest) else { break };
-                self.heard.carried(self.outgoing.body_left());
-                self.held = Some(header);
-                self.release_held()?;
-            } else {
-                let Some(piece) = self.outgoing.next(&mut rest) else { break };
+        while !self.is_held()
+            && let Some(piece) = self.outgoing.next(&mut rest)
+        {
+            if piece.header.is_some() {
+                self.heard.carried(piece.body.len() + self.outgoing.body_left());
+                self.progress = Progress::Gathering;
+            }
+            if matches!(self.progress, Progress::Passing) {
                 self.out.extend_from_slice(piece.body);
                 self.end_message()?;
+                continue;
+            }
+            self.head.extend_from_slice(piece.body);
+            if self.has_head() {
+                self.progress = Progress::Held(self.read_head());
+                self.release_held()?;
             }
         }
         Ok(bytes.len() - rest.len())
     }
 
-    /// Passes on the header of the next message, unless a front has yet to be answered.
+    pub(super) fn is_held(&self) -> bool {
+        matches!(self.progress, Progress::Held(_))
+    }
+
+    fn has_head(&self) -> bool {
+        let has_two_names = || self.head.iter().filter(|&&byte| byte == 0).nth(1).is_some();
+        self.outgoing.body_left() == 0
+            || self.outgoing.tag() == COPY_DATA
+            || (self.outgoing.tag() == BIND && has_two_names())
+    }
+
+    /// The text that the current message parses or runs.
+    fn read_head(&mut self) -> Option<Text> {
+        let (first, rest) = split_name(&self.head);
+        match self.outgoing.tag() {
+            QUERY => Some(Text::read(first, &self.schema)),
+            PARSE => Some(Text::read(split_name(rest).0, &self.schema)),
+            BIND => self.statements.text(split_name(rest).0, &self.schema),
+            _ => None,
+        }
+    }
+
+    fn is_passive(&self) -> bool {
+        matches!(
+            (self.outgoing.tag(), &self.head[..]),
+            (COPY_DATA | COPY_DONE | COPY_FAIL | TERMINATE | CLOSE | SYNC | FLUSH, _)
+                | (QUERY, [0])
+        )
+    }
+
+    /// Passes on the message that is held, unless it must wait for an answer.
     pub(super) fn release_held(&mut self) -> io::Result<()> {
-        // The client reads nothing more after its Terminate.
-        let is_free =
-            self.front.is_none() || self.is_mid_request || self.outgoing.tag() == TERMINATE;
-        let is_too_soon = self.awaits_status() && self.held.is_some_and(|it| self.activates(it));
-        let Some(mut header) = self.held.take_if(|_| is_free && !is_too_soon) else {
+        let (Progress::Held(text), mut tag) = (&self.progress, self.outgoing.tag()) else {
             return Ok(());
         };
-        match header {
-            [COPY_DATA | COPY_DONE | COPY_FAIL | TERMINATE, ..] => {}
-            [SYNC, ..] if self.copy_end.is_some() && !self.is_mid_request => {
+        // The client reads nothing more after its Terminate.
+        let is_free = self.front.is_none() || self.is_mid_request || tag == TERMINATE;
+        let is_opening = !self.is_mid_request || self.awaited.back() == Some(&Request::Passive);
+        let is_first = is_opening && !self.is_passive();
+        if !is_free || (is_first && self.awaits_status(text.as_ref())) {
+            return Ok(());
+        }
+        let Progress::Held(text) = std::mem::replace(&mut self.progress, Progress::Passing) else {
+            return Ok(());
+        };
+        // The front may apply the session, so the text is judged as things are before it.
+        let is_judged = self.is_set_up && !self.is_rollback_next && matches!(tag, QUERY | BIND);
+        let objection = text.as_ref().filter(|_| is_judged).and_then(|text| self.objection(text));
+        match tag {
+            COPY_DATA | COPY_DONE | COPY_FAIL | TERMINATE => {}
+            SYNC if self.copy_end.is_some() && !self.is_mid_request => {
                 // After a COPY that failed early, the server answers this one too.
                 self.is_spent |= self.copy_end == Some(COPY_FAIL);
             }
-            [CLOSE | SYNC | FLUSH, ..] | [QUERY, 0, 0, 0, 5] => self.join_request(),
-            [tag, ..] => self.activate(tag)?,
+            _ if is_first => self.activate(text.as_ref())?,
+            _ => self.join_request(),
         }
+        match (objection, &text) {
+            (Some(why), _) => self.refuse(&why)?,
+            (None, Some(text)) if is_judged => self.note_text(text),
+            _ => {}
+        }
+        self.follow_statements(text);
         // tokio-postgres sends a Sync at each end of a `copy_in`, and counts on the server to ignore
         // the first. If the COPY fails early, the server answers both, and every later reply goes to
         // the wrong request.
         let is_active = self.awaited.back().is_some_and(|last| *last != Request::Passive);
-        if header[0] == SYNC && self.is_mid_request && is_active && self.is_copy_next {
-            (header[0], self.is_copy_next) = (FLUSH, false);
-            self.out.extend_from_slice(&header);
-            return Ok(());
+        let opens_copy = tag == SYNC && self.is_mid_request && is_active && self.is_copy_next;
+        if opens_copy {
+            (tag, self.is_copy_next, self.is_in_copy) = (FLUSH, false, true);
         }
         if self.witness.is_watching() {
-            let is_alone = self.unanswered() == 1;
-            self.witness.send(header[0], is_alone, &mut self.out)?;
+            self.witness.send(tag, self.unanswered() == 1, &mut self.out)?;
         }
-        self.out.extend_from_slice(&header);
-        self.end_message()?;
-        self.writer.take().into_iter().for_each(|writer| writer.wake());
+        self.out.put_u8(tag);
+        let length = size_of::<u32>() + self.head.len() + self.outgoing.body_left();
+        self.out.put_u32(u32::try_from(length).map_err(io::Error::other)?);
+        self.out.extend_from_slice(&self.head);
+        self.head.clear();
+        if !opens_copy {
+            self.end_message()?;
+        }
+        if let Some(writer) = self.writer.take() {
+            writer.wake();
+        }
         Ok(())
-    }
-
-    /// Whether a message is the first of its request that runs anything.
-    fn activates(&self, header: [u8; 5]) -> bool {
-        let is_passive = matches!(
-            header,
-            [COPY_DATA | COPY_DONE | COPY_FAIL | TERMINATE | CLOSE | SYNC | FLUSH, ..]
-                | [QUERY, 0, 0, 0, 5]
-        );
-        !is_passive && (!self.is_mid_request || self.awaited.back() == Some(&Request::Passive))
     }
 
     fn join_request(&mut self) {
@@ -91,45 +159,72 @@ impl Wire {
         }
     }
 
-    /// Comes before each message that runs something, and sends any front before the first.
-    fn activate(&mut self, tag: u8) -> io::Result<()> {
-        self.join_request();
-        self.is_used = true;
-        if self.awaited.pop_back_if(|last| *last == Request::Passive).is_none() {
-            return Ok(());
-        }
+    /// Comes before the first message of a request that runs anything, and sends its front.
+    fn activate(&mut self, text: Option<&Text>) -> io::Result<()> {
+        self.awaited.pop_back_if(|_| self.is_mid_request);
+        (self.is_mid_request, self.is_used) = (true, true);
         let is_resetting = matches!(self.reset, Reset::Owed { .. });
         if is_resetting {
             self.send_reset(None);
         }
-        let settings_go_first = self.settings_go_first();
-        if settings_go_first == Some(true) {
-            self.send_settings(true, is_resetting)?;
+        self.send_front(text, is_resetting)?;
+        self.is_rollback_next = false;
+        if self.pooler.is_some() && self.outgoing.tag() == BIND {
+            self.parse_again()?;
         }
-        for step in &self.steps.0 {
-            let is_usual = matches!(
-                step,
-                Step::Begin { isolation: None, read_only: false, deferrable: false, .. }
-            );
-            // Only beside a reset is it sure that the owner has not deallocated it.
-            match self.script.as_ref().filter(|_| is_resetting && is_usual) {
-                Some(script) => self.out.extend_from_slice(&script.begin),
-                None => script::run_once(&step.sql(), &mut self.out)?,
-            }
-            self.front.get_or_insert_default();
-        }
-        if settings_go_first == Some(false) {
-            self.send_settings(false, is_resetting)?;
-            // PostgreSQL 18 leaves the settings' implicit transaction open after a simple query.
-            self.owes_commit =
-                tag == QUERY && self.steps.0.is_empty() && self.heard.status() == Status::Idle;
-            self.front.get_or_insert_default().has_commit = self.owes_commit;
-        }
+        self.owes_commit = self.front.as_ref().is_some_and(|front| front.has_commit);
         self.awaited.push_back(match self.front {
-            Some(_) => Request::Carrier { is_simple: tag == QUERY },
+            Some(_) => Request::Carrier { is_simple: self.outgoing.tag() == QUERY },
             None => Request::Active,
         });
         self.check()
+    }
+
+    /// Parses the statement of the current Bind, as the last piece of its front.
+    fn parse_again(&mut self) -> io::Result<()> {
+        let name = split_name(split_name(&self.head).1).0;
+        let Some(prepared) = self.statements.get(name) else {
+            return Err(io::Error::other("a statement of another connection was used on this one"));
+        };
+        self.out.put_u8(PARSE);
+        let length = size_of::<u32>() + 1 + prepared.definition.len();
+        self.out.put_u32(u32::try_from(length).map_err(io::Error::other)?);
+        self.out.put_u8(0);
+        self.out.extend_from_slice(&prepared.definition);
+        self.front.get_or_insert_default().after_steps.push_back(Piece::Reparse(prepared.shape));
+        frontend::describe(STATEMENT, "", &mut self.out)
+    }
+
+    /// Has the server fail the current request in place of running it, and so its transaction.
+    fn refuse(&mut self, why: &str) -> io::Result<()> {
+        let sql = refusal::sql(why);
+        if self.outgoing.tag() == QUERY {
+            self.head = [sql.as_bytes(), b"\0"].concat();
+            return Ok(());
+        }
+        frontend::parse("", &sql, [], &mut self.out)
+    }
+
+    /// Keeps track of the statement that the current message names. Behind a pooler, drops the name.
+    fn follow_statements(&mut self, text: Option<Text>) {
+        let tag = self.outgoing.tag();
+        let start = match (tag, self.head.first()) {
+            (PARSE, _) => 0,
+            (BIND, _) => split_name(&self.head).0.len() + 1,
+            (DESCRIBE | CLOSE, Some(&STATEMENT)) => 1,
+            _ => return,
+        };
+        let (name, rest) = split_name(self.head.get(start..).unwrap_or_default());
+        let request = self.answered + self.awaited.len() as u64;
+        match (tag, text) {
+            (PARSE, Some(text)) => self.statements.insert(name, rest, text, request),
+            (DESCRIBE, _) if self.pooler.is_some() => self.statements.expect_description(name),
+            (CLOSE, _) => self.statements.close(name),
+            _ => {}
+        }
+        if self.pooler.is_some() && !name.is_empty() {
+            self.head.drain(start..start + name.len());
+        }
     }
 
     fn end_message(&mut self) -> io::Result<()> {
@@ -141,16 +236,7 @@ impl Wire {
         if !matches!(tag, SYNC | QUERY) || !std::mem::take(&mut self.is_mid_request) {
             return Ok(());
         }
-        if std::mem::take(&mut self.owes_commit) {
-            return script::end_implicit(&mut self.out);
-        }
-        self.send_owed_sync();
-        let is_due = self.audit == Audit::Wanted && self.awaited.back() == Some(&Request::Active);
-        if let Some(script) = self.script.as_ref().filter(|_| is_due) {
-            self.out.extend_from_slice(&script.audit);
-            self.awaited.push_back(Request::Audit);
-            self.audit = Audit::Passing;
-        }
-        Ok(())
+        self.is_in_copy = false;
+        if std::mem::take(&mut self.owes_commit) { script::commit(&mut self.out) } else { Ok(()) }
     }
 }

@@ -183,7 +183,9 @@ impl Rig {
         let server = Server { random: Rng::with_seed(seed), ..Server::default() };
         let wire = SharedWire::default();
         let mut rig = Self { tap: Tap::new(server, wire.clone()), wire, received: Vec::new() };
+        rig.wire.lock().schema = Arc::new(Schema::of_empty_database());
         rig.server().say(true, b'S', b"session_authorization\0ann\0");
+        rig.server().say(true, b'S', b"TimeZone\0UTC\0");
         rig.server().ready();
         rig.exchange(b"").unwrap();
         rig.server().own_requests = 2;
@@ -223,8 +225,9 @@ impl Rig {
     }
 }
 
-const RESET: [&str; 8] = [
+const RESET: [&str; 9] = [
     "BEGIN",
+    "SET transaction_is",
     "RESET ALL",
     "CLOSE ALL",
     "UNLISTEN *",
@@ -255,21 +258,24 @@ fn the_front_goes_before_the_first_request_that_runs_anything_and_the_client_hea
         let expected = [&RESET[..], &STEPS, &["client, the first.", "client, the second"]].concat();
         assert_eq!(rig.server().ran, expected, "seed {seed}");
         let wire = rig.wire.lock();
-        assert!(wire.awaited.is_empty() && wire.steps.0.is_empty() && !wire.heard.has_committed());
+        assert!(wire.awaited.is_empty() && wire.steps.0.is_empty());
         assert_eq!(wire.heard.status(), Status::Idle);
     }
 }
 
 #[test]
-fn a_simple_query_behind_local_settings_has_one_ready_for_query_for_the_client() {
+fn a_request_in_the_wires_own_transaction_has_one_ready_for_query_for_the_client() {
     for seed in 0..100 {
         let mut rig = Rig::new(seed);
-        rig.wire.lock().is_behind_pooler = true;
+        rig.wire.lock().pooler = Some(Pooler::Transaction);
         rig.wire.lock().declared.declare(&crate::Session::new().set("app.x", "1"), |_| false);
         rig.server().own_requests = 1;
         let sql = format!("client{}", " ".repeat([0, 200_000][seed as usize % 2]));
-        rig.exchange(&[simple(&sql), extended("client, the second")].concat()).unwrap();
-        assert_eq!(rig.server().ran.last().unwrap(), "client, the second", "seed {seed}");
+        rig.exchange(&simple(&sql)).unwrap();
+        rig.server().own_requests = 1;
+        rig.exchange(&extended("client, the second")).unwrap();
+        let last = ["END", "BEGIN", "SELECT pg_catalog.", "client, the second", "END"];
+        assert!(rig.server().ran.ends_with(&last.map(Into::into)), "seed {seed}");
         assert!(rig.wire.lock().awaited.is_empty(), "seed {seed}");
     }
 }
@@ -391,7 +397,7 @@ fn what_the_server_says_is_heard_however_the_bytes_are_split() {
         rig.exchange(b"").unwrap();
         let heard = rig.wire.lock().heard.clone();
         assert_eq!((heard.status(), heard.largest_message()), (Status::InTransaction, row.len()));
-        assert!(heard.take_unconfirmed() && heard.is_ended() && !heard.has_committed());
+        assert!(heard.take_unconfirmed() && heard.is_ended());
         assert_eq!(heard.last_error().unwrap().sqlstate, "08P01");
     }
 }
@@ -421,7 +427,7 @@ fn replies_in_any_order_never_pass_for_a_reset() {
             if wire.receive(&message(tag, &body), &mut Vec::new()).is_err() {
                 break;
             }
-            assert_eq!(wire.held.is_none(), completed > RESET.len(), "seed {seed}");
+            assert_eq!(!wire.is_held(), completed > RESET.len(), "seed {seed}");
         }
     }
 }
