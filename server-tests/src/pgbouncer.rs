@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 
 use crate::port::{Port, loopback};
-use crate::postgres::{PASSWORD, PostgresServer, USER, url_at};
+use crate::postgres::{PostgresServer, USER, VERIFIER, url_at};
 use crate::process::{Process, Signal};
 use crate::server_dir::ServerDir;
 
@@ -28,7 +28,7 @@ impl PgBouncer {
     pub fn start_with(server: &PostgresServer, settings: &str) -> Self {
         let (dir, port) = (ServerDir::new("pgbouncer"), Port::reserve());
         let (listen_port, server_port) = (port.number(), server.port());
-        dir.write("users", &format!("\"{USER}\" \"{PASSWORD}\"\n"));
+        dir.write("users", &format!("\"{USER}\" \"{VERIFIER}\"\n"));
         let settings = format!(
             "[databases]\n\
              postgres = host=127.0.0.1 port={server_port}\n\

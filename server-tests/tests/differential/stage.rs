@@ -59,9 +59,7 @@ impl Stage {
             return (self.server.url(), None);
         }
         // A new one, so that no program meets what another has left on a backend.
-        let settings =
-            format!("pool_mode = transaction\ndefault_pool_size = {BACKENDS}\nauth_type = plain");
-        let pooler = PgBouncer::start_with(&self.server, &settings);
+        let pooler = PgBouncer::start(&self.server, BACKENDS);
         open_every_backend(&pooler.url()).await;
         (pooler.url(), Some(pooler))
     }
