@@ -9,7 +9,7 @@ fn against_the_end_of_the_scope() {
         let (owner, conn) = db.owner();
         server(|server| server.stalls_next = true);
         Failure::answer(Err(Failure::Lost));
-        assert_eq!(conn.query("lost").finish(), Err(Disconnected));
+        assert_eq!(conn.query("lost").finish(), Err(OutcomeUnknown));
         let again = conn.query("again").spawn();
         drop(owner);
         let outcome = again.join();
@@ -27,7 +27,7 @@ fn against_the_reaper() {
         let (owner, conn) = db.owner();
         server(|server| server.stalls_next = true);
         Failure::answer(Err(Failure::Lost));
-        assert_eq!(conn.query("lost").finish(), Err(Disconnected));
+        assert_eq!(conn.query("lost").finish(), Err(OutcomeUnknown));
         let again = conn.query("again").spawn();
         advance(2 * GRACE);
         let outcome = again.join();

@@ -39,14 +39,14 @@ pub enum ErrorKind {
     Conflict,
     /// The server no longer takes writes. Its connections have been retired.
     ReadOnly,
-    /// The connection was lost. A statement outside a transaction may or may not have run.
+    /// The connection was lost, and nothing of the statement or the transaction is committed.
     Disconnected,
     /// The connection was lost with session state in it, so its owner gets no other.
     SessionLost,
     /// The transaction had already failed, and nothing of it is committed.
     RolledBack,
-    /// The work may or may not have committed, as when COMMIT was sent and no answer came, or a
-    /// statement past `statement_timeout` was not seen to stop.
+    /// The work may or may not have committed, as when a COMMIT or a statement outside a transaction
+    /// was sent and no answer came, or one past `statement_timeout` was not seen to stop.
     OutcomeUnknown,
 }
 
@@ -124,6 +124,17 @@ impl Error {
     pub(crate) fn restated(&self, kind: ErrorKind, message: String) -> Self {
         let (code, source) = (self.0.code.clone(), Some(self.clone().into()));
         Self(Arc::new(Inner { kind, message, code, source, will_recur: self.will_recur() }))
+    }
+
+    /// What this means for work that is safe to repeat: a lost reply is then just a lost connection.
+    pub(crate) fn for_repeatable(self) -> Self {
+        let cause = self.source().and_then(|cause| cause.downcast_ref::<Self>());
+        match (self.kind(), cause) {
+            (ErrorKind::OutcomeUnknown, Some(cause)) if cause.kind() == ErrorKind::Disconnected => {
+                cause.clone()
+            }
+            _ => self,
+        }
     }
 
     pub(crate) fn will_recur(&self) -> bool {

@@ -15,7 +15,14 @@ pub(super) const NOT_RESET: &str = "nothing was run, because the session could n
 impl<D: Driver> Turn<D> {
     /// What a statement that is sent now could make permanent.
     pub(crate) fn statement(&self) -> Sent {
-        if self.frame.is_some() { Sent::Uncommitted } else { Sent::Statement }
+        // Inside `on_replica` the server refuses a write, which lets a read move to another.
+        let pool = &self.lease.pool;
+        let is_routed = pool.replicas().is_some() || pool.replica_index().is_some();
+        if self.frame.is_some() || (is_routed && self.forbids_writes()) {
+            Sent::Uncommitted
+        } else {
+            Sent::Statement
+        }
     }
 
     pub(super) async fn conclude<T>(

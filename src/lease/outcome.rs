@@ -35,10 +35,7 @@ pub(super) fn is_unknown(sent: Sent, fault: Option<Fault>) -> bool {
 pub(super) fn explain(sent: Sent, fault: Option<Fault>, error: Error) -> Error {
     let what = match (sent, error.kind()) {
         _ if !is_unknown(sent, fault) => return error,
-        // `Disconnected` is how a lone statement says so, and `idempotent` retries on it.
-        (_, ErrorKind::OutcomeUnknown) | (Sent::Statement, ErrorKind::Disconnected) => {
-            return error;
-        }
+        (_, ErrorKind::OutcomeUnknown) => return error,
         (Sent::Commit, _) => "COMMIT",
         (Sent::Statement | Sent::Uncommitted, _) => "the statement",
     };

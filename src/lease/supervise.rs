@@ -11,6 +11,9 @@ use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
 
+/// A commit may wait long for a standby. But a silent network must not keep its slot for ever.
+const ANSWER_WITHIN: Duration = Duration::from_secs(60);
+
 /// What a turn knows of its latest call.
 #[derive(Default)]
 pub(super) struct Call {
@@ -23,6 +26,8 @@ pub(super) struct Call {
     pub(super) may_move: bool,
     /// It is not stopped for want of a caller, as long as its transaction is open.
     pub(super) runs_on: bool,
+    /// Hooks depend on how it ends.
+    pub(super) needs_answer: bool,
 }
 
 /// Why a call has no value for its caller.
@@ -85,11 +90,9 @@ impl<D: Driver> Supervisor<'_, D> {
         if !is_late {
             let cancel = self.remote.filter(|_| may_be_cancelled).map(|remote| || remote.cancel());
             let stopped = stop(executor, work, cancel, BRIEF);
-            return executor
-                .timeout(config.cleanup_timeout, stopped)
-                .await
-                .flatten()
-                .ok_or(Trouble::Dropped);
+            let least = if self.call.needs_answer { ANSWER_WITHIN } else { Duration::ZERO };
+            let limit = config.cleanup_timeout.max(least);
+            return executor.timeout(limit, stopped).await.flatten().ok_or(Trouble::Dropped);
         }
         // The cancel doubles as a probe, which tells a slow statement from a dead network.
         let (remote, answered) = (self.remote.ok_or(Trouble::Stuck)?, AtomicBool::new(false));

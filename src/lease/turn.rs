@@ -93,6 +93,11 @@ impl<D: Driver> Turn<D> {
         self.call.runs_on = true;
     }
 
+    /// Has the next call's answer waited for at length, even if its caller goes.
+    pub(crate) fn need_answer(&mut self) {
+        self.call.needs_answer = true;
+    }
+
     /// The caller takes over the duty to put the connection back.
     pub(crate) fn into_link(mut self) -> Result<Box<Link<D>>, Error> {
         let link = self.link.take().ok_or_else(|| self.lease.loss_cause())?;

@@ -112,6 +112,10 @@ impl Events {
         self.throttle("setting", 10, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "{site} changes a setting outside any scope, so no later statement has it. Declare it with with_session(), or put the statements in one scope"));
     }
 
+    pub(crate) fn hooks_dropped(&self, site: Site, cause: &Error) {
+        self.throttle("hooks", 10, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "the transaction at {site} runs no hook, and its caller has gone: {cause}"));
+    }
+
     pub(crate) fn timed_out(&self) {
         self.count(Total::Timeouts, 1);
     }

@@ -1,5 +1,6 @@
 //! One run of a transaction's body, from BEGIN to its hooks.
 
+use super::departure;
 use super::hooks::{Bequest, Due, Hook};
 use super::ledger::{Ledger, Token};
 use super::open::{OpenFrame, Opening};
@@ -9,18 +10,18 @@ use crate::lease::{Hooks, Kind, Turn};
 use crate::pool::trace::record_error;
 use crate::scope::{ambient, context, lend_sandbox};
 use crate::{Error, ErrorKind, Lent, Pool, Retry, Scope, replica};
-use futures::future::OptionFuture;
-use scopeguard::defer;
+use scopeguard::{ScopeGuard, defer};
+use std::future::ready;
 use std::pin::Pin;
 use tracing::{Instrument, Span};
 
 pub(super) struct Attempt<D: Transactional> {
     pub(super) pool: Pool<D>,
-    options: Options,
+    pub(super) options: Options,
     retry: Retry,
     number: u32,
     ledger: Option<Ledger<D>>,
-    is_outermost: bool,
+    pub(super) is_outermost: bool,
     /// The checkout exists for this transaction alone.
     pub(super) is_last: bool,
     /// Keeps hooks that finish in the background inside the sandbox, if there is one.
@@ -48,8 +49,27 @@ pub(super) enum End<T, E> {
     Failed(E, Option<Error>),
 }
 
+/// Another attempt is to follow. Dropping this says that none will.
+pub(super) struct Again<D: Transactional> {
+    cause: Error,
+    after_rollback: Option<Due<D>>,
+}
+
+impl<T, E: From<Error>> End<T, E> {
+    /// `is_real` says that the answer is to a COMMIT, and not to a RELEASE.
+    fn of(value: T, answer: Result<(), Error>, is_real: bool, token: Option<Token>) -> Self {
+        match answer {
+            Ok(()) => Self::Committed(value),
+            Err(error) if error.kind() == ErrorKind::OutcomeUnknown && is_real => {
+                Self::InDoubt(value, error, token)
+            }
+            Err(error) => failed(error),
+        }
+    }
+}
+
 impl<T, E> End<T, E> {
-    fn record(&self, span: &Span) {
+    pub(super) fn record(&self, span: &Span) {
         let (outcome, error) = match self {
             Self::Committed(_) => ("committed", None),
             Self::InDoubt(_, error, _) | Self::Unknown(error) => ("unknown", Some(error)),
@@ -112,7 +132,7 @@ impl<D: Transactional> Attempt<D> {
         }
     }
 
-    fn due(&self, hooks: Vec<Hook>) -> Option<Due<D>> {
+    pub(super) fn due(&self, hooks: Vec<Hook>) -> Option<Due<D>> {
         let hooks = Some(hooks).filter(|hooks| !hooks.is_empty())?.into();
         Some(Due { hooks, pool: self.pool.shared().clone(), sandbox: self.sandbox.clone() })
     }
@@ -141,19 +161,14 @@ impl<D: Transactional> Attempt<D> {
         };
         Box::new(match sealed {
             Ok((value, (turn, token))) => {
-                // Out of the frame first: once COMMIT is sent, cancelling must run none of them.
-                let mut hooks = open.close();
+                // Out of the frame first: once COMMIT is sent, cancelling is no rollback.
+                let (mut hooks, is_real) = (open.close(), open.frame.depth == 1);
                 let bequest = self.bequest(open, &mut hooks);
-                let end = match open.commit(turn, bequest, &mut hooks, self.is_last).await {
-                    Ok(()) => End::Committed(value),
-                    Err(error)
-                        if error.kind() == ErrorKind::OutcomeUnknown && open.frame.depth == 1 =>
-                    {
-                        End::InDoubt(value, error, token)
-                    }
-                    Err(error) => failed(error),
-                };
-                (end, hooks)
+                let (teller, answer) = departure::listen(&hooks);
+                let late_end = async move { End::of((), answer.await, is_real, token) };
+                let mut hooks = self.hold(hooks, late_end);
+                let answer = open.commit(turn, bequest, &mut hooks, teller, self.is_last).await;
+                (End::of(value, answer, is_real, token), ScopeGuard::into_inner(hooks))
             }
             Err(error) => {
                 let cause = open.frame.failure();
@@ -179,46 +194,56 @@ impl<D: Transactional> Attempt<D> {
         &self,
         ended: Box<(End<T, E>, Hooks)>,
     ) -> Option<Result<T, E>> {
-        let cause = match self.settle(ended).await {
+        let Again { cause, after_rollback } = match self.settle(ended).await {
             (result, None) => return Some(result),
-            (_, Some(cause)) => cause,
+            (_, Some(again)) => again,
         };
         self.retry.back_off(self.pool.shared(), self.options.site, self.number, &cause).await;
+        drop(after_rollback.map(Due::put_off));
         None
     }
 
-    /// Asks the ledger about an outcome that is in doubt, and runs the hooks. The second part is
-    /// the cause for another attempt, if there is to be one.
+    /// Asks the ledger about an outcome that is in doubt, and runs the hooks.
     pub(super) async fn settle<T, E: From<Error>>(
         &self,
         ended: Box<(End<T, E>, Hooks)>,
-    ) -> (Result<T, E>, Option<Error>) {
-        let ((end, hooks), retry, number) = (*ended, self.retry, self.number);
-        let end = match (end, self.ledger) {
-            (End::InDoubt(value, error, token), Some(ledger)) => {
-                match boxed(|| ledger.has_committed(&self.pool, token, self.options.site)).await {
-                    Some(true) => End::Committed(value),
-                    Some(false) => failed(error.restated(
-                        ErrorKind::Disconnected,
-                        "the connection was lost, and the ledger shows that the transaction did not commit".to_owned(),
-                    )),
-                    None => End::Unknown(error),
-                }
-            }
-            (end, _) => end,
-        };
+    ) -> (Result<T, E>, Option<Again<D>>) {
+        let ((mut end, mut hooks), retry, number) = (*ended, self.retry, self.number);
+        if let (End::InDoubt(_, error, token), Some(_)) = (&end, self.ledger) {
+            let held = self.hold(hooks, ready(End::InDoubt((), error.clone(), *token)));
+            end = boxed(|| self.ask_ledger(end)).await;
+            hooks = ScopeGuard::into_inner(held);
+        }
         end.record(&self.span);
-        let (result, again, hooks) = match end {
-            End::Committed(value) => (Ok(value), None, hooks.after_commit),
+        let (result, cause, spared, hooks) = match end {
+            End::Committed(value) => (Ok(value), None, 0, hooks.after_commit),
             End::InDoubt(_, error, _) | End::Unknown(error) => return (Err(error.into()), None),
             End::Failed(error, cause) => {
-                let again = cause.filter(|cause| self.is_outermost && retry.allows(number, cause));
-                let hooks = hooks.for_rollback(self.is_outermost && again.is_none());
-                (Err(error), again, hooks)
+                let cause = cause.filter(|cause| self.is_outermost && retry.allows(number, cause));
+                let spared = if cause.is_some() { hooks.after_rollback.len() } else { 0 };
+                (Err(error), cause, spared, hooks.for_rollback(self.is_outermost))
             }
         };
-        OptionFuture::from(self.due(hooks).map(Due::run)).await;
-        (result, again)
+        let mut due = self.due(hooks);
+        if let Some(due) = &mut due {
+            due.run_all_but(spared).await;
+        }
+        (result, cause.map(|cause| Again { cause, after_rollback: due }))
+    }
+
+    /// Settles an outcome that is in doubt, if there is a ledger and it can say.
+    pub(super) async fn ask_ledger<T, E: From<Error>>(&self, end: End<T, E>) -> End<T, E> {
+        let (value, error, token, ledger) = match (end, self.ledger) {
+            (End::InDoubt(value, error, token), Some(ledger)) => (value, error, token, ledger),
+            (end, _) => return end,
+        };
+        let words =
+            "the connection was lost, and the ledger shows that the transaction did not commit";
+        match ledger.has_committed(&self.pool, token, self.options.site).await {
+            Some(true) => End::Committed(value),
+            Some(false) => failed(error.restated(ErrorKind::Disconnected, words.to_owned())),
+            None => End::Unknown(error),
+        }
     }
 
     /// Everything between a body's `Ok` and its COMMIT.

@@ -21,7 +21,8 @@ impl<D: Transactional> Pool<D> {
     ///
     /// Hooks run in the order in which they were added, outside the transaction and in the declared
     /// session that they were added in. One that was added in a savepoint or an attempt that is
-    /// rolled back is dropped. If the caller is cancelled while they run, they finish in the background.
+    /// rolled back is dropped. If the caller is cancelled during the COMMIT or while they run, they
+    /// finish in the background.
     ///
     /// # Errors
     ///
@@ -80,6 +81,10 @@ impl<D: Transactional> Pool<D> {
 }
 
 impl Hooks {
+    pub(super) fn is_empty(&self) -> bool {
+        self.after_commit.is_empty() && self.after_rollback.is_empty() && self.after_undo.is_empty()
+    }
+
     /// Takes out those that undo the frame's work, in the order in which they run.
     pub(super) fn undoing(&mut self) -> Vec<Hook> {
         self.after_undo.drain(..).rev().collect()
@@ -132,10 +137,13 @@ impl<D: Driver> Due<D> {
         self.hooks.drain(..).rev().collect()
     }
 
-    pub(super) async fn run(mut self) {
+    /// Runs them in order, but for the last few.
+    pub(super) async fn run_all_but(&mut self, spared: usize) {
         poll_fn(|cx| {
             // Each is out of the list while it is polled, so one that panics is not polled again.
-            while let Some(mut hook) = self.hooks.pop_front() {
+            while self.hooks.len() > spared
+                && let Some(mut hook) = self.hooks.pop_front()
+            {
                 if hook.as_mut().poll(cx).is_pending() {
                     self.hooks.push_front(hook);
                     return Poll::Pending;

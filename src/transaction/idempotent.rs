@@ -10,7 +10,8 @@ impl<D: Driver> Pool<D> {
     /// Marks a statement as safe to repeat: `pool.idempotent(|| pool.query(..))`.
     ///
     /// It is run again, under the default [`Retry`], if its connection is lost or it meets a
-    /// conflict. Inside a transaction it runs once, and the transaction decides.
+    /// conflict. The error is that of the last run, so an earlier one may have taken effect. Inside
+    /// a transaction it runs once, and the transaction decides.
     /// For an error type other than the pool's, use [`idempotent_any`](Self::idempotent_any).
     ///
     /// Cancelling it cancels the statement.
@@ -55,7 +56,8 @@ impl<D: Driver> Pool<D> {
         let retry = if is_alone { Retry::default() } else { Retry::never() };
         let mut number = 1;
         loop {
-            let cause = match attempt().await {
+            let (result, cause) = attempt().await;
+            let cause = match (result, cause.map(Error::for_repeatable)) {
                 (Err(_), Some(cause)) if retry.allows(number, &cause) => cause,
                 (result, _) => return result,
             };

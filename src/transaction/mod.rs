@@ -1,6 +1,7 @@
 //! Ambient transactions.
 
 mod attempt;
+mod departure;
 mod hooks;
 mod idempotent;
 mod ledger;
@@ -82,8 +83,9 @@ impl<D: Transactional> Pool<D> {
     ///
     /// Where `E` cannot be inferred, as before a `?`, end the body with `Ok::<_, MyError>(value)`.
     ///
-    /// Cancelling rolls back, unless COMMIT has been sent. Then it undoes nothing and runs no hook.
-    /// A savepoint whose RELEASE has been sent stays part of the transaction, and so do its hooks.
+    /// Cancelling rolls back, unless COMMIT has been sent. Then the pool waits for the outcome, and
+    /// runs its hooks in the background. A savepoint whose RELEASE has been sent stays part of the
+    /// transaction, and so do its hooks.
     #[track_caller]
     pub fn transaction<T, E, F, Fut>(&self, body: F) -> impl Future<Output = Result<T, E>>
     where

@@ -1,5 +1,6 @@
 //! Opening and ending one transaction, savepoint or sandbox.
 
+use super::departure::Teller;
 use super::hooks::{Bequest, Due};
 use super::{Options, Place};
 use crate::driver::{Effect, Step, Transactional};
@@ -115,12 +116,14 @@ impl<D: Transactional> OpenFrame<D> {
     /// `is_last` says that the connection goes back to the pool straight afterwards.
     ///
     /// A savepoint's `bequest` is passed on as it is released, whether or not its caller is still
-    /// there. If that fails, the hooks that undo its work come back in `hooks`.
+    /// there. If that fails, the hooks that undo its work come back in `hooks`. The `teller` is
+    /// likewise used whatever the caller does.
     pub(super) async fn commit(
         &self,
         mut turn: Turn<D>,
         bequest: Option<Bequest<D>>,
         hooks: &mut Hooks,
+        teller: Option<Teller>,
         is_last: bool,
     ) -> Result<(), Error> {
         let depth = usize::from(self.frame.depth);
@@ -138,6 +141,9 @@ impl<D: Transactional> OpenFrame<D> {
                 turn.announce_last_use();
             }
         }
+        if teller.is_some() {
+            turn.need_answer();
+        }
         let work = async move {
             let result =
                 turn.step(if depth == 1 { Step::Commit } else { Step::Release { depth } }).await;
@@ -149,6 +155,9 @@ impl<D: Transactional> OpenFrame<D> {
             });
             let undo = bequest.and_then(|bequest| bequest.settle(&result));
             turn.unwind(depth - 1).await;
+            if let Some(teller) = teller {
+                drop(teller.send(result.clone()));
+            }
             (turn, Ok((result, undo)))
         };
         let (result, undo) = statement::run(self.conn.lease(), false, work).await.1?;

@@ -74,7 +74,7 @@ impl<D: Transactional> Transaction<D> {
 
     /// Commits, and runs the hooks. If a statement in it has failed, this rolls back and fails.
     ///
-    /// Cancelling rolls back, unless COMMIT has been sent.
+    /// Cancelling rolls back, unless COMMIT has been sent. The hooks then run in the background.
     pub async fn commit(self) -> Result<(), Error> {
         self.end(Ok(())).await
     }

@@ -166,7 +166,7 @@ async fn a_scope_that_moves_after_losing_its_connection_keeps_the_next_one() {
     let (moved,) = start_elsewhere(scope(async move {
         db.query().await.unwrap();
         db.driver().kill_silently();
-        assert_fails(db.query().await, ErrorKind::Disconnected);
+        assert_fails(db.query().await, ErrorKind::OutcomeUnknown);
         sleep(secs(1)).await;
         db.query().await.unwrap();
         sleep(secs(5)).await;

@@ -4,6 +4,7 @@ mod auto_traits;
 mod blocking;
 mod control;
 mod declared;
+mod departures;
 mod diagnosis;
 mod elastic;
 mod events;

@@ -78,7 +78,7 @@ async fn waiters_get_fresh_connections_in_order_when_each_comes_back_broken() {
         tasks.push(tokio::spawn(scope(async move {
             served.push((number, db.query().await.unwrap()));
             let lost = db.run(async |_| Err::<(), _>(Failure::Lost)).await;
-            assert_fails(lost, ErrorKind::Disconnected);
+            assert_fails(lost, ErrorKind::OutcomeUnknown);
         })));
         settle().await;
     }

@@ -163,7 +163,7 @@ async fn a_leak_that_replaces_its_lost_connection_after_many_other_spawns_is_rec
     let task = scopepool::spawn(async move {
         let (conn, site) = (pool.conn().await.unwrap(), here());
         pool.driver().kill_silently();
-        assert_fails(conn.query().await, ErrorKind::Disconnected);
+        assert_fails(conn.query().await, ErrorKind::OutcomeUnknown);
         (conn, site)
     });
     let (stale, site) = task.await.unwrap();

@@ -148,7 +148,7 @@ async fn ten_thousand_connections_that_are_lost_at_once_all_free_their_places() 
     // Half meet the loss in a statement, and the pool must find the rest among the idle.
     held.truncate(SIZE / 2);
     for conn in &held {
-        assert_fails(conn.query().await, ErrorKind::Disconnected);
+        assert_fails(conn.query().await, ErrorKind::OutcomeUnknown);
     }
     settle().await;
     assert_eq!((db.status().size, db.driver().open_connections()), (0, 0));

@@ -21,13 +21,16 @@ async fn settings(db: &Db) -> Vec<&'static str> {
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_plain_session_fails_one_statement_and_is_replaced() {
-    for kill in [Fake::kill_silently, Fake::hang_up] {
+    // A statement is not sent on a connection that is known to be closed.
+    let kills: [fn(&Fake); 2] = [Fake::kill_silently, Fake::hang_up];
+    for (kill, kind) in kills.into_iter().zip([ErrorKind::OutcomeUnknown, ErrorKind::Disconnected])
+    {
         let db = pool_of(1);
         scope(async {
             let conn = db.conn().await.unwrap();
             conn.query().await.unwrap();
             kill(db.driver());
-            assert_fails(db.query().await, ErrorKind::Disconnected);
+            assert_fails(db.query().await, kind);
             assert_eq!((conn.query().await.unwrap(), db.query().await.unwrap()), (1, 1));
         })
         .await;
@@ -47,7 +50,7 @@ async fn a_lost_session_with_state_keeps_failing_until_it_is_given_back() {
                 _ => drop(conn.set("role").await.unwrap()),
             }
             db.driver().kill_silently();
-            assert_fails(db.query().await, ErrorKind::Disconnected);
+            assert_fails(db.query().await, ErrorKind::OutcomeUnknown);
             assert_says(&assert_fails(db.query().await, ErrorKind::SessionLost), &["release()"]);
             assert_fails(conn.lock().await, ErrorKind::SessionLost);
             assert!(db.release().unwrap());
@@ -71,7 +74,7 @@ async fn one_lost_connection_has_the_idle_ones_checked() {
     let db = builder(3).min_idle(3).build().unwrap();
     db.ready().await.unwrap();
     db.driver().kill_silently();
-    assert_fails(db.query().await, ErrorKind::Disconnected);
+    assert_fails(db.query().await, ErrorKind::OutcomeUnknown);
     assert!(db.query().await.unwrap() >= 3);
 }
 
@@ -86,14 +89,12 @@ async fn statement_timeout_cancels_the_statement_and_keeps_the_session() {
 
 #[tokio::test(start_paused = true)]
 async fn statement_timeout_gives_up_a_connection_whose_statement_cannot_be_stopped() {
-    for (has_no_remote, kind) in
-        [(true, ErrorKind::OutcomeUnknown), (false, ErrorKind::Disconnected)]
-    {
+    for has_no_remote in [true, false] {
         let db = builder(1).statement_timeout(secs(1)).build().unwrap();
         db.driver().script().has_no_remote = has_no_remote;
         db.driver().script().never_answers = Some(Call::Cancel);
         let conn = db.conn().await.unwrap();
-        assert_fails(conn.slow_query(secs(60)).await, kind);
+        assert_fails(conn.slow_query(secs(60)).await, ErrorKind::OutcomeUnknown);
         assert_eq!(conn.query().await.unwrap(), 1);
     }
 }

@@ -56,13 +56,11 @@ impl Planned {
     }
 
     fn note<T>(&self, result: &Result<T, Error>) {
-        use ErrorKind::{Disconnected, OutcomeUnknown};
         trace!("row {}: {:?}", self.row, result.as_ref().map(drop));
         let told = match result.as_ref().map_err(Error::kind) {
             Ok(_) if self.verb == Verb::RawBegin => Told::NotDone,
             Ok(_) => Told::Done,
-            Err(_) if was_not_reset(result) => Told::NotDone,
-            Err(Disconnected | OutcomeUnknown) if self.block.is_none() => Told::Unknown,
+            Err(ErrorKind::OutcomeUnknown) if self.block.is_none() => Told::Unknown,
             Err(_) => Told::NotDone,
         };
         let is_unconfirmed =
@@ -185,7 +183,7 @@ pub async fn lock(actor: Actor) -> Outcome {
     let mut guard = handle.conn.lock().await?;
     let planned = Planned::new(&actor, random_verb(), Some(&handle));
     let result = planned.clone().send(&mut guard).await.map_err(|error| match error {
-        DbError::Lost => Error::new(ErrorKind::Disconnected, "lost under a guard"),
+        DbError::Lost => Error::new(ErrorKind::OutcomeUnknown, "lost under a guard"),
         error => Error::new(ErrorKind::Statement, error.to_string()),
     });
     planned.note(&result);

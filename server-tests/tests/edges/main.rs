@@ -26,6 +26,7 @@ mod session_costs;
 mod sessions;
 mod tenants;
 mod tls;
+mod unheard;
 mod urls;
 
 use client::Client;

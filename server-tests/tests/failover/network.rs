@@ -83,7 +83,7 @@ async fn in_silence_every_caller_gets_an_answer_and_the_pool_refills() {
         join_all((0..6).map(|_| pool.batch_execute("SELECT 1"))),
     );
     for error in answers.await.unwrap().into_iter().map(Result::unwrap_err) {
-        assert!(error.is_unavailable() || error.kind() == ErrorKind::Disconnected, "{error:?}");
+        assert!(error.is_unavailable() || error.kind() == ErrorKind::OutcomeUnknown, "{error:?}");
     }
     proxy.come_back();
     let refilled =
@@ -149,7 +149,7 @@ async fn a_lone_statement_is_repeated_only_if_it_is_marked_safe() {
     proxy.trap("marker", Moment::BeforeReply, Fault::Cut);
     assert_eq!(
         pool.batch_execute("SELECT 'marker'").await.unwrap_err().kind(),
-        ErrorKind::Disconnected
+        ErrorKind::OutcomeUnknown
     );
     proxy.trap("marker", Moment::BeforeReply, Fault::Cut);
     pool.idempotent(|| pool.batch_execute("SELECT 'marker'")).await.unwrap();

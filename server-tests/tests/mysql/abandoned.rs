@@ -76,7 +76,7 @@ async fn the_pool_never_takes_a_stale_reply_that_mysql_async_has_forgotten() {
         assert_eq!((stale, raw.is_disconnected()), (Some((1, 1)), false));
         drop(guard);
         let error = conn.batch_execute("DO 0").await.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Disconnected);
+        assert_eq!(error.kind(), ErrorKind::OutcomeUnknown);
     })
     .await;
     assert_eq!(text(&pool, "3").await, "3");

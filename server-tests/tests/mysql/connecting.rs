@@ -40,7 +40,7 @@ async fn a_proxy_is_not_bypassed_by_the_servers_socket() {
     scope(async {
         session_id(&pool).await;
         proxy.cut_all();
-        assert_eq!(pool.batch_execute("DO 0").await.unwrap_err().kind(), ErrorKind::Disconnected);
+        assert_eq!(pool.batch_execute("DO 0").await.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
     })
     .await;
 }

@@ -113,7 +113,7 @@ async fn only_a_plain_session_is_replaced_when_it_is_lost() {
             database.psql(&format!("SELECT pg_terminate_backend({}, 60000)", backend(&pool).await));
             assert_eq!(
                 pool.batch_execute("SELECT 1").await.unwrap_err().kind(),
-                ErrorKind::Disconnected
+                ErrorKind::OutcomeUnknown
             );
             let next = pool
                 .transaction(|| pool.batch_execute("SELECT 1"))

@@ -168,5 +168,5 @@ async fn a_lost_connection_is_not_taken_for_the_end_of_the_data() {
     let rows = pool.copy_out_binary(endless, &[Type::INT4]).await.unwrap();
     proxy.cut_all();
     let error = soon(rows.try_for_each(async |_| Ok(()))).await.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Disconnected, "{error}");
+    assert_eq!(error.kind(), ErrorKind::OutcomeUnknown, "{error}");
 }

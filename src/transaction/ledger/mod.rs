@@ -159,5 +159,11 @@ fn send<D: Driver>(
     // A declared role may have no right to the table, and a search path may hide it.
     let mut operation =
         Operation::new(Source::Pool(shared.clone()), Effect::Plain, site).internal();
-    async move { operation.send(move |connection| runner(connection, sql)).await }
+    async move {
+        // Whatever became of this statement, it leaves no doubt about the user's transaction.
+        operation
+            .send(move |connection| runner(connection, sql))
+            .await
+            .map_err(Error::for_repeatable)
+    }
 }

@@ -1,0 +1,53 @@
+//! Seeing a transaction's hooks through, when its caller leaves after COMMIT was sent.
+
+use super::attempt::{Attempt, End};
+use crate::driver::Transactional;
+use crate::lease::Hooks;
+use crate::{Error, ErrorKind};
+use futures::channel::oneshot;
+use scopeguard::{ScopeGuard, guard};
+
+/// Tells how a COMMIT has ended, whichever task has seen it through.
+pub(super) type Teller = oneshot::Sender<Result<(), Error>>;
+
+/// A way to hear how a COMMIT ends, if any hook waits for that.
+pub(super) fn listen(
+    hooks: &Hooks,
+) -> (Option<Teller>, impl Future<Output = Result<(), Error>> + Send + use<>) {
+    let (teller, answer) = (!hooks.is_empty()).then(oneshot::channel).unzip();
+    let answer = async {
+        let words = "outcome unknown: the task that was finishing the COMMIT has ended";
+        let answer = futures::future::OptionFuture::from(answer).await.and_then(Result::ok);
+        answer.unwrap_or_else(|| Err(Error::new(ErrorKind::OutcomeUnknown, words)))
+    };
+    (teller, answer)
+}
+
+impl<D: Transactional> Attempt<D> {
+    /// Holds the hooks while the caller waits for the outcome. If it leaves, a task waits for `end`
+    /// in its place, and runs them.
+    pub(super) fn hold(
+        &self,
+        hooks: Hooks,
+        end: impl Future<Output = End<(), Error>> + Send + 'static,
+    ) -> ScopeGuard<Hooks, impl FnOnce(Hooks) + Send> {
+        guard(hooks, move |hooks| {
+            if !hooks.is_empty() {
+                self.pool.shared().executor.spawn(self.clone().go_on_alone(hooks, end));
+            }
+        })
+    }
+
+    async fn go_on_alone(self, hooks: Hooks, end: impl Future<Output = End<(), Error>>) {
+        let end = self.ask_ledger(end.await).await;
+        end.record(&self.span);
+        let due = match end {
+            End::Committed(()) => hooks.after_commit,
+            End::Failed(..) => hooks.for_rollback(self.is_outermost),
+            End::InDoubt((), error, _) | End::Unknown(error) => {
+                return self.pool.shared().events.hooks_dropped(self.options.site, &error);
+            }
+        };
+        drop(self.due(due));
+    }
+}
