@@ -81,8 +81,7 @@ fn main() -> Result<()> {
 }
 
 async fn run() -> Result<()> {
-    // Each arbiter is a runtime that may end before the pool does.
-    let db = Pool::builder(Sqlite::memory()).max_size(4).own_thread().build()?;
+    let db = Pool::builder(Sqlite::memory()).max_size(4).build()?;
     db.batch_execute("create table stock (items); create table audit (clerk)").await?;
     db.execute("insert into stock values (?1)", &[&STOCK]).await?;
 

@@ -76,8 +76,8 @@ impl<D: Driver> Builder<D> {
     /// Hosts the pool's sockets and background work on this runtime, and on a thread of the pool's
     /// own once that ends.
     ///
-    /// By default they live on the runtimes of the pool's callers. That is wrong for runtimes that
-    /// overlap and end at different times, such as parallel tests or actix arbiters.
+    /// By default they live on the runtimes of the pool's callers. A current-thread runtime hosts
+    /// them only until another runtime uses the pool.
     pub fn runtime(mut self, runtime: tokio::runtime::Handle) -> Self {
         self.home = Home::Runtime(runtime);
         self
@@ -125,7 +125,7 @@ impl<D: Driver> Builder<D> {
 
 impl<D: Transactional> Builder<D> {
     /// Makes a pool for a test, which any task can use and which commits nothing. All that is done
-    /// through it is rolled back when it is closed or dropped, or its runtime ends.
+    /// through it is rolled back when it is closed or dropped.
     ///
     /// It has one connection, inside one transaction, and ignores the settings for size, lifetime
     /// and resets. Scopes take turns on it, and each starts with a clean session. One that has left
@@ -133,6 +133,10 @@ impl<D: Transactional> Builder<D> {
     /// fails.
     pub fn sandboxed(mut self) -> Self {
         self.sandbox = Some(Sandbox::new());
+        // It cannot replace its connection, so that must not depend on any one caller's runtime.
+        if matches!(self.home, Home::Caller) {
+            self.home = Home::OwnThread;
+        }
         self
     }
 }

@@ -80,6 +80,16 @@ impl Executor {
         Arc::new(Background { id: new_task_id(), work, is_woken: AtomicBool::new(false) }).wake();
     }
 
+    pub(crate) fn spawn_upkeep(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.spawn(work);
+    }
+
+    pub(crate) fn meet_caller(&self) {}
+
+    pub(crate) fn may_stall(&self) -> bool {
+        false
+    }
+
     pub(crate) fn sleep(&self, duration: Duration) -> impl Future<Output = ()> + Send + use<> {
         let timer = timeout(duration, pending::<()>());
         async { _ = timer.await }

@@ -32,9 +32,6 @@
 //!     }
 //! }
 //! ```
-//!
-//! Each arbiter is a runtime of its own, so build a pool that several of them share with
-//! [`own_thread`](crate::Builder::own_thread).
 
 pub use ::actix;
 

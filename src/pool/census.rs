@@ -128,6 +128,7 @@ impl<D: Driver> Shared<D> {
 
     /// Waits until a connection's opening or closing lets `answer` give one.
     pub(super) async fn until<T>(self: &Arc<Self>, answer: impl Fn(&State<D>) -> Option<T>) -> T {
+        self.executor.meet_caller();
         loop {
             let change = self.on_change.notified();
             let found = self.update(|state| {

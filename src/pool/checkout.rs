@@ -41,6 +41,7 @@ impl<'a, D: Driver> Checkout<'a, D> {
     #[inline(always)]
     pub(crate) fn take_idle(&mut self, who: Who) -> Option<Box<Link<D>>> {
         self.started = Some(Stopwatch::now());
+        self.pool.executor.meet_caller();
         if self.pool.clock.is_tick_late() {
             return None;
         }
@@ -57,6 +58,7 @@ impl<'a, D: Driver> Checkout<'a, D> {
         cx: &mut Context<'_>,
     ) -> Answer<D> {
         self.started.get_or_insert_with(Stopwatch::now);
+        self.pool.executor.meet_caller();
         // After a pause of the whole process, the time that the keeper stored is far behind.
         if self.member.is_none() && self.pool.clock.is_tick_late() {
             self.pool.update_now(|_| ());

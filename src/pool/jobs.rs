@@ -19,6 +19,8 @@ use std::time::Duration;
 const LIFETIME_JITTER: f64 = 0.1;
 /// A reset that takes this long after a `lock()` is taken to be stuck behind a statement.
 const STUCK_AFTER: Duration = Duration::from_millis(200);
+/// How long a close may take if the pool has left its socket's runtime, which may never run again.
+const STRANDED_FOR: Duration = Duration::from_millis(250);
 const CROWDED_OUT: &str =
     "no answer within half of checkout_timeout, and another pool of the group needed the room";
 
@@ -27,10 +29,12 @@ pub(super) fn start<D: Driver>(shared: &Arc<Shared<D>>, stamp: Stamp, job: Job<D
     let pool = guard(shared.clone(), move |pool| pool.detach(stamp));
     let executor = &shared.executor;
     match job {
-        Job::Connect => executor.spawn(async move { connect(&pool, stamp).await }),
-        Job::Tend(link, Phase::Checking) => executor.spawn(async move { check(&pool, link).await }),
+        Job::Connect => executor.spawn_upkeep(async move { connect(&pool, stamp).await }),
+        Job::Tend(link, Phase::Checking) => {
+            executor.spawn_upkeep(async move { check(&pool, link).await })
+        }
         Job::Tend(link, Phase::Resetting) => {
-            executor.spawn(async move { reset(&pool, link).await })
+            executor.spawn_upkeep(async move { reset(&pool, link).await })
         }
         // As at the end of `main`, where a thread started for this might never get to run.
         Job::Tend(link, _)
@@ -38,8 +42,8 @@ pub(super) fn start<D: Driver>(shared: &Arc<Shared<D>>, stamp: Stamp, job: Job<D
         {
             shielded(|| drop(link));
         }
-        Job::Tend(link, _) => executor.spawn(async move { close(&pool, link).await }),
-        Job::Cut(remote) => executor.spawn(async move { cut(&pool, Some(&*remote)).await }),
+        Job::Tend(link, _) => executor.spawn_upkeep(async move { close(&pool, link).await }),
+        Job::Cut(remote) => executor.spawn_upkeep(async move { cut(&pool, Some(&*remote)).await }),
     }
 }
 
@@ -117,12 +121,13 @@ fn finish<D: Driver>(pool: &Arc<Shared<D>>, mut link: Box<Link<D>>, worked: Opti
 }
 
 async fn close<D: Driver>(pool: &Shared<D>, link: Box<Link<D>>) {
-    let Link { connection, remote, session, .. } = *link;
+    let Link { connection, remote, session, life, .. } = *link;
     // An orderly close would wait for a statement that is still running.
     cut(pool, remote.as_deref().filter(|_| session.unsettled)).await;
-    let closed =
-        bounded(pool.config.cleanup_timeout, async { pool.driver.close(connection).await });
-    if closed.await.is_none() && !session.unsettled {
+    let is_stranded = life.may_stall && !pool.executor.may_stall();
+    let limit = if is_stranded { STRANDED_FOR } else { pool.config.cleanup_timeout };
+    let closed = bounded(limit, async { pool.driver.close(connection).await });
+    if closed.await.is_none() && !session.unsettled && !is_stranded {
         cut(pool, remote.as_deref()).await;
     }
 }
@@ -135,7 +140,7 @@ async fn cut<D: Driver>(pool: &Shared<D>, remote: Option<&dyn Remote>) {
 
 async fn open<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) -> Result<Box<Link<D>>, Error> {
     pool.sandbox.iter().try_for_each(|sandbox| sandbox.may_connect())?;
-    let driver = &pool.driver;
+    let (driver, may_stall) = (&pool.driver, pool.executor.may_stall());
     let rejected = format!("pool {:?} cannot connect", pool.config.name);
     let mut connection = driver.connect().await.map_err(|error| match pool.classify(&error) {
         Fault::Rejected => pool.driver_error(ErrorKind::Rejected, &rejected, error),
@@ -158,8 +163,14 @@ async fn open<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) -> Result<Box<Link
     let fresh_for = idle_limit.into_iter().chain(pool.config.ping_after).min();
     let fresh_for = Time(0).after(fresh_for).0;
     let untried_since = Some(pool.clock.now());
-    let life =
-        Life { opened: stamp.serial, untried_since, idle_limit, fresh_for, ..Life::default() };
+    let life = Life {
+        opened: stamp.serial,
+        may_stall,
+        untried_since,
+        idle_limit,
+        fresh_for,
+        ..Life::default()
+    };
     let link = Link {
         remote: driver.remote(&connection),
         connection,

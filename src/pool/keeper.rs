@@ -17,7 +17,7 @@ pub(super) fn start<D: Driver>(pool: &Arc<Shared<D>>) {
         pool.executor.move_on(std::thread::panicking());
         pool.update(State::keeper_lost);
     });
-    pool.executor.spawn(async move {
+    pool.executor.spawn_upkeep(async move {
         keep(&keeper).await;
         let pool = ScopeGuard::into_inner(keeper);
         leave(&pool);

@@ -43,6 +43,8 @@ pub(super) struct Life {
     pub(super) examined: u64,
     /// The same, but zero in a pool with limits, which examines it each time that it comes back.
     pub(super) usual: u64,
+    /// Its socket is on a runtime that runs only while someone blocks on it.
+    pub(super) may_stall: bool,
     /// When it was opened, until the server has answered a call on it.
     pub(super) untried_since: Option<Time>,
     /// When it last showed that it was alive.

@@ -39,6 +39,7 @@ fn is_refusal(error: &Error) -> bool {
 impl<D: Driver> Replicas<D> {
     /// Every use of the pool calls this.
     pub(crate) fn keep_watching(&self, primary: &Arc<Shared<D>>) {
+        primary.executor.meet_caller();
         if !self.is_used.load(Relaxed) {
             self.is_used.store(true, Relaxed);
         }
@@ -52,7 +53,7 @@ impl<D: Driver> Replicas<D> {
                 replicas.is_watched.store(false, SeqCst);
             });
         });
-        primary.executor.spawn(async move {
+        primary.executor.spawn_upkeep(async move {
             // Owners keep their connections after a close, and with them what was last known.
             if watch(&watched).await {
                 ScopeGuard::into_inner(watched);

@@ -1,19 +1,22 @@
 //! Where a pool's background work runs.
 
+use super::stay::{Host, Stay};
 use crate::shield::shielded;
 use futures::future::{Either, select};
 use parking_lot::Mutex;
 use std::pin::pin;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
-use tokio::runtime::{Builder, Handle, RuntimeFlavor};
+use tokio::runtime::{Builder, Handle, Id, RuntimeFlavor};
 use tokio::sync::oneshot;
 use tokio::task::coop;
 use tokio::time::Sleep;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Home {
-    /// The runtime of whoever caused the work, or the pool's thread if there is none.
+    /// The runtime of whoever caused the work, or the pool's thread if there is none or it could
+    /// stall another caller.
     Caller,
     Runtime(Handle),
     OwnThread,
@@ -34,11 +37,46 @@ pub(crate) struct Executor {
     home: Mutex<Home>,
     /// Dropping the sender ends the thread.
     thread: Mutex<Option<(Handle, oneshot::Sender<()>)>>,
+    thread_runtime: OnceLock<Id>,
+    stay: Arc<Stay>,
 }
 
 impl Executor {
     pub(crate) fn new(home: Home) -> Self {
-        Self { home: Mutex::new(home), thread: Mutex::new(None) }
+        let stay = Arc::new(Stay::new(!matches!(home, Home::Caller)));
+        Self {
+            home: Mutex::new(home),
+            thread: Mutex::new(None),
+            thread_runtime: OnceLock::new(),
+            stay,
+        }
+    }
+
+    fn as_host(&self, runtime: &Handle) -> Host {
+        let is_current_thread = runtime.runtime_flavor() == RuntimeFlavor::CurrentThread;
+        if is_current_thread && self.thread_runtime.get() != Some(&runtime.id()) {
+            Host::MayStall(runtime.id())
+        } else {
+            Host::Driven
+        }
+    }
+
+    /// Whether the pool's upkeep is on a runtime that it leaves when another caller comes.
+    pub(crate) fn may_stall(&self) -> bool {
+        self.stay.may_stall()
+    }
+
+    /// Comes before a caller takes a connection or waits for the pool, with no lock held.
+    #[inline(always)]
+    pub(crate) fn meet_caller(&self) {
+        #[inline(never)]
+        fn meet(executor: &Executor) {
+            let caller = Handle::try_current().map_or(Host::Driven, |it| executor.as_host(&it));
+            executor.stay.meet(caller);
+        }
+        if !self.stay.is_settled() {
+            meet(self);
+        }
     }
 
     /// `None` only if the system refuses a thread.
@@ -46,13 +84,17 @@ impl Executor {
         let home = self.home.lock().clone();
         let named = match home {
             Home::Runtime(handle) => Some(handle),
-            Home::Caller => Handle::try_current().ok(),
+            Home::Caller => {
+                Handle::try_current().ok().filter(|it| self.stay.is_open_to(self.as_host(it)))
+            }
             Home::OwnThread => None,
         };
         named.filter(|handle| self.timer_on(handle, Duration::ZERO).is_some()).or_else(|| {
             let mut thread = self.thread.lock();
             *thread = thread.take().or_else(start_thread);
-            thread.as_ref().map(|(handle, _)| handle.clone())
+            let (handle, _) = thread.as_ref()?;
+            self.thread_runtime.get_or_init(|| handle.id());
+            Some(handle.clone())
         })
     }
 
@@ -60,6 +102,16 @@ impl Executor {
     pub(crate) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         if let Some(handle) = self.handle() {
             handle.spawn(work);
+        }
+    }
+
+    /// Like [`spawn`](Self::spawn), for work that the pool starts again once it has been dropped. It
+    /// is dropped when the pool leaves its runtime.
+    pub(crate) fn spawn_upkeep(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let Some(handle) = self.handle() else { return };
+        match self.stay.admit(self.as_host(&handle), Box::pin(work)) {
+            Ok(task) => drop(handle.spawn(task)),
+            Err(work) => self.spawn(work),
         }
     }
 

@@ -6,6 +6,7 @@
 mod clock;
 mod executor;
 mod mutex;
+mod stay;
 
 pub(crate) use clock::Clock;
 pub(crate) use executor::{Executor, Home};

@@ -54,7 +54,8 @@ async fn blocking_code_uses_a_scope_only_if_it_is_lent() {
         };
         assert_eq!(spawn_blocking(both.clone()).await.unwrap(), (0, 1));
         let plain = thread::spawn(both);
-        assert_eq!(spawn_blocking(|| plain.join().unwrap()).await.unwrap(), (0, 1));
+        // That thread has no runtime, so the pool leaves this one and replaces its idle connection.
+        assert_eq!(spawn_blocking(|| plain.join().unwrap()).await.unwrap(), (0, 2));
     })
     .await;
 }

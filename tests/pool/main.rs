@@ -17,6 +17,7 @@ mod macros;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod nesting;
+mod overlap;
 mod ownership;
 mod queue;
 mod reaper;

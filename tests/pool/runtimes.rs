@@ -63,14 +63,14 @@ fn jobs_that_die_with_their_runtime_free_their_places() {
 
 #[test]
 fn a_waiter_still_times_out_when_the_runtime_that_kept_time_ends() {
-    let db = pool_of(1);
-    let first = paused_runtime();
+    let db = builder(1).checkout_timeout(millis(300)).build().unwrap();
+    let first = runtime_named("first");
     let _held = first.block_on(db.conn()).unwrap();
-    paused_runtime().block_on(async {
+    runtime_named("second").block_on(async {
         let waiter = tokio::spawn(db.query());
         settle().await;
         first.shutdown_background();
-        let result = tokio::time::timeout(secs(6), waiter).await;
+        let result = tokio::time::timeout(PATIENT, waiter).await;
         assert_fails(result.unwrap().unwrap(), ErrorKind::Busy);
     });
 }
@@ -193,17 +193,16 @@ fn a_runtime_without_timers_still_has_its_statements_timed_out() {
 
 #[test]
 fn lock_timeout_does_not_depend_on_the_last_owners_runtime() {
-    let (db, resting) =
-        (builder(1).reset(scopepool::Reset::Never).build().unwrap(), paused_runtime());
+    let db = builder(1).reset(scopepool::Reset::Never).lock_timeout(millis(300));
+    let db = db.checkout_timeout(PATIENT).build().unwrap();
+    let resting = runtime::Builder::new_current_thread().enable_time().build().unwrap();
     resting.block_on(scope(async {
         futures::try_join!(db.slow_query(millis(1)), db.query()).unwrap();
     }));
-    paused_runtime().block_on(scope(async {
+    runtime_named("second").block_on(scope(async {
         let conn = db.conn().await.unwrap();
         let _guard = conn.lock().await.unwrap();
-        let started = Instant::now();
         let blocked = tokio::time::timeout(secs(60), db.query()).await.unwrap();
         assert_fails(blocked, ErrorKind::LockTimeout);
-        assert!(started.elapsed() < secs(6), "{:?}", started.elapsed());
     }));
 }

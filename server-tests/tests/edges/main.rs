@@ -21,6 +21,7 @@ mod poolers;
 mod resets;
 mod revoked;
 mod round_trips;
+mod runtimes;
 mod sandboxed;
 mod session_costs;
 mod sessions;

@@ -6,6 +6,7 @@ mod connecting;
 mod counting;
 mod database;
 mod declared;
+mod defaults;
 mod errors;
 mod failover;
 #[path = "../common/galera.rs"]

@@ -61,7 +61,7 @@ impl<D: Driver> Group<D> {
             lost.by_time.into_values().for_each(|pool| pool.update(State::keeper_lost));
         });
         let clock = rt::Clock::new(pool.keeps_real_time);
-        pool.executor.spawn(async move {
+        pool.executor.spawn_upkeep(async move {
             group.keep(clock).await;
             ScopeGuard::into_inner(group);
         });
