@@ -42,8 +42,9 @@ impl Task {
 /// [`tokio::spawn`] for work that is done on the caller's behalf, and may outlive it.
 ///
 /// The task has the caller's [declared sessions](crate::Pool::with_session) and
-/// [position](crate::Pool::with_position), and neither its scope, its connection nor its
-/// transaction. It is [`watch`]ed by the reaper.
+/// [position](crate::Pool::with_position), so its reads on a replica see what the caller has
+/// committed. It has neither the caller's scope, its connection nor its transaction, and is
+/// [`watch`]ed by the reaper.
 ///
 /// # Panics
 ///
@@ -56,11 +57,7 @@ where
 {
     // tokio drops a task's future under that task's id, also when it is aborted.
     let end = guard((), |()| _ = task::try_id().map(|id| note(id, |task| task.has_ended = true)));
-    let future = future.inspect(move |_| drop(end));
-    match layers::for_spawned() {
-        Some(declared) => tokio::spawn(Marked::new(declared, future)),
-        None => tokio::spawn(future),
-    }
+    tokio::spawn(Marked::new(layers::for_spawned(), future.inspect(move |_| drop(end))))
 }
 
 /// Has the reaper reclaim whatever this task checked out and still holds when it has finished.

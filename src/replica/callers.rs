@@ -4,11 +4,14 @@
 //! |---|---|---|
 //! | In a scope | The scope's, and those of its task outside any scope before it | |
 //! | Outside | All of its task's | All that were made outside any scope |
+//!
+//! A task from `spawn`, and a hook, must also see those of the tasks that it has come from.
 
 use super::{Need, Written};
 use crate::Driver;
 use crate::pool::Shared;
 use crate::rt::{self, Mutex};
+use crate::scope::layers;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -30,13 +33,21 @@ pub(super) struct Callers {
     unscoped: Arc<Written>,
     /// The sample that covers what those tasks wrote outside a scope. Any scope may be theirs.
     forgotten: AtomicU64,
+    /// The same for all that they wrote. Any spawned task may have come from one of them.
+    all_forgotten: AtomicU64,
 }
 
 impl Callers {
     pub(super) fn new(samples_begun: Arc<AtomicU64>) -> Self {
         let unscoped = Arc::new(Written::new(samples_begun.clone()));
         let tasks = Mutex::new(HashMap::new());
-        Self { samples_begun, tasks, unscoped, forgotten: AtomicU64::new(0) }
+        Self {
+            samples_begun,
+            tasks,
+            unscoped,
+            forgotten: AtomicU64::new(0),
+            all_forgotten: AtomicU64::new(0),
+        }
     }
 
     /// The records in which a write of the caller's is noted.
@@ -53,8 +64,9 @@ impl Callers {
         if let Some(scope) = Written::current(pool).filter(|scope| !scope.is_lone()) {
             return (scope.need(), self.forgotten.load(SeqCst));
         }
-        let own = [Made::InScope, Made::Outside].map(|made| self.find(made));
-        let sample = own.iter().flatten().map(|it| it.need().sample).max().unwrap_or(0);
+        let own = [Made::InScope, Made::Outside].map(|made| self.find(rt::task_id(), made));
+        let sample =
+            own.iter().flatten().map(|it| it.need().sample).fold(self.inherited(), u64::max);
         (Need { sample, position: None }, self.unscoped().sample)
     }
 
@@ -64,12 +76,22 @@ impl Callers {
 
     /// The sample that a scope which begins now starts from.
     pub(super) fn before_scope(&self) -> u64 {
-        self.find(Made::Outside).map_or(0, |it| it.so_far())
+        self.find(rt::task_id(), Made::Outside).map_or(0, |it| it.so_far()).max(self.inherited())
     }
 
-    fn find(&self, made: Made) -> Option<Arc<Written>> {
-        let key = (rt::task_id(), made);
-        self.tasks.lock().get(&key).cloned()
+    /// The sample that covers the writes of the tasks that the caller has come from.
+    fn inherited(&self) -> u64 {
+        let Some(spawners) = layers::spawners() else { return self.samples_begun.load(SeqCst) + 1 };
+        let of = |task| {
+            let records = [Made::InScope, Made::Outside].map(|made| self.find(task, made));
+            let known = records.into_iter().flatten().map(|it| it.so_far());
+            known.fold(self.all_forgotten.load(SeqCst), u64::max)
+        };
+        spawners.into_iter().map(of).max().unwrap_or(0)
+    }
+
+    fn find(&self, task: Option<task::Id>, made: Made) -> Option<Arc<Written>> {
+        self.tasks.lock().get(&(task, made)).cloned()
     }
 
     fn record(&self, made: Made) -> Arc<Written> {
@@ -80,6 +102,7 @@ impl Callers {
             // One that is shared has a write under way.
             let is_old = |it: &Arc<Written>| Arc::strong_count(it) == 1 && it.so_far() <= middle;
             for ((_, made), old) in tasks.extract_if(|_, it| is_old(it)) {
+                self.all_forgotten.fetch_max(old.so_far(), SeqCst);
                 match made {
                     Made::InScope => self.unscoped.raise_to(old.so_far()),
                     Made::Outside => _ = self.forgotten.fetch_max(old.so_far(), SeqCst),

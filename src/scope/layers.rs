@@ -8,8 +8,11 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use tokio::task;
 
-/// No pool has this id.
+/// No pool has either id.
 const EVERY_POOL: u64 = 0;
+const LINEAGE: u64 = u64::MAX;
+/// A task may spawn its own successor for ever, so the list of spawners ends here.
+const MOST_SPAWNERS: usize = 16;
 
 /// What has been declared for one pool.
 #[derive(Clone, Default)]
@@ -19,6 +22,8 @@ pub(crate) struct Declared {
     pub(crate) on_replica: bool,
     pub(crate) position: Option<Position>,
     is_urgent: bool,
+    /// The tasks that this work has come from, whose writes its reads must see.
+    spawners: Vec<Option<task::Id>>,
     /// A group must not forget the pool, since the next under that key would have another id.
     _pool: Option<KeepAlive>,
 }
@@ -72,11 +77,32 @@ pub(crate) fn all() -> Option<Declarations> {
     CURRENT.try_with(look).ok().flatten()
 }
 
-/// What a spawned task takes along: the caller's sessions and positions.
-pub(crate) fn for_spawned() -> Option<Declarations> {
-    let all = all()?;
-    let kept = all.iter().filter(|it| it.session.is_some() || it.position.is_some());
-    Some(kept.map(|it| Declared { on_replica: false, ..it.clone() }).collect())
+/// What work that may run in another task takes along: what the caller is inside, and who that is.
+pub(crate) fn for_hook() -> Declarations {
+    handed_on().collect()
+}
+
+/// The same for a spawned task, which is neither urgent nor inside `on_replica`.
+pub(crate) fn for_spawned() -> Declarations {
+    handed_on().filter(|it| !it.is_urgent).map(|it| Declared { on_replica: false, ..it }).collect()
+}
+
+fn handed_on() -> impl Iterator<Item = Declared> {
+    let mut all = all().map(|all| all.to_vec()).unwrap_or_default();
+    let lineage = match all.iter().position(|it| it.pool == LINEAGE) {
+        Some(index) => &mut all[index],
+        None => all.push_mut(Declared { pool: LINEAGE, ..Declared::default() }),
+    };
+    if lineage.spawners.len() < MOST_SPAWNERS {
+        lineage.spawners.push(rt::task_id());
+    }
+    all.into_iter()
+}
+
+/// The tasks that the caller has come from. `None` if they are too many to tell.
+pub(crate) fn spawners() -> Option<Vec<Option<task::Id>>> {
+    let known = all().and_then(|all| Some(find(&all, LINEAGE)?.spawners.clone()));
+    Some(known.unwrap_or_default()).filter(|spawners| spawners.len() < MOST_SPAWNERS)
 }
 
 fn find(all: &Declarations, pool: u64) -> Option<&Declared> {

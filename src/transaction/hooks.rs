@@ -69,10 +69,7 @@ impl<D: Transactional> Pool<D> {
             ambient::frame(self.shared().family).filter(|frame| frame.kind != Kind::Sandbox);
         let Some(frame) = frame else { return Err(outside_transaction(Site::caller())) };
         // It runs after any `with_session` in the body has ended, and perhaps in another task.
-        let hook = match layers::all() {
-            Some(declared) => Box::pin(Marked::new(declared, hook)),
-            None => hook,
-        };
+        let hook = Box::pin(Marked::new(layers::for_hook(), hook));
         let mut open = frame.open.lock();
         let (_, hooks) = open.as_mut().ok_or_else(|| frame.ended())?;
         list(hooks).push(hook);

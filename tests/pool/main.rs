@@ -29,6 +29,7 @@ mod scaling;
 mod serde;
 mod sessions;
 mod settings;
+mod spawned;
 mod stalls;
 mod support;
 mod turns;

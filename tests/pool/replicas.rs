@@ -55,13 +55,13 @@ impl Driver for Server {
     }
 }
 
-fn cluster() -> (Builder<Server>, Server, Server) {
+pub fn cluster() -> (Builder<Server>, Server, Server) {
     let [primary, replica] = ["primary", "replica"].map(Server::new);
     (Pool::builder(primary.clone()).replica(replica.clone()), primary, replica)
 }
 
 /// Answers with the name of the server that ran it.
-async fn run(db: &Pool<Server>, writes: Writes) -> Result<&'static str, Error> {
+pub async fn run(db: &Pool<Server>, writes: Writes) -> Result<&'static str, Error> {
     let mut operation = db.operation(Effect::Plain);
     operation.mark_writes(writes);
     loop {
@@ -72,7 +72,7 @@ async fn run(db: &Pool<Server>, writes: Writes) -> Result<&'static str, Error> {
     }
 }
 
-async fn read(db: &Pool<Server>) -> &'static str {
+pub async fn read(db: &Pool<Server>) -> &'static str {
     db.on_replica(run(db, Writes::No)).await.unwrap()
 }
 
