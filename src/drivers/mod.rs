@@ -26,6 +26,14 @@ mod managers;
 pub mod mysql;
 #[cfg(any(feature = "diesel", feature = "sqlx"))]
 mod orm;
+#[cfg(any(
+    feature = "mysql",
+    feature = "postgres",
+    feature = "redis",
+    feature = "sqlite",
+    feature = "sqlx"
+))]
+mod password;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 #[cfg(any(feature = "postgres", feature = "sqlx"))]

@@ -6,6 +6,7 @@ mod diesel_events;
 mod diesel_migrations;
 mod diesel_queries;
 mod diesel_transactions;
+mod passwords;
 mod redis;
 mod redis_edges;
 mod redis_probes;

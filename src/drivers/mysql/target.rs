@@ -4,6 +4,7 @@ use super::error::{Cause, MySqlError};
 use super::session::SetUp;
 use crate::driver::Server;
 use crate::drivers::credentials::{Credentials, CredentialsHook};
+use crate::drivers::password;
 use crate::drivers::side_connection::SideConnection;
 use mysql_async::{Conn, Opts, OptsBuilder};
 use std::fmt;
@@ -28,6 +29,12 @@ pub(super) struct Target {
 
 impl Target {
     pub(super) fn new(opts: Opts) -> Result<Self, String> {
+        let names = [opts.user(), opts.db_name(), opts.socket()];
+        if password::is_in_host(opts.ip_or_hostname())
+            || names.into_iter().flatten().any(password::is_in_name)
+        {
+            return Err(password::misplaced("the host, the socket, the user or the database"));
+        }
         if opts.ssl_opts().is_some() {
             if !cfg!(feature = "rustls") {
                 return Err("TLS was asked for, and needs scopepool's `rustls` feature".to_owned());

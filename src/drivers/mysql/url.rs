@@ -1,5 +1,6 @@
 //! Reading a URL. No error repeats a part of it that could be a password.
 
+use crate::drivers::password;
 use mysql_async::{Opts, OptsBuilder, SslOpts, UrlError};
 use std::path::PathBuf;
 use url::Url;
@@ -21,7 +22,12 @@ pub(super) fn parse(text: &str) -> Result<Opts, String> {
     let mut url = split(text.trim())?;
     let (mut tls, mut prefers_socket, mut others) = (Tls::default(), false, Vec::new());
     for (name, value) in url.query_pairs().into_owned() {
+        if !password::may_quote(&name) || password::is_in_name(&value) {
+            return Err(password::misplaced("a parameter of the URL"));
+        }
         match name.as_str() {
+            // At once, since what follows may be the rest of it.
+            "password" => return Err("the URL's parameter password is unknown".to_owned()),
             "ssl-mode" | "ssl_mode" | "sslmode" => tls.set_mode(&value)?,
             "ssl-ca" | "ssl_ca" => tls.authority = Some(value.into()),
             "require_ssl" => tls.require(flag(&name, &value)?),
@@ -39,6 +45,9 @@ pub(super) fn parse(text: &str) -> Result<Opts, String> {
     }
     url.query_pairs_mut().clear().extend_pairs(others);
     let opts = Opts::from_url(url.as_str()).map_err(explain)?;
+    if opts.user().is_some_and(|user| password::is_in_user(user, opts.pass().is_some())) {
+        return Err(password::misplaced("the URL's user"));
+    }
     Ok(OptsBuilder::from_opts(opts).prefer_socket(prefers_socket).ssl_opts(tls.finish()?).into())
 }
 

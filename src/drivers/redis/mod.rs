@@ -13,7 +13,7 @@ pub use ::redis;
 pub use connection::RedisConnection;
 pub use error::pool_error;
 
-use super::buffers;
+use super::{buffers, password};
 use crate::driver::{Fault, Remote, Server, Usage};
 use crate::{Driver, Error, ErrorKind};
 use ::redis::{Client, ConnectionAddr, RedisError};
@@ -48,7 +48,18 @@ impl Redis {
         {
             return Err(invalid(&"percent-encode any @ / ? or # in its user or password"));
         }
-        Client::open(url).map(Self::from_client).map_err(|cause| invalid(&cause))
+        let misplaced = || invalid(&password::misplaced("a part of it"));
+        // The crate repeats a parameter that it cannot read.
+        let query = url.split_once('?').map_or("", |(_, query)| query);
+        let values = query.split('&').filter_map(|pair| pair.split_once('='));
+        if values.filter(|(key, _)| *key != "pass").any(|(_, value)| password::is_in_name(value)) {
+            return Err(misplaced());
+        }
+        let driver = Self::from_client(Client::open(url).map_err(|cause| invalid(&cause))?);
+        match driver.server().address.is_some_and(|host| password::is_in_host(&host)) {
+            true => Err(misplaced()),
+            false => Ok(driver),
+        }
     }
 
     /// Takes settings that were built in code, such as certificates.

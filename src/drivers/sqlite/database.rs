@@ -1,15 +1,17 @@
 //! Where a database is, and how a connection to it is opened. Everything here blocks.
 
+use super::url::holds_password;
 use super::writers::Writers;
 use parking_lot::Mutex;
 use rusqlite::{Connection, MAIN_DB};
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 const CACHED_STATEMENTS: usize = 256;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) struct Database {
     path: PathBuf,
     /// For a database in memory: a connection that keeps it alive while the pool has none.
@@ -58,14 +60,29 @@ impl Database {
         self.replace(None)
     }
 
+    /// The path, unless it may hold a password.
+    fn shown_path(&self) -> Option<&Path> {
+        Some(&*self.path).filter(|path| !holds_password(&path.to_string_lossy()))
+    }
+
+    fn connect(&self) -> rusqlite::Result<Connection> {
+        Connection::open(&self.path).map_err(|error| match (error, self.shown_path()) {
+            // Its words repeat the path.
+            (rusqlite::Error::SqliteFailure(code, _), None) => {
+                rusqlite::Error::SqliteFailure(code, None)
+            }
+            (error, _) => error,
+        })
+    }
+
     /// Opens a connection in place of `old`, which must have no transaction open.
     pub(super) fn replace(&self, old: Option<Connection>) -> rusqlite::Result<Connection> {
         if let Some(anchor) = &self.anchor
             && let empty @ None = &mut *anchor.lock()
         {
-            *empty = Some(Connection::open(&self.path)?);
+            *empty = Some(self.connect()?);
         }
-        let new = Connection::open(&self.path)?;
+        let new = self.connect()?;
         if old.is_some() {
             // Reading first keeps the old one from being the last, whose close rewrites the file.
             new.busy_timeout(Duration::ZERO)?;
@@ -78,5 +95,15 @@ impl Database {
             new.pragma_update(None, "journal_mode", "WAL")?;
         }
         Ok(new)
+    }
+}
+
+impl fmt::Debug for Database {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Database")
+            .field("path", &self.shown_path())
+            .field("busy_timeout", &self.busy_timeout)
+            .field("wal", &self.wal)
+            .finish_non_exhaustive()
     }
 }

@@ -1,5 +1,6 @@
 //! Reading a connection string. One that is misread would create a file under the wrong name.
 
+use crate::drivers::password;
 use percent_encoding::percent_decode_str;
 use std::path::Path;
 
@@ -7,7 +8,23 @@ use std::path::Path;
 const PREFIXES: &[&str] = &["jdbc:sqlite:", "sqlite3://", "sqlite://", "sqlite3:", "sqlite:"];
 
 /// Returns what to give to `Sqlite::file`. An error quotes nothing, in case it is another database's URL.
-pub(super) fn parse(url: &str) -> Result<String, &'static str> {
+pub(super) fn parse(url: &str) -> Result<String, String> {
+    let name = read(url)?;
+    match holds_password(&name) && !Path::new(&name).is_file() {
+        true => Err(password::misplaced("its path") + ". This SQLite has no passwords or keys"),
+        false => Ok(name),
+    }
+}
+
+/// Other builds of SQLite take a password or a key as a parameter.
+pub(super) fn holds_password(name: &str) -> bool {
+    let name = name.strip_prefix("file:").unwrap_or(name);
+    let mut keys = name.split(['?', '&']).skip(1).filter_map(|pair| pair.split('=').next());
+    password::is_in_name(name.trim_start_matches("//"))
+        || keys.any(|key| key.ends_with("key") || key.ends_with("pass"))
+}
+
+fn read(url: &str) -> Result<String, &'static str> {
     let url = url.trim();
     let literal =
         url.strip_prefix("sqlite://").or_else(|| url.strip_prefix("sqlite:")).unwrap_or(url);

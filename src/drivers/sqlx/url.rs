@@ -1,6 +1,7 @@
 //! Reading a URL as sqlx does, less what would put a password into a log.
 
 use super::environment::from_passfile;
+use crate::drivers::password;
 use sqlx_core::Url;
 use sqlx_core::connection::ConnectOptions;
 use sqlx_postgres::PgConnectOptions;
@@ -92,6 +93,14 @@ pub(super) fn clean(text: &str) -> Result<(Url, bool), String> {
 
 pub(super) fn options(url: &Url, is_behind_pooler: bool) -> Result<PgConnectOptions, String> {
     let options = PgConnectOptions::from_url(url).map_err(|cause| cause.to_string())?;
+    let has_password = url.password().is_some()
+        || url.query_pairs().any(|(key, value)| key == "password" && !value.is_empty());
+    if password::is_in_host(options.get_host())
+        || password::is_in_user(options.get_username(), has_password)
+        || options.get_database().is_some_and(password::is_in_name)
+    {
+        return Err(password::misplaced("the host, the user or the database"));
+    }
     // PgBouncer refuses this start-up parameter, which no server since version 12 needs.
     Ok(if is_behind_pooler { options.extra_float_digits(None) } else { options })
 }

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::error::Error;
 
 use tokio_postgres::Config;
+use tokio_postgres::config::Host;
 
 use super::syntax::{self, Parameter};
 use super::tls::{Mode, TlsParameters};
+use crate::drivers::password;
 
 /// The parameters that mean something here.
 const SUPPORTED: &[&str] = &[
@@ -88,7 +90,7 @@ pub(super) fn values(text: &str) -> Result<Values, String> {
 pub(super) fn interpret(values: Values) -> Result<Reading, String> {
     let mut tls = TlsParameters { reads_default_root: true, ..TlsParameters::default() };
     let (mut password, mut schema, mut is_behind_pooler) = (None, None, None);
-    let mut for_config = String::new();
+    let (mut for_config, has_password) = (String::new(), values.contains_key("password"));
     for (key, value) in values {
         if value.contains(&0) {
             return Err(format!("`{key}` contains a zero byte"));
@@ -102,6 +104,15 @@ pub(super) fn interpret(values: Values) -> Result<Reading, String> {
             return Err(format!(
                 "`{key}` runs on into the password: separate them with `&` or a space"
             ));
+        }
+        let holds_password = match key {
+            "host" => value.split(',').any(password::is_in_host),
+            "user" => password::is_in_user(&value, has_password),
+            "options" | "application_name" => password::is_in_text(&value),
+            _ => password::is_in_name(&value),
+        };
+        if holds_password {
+            return Err(password::misplaced(&format!("`{key}`")));
         }
         match key {
             "pgbouncer" => is_behind_pooler = Some(flag(key, &value)?),
@@ -144,6 +155,20 @@ pub(super) fn interpret(values: Values) -> Result<Reading, String> {
     Ok((config, tls, is_behind_pooler))
 }
 
+/// Settings that were built in code may have been read from a mistyped string too.
+pub(super) fn check_names(config: &Config) -> Result<(), String> {
+    let is_in_host = |host: &Host| match host {
+        Host::Tcp(name) => password::is_in_host(name),
+        #[cfg(unix)]
+        Host::Unix(path) => password::is_in_name(&path.to_string_lossy()),
+    };
+    let mut names = config.get_user().into_iter().chain(config.get_dbname());
+    match config.get_hosts().iter().any(is_in_host) || names.any(password::is_in_name) {
+        true => Err(password::misplaced("`host`, `user` or `dbname`")),
+        false => Ok(()),
+    }
+}
+
 const SCHEMA_BEHIND_POOLER: &str = "`schema` cannot be kept behind a transaction pooler. \
     Use `ALTER ROLE .. SET search_path` on the server";
 
@@ -172,7 +197,6 @@ fn supported_key(parameter: &Parameter) -> Result<&'static str, String> {
         "keepalives_count" => "keepalives_retries",
         key => key,
     };
-    let is_name = key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
     match SUPPORTED.iter().find(|&&supported| supported == key) {
         Some(supported) => Ok(supported),
         None if let Some((key, setting)) = ELSEWHERE.iter().find(|(other, _)| *other == key) => {
@@ -181,7 +205,7 @@ fn supported_key(parameter: &Parameter) -> Result<&'static str, String> {
         None if parameter.may_be_password => Err("the parameter after the password is unknown; \
             if it is part of the password, quote the password, or in a URL write `&` as %26"
             .into()),
-        None if is_name => Err(format!("unknown parameter `{key}`")),
+        None if password::may_quote(key) => Err(format!("unknown parameter `{key}`")),
         None => Err("expected a `postgres://` URL or `key=value` pairs".into()),
     }
 }

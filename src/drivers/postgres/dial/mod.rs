@@ -82,6 +82,7 @@ impl Target {
 
     /// A `Config` cannot name a CA, so its TLS encrypts without verifying.
     pub(crate) fn from_config(config: Config) -> Result<Self, String> {
+        conninfo::check_names(&config)?;
         let tls = TlsParameters::of(&config);
         Self::new(config, &tls)
     }

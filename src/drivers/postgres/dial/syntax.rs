@@ -28,7 +28,7 @@ pub(super) fn split(text: &str) -> Result<Vec<Parameter>, String> {
     match as_url(text) {
         None => split_pairs(text),
         Some(("postgres" | "postgresql", rest)) => split_url(rest),
-        Some((scheme, _)) if scheme.contains([':', '@']) => {
+        Some((scheme, _)) if !scheme.chars().all(|c| c.is_ascii_alphanumeric() || c == '+') => {
             Err("the URL's scheme must be `postgres` or `postgresql`".into())
         }
         Some((scheme, _)) => {
