@@ -88,9 +88,6 @@ async fn a_copy_that_is_dropped_or_refused_stores_nothing() {
     }
     drop(copy);
     assert_eq!(load(&pool, [1, 2, 1]).await.unwrap_err().sqlstate(), Some("23505"));
-    let mut copy = pool.copy_in_binary(IN, &[Type::INT8, Type::TEXT]).await.unwrap();
-    copy.write(&[&1i64, &"wide"]).await.unwrap();
-    assert_eq!(copy.finish().await.unwrap_err().sqlstate(), Some("22P03"));
     let mut copy = pool.copy_in_binary("COPY items FROM STDIN", TYPES).await.unwrap();
     copy.write(&[&1, &"text"]).await.unwrap();
     assert_eq!(copy.finish().await.unwrap_err().kind(), ErrorKind::Statement);

@@ -2,6 +2,7 @@
 //! listener, a leader and bulk loads.
 
 mod binary_copy;
+mod copy_types;
 mod environment;
 #[path = "../common/events.rs"]
 mod events;

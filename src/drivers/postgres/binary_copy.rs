@@ -1,7 +1,9 @@
 //! COPY in the binary format, a row at a time.
 
-use super::statement::Request;
+use super::statement::{Request, was_not_run};
 use super::stream::{CopyIn, Open};
+use crate::driver::Writes;
+use crate::drivers::sql::{Copied, copied};
 use crate::{BoxError, Error, ErrorKind};
 use bytes::{BufMut, Bytes, BytesMut};
 use futures::{SinkExt, Stream};
@@ -9,7 +11,8 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use tokio_postgres::binary_copy::{BinaryCopyOutRow, BinaryCopyOutStream};
-use tokio_postgres::types::{Format, IsNull, ToSql, Type};
+use tokio_postgres::types::{Format, IsNull, Kind, ToSql, Type};
+use tokio_postgres::{Client, SimpleQueryMessage};
 
 /// The signature, no flags, and an extension of no length.
 const HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
@@ -136,14 +139,77 @@ fn unreadable(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Request<'_> {
-    pub(super) async fn copy_in_binary(self, types: &[Type]) -> Result<BinaryCopyIn, Error> {
+    pub(super) async fn copy_in_binary(mut self, types: &[Type]) -> Result<BinaryCopyIn, Error> {
+        self.operation.mark_writes(Writes::Yes);
+        self.check_types(types).await?;
         let mut data = self.copy_in().await?;
         data.write(Bytes::from_static(HEADER)).await?;
         Ok(BinaryCopyIn { data, types: types.to_vec(), buffer: BytesMut::new() })
     }
 
-    pub(super) async fn copy_out_binary(self, types: &[Type]) -> Result<BinaryCopyOut, Error> {
+    pub(super) async fn copy_out_binary(mut self, types: &[Type]) -> Result<BinaryCopyOut, Error> {
+        self.check_types(types).await?;
         let rows = self.open_copy_out(|data| BinaryCopyOutStream::new(data, types)).await?;
         Ok(BinaryCopyOut { rows, is_cut_short: false })
+    }
+
+    /// The format carries no types, so bytes of the wrong one would pass for another value.
+    async fn check_types(&mut self, types: &[Type]) -> Result<(), Error> {
+        let misuse = |words| Error::new(ErrorKind::Misuse, words);
+        let count = types.len();
+        let columns = loop {
+            let copied =
+                copied(self.sql).ok_or_else(|| misuse("the statement is not a COPY".into()))?;
+            let step = self.operation.send(move |connection| {
+                Box::pin(async move { Ok(columns(&connection.client, copied, count).await?) })
+            });
+            let columns = step.await;
+            if !was_not_run(&columns) && !self.runs_again(&columns) {
+                break columns?;
+            }
+        };
+        match columns.iter().zip(types).find(|((_, actual), given)| !is_same_form(actual, given)) {
+            Some(((name, actual), given)) => Err(misuse(format!(
+                "the COPY was not run: its column {name:?} is of type {actual}, and {given} was given for it"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Their names and types. A table that has just `expected` columns need not be asked which are generated.
+async fn columns(
+    client: &Client,
+    Copied { query, is_whole_table }: Copied,
+    expected: usize,
+) -> Result<Vec<(String, Type)>, tokio_postgres::Error> {
+    let statement = client.prepare(&query).await?;
+    let mut columns = Vec::from_iter(statement.columns());
+    let table = columns.first().and_then(|column| column.table_oid());
+    if let Some(table) = table.filter(|_| is_whole_table && columns.len() != expected) {
+        let generated = format!(
+            "SELECT attname FROM pg_catalog.pg_attribute WHERE attrelid = {table} AND attgenerated <> ''"
+        );
+        for message in client.simple_query(&generated).await? {
+            if let SimpleQueryMessage::Row(row) = message {
+                let name = row.try_get(0)?;
+                columns.retain(|column| Some(column.name()) != name);
+            }
+        }
+    }
+    Ok(columns.iter().map(|it| (it.name().to_owned(), it.type_().clone())).collect())
+}
+
+fn is_same_form(one: &Type, other: &Type) -> bool {
+    let is_text = |ty: &Type| {
+        [Type::TEXT, Type::VARCHAR, Type::BPCHAR, Type::NAME, Type::JSON, Type::XML].contains(ty)
+            || matches!(ty.kind(), Kind::Enum(_))
+            || ty.name() == "citext"
+    };
+    match (one.kind(), other.kind()) {
+        (Kind::Domain(base), _) => is_same_form(base, other),
+        (_, Kind::Domain(base)) => is_same_form(one, base),
+        (Kind::Array(one), Kind::Array(other)) => is_same_form(one, other),
+        _ => one.oid() == other.oid() || (is_text(one) && is_text(other)),
     }
 }

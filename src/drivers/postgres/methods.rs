@@ -63,15 +63,15 @@ macro_rules! statement_methods {
                 self.request(sql).copy_out()
             }
 
-            /// Starts a `COPY .. FROM STDIN (FORMAT binary)` that takes typed rows. `types` must be
-            /// those of its columns, in order. Until it ends, the scope's other statements fail.
+            /// Starts a `COPY .. FROM STDIN (FORMAT binary)` that takes typed rows. It is refused unless
+            /// `types` are those of its columns, in order. Until it ends, the scope's other statements fail.
             #[track_caller]
             pub fn copy_in_binary<'a>(&self, sql: &'a str, types: &'a [Type]) -> impl Future<Output = Result<BinaryCopyIn, Error>> + Send + use<'a> {
                 self.request(sql).copy_in_binary(types)
             }
 
-            /// Starts a `COPY .. TO STDOUT (FORMAT binary)` that gives typed rows. `types` must be
-            /// those of its columns, in order. Until it ends, the scope's other statements fail.
+            /// Starts a `COPY .. TO STDOUT (FORMAT binary)` that gives typed rows. It is refused unless
+            /// `types` are those of its columns, in order. Until it ends, the scope's other statements fail.
             #[track_caller]
             pub fn copy_out_binary<'a>(&self, sql: &'a str, types: &'a [Type]) -> impl Future<Output = Result<BinaryCopyOut, Error>> + Send + use<'a> {
                 self.request(sql).copy_out_binary(types)

@@ -82,6 +82,11 @@ impl<'a> Lexer<'a> {
         }
     }
 
+    #[cfg(feature = "postgres")]
+    pub(super) fn rest(&self) -> &'a [u8] {
+        self.rest
+    }
+
     /// The next token, between whether anything was skipped before it and how it is written.
     pub(super) fn next_with_source(&mut self) -> (bool, Token<'a>, &'a [u8]) {
         let before = self.rest.len();

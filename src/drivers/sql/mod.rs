@@ -6,6 +6,8 @@
 
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
 mod calls;
+#[cfg(feature = "postgres")]
+mod copy;
 mod lexer;
 mod mask;
 #[cfg(feature = "mysql")]
@@ -24,6 +26,8 @@ use self::lexer::{Lexer, Syntax, Token};
 use self::statement::Statement;
 use crate::Driver;
 use crate::driver::{Effect, Operation, Writes};
+#[cfg(feature = "postgres")]
+pub(crate) use copy::{Copied, copied};
 #[cfg(feature = "postgres")]
 pub(crate) use traces::{Setting, Value, takes_snapshot};
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
