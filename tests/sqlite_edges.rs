@@ -256,7 +256,7 @@ async fn a_sandboxed_pool_keeps_its_set_up_and_nothing_else() {
     let pool = pool.on_connect(move |raw| Box::pin(raw.call(move |raw| raw.execute_batch(set_up))));
     let pool = pool.build().unwrap();
     add(&pool, 1).await.unwrap();
-    pool.batch_execute("PRAGMA recursive_triggers = OFF; CREATE TEMP TABLE gone (n)")
+    scope(pool.batch_execute("PRAGMA recursive_triggers = OFF; CREATE TEMP TABLE gone (n)"))
         .await
         .unwrap();
     let shown = "SELECT group_concat(name) || (SELECT * FROM pragma_recursive_triggers) FROM sqlite_temp_schema";

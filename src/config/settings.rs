@@ -115,8 +115,7 @@ settings! {
     /// When sessions are cleaned between owners.
     reset: as Reset = Reset::Always, "Default: [`Reset::Always`].";
     /// Makes [`Pool::conn`](crate::Pool::conn) an error outside a scope. Statement methods and
-    /// transactions on the pool still work there, since they cannot leak. A lone statement that only
-    /// changes a setting is logged, since no later one has that setting.
+    /// transactions on the pool still work there, since they cannot leak.
     require_scope: as bool = false, "Default: false.";
     /// Whether a use outside [`Pool::with_session`](crate::Pool::with_session) is an error. Work
     /// for no tenant, such as a migration, declares an empty [`Session`](crate::Session).

@@ -117,6 +117,19 @@ pub trait Driver: Send + Sync + 'static {
         false
     }
 
+    /// Fails if the lost connection that this new one replaces may have had state which no
+    /// [`Effect`] showed, such as a variable that a trigger set. Its owner then gets
+    /// [`SessionLost`](crate::ErrorKind::SessionLost).
+    ///
+    /// `earlier` is the owner's use of the lost one, without a transaction that is to run again.
+    fn check_replacement(
+        &self,
+        connection: &mut Self::Connection,
+        earlier: Usage,
+    ) -> impl Future<Output = Result<(), Self::Error>> + Send {
+        Nothing::new()
+    }
+
     /// Called as an owner gives the connection back, so it must do no I/O.
     ///
     /// `Some` has the pool retire the connection within that time, as when only closing it would
@@ -292,11 +305,17 @@ pub enum Effect {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub(crate) changed: bool,
+    pub(crate) has_written: bool,
 }
 
 impl Usage {
     /// Whether every operation was [`Effect::Plain`], inside transactions too.
     pub fn is_plain(self) -> bool {
         !self.changed
+    }
+
+    /// Whether every operation was plain, and [showed no write](Operation::mark_writes).
+    pub fn only_reads(self) -> bool {
+        !self.changed && !self.has_written
     }
 }

@@ -43,6 +43,10 @@ pub(crate) fn has_reset<D: Driver>() -> bool {
     !is_left_out(|driver: &D, connection| driver.reset(connection, Usage::default()))
 }
 
+pub(crate) fn checks_replacements<D: Driver>() -> bool {
+    !is_left_out(|driver: &D, connection| driver.check_replacement(connection, Usage::default()))
+}
+
 /// Pings, and says whether the server was really asked.
 pub(crate) async fn ping<D: Driver>(
     driver: &D,

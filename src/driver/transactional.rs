@@ -37,6 +37,8 @@ pub enum Step {
         isolation: Option<Isolation>,
         /// Whether writes must fail.
         read_only: bool,
+        /// Whether writes must work, also where transactions are read-only by default.
+        read_write: bool,
         /// Whether it should wait for a snapshot that is safe from conflicts, where the server can.
         deferrable: bool,
     },
@@ -80,14 +82,18 @@ pub enum Step {
 impl Step {
     /// A transaction with no options.
     pub(crate) const BEGIN: Self =
-        Self::Begin { isolation: None, read_only: false, deferrable: false };
+        Self::Begin { isolation: None, read_only: false, read_write: false, deferrable: false };
 
     /// The step as PostgreSQL spells it. Other servers differ in `Begin` and in `read_only`.
     pub fn sql(self) -> String {
         match self {
-            Self::Begin { isolation, read_only, deferrable } => {
+            Self::Begin { isolation, read_only, read_write, deferrable } => {
                 let level = isolation.map(|level| format!(" ISOLATION LEVEL {level}"));
-                let access = if read_only { " READ ONLY" } else { "" };
+                let access = match (read_only, read_write) {
+                    (true, _) => " READ ONLY",
+                    (false, true) => " READ WRITE",
+                    (false, false) => "",
+                };
                 let wait = if deferrable { " DEFERRABLE" } else { "" };
                 format!("BEGIN{}{access}{wait}", level.unwrap_or_default())
             }

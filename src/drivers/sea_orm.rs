@@ -134,9 +134,11 @@ fn begin(pool: &Pool<Sqlx>, options: TransactionOptions) -> Begun<'static> {
             IsolationLevel::Serializable => Isolation::Serializable,
         });
     }
-    if options.access_mode == Some(AccessMode::ReadOnly) {
-        builder = builder.read_only();
-    }
+    builder = match options.access_mode {
+        Some(AccessMode::ReadOnly) => builder.read_only(),
+        Some(AccessMode::ReadWrite) => builder.read_write(),
+        None => builder,
+    };
     Box::pin(builder.begin().err_into())
 }
 

@@ -32,6 +32,7 @@ pub(crate) struct Frame {
     pub(crate) kind: Kind,
     pub(crate) isolation: Option<Isolation>,
     pub(crate) read_only: bool,
+    pub(crate) read_write: bool,
     pub(crate) deferrable: bool,
     pub(crate) site: Site,
     /// For the handles that are issued in it, in an elastic scope.
@@ -49,9 +50,9 @@ impl Frame {
     }
 
     pub(crate) fn opening_step(&self) -> Step {
-        let Self { depth, isolation, read_only, deferrable, .. } = *self;
+        let Self { depth, isolation, read_only, read_write, deferrable, .. } = *self;
         if depth == 1 {
-            Step::Begin { isolation, read_only, deferrable }
+            Step::Begin { isolation, read_only, read_write, deferrable }
         } else {
             Step::Savepoint { depth: depth.into(), read_only }
         }

@@ -12,6 +12,7 @@ pub(crate) mod frame;
 mod handle;
 mod outcome;
 mod prepare;
+mod replace;
 mod sandbox;
 mod state;
 pub(crate) mod statement;

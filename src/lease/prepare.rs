@@ -105,6 +105,7 @@ impl<D: Driver> Turn<D> {
             if self.link.is_none() {
                 self.refill(needs.is_retry).await.inspect_err(|error| self.stay(error))?;
                 self.call.may_move = false;
+                self.check_replacement(needs.is_retry).await?;
                 self.reopen().await?;
             }
             if let Some(frame) = self.frame.clone() {

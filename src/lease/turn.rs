@@ -53,9 +53,14 @@ impl<D: Driver> Lease<D> {
         Some((Turn::new(self, link, frame.parent.clone(), hold), depth))
     }
 
+    /// Why it last lost a connection, if it ever has.
+    pub(crate) fn earlier_loss(&self) -> Option<Error> {
+        self.state.lock().loss.as_ref().map(|loss| loss.cause.clone())
+    }
+
     pub(super) fn loss_cause(&self) -> Error {
-        let cause = self.state.lock().loss.as_ref().map(|loss| loss.cause.clone());
-        cause.unwrap_or_else(|| Error::new(ErrorKind::Disconnected, "the connection was lost"))
+        self.earlier_loss()
+            .unwrap_or_else(|| Error::new(ErrorKind::Disconnected, "the connection was lost"))
     }
 }
 
@@ -212,17 +217,18 @@ impl<D: Driver> Turn<D> {
         Ok(())
     }
 
-    /// Rolls back until `depth` levels are open. A connection that cannot is given up.
-    pub(crate) async fn unwind(&mut self, depth: usize) {
-        let Some(link) = &mut self.link else { return };
+    /// Rolls back until `depth` levels are open. A connection that cannot is given up, and this
+    /// returns why.
+    pub(crate) async fn unwind(&mut self, depth: usize) -> Option<Error> {
+        let link = self.link.as_mut()?;
         link.refresh_depth(&self.lease.pool);
-        let Some(step) = link.session.unwinding_step(depth) else { return };
-        match self.step(step).await {
-            Ok(()) => self.link.iter_mut().for_each(|link| {
-                (link.session.depth, link.session.has_read_only_level) = (depth, false);
-            }),
-            Err(error) => drop(self.lose(error)),
+        let step = link.session.unwinding_step(depth)?;
+        if let Err(error) = self.step(step).await {
+            return Some(self.lose(error));
         }
+        let session = &mut self.link.as_mut()?.session;
+        (session.depth, session.has_read_only_level) = (depth, false);
+        None
     }
 
     fn drop_unfinished(&mut self) {

@@ -3,6 +3,7 @@
 pub(crate) mod failures;
 mod observe;
 mod read;
+mod state;
 
 use crate::driver::{BoxFuture, Effect, Writes};
 use crate::lease::{Access, Frame, Hold, Kind, Needs, Purpose, Turn, frame, statement};
@@ -33,7 +34,7 @@ pub struct Operation<D: Driver> {
     site: Site,
     /// The declared session, as of its first step.
     session: Option<Session>,
-    /// One of the next four is set. The usual statement looks only at this.
+    /// One of the next four is set, or `needs_scope`. The usual statement looks only at this.
     is_special: bool,
     /// `Drop` takes it.
     trace: ManuallyDrop<Option<Box<StatementTrace<D>>>>,
@@ -49,7 +50,8 @@ pub struct Operation<D: Driver> {
     /// It is one of the writers that the driver holds back.
     is_writer: bool,
     reads_state: bool,
-    only_sets: bool,
+    /// It makes no sense on a checkout of its own.
+    needs_scope: bool,
     may_leave_state: bool,
     /// The checkout exists for this operation alone.
     is_last: bool,
@@ -84,7 +86,7 @@ impl<D: Driver> Operation<D> {
             needs_primary: false,
             is_writer: false,
             reads_state: false,
-            only_sets: false,
+            needs_scope: false,
             may_leave_state: false,
             is_last: false,
             is_prepared: false,
@@ -100,16 +102,16 @@ impl<D: Driver> Operation<D> {
     }
 
     /// Says that the statement reads what an earlier one left on the connection, as `lastval()`
-    /// does. An elastic scope refuses it unless a connection is pinned.
+    /// does. The pool refuses it outside a scope, and in an elastic one that has no connection pinned.
     pub fn reading_state(mut self) -> Self {
-        self.reads_state = true;
+        (self.reads_state, self.needs_scope, self.is_special) = (true, true, true);
         self
     }
 
-    /// Says that the statement does nothing but change settings. With `require_scope`, the pool
-    /// logs one that has a checkout to itself, since the change is lost at once.
+    /// Says that the statement is for the state that it leaves to later ones, as a `SET` or a `BEGIN`
+    /// is, or that it only takes such state away. The pool refuses it outside a scope.
     pub fn only_setting(mut self) -> Self {
-        self.only_sets = true;
+        (self.needs_scope, self.is_special) = (true, true);
         self
     }
 
@@ -244,7 +246,7 @@ impl<D: Driver> Operation<D> {
         self.fail_if_dropped();
         self.is_in_step = true;
         if self.is_special {
-            self.begin_special_step();
+            self.begin_special_step()?;
         }
         if let Some(turn) = self.turn.take_if(|_| self.is_prepared) {
             return Ok(turn);
@@ -276,7 +278,6 @@ impl<D: Driver> Operation<D> {
             };
             // A scope would have a handle too.
             self.is_last = Arc::strong_count(&conn.handle) == 1;
-            self.report_if_setting_is_lost(&conn);
             is_simple &= conn.tie.is_none();
             self.source = Source::Conn(conn);
         } else if let Source::Conn(conn) = &self.source {
@@ -294,11 +295,13 @@ impl<D: Driver> Operation<D> {
     }
 
     #[cold]
-    fn begin_special_step(&mut self) {
+    fn begin_special_step(&mut self) -> Result<(), Error> {
         self.introduce();
+        self.check_scope().map_err(|error| self.refused(error))?;
         if self.runs_on {
             (self.is_prepared, self.is_in_step) = (false, self.is_writer);
         }
+        Ok(())
     }
 
     /// The way to a turn for any but the simplest statement.
@@ -359,6 +362,7 @@ impl<D: Driver> Operation<D> {
     fn record(&self, mut turn: Turn<D>) -> Result<Turn<D>, Error> {
         let session = &mut turn.link()?.session;
         session.record(self.effect);
+        session.usage.has_written |= self.writes >= Writes::Perhaps;
         if self.may_leave_state {
             session.record_hidden_state();
         }

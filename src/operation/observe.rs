@@ -41,20 +41,6 @@ impl<D: Driver> Operation<D> {
         }
     }
 
-    #[inline(always)]
-    pub(super) fn report_if_setting_is_lost(&self, conn: &Conn<D>) {
-        if self.only_sets && self.is_last && self.pool().config.require_scope {
-            self.report_lost_setting(conn);
-        }
-    }
-
-    #[cold]
-    fn report_lost_setting(&self, conn: &Conn<D>) {
-        self.label(conn);
-        let holder = conn.lease().pool.borrower(conn.lease().stamp());
-        self.pool().events.setting_lost(holder.map_or(self.site.to_string(), |(_, it)| it.place()));
-    }
-
     /// Ends a step that never got to run.
     #[cold]
     pub(super) fn refused(&mut self, error: Error) -> Error {

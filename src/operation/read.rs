@@ -141,7 +141,6 @@ impl<D: Driver> Operation<D> {
         let conn = read.conn(site, taker, self.is_for_library).await?;
         self.is_last = Arc::strong_count(&conn.handle) == 1;
         self.trace.iter_mut().for_each(|trace| trace.runs_on(&conn.lease().pool));
-        self.report_if_setting_is_lost(&conn);
         self.source = Source::Conn(conn);
         Ok(())
     }

@@ -108,10 +108,6 @@ impl Events {
         self.throttle("reset", 2, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "reset failed, so the connection is closed: {cause}"));
     }
 
-    pub(crate) fn setting_lost(&self, site: impl Display) {
-        self.throttle("setting", 10, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "{site} changes a setting outside any scope, so no later statement has it. Declare it with with_session(), or put the statements in one scope"));
-    }
-
     pub(crate) fn hooks_dropped(&self, site: Site, cause: &Error) {
         self.throttle("hooks", 10, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "the transaction at {site} runs no hook, and its caller has gone: {cause}"));
     }

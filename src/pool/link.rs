@@ -74,6 +74,10 @@ impl Life {
 pub(crate) struct SessionState {
     pub(crate) used: bool,
     pub(crate) usage: Usage,
+    /// A statement or a guard has had it.
+    has_run: bool,
+    /// The owner's use before the first attempt of its latest transaction.
+    usage_before_transaction: Option<Usage>,
     stateful: bool,
     /// State made in the open transaction. If that is lost, running it again makes the state again.
     stateful_in_transaction: bool,
@@ -109,7 +113,7 @@ pub(crate) struct SessionState {
 
 impl SessionState {
     pub(crate) fn record(&mut self, effect: Effect) {
-        self.used = true;
+        (self.used, self.has_run) = (true, true);
         if effect != Effect::Plain {
             let in_transaction = self.in_transaction();
             self.usage.changed = true;
@@ -145,6 +149,14 @@ impl SessionState {
         self.stateful
     }
 
+    /// The owner's use that will not be repeated on another connection, if there was any.
+    pub(crate) fn unrepeated_usage(&self, is_retry: bool) -> Option<Usage> {
+        match is_retry && self.depth > 0 {
+            true => self.usage_before_transaction,
+            false => self.has_run.then_some(self.usage),
+        }
+    }
+
     /// Whether the text of its statements has shown state, which is more than a function's maybe.
     pub(crate) fn is_surely_stateful(&self) -> bool {
         self.is_stateful() && !self.usage.is_plain()
@@ -160,6 +172,9 @@ impl SessionState {
 
     pub(crate) fn open_level(&mut self, is_retry: bool) {
         self.stateful |= self.is_stateful() && !is_retry;
+        if self.depth == 0 && !is_retry {
+            self.usage_before_transaction = self.has_run.then_some(self.usage);
+        }
         (self.unverified, self.is_committing, self.has_read_only_level) = (false, false, false);
         self.depth += 1;
     }

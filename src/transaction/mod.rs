@@ -38,6 +38,7 @@ struct Options {
     site: Site,
     isolation: Option<Isolation>,
     read_only: bool,
+    read_write: bool,
     deferrable: bool,
     place: Place,
 }
@@ -103,6 +104,7 @@ impl<D: Transactional> Pool<D> {
             site: Site::caller(),
             isolation: None,
             read_only: false,
+            read_write: false,
             deferrable: false,
             place: Place::Primary,
         };
@@ -150,6 +152,14 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
     /// Makes writes fail, in nested transactions too.
     pub fn read_only(mut self) -> Self {
         self.options.read_only = true;
+        self
+    }
+
+    /// Allows writes where transactions are read-only by default, as under PostgreSQL's
+    /// `default_transaction_read_only`. It does not overrule [`read_only`](Self::read_only), a
+    /// transaction around this one, or `on_replica`.
+    pub fn read_write(mut self) -> Self {
+        self.options.read_write = true;
         self
     }
 

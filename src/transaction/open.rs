@@ -69,7 +69,7 @@ impl<D: Transactional> OpenFrame<D> {
         shared.control.get_or_init(Control::new);
         turn.link()?.session.open_level(is_retry);
 
-        let Options { isolation, read_only, deferrable, .. } = options;
+        let Options { isolation, read_only, read_write, deferrable, .. } = options;
         let frame = Arc::new(Frame {
             pool: shared.family,
             level,
@@ -78,6 +78,7 @@ impl<D: Transactional> OpenFrame<D> {
             kind,
             isolation,
             read_only,
+            read_write: read_write && !read_only,
             deferrable,
             site,
             tie: conn.tie.as_ref().map(|tie| tie.inside()),
@@ -177,8 +178,8 @@ impl<D: Transactional> OpenFrame<D> {
             let frame = self.frame.clone();
             let work = async move {
                 let checked = turn.check_uncommitted(&frame).await;
-                turn.unwind(depth).await;
-                (turn, Ok(checked))
+                let unwound = turn.unwind(depth).await.map_or(Ok(()), Err);
+                (turn, Ok(checked.and(unwound)))
             };
             checked = statement::run(self.conn.lease(), false, work).await.1.unwrap_or(Ok(()));
         }

@@ -143,7 +143,8 @@ async fn reading_what_an_earlier_statement_left_is_refused_even_on_an_idle_pool(
     let refused = elastic(db.query().then(|_| last_id(&db))).await;
     let error = assert_fails(refused, ErrorKind::Misuse);
     assert_says(&error, &["elastic", "in a transaction or in scopepool::scope()"]);
-    last_id(&db).await.unwrap();
+    assert_says(&assert_fails(last_id(&db).await, ErrorKind::Misuse), &["outside a scope"]);
+    scope(last_id(&db)).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

@@ -12,6 +12,7 @@ mod redis_edges;
 mod redis_probes;
 mod sql_probes;
 mod sqlite_probes;
+mod sqlite_state;
 mod sqlx_queries;
 mod sqlx_transactions;
 mod support;

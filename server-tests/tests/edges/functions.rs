@@ -1,7 +1,6 @@
 //! State that a function may have set is not lost silently.
 
 use crate::client::{Client, Told};
-use crate::events::Events;
 use crate::session_costs::round_trips;
 use crate::sessions::kill_backends;
 use crate::{builder, on_each, on_the_wire, pool};
@@ -18,7 +17,6 @@ on_each!(
     a_function_that_is_defined_later_is_seen,
     a_call_costs_nothing_once_it_is_warm,
     the_last_id_needs_a_pinned_connection,
-    a_lone_setting_is_logged,
     a_hidden_catalog_fails_no_transaction,
     state_from_code_that_no_text_names_is_not_lost_silently,
     code_that_sets_nothing_leaves_it_plain,
@@ -166,20 +164,6 @@ async fn the_last_id_needs_a_pinned_connection<D: Client>() {
         assert_eq!(pool.status().in_use, 0);
     })
     .await;
-}
-
-async fn a_lone_setting_is_logged<D: Client>() {
-    let ((events, _guard), database) = (Events::capture(), with_functions());
-    let pool = builder::<D>(&database.url()).require_scope(true).build().unwrap();
-    let logged = || events.text().matches("changes a setting outside any scope").count();
-    for sql in ["SET app.tenant = 'a'", "SELECT set_config('app.tenant', 'a', false)"] {
-        let before = logged();
-        scope(D::batch(&pool, sql)).await.and(elastic(D::batch(&pool, sql)).await).unwrap();
-        D::batch(&pool, &format!("{sql}; SELECT * FROM things")).await.unwrap();
-        assert_eq!(logged(), before, "{sql}");
-        D::batch(&pool, sql).await.unwrap();
-        assert_eq!(logged(), before + 1, "{sql}");
-    }
 }
 
 async fn a_hidden_catalog_fails_no_transaction<D: Client>() {

@@ -2,7 +2,7 @@
 
 use crate::client::Client;
 use crate::{HASTY, builder, on_each, pool};
-use scopepool::ErrorKind;
+use scopepool::{ErrorKind, scope};
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{PostgresServer, psql};
 
@@ -31,7 +31,7 @@ async fn every_owner_gets_the_first_ones_settings<D: Client>() {
     for meddling in
         ["SELECT 1", "SET application_name = other; SET datestyle = German", "RESET ALL"]
     {
-        D::batch(&pool, meddling).await.unwrap();
+        scope(D::batch(&pool, meddling)).await.unwrap();
         D::batch(&pool, "INSERT INTO words VALUES ('é')").await.unwrap();
         assert_eq!(D::it(&pool, state).await.unwrap(), first, "after {meddling}");
     }

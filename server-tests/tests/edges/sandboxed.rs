@@ -59,7 +59,7 @@ async fn settings_do_not_pass_from_one_scope_to_the_next<D: Client>() {
         let inside = scope(async { set().await.map(|()| D::it(&pool, WHO))?.await });
         assert_eq!(inside.await.unwrap(), "pg_monitor/a");
         assert_eq!(D::it(&pool, WHO).await.unwrap(), "postgres/");
-        set().await.unwrap();
+        scope(set()).await.unwrap();
         assert_eq!(D::it(&pool, WHO).await.unwrap(), "postgres/");
     }
     scope(async {
@@ -124,7 +124,7 @@ async fn each_scope_is_set_up_and_a_set_up_that_commits_is_refused<D: Client>() 
         builder.on_connect(move |raw| Box::pin(D::run_sql(raw, sql))).build().unwrap()
     };
     let pool = set_up_by("SET app.tenant = 'hook'");
-    D::batch(&pool, "SET app.tenant = 'own'").await.unwrap();
+    scope(D::batch(&pool, "SET app.tenant = 'own'")).await.unwrap();
     assert_eq!(D::it(&pool, WHO).await.unwrap(), "postgres/hook");
     let told = add(&set_up_by("BEGIN; SET app.tenant = 'hook'; COMMIT"), "a2").await.unwrap_err();
     assert_eq!(told.kind, Some(ErrorKind::Rejected), "{told:?}");

@@ -154,3 +154,15 @@ async fn the_pools_own_error_can_be_found() {
         assert_eq!(pool_error(&error).unwrap().kind(), ErrorKind::Closed);
     }
 }
+
+#[tokio::test]
+async fn read_write_overrules_a_read_only_default() {
+    let db = shop();
+    let url = format!("{}?options=-c%20default_transaction_read_only%3Don", db.url());
+    let pool = crate::support::pool(scopepool::sqlx::Sqlx::from_url(&url).unwrap(), 1);
+    let txn = pool.begin_with_config(None, Some(AccessMode::ReadWrite)).await.unwrap();
+    add(&txn, 1).await.unwrap();
+    txn.commit().await.unwrap();
+    add(&pool.begin_with_config(None, None).await.unwrap(), 2).await.unwrap_err();
+    assert_eq!(ids(&db), "1");
+}

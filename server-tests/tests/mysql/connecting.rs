@@ -60,7 +60,7 @@ async fn a_rotated_password_serves_new_connections_and_spares_old_ones() {
         .server
         .sql(&format!("ALTER USER {}@'127.0.0.1' IDENTIFIED BY 'second'", database.name));
     *password.lock().unwrap() = "second";
-    pool.batch_execute("SET @needs_reset = 1").await.unwrap();
+    scope(pool.batch_execute("SET @needs_reset = 1")).await.unwrap();
     abandon(&database.url(), pool.query(LONG_QUERY, ())).await;
     until_stopped(&database.url()).await;
     assert_eq!(session_id(&pool).await, id);

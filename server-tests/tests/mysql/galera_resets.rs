@@ -66,19 +66,19 @@ async fn what_a_function_left_is_undone(url: &str) {
         ("sets", "BEGIN SET SESSION time_zone = '+03:00', @`a``b` = 2; RETURN 1; END"),
     ] {
         pool.batch_execute(&format!("CREATE FUNCTION {name}() RETURNS INT {body}")).await.unwrap();
-        let clean = (text(&pool, STATE).await, session_id(&pool).await);
+        let clean = (scope(text(&pool, STATE)).await, session_id(&pool).await);
         let call = async {
             text(&pool, &format!("{name}()")).await;
-            assert_ne!(text(&pool, STATE).await, clean.0, "{name}");
+            assert_ne!(scope(text(&pool, STATE)).await, clean.0, "{name}");
         };
         scope(call).await;
-        assert_eq!((text(&pool, STATE).await, session_id(&pool).await), clean, "{name}");
+        assert_eq!((scope(text(&pool, STATE)).await, session_id(&pool).await), clean, "{name}");
     }
 }
 
 async fn what_an_owner_left_is_undone(url: &str) {
     let pool = builder(url).build().unwrap();
-    let clean = (text(&pool, STATE).await, session_id(&pool).await);
+    let clean = (scope(text(&pool, STATE)).await, session_id(&pool).await);
     for meddling in [
         "SET sql_mode = 'ANSI,NO_BACKSLASH_ESCAPES', timestamp = 1",
         "SET NAMES latin1 COLLATE latin1_bin",
@@ -86,8 +86,8 @@ async fn what_an_owner_left_is_undone(url: &str) {
         "SET autocommit = 0; START TRANSACTION",
         "USE information_schema",
     ] {
-        pool.batch_execute(meddling).await.unwrap();
-        assert_eq!((text(&pool, STATE).await, session_id(&pool).await), clean, "{meddling}");
+        scope(pool.batch_execute(meddling)).await.unwrap();
+        assert_eq!((scope(text(&pool, STATE)).await, session_id(&pool).await), clean, "{meddling}");
     }
     pool.run(async |raw| Ok(raw.exec_drop("SELECT 1", ()).await?)).await.unwrap();
     pool.run(async |raw| Ok(raw.exec_drop("SELECT 1", ()).await?)).await.unwrap();
@@ -110,7 +110,7 @@ async fn what_cannot_be_undone_closes_the_connection(url: &str) {
     for meddling in ["SELECT makes()", "PREPARE s FROM 'DO 0'", "SET character_set_results = utf16"]
     {
         let id = session_id(&pool).await;
-        pool.batch_execute(meddling).await.unwrap();
+        scope(pool.batch_execute(meddling)).await.unwrap();
         assert_ne!(session_id(&pool).await, id, "{meddling}");
     }
     let either = async |mode: &str| {

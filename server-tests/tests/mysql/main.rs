@@ -12,6 +12,8 @@ mod failover;
 #[path = "../common/galera.rs"]
 mod galera;
 mod galera_resets;
+mod lone_calls;
+mod lost_state;
 mod outcomes;
 mod resets;
 mod rolling_restart;
@@ -23,6 +25,7 @@ mod statements;
 mod transactions;
 #[path = "../common/transfers.rs"]
 mod transfers;
+mod unseen_commits;
 
 use database::Database;
 use scopepool::mysql::MySql;

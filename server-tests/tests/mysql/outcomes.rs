@@ -41,8 +41,11 @@ async fn a_statement_that_takes_a_kill_for_success_has_timed_out() {
     let locks = format!("SELECT GET_LOCK('{name}', 600)");
     for sql in ["SELECT SLEEP(600)", "DO SLEEP(600)", "SELECT BENCHMARK(1e12, MD5('a'))", &locks] {
         let in_transaction = pool.transaction(|| pool.query(sql, ())).await.map(drop);
-        let results =
-            [pool.query(sql, ()).await.map(drop), pool.batch_execute(sql).await, in_transaction];
+        let results = [
+            scope(pool.query(sql, ())).await.map(drop),
+            scope(pool.batch_execute(sql)).await,
+            in_transaction,
+        ];
         let kinds = results.map(|result| result.map_err(|error| error.kind()));
         assert_eq!(kinds, [Err(ErrorKind::StatementTimeout); 3], "{sql}");
     }

@@ -36,7 +36,7 @@ async fn the_roles_and_settings_of_the_login_come_back() {
     let pool = builder(&url).build().unwrap();
     let id = session_id(&pool).await;
     for meddling in ["SELECT 1", "SET ROLE NONE; SET time_zone = '+00:00'", "SELECT 1"] {
-        pool.batch_execute(meddling).await.unwrap();
+        scope(pool.batch_execute(meddling)).await.unwrap();
         assert_eq!(text(&pool, &state).await, "0 +03:00 77 1 utf8mb4_bin 77 1", "{meddling}");
     }
     assert_eq!(session_id(&pool).await, id);
@@ -64,7 +64,7 @@ async fn a_resource_group_does_not_reach_the_next_owner() {
     let (pool, name) = (builder(&database.url()).build().unwrap(), &database.name);
     let id = session_id(&pool).await;
     if Flavor::under_test() == Flavor::MariaDb {
-        let error = pool.batch_execute("SET RESOURCE GROUP USR_default").await.unwrap_err();
+        let error = scope(pool.batch_execute("SET RESOURCE GROUP USR_default")).await.unwrap_err();
         return assert_eq!(error.sqlstate(), Some("42000"), "MariaDB has them now");
     }
     database.server.sql(&format!("CREATE RESOURCE GROUP {name} TYPE = USER"));

@@ -20,17 +20,17 @@ async fn the_next_owner_sees_nothing_of_the_last() {
         "CONCAT_WS('/', CONNECTION_ID(), DATABASE(), CURRENT_ROLE(), @mine, @@autocommit, \
                  @@{limit}, @@character_set_client, @@collation_connection, @@{isolation})"
     );
-    let before = text(&pool, state).await;
+    let before = scope(text(&pool, state)).await;
     let meddle = format!(
         "CREATE TEMPORARY TABLE scratch (n INT); DO GET_LOCK('{name}', 0); PREPARE mine FROM 'DO 0'; \
          SET @mine = 1, {limit} = 99, autocommit = 0; SET NAMES latin1; SET ROLE {name}; \
          SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE; LOCK TABLES items WRITE; USE {DATABASE}"
     );
-    pool.batch_execute(&meddle).await.unwrap();
+    scope(pool.batch_execute(&meddle)).await.unwrap();
 
     until(&database.url(), &format!("IS_FREE_LOCK('{name}') AND NOT EXISTS (SELECT 1 FROM items)"))
         .await;
-    assert_eq!(text(&pool, state).await, before);
+    assert_eq!(scope(text(&pool, state)).await, before);
     for (leftover, complaint) in
         [("SELECT n FROM scratch", "doesn't exist"), ("EXECUTE mine", "Unknown prepared")]
     {
@@ -43,10 +43,10 @@ async fn the_next_owner_sees_nothing_of_the_last() {
 async fn a_plain_owner_leaves_the_character_set_and_no_insert_id() {
     let (pool, _database) = fresh();
     let state = "CONCAT_WS('/', CONNECTION_ID(), @@collation_connection, LAST_INSERT_ID())";
-    let before = text(&pool, state).await;
+    let before = scope(text(&pool, state)).await;
     assert!(before.contains("utf8mb4"), "{before}");
     assert_eq!(pool.insert("INSERT INTO items () VALUES ()", ()).await.unwrap(), Some(1));
-    assert_eq!(text(&pool, state).await, before);
+    assert_eq!(scope(text(&pool, state)).await, before);
 }
 
 #[tokio::test]
@@ -60,7 +60,7 @@ async fn a_default_role_comes_back() {
     ));
     let pool = builder(&url).build().unwrap();
     let id = session_id(&pool).await;
-    pool.batch_execute("SET ROLE NONE").await.unwrap();
+    scope(pool.batch_execute("SET ROLE NONE")).await.unwrap();
     assert_eq!(
         text(&pool, "CURRENT_ROLE()").await,
         pick(format!("{name}`s"), format!("`{name}``s`@`%`"))
@@ -72,7 +72,7 @@ async fn a_default_role_comes_back() {
 async fn a_database_chosen_where_the_url_names_none_does_not_linger() {
     let database = Database::new();
     let pool = builder(database.url().trim_end_matches(&database.name)).build().unwrap();
-    pool.batch_execute(&format!("USE {}", database.name)).await.unwrap();
+    scope(pool.batch_execute(&format!("USE {}", database.name))).await.unwrap();
     assert_eq!(text(&pool, "DATABASE()").await, "NULL");
 }
 
@@ -92,7 +92,7 @@ async fn every_owner_gets_the_same_set_up_in_the_same_order() {
     let id = session_id(&pool).await;
     for _ in 0..50 {
         assert_eq!(text(&pool, "@steps").await, "abcde");
-        pool.batch_execute("SET @steps = 'spoiled'").await.unwrap();
+        scope(pool.batch_execute("SET @steps = 'spoiled'")).await.unwrap();
     }
     assert_eq!(session_id(&pool).await, id);
 }

@@ -214,3 +214,15 @@ async fn parallel_sandboxes_see_their_own_rows_and_leave_none() {
     assert_eq!(seen, ("1".to_owned(), "2".to_owned()));
     assert_eq!(items(&pool).await, "");
 }
+
+#[tokio::test]
+async fn read_write_overrules_a_read_only_default() {
+    let (pool, _database) = fresh();
+    scope(async {
+        pool.batch_execute("SET SESSION TRANSACTION READ ONLY").await.unwrap();
+        pool.transaction(|| add(&pool, 1)).await.unwrap_err();
+        pool.transaction_with().read_write().run(|| add(&pool, 2)).await.unwrap();
+    })
+    .await;
+    assert_eq!(items(&pool).await, "2");
+}

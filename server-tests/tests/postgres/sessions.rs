@@ -41,8 +41,8 @@ async fn nothing_that_an_owner_did_reaches_the_next() {
         })
         .await;
         assert_eq!(text(&pool, FINGERPRINT).await, clean, "after {change}");
-        pool.execute(change, &[]).await.unwrap();
-        assert_eq!(text(&pool, FINGERPRINT).await, clean, "after {change} alone");
+        scope(pool.execute(change, &[])).await.unwrap();
+        assert_eq!(text(&pool, FINGERPRINT).await, clean, "after {change} as the last statement");
         pool.conn().await.unwrap().lock().await.unwrap().batch_execute(change).await.unwrap();
         assert_eq!(text(&pool, FINGERPRINT).await, clean, "after {change} under a lock");
     }
@@ -96,7 +96,7 @@ async fn cached_statements_and_new_types_work_after_a_reset() {
         );
         let again: String = pool.query_one(prepared_at, &[]).await.unwrap().get(0);
         assert_eq!(again == first, ["a", "b"].contains(&name), "only a wipe costs the cache");
-        pool.batch_execute(wipe).await.unwrap();
+        scope(pool.batch_execute(wipe)).await.unwrap();
     }
 }
 
@@ -161,7 +161,7 @@ async fn resets_write_nothing_to_the_log_and_skip_an_unused_connection() {
     assert_eq!(pool.status().idle, 1, "it went straight back");
 
     pool.execute("SELECT 1", &[]).await.unwrap();
-    pool.batch_execute("SET work_mem = '77kB'").await.unwrap();
+    scope(pool.batch_execute("SET work_mem = '77kB'")).await.unwrap();
     pool.transaction(|| async { pool.conn().await?.lock().await.map(drop) }).await.unwrap();
     pool.transaction(|| pool.query_one("SELECT 1 WHERE false", &[])).await.unwrap_err();
     pool.execute("SELECT 1", &[]).await.unwrap();

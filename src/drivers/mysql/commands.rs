@@ -39,6 +39,11 @@ pub(super) fn is_undoable(command: &str) -> bool {
     is_ordinary_or(command, &["execute_immediate", "begin", "commit"])
 }
 
+pub(super) fn writes(command: &str) -> bool {
+    let starts = ["insert", "update", "delete", "replace", "load"];
+    starts.iter().any(|start| command.starts_with(start))
+}
+
 fn is_ordinary_or(command: &str, others: &[&str]) -> bool {
     ORDINARY.iter().chain(others).any(|start| command.starts_with(start))
 }

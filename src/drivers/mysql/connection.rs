@@ -1,12 +1,15 @@
 //! A connection that is never used while it is out of step with its server.
 
-use super::ending::{self, Sent};
+use super::catalog::Tables;
+use super::ending::{COUNTS, Counts};
 use super::error::{Cause, MySqlError};
 use super::galera;
 use super::kill::Killer;
 use super::session::{Baseline, SetUp, column, select, status_has};
 use super::target::Target;
-use crate::driver::{Effect, Remote, Usage};
+use super::transaction::Open;
+use crate::Session;
+use crate::driver::{Effect, Remote, Usage, Writes};
 use crate::drivers::declared::{Declared, ROLE};
 use crate::drivers::sql::Reading;
 use futures::FutureExt;
@@ -37,11 +40,15 @@ pub struct MySqlConnection {
     newest_statement: u32,
     /// How often a name in a cached statement may have changed its meaning since the cache was empty.
     pub(super) name_changes: u64,
-    /// One of the pool's transactions has begun, and is not known to have been rolled back.
-    pub(super) in_pools_transaction: bool,
-    /// A statement in it that may be DDL has been sent, and its end has not been seen.
-    pub(super) may_have_committed: bool,
-    pub(super) sent: Sent,
+    pub(super) open: Option<Open>,
+    /// The server's counts when they were last read or zeroed, plus the pool's own steps since.
+    pub(super) counts: Counts,
+    /// Other code may have begun or ended a transaction since then.
+    pub(super) are_counts_stale: bool,
+    /// How many statements the driver has prepared since the server last zeroed its counts.
+    prepares: u64,
+    pub(super) tables: Arc<Tables>,
+    pub(super) owner: Owner,
     /// The call under way commits nothing.
     pub(super) only_reads: bool,
     /// The size of the largest row or request that the driver's own methods have carried.
@@ -50,6 +57,20 @@ pub struct MySqlConnection {
     /// Something other than a plain statement has run since the last reset in a sandbox.
     pub(super) may_have_state: bool,
     last_used: Instant,
+    /// When the latest call began.
+    pub(super) called_at: Instant,
+}
+
+/// What the present owner's statements have left for its next ones.
+#[derive(Default)]
+pub(super) struct Owner {
+    has_run: bool,
+    /// The server has been seen to have a last insert id.
+    has_id: bool,
+    /// A query of the driver's has replaced the counts and the warnings of the owner's last.
+    pub(super) has_lost_diagnostics: bool,
+    /// The declared session that the server was last given.
+    pub(super) applied: Session,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -65,10 +86,16 @@ enum Custody {
 impl MySqlConnection {
     pub(super) async fn open(target: &Target) -> Result<Self, MySqlError> {
         let mut raw = target.connect(target.current_opts().await?).await?;
+        // First, so that they show whether the server has run `init_connect`.
+        let at_login = match Counts::read(&mut raw, COUNTS).await.map_err(MySqlError::from) {
+            Err(error) if error.is_refusal() => Counts::default(),
+            counts => counts?,
+        };
         // Not last, since mysql_async mistakes the reply to a prepare for the session's status.
         let trip_wire = raw.prep("DO 0").await?;
         let killer = Killer::for_session(&mut raw, target).await?.map(Arc::new);
-        let baseline = Baseline::establish(&mut raw, &target.set_up).await?;
+        let baseline = Baseline::establish(&mut raw, &target.set_up, &at_login).await?;
+        target.tables.refresh(&mut raw, &baseline).await?;
         Ok(Self {
             raw,
             baseline,
@@ -77,14 +104,18 @@ impl MySqlConnection {
             trip_wire,
             custody: Custody::Driver,
             name_changes: 0,
-            in_pools_transaction: false,
-            may_have_committed: false,
-            sent: Sent::at_login(),
+            open: None,
+            counts: at_login,
+            are_counts_stale: true,
+            prepares: 1,
+            tables: target.tables.clone(),
+            owner: Owner::default(),
             only_reads: false,
             largest_message: 0,
             declared: Declared::default(),
             may_have_state: false,
             last_used: Instant::now(),
+            called_at: Instant::now(),
         })
     }
 
@@ -109,14 +140,17 @@ impl MySqlConnection {
         }
         // mysql_async forgets a dropped request once it sends another, so only an echo can tell.
         self.custody = Custody::Spoiled;
-        let token = fastrand::u64(..);
-        let echo = select(&mut self.raw, &format!("SELECT {token}")).await?;
-        if column(&echo, 0) != Some(token) {
+        let (token, is_in_doubt) = (fastrand::u64(1..), self.is_in_doubt());
+        let echo = format!("SELECT 'echo', {token} LIMIT 1");
+        let sql = if is_in_doubt { self.questions(&echo) } else { echo };
+        let answer = Counts::read(&mut self.raw, &sql).await?;
+        if answer.get("echo") != token {
             return Err(Cause::OutOfStep.into());
         }
-        (self.custody, self.may_have_state) = (Custody::Driver, true);
+        (self.custody, self.may_have_state, self.are_counts_stale) = (Custody::Driver, true, true);
+        self.owner.has_lost_diagnostics = true;
         self.name_changes += 1;
-        Ok(())
+        if is_in_doubt { self.judge(answer) } else { Ok(()) }
     }
 
     /// Runs the driver's own requests. The pool drives them to their end, or closes the connection.
@@ -126,6 +160,7 @@ impl MySqlConnection {
     ) -> Result<T, MySqlError> {
         self.reclaim().await?;
         let idle = self.last_used.elapsed();
+        self.called_at = Instant::now();
         let result = requests(&mut self.raw).await;
         self.last_used = Instant::now();
         let mut error = match result {
@@ -133,7 +168,7 @@ impl MySqlConnection {
             Err(error) => error.into(),
         };
         if let Some(limit) = self.baseline.transaction_timeout
-            && self.in_pools_transaction
+            && self.open.is_some()
             && idle >= limit
         {
             error = error.after_idling(limit);
@@ -151,32 +186,81 @@ impl MySqlConnection {
         reading: Reading,
         requests: impl AsyncFnOnce(&mut Conn) -> mysql_async::Result<T>,
     ) -> Result<T, MySqlError> {
-        self.reclaim().await?;
+        // The driver's questions would replace what it reads, so they wait for the next call.
+        if reading.reads_counts {
+            self.reclaim().await?
+        } else {
+            self.settle().await?
+        }
+        if let Some(open) = &mut self.open {
+            if open.read_only_savepoint.is_some() && reading.access == Writes::Yes {
+                return Err(Cause::WriteInReadOnly.into());
+            }
+            open.is_in_doubt |= reading.is_opaque;
+            open.may_have_written |= !reading.only_reads;
+        }
         self.only_reads = reading.only_reads;
         self.may_have_state |= reading.effect != Effect::Plain;
-        self.set_in_batch(reading.is_batch && !reading.only_reads && !self.in_pools_transaction);
-        self.may_have_committed = reading.is_opaque && self.in_pools_transaction;
+        self.are_counts_stale |= reading.is_opaque
+            || reading.changes_names
+            || reading.effect == Effect::TransactionControl;
+        (self.owner.has_run, self.owner.has_lost_diagnostics) = (true, false);
+        self.set_in_batch(reading.is_batch && !reading.only_reads && self.open.is_none());
         let result = self.exchange(requests).await;
-        self.may_have_committed &= self.in_transaction().is_none() || self.is_unusable();
         self.set_in_batch(false);
-        self.name_changes += u64::from(reading.changes_names);
-        if self.in_pools_transaction && self.in_transaction() == Some(false) {
-            let may_commit = reading.effect != Effect::Plain || reading.is_opaque;
-            match &result {
-                Err(error) if error.is_deadlock() || !may_commit => {
-                    self.in_pools_transaction = false
-                }
-                _ => self.explain_ending().await?,
-            }
+        // The type of a variable, and many settings, are fixed in a statement as it is prepared.
+        self.name_changes += u64::from(reading.effect > Effect::Local || reading.changes_names);
+        if reading.effect == Effect::TransactionControl && reading.changes_names {
+            self.tables.note_change();
+        }
+        if self.open.is_some() && !self.is_unusable() && self.in_transaction() == Some(false) {
+            let called_at = self.called_at;
+            self.explain_ending(reading, result.as_ref().err()).await?;
+            self.called_at = called_at;
         }
         result
+    }
+
+    /// Fails unless the pool's transaction, which the server no longer has, was rolled back in full.
+    async fn explain_ending(
+        &mut self,
+        reading: Reading,
+        error: Option<&MySqlError>,
+    ) -> Result<(), MySqlError> {
+        let may_commit =
+            reading.effect != Effect::Plain && !error.is_some_and(MySqlError::is_deadlock);
+        self.open.iter_mut().for_each(|open| open.is_in_doubt |= may_commit || error.is_none());
+        if self.is_in_doubt() { self.settle().await } else { self.check_rollback().await }
+    }
+
+    /// Whether the driver has replaced the counts and the warnings of the owner's last statement, or
+    /// is about to.
+    pub(super) fn has_lost_diagnostics(&self) -> bool {
+        self.owner.has_run && (self.owner.has_lost_diagnostics || self.custody != Custody::Driver)
+    }
+
+    /// Whether nothing on this connection has left the id or the counts that a statement reads.
+    pub(super) async fn lacks_state(&mut self, reading: Reading) -> Result<bool, MySqlError> {
+        if reading.reads_counts {
+            // A question would replace them.
+            let lacks_id =
+                reading.reads_id && !self.owner.has_id && self.last_insert_id().is_none();
+            return Ok(!self.owner.has_run || lacks_id);
+        }
+        if !self.owner.has_id {
+            let id = self
+                .exchange(async |raw| select(raw, "SELECT LAST_INSERT_ID() <> 0").await)
+                .await?;
+            self.owner.has_id = column(&id, 0) == Some(1);
+        }
+        Ok(!self.owner.has_id)
     }
 
     /// Counts a statement unless it came from the cache. The server numbers them in order.
     pub(super) fn count_prepared(&mut self, id: u32) {
         if id > self.newest_statement {
             self.newest_statement = id;
-            self.sent.prepares += 1;
+            self.prepares += 1;
         }
     }
 
@@ -191,44 +275,30 @@ impl MySqlConnection {
             .for_each(|killer| killer.is_in_batch.store(is_in_batch, Ordering::Release));
     }
 
-    /// Fails unless the pool's transaction, which the server no longer has, was rolled back.
-    pub(super) async fn explain_ending(&mut self) -> Result<(), MySqlError> {
-        if self.in_pools_transaction
-            && !matches!(ending::was_rolled_back(&mut self.raw, self.sent).await, Ok(true))
-        {
-            return Err(Cause::CommittedEarly.into());
-        }
-        self.in_pools_transaction = false;
-        Ok(())
-    }
-
-    pub(super) async fn run_text(&mut self, sql: &str) -> Result<(), MySqlError> {
-        self.exchange(async |raw| raw.query_drop(sql).await).await
-    }
-
     pub(super) async fn reset_session(
         &mut self,
         set_up: &SetUp,
         usage: Usage,
     ) -> Result<(), MySqlError> {
+        self.open = None;
         self.reclaim().await?;
-        self.in_pools_transaction = false;
-        // Under a plain owner, any other statement is the `on_connect` hook's.
-        let has_foreign_statements =
-            |now: Sent| now.prepares != self.sent.prepares && !usage.is_plain();
         let has_role = std::mem::take(&mut self.declared).has_replaced(ROLE);
         match self.baseline.restore(&mut self.raw, set_up, usage, has_role).await? {
-            None => (self.name_changes, self.sent) = Default::default(),
-            // They stay in mysql_async's cache, with the meaning that they had then.
-            Some(undone) if undone.changed_settings && has_foreign_statements(undone.sent) => {
-                return Err(Cause::CannotReset(galera::ONLY_A_LOGIN).into());
-            }
+            None => (self.name_changes, self.prepares, self.counts) = Default::default(),
             Some(undone) => {
-                self.sent = undone.sent;
+                let prepares = undone.counts.get("Com_stmt_prepare");
+                // Under a plain owner, any other statement is the `on_connect` hook's. They stay in
+                // mysql_async's cache, with the meaning that they had then.
+                if undone.changed_settings && prepares != self.prepares && !usage.is_plain() {
+                    return Err(Cause::CannotReset(galera::ONLY_A_LOGIN).into());
+                }
+                (self.prepares, self.counts) = (prepares, undone.counts);
                 self.name_changes += u64::from(undone.changed_settings);
             }
         }
-        Ok(())
+        self.are_counts_stale = !set_up.is_empty() || self.baseline.init_connect.is_some();
+        self.owner = Owner::default();
+        self.tables.refresh(&mut self.raw, &self.baseline).await
     }
 
     pub(super) async fn quit(mut self) {
@@ -265,6 +335,10 @@ impl DerefMut for MySqlConnection {
             self.hang_up();
         } else {
             (self.custody, self.last_used) = (Custody::Borrower, Instant::now());
+            (self.called_at, self.owner.has_run) = (self.last_used, true);
+            self.open
+                .iter_mut()
+                .for_each(|it| (it.is_in_doubt, it.may_have_written) = (true, true));
         }
         &mut self.raw
     }

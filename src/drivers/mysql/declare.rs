@@ -12,8 +12,8 @@ use crate::drivers::declared::{self, Change, ROLE};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 
-/// They decide what a statement's text means, which is fixed when it is prepared.
-const PARSE_SETTINGS: &[&str] = &["sql_mode", "collation_connection", "character_set_connection"];
+/// Each change selects the setting, sets it and selects it again.
+const STATEMENTS_PER_CHANGE: usize = 3;
 
 impl MySqlConnection {
     /// Takes the session of the next use, and says whether it must be sent before that.
@@ -26,7 +26,8 @@ impl MySqlConnection {
                 return Err(Cause::Session(declared::explain(name, None, why), None).into());
             }
         }
-        self.declared.declare(session, |name| PARSE_SETTINGS.contains(&name));
+        // Many system variables are fixed in a statement as it is prepared.
+        self.declared.declare(session, |name| name != ROLE && user_variable(name).is_none());
         Ok(self.declared.is_due())
     }
 
@@ -36,26 +37,39 @@ impl MySqlConnection {
         next: Effect,
     ) -> Result<(), MySqlError> {
         if self.declare(session)? {
-            self.send_changes().await?;
+            self.send_changes(session).await?;
         }
         self.declared.expect(next);
         Ok(())
     }
 
-    async fn send_changes(&mut self) -> Result<(), MySqlError> {
+    async fn send_changes(&mut self, session: &Session) -> Result<(), MySqlError> {
         let changes = self.declared.changes(false);
         let sql = Vec::from_iter(changes.iter().map(|change| self.statements(change))).join("; ");
         let mut results = Vec::new();
         let outcome = self.exchange(async |raw| gather(raw, sql, &mut results).await).await;
-        for (change, result) in changes.iter().zip(results.iter().step_by(2)) {
-            self.declared.note_earlier(change, result.as_ref().and_then(|row| column(row, 0)));
+        self.owner.has_lost_diagnostics = true;
+        let (applied, mut changed) = (std::mem::take(&mut self.owner.applied), None);
+        for (change, results) in changes.iter().zip(results.chunks(STATEMENTS_PER_CHANGE)) {
+            let value = |at: usize| {
+                results.get(at)?.as_ref().and_then(|row: &Row| column::<String>(row, 0))
+            };
+            // The server's own spelling of the value, since it may differ from the one declared.
+            let is_sent_again =
+                applied.get(&change.name).is_some_and(|it| session.get(&change.name) == Some(it));
+            if is_sent_again && value(0) != value(2) {
+                changed = Some(change.name.clone());
+            }
+            self.declared.note_earlier(change, value(0));
         }
         let Err(error) = outcome else {
             self.declared.note_applied(false);
-            return Ok(());
+            self.owner.applied = session.clone();
+            return changed.map_or(Ok(()), |name| Err(Cause::ChangedDeclared(name).into()));
         };
         let cause = error.server_error().filter(|_| error.is_refusal());
-        let Some((cause, Change { name, value, .. })) = cause.zip(changes.get(results.len() / 2))
+        let Some((cause, Change { name, value, .. })) =
+            cause.zip(changes.get(results.len() / STATEMENTS_PER_CHANGE))
         else {
             return Err(error);
         };
@@ -63,7 +77,6 @@ impl MySqlConnection {
         Err(Cause::Session(words, Some(cause.state.clone())).into())
     }
 
-    /// Two statements, which select a setting's value and then change it.
     fn statements(&self, Change { name, value, .. }: &Change) -> String {
         let value = value.as_deref();
         if name == ROLE {
@@ -73,9 +86,11 @@ impl MySqlConnection {
                 Some(role) if is_declared || self.baseline.is_mariadb => quote(role),
                 listed => listed.unwrap_or("NONE").to_owned(),
             };
-            return format!("SELECT CURRENT_ROLE() LIMIT 1; SET ROLE {role}");
+            return format!(
+                "SELECT CURRENT_ROLE() LIMIT 1; SET ROLE {role}; SELECT CURRENT_ROLE() LIMIT 1"
+            );
         }
-        let user_variable = name.strip_prefix('@').or(name.contains('.').then_some(name));
+        let user_variable = user_variable(name);
         let variable = match user_variable {
             Some(name) => format!("@{}", quote(name)),
             None => format!("@@SESSION.{}", quote(name)),
@@ -85,8 +100,12 @@ impl MySqlConnection {
             Some(value) if user_variable.is_none() && is_number(value) => value.to_owned(),
             Some(value) => text_literal(value),
         };
-        format!("SELECT {variable} LIMIT 1; SET {variable} = {value}")
+        format!("SELECT {variable} LIMIT 1; SET {variable} = {value}; SELECT {variable} LIMIT 1")
     }
+}
+
+fn user_variable(name: &str) -> Option<&str> {
+    name.strip_prefix('@').or(name.contains('.').then_some(name))
 }
 
 /// A numeric system variable takes no string.

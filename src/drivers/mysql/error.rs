@@ -11,7 +11,8 @@ use std::{fmt, io};
 
 /// A lock wait timeout, a deadlock or a lost Galera certification, a row changed since the
 /// snapshot, and a lost Group Replication certification.
-const CONFLICTS: [u16; 4] = [1205, DEADLOCK, 1020, 3101];
+const CONFLICTS: [u16; 4] = [LOCK_WAIT_TIMEOUT, DEADLOCK, 1020, 3101];
+const LOCK_WAIT_TIMEOUT: u16 = 1205;
 const DEADLOCK: u16 = 1213;
 /// Galera is not ready, the server is shutting down, a rollback failed, and the session was killed.
 const GOING_AWAY: [u16; 4] = [1047, 1053, 1181, 1927];
@@ -42,6 +43,8 @@ pub(super) enum Cause {
     Client(mysql_async::Error),
     Connect(mysql_async::Error),
     Commit(mysql_async::Error),
+    /// A lock was taken, and the statement had asked not to wait for it.
+    NoWait(mysql_async::Error),
     Credentials(BoxError),
     RowCount(RowCount),
     NotAnInteger,
@@ -52,6 +55,15 @@ pub(super) enum Cause {
     Session(String, Option<String>),
     TransactionEnded,
     CommittedEarly,
+    /// A rollback has left writes in a table that has no transactions.
+    NotUndone,
+    /// The connection is gone with writes that may be in such a table.
+    PerhapsNotUndone,
+    WriteInReadOnly,
+    /// Why a lost session may have had state.
+    HiddenState(String),
+    /// A statement has changed the declared setting of this name.
+    ChangedDeclared(String),
     /// It reported success after a KILL, and changed nothing.
     Interrupted,
     /// It reported success after a KILL, and may have changed something.
@@ -86,6 +98,20 @@ impl MySqlError {
         self.server_error().is_some_and(|error| error.code == DEADLOCK)
     }
 
+    /// MariaDB answers `NOWAIT` as it does a lock wait timeout, so only the time tells them apart.
+    pub(super) fn as_declined_wait(&self, took: Duration) -> Option<Self> {
+        // No timeout but zero is shorter than a second.
+        let is_at_once = took < Duration::from_millis(900);
+        match &self.0 {
+            Cause::Client(mysql_async::Error::Server(error))
+                if error.code == LOCK_WAIT_TIMEOUT && is_at_once =>
+            {
+                Some(Self(Cause::NoWait(mysql_async::Error::Server(error.clone()))))
+            }
+            _ => None,
+        }
+    }
+
     pub(super) fn server_error(&self) -> Option<&ServerError> {
         match self.client_error()? {
             mysql_async::Error::Server(error) => Some(error),
@@ -96,6 +122,7 @@ impl MySqlError {
     pub(super) fn sqlstate(&self) -> Option<&str> {
         match &self.0 {
             Cause::Session(_, sqlstate) => sqlstate.as_deref(),
+            Cause::WriteInReadOnly => Some("25006"),
             _ => self.server_error().map(|error| error.state.as_str()),
         }
     }
@@ -110,6 +137,7 @@ impl MySqlError {
             Cause::Client(error)
             | Cause::Connect(error)
             | Cause::Commit(error)
+            | Cause::NoWait(error)
             | Cause::IdleTransaction(_, error) => Some(error),
             _ => None,
         }
@@ -133,13 +161,21 @@ impl MySqlError {
             {
                 server_fault(error, is_writer)
             }
-            Cause::Commit(_) | Cause::CommittedEarly | Cause::CutShort => Fault::OutcomeUnknown,
+            Cause::Commit(_)
+            | Cause::CommittedEarly
+            | Cause::NotUndone
+            | Cause::PerhapsNotUndone
+            | Cause::CutShort => Fault::OutcomeUnknown,
+            Cause::ChangedDeclared(_) => Fault::Misuse,
             Cause::Connect(_)
             | Cause::Credentials(_)
             | Cause::CannotReset(_)
             | Cause::RawTransactionOpen
             | Cause::Session(..)
             | Cause::TransactionEnded
+            | Cause::NoWait(_)
+            | Cause::WriteInReadOnly
+            | Cause::HiddenState(_)
             | Cause::Interrupted
             | Cause::NodeNotReached => Fault::Other,
         }
@@ -224,7 +260,7 @@ impl From<Cause> for MySqlError {
 impl fmt::Display for MySqlError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Cause::Client(error) | Cause::Connect(error) | Cause::Commit(error) => error.fmt(f),
+            Cause::Client(error) | Cause::Connect(error) | Cause::Commit(error) | Cause::NoWait(error) => error.fmt(f),
             Cause::Credentials(error) => write!(f, "the credentials hook failed: {error}"),
             Cause::RowCount(count) => count.fmt(f),
             Cause::NotAnInteger => f.write_str("the query did not return an integer"),
@@ -235,14 +271,18 @@ impl fmt::Display for MySqlError {
             }
             Cause::TransactionEnded => f.write_str("the server has ended the transaction"),
             Cause::CommittedEarly => f.write_str(
-                "the server may have committed the transaction early, as it does before DDL",
+                "a procedure, DDL or raw code may have committed or replaced the transaction",
             ),
+            Cause::NotUndone => f.write_str("the rollback could not undo a write to a table that has no transactions, such as one of MyISAM's"),
+            Cause::PerhapsNotUndone => f.write_str("the transaction was lost, and may have written to a table that has no transactions, such as one of MyISAM's"),
+            Cause::WriteInReadOnly => f.write_str("a read-only transaction cannot write"),
+            Cause::ChangedDeclared(name) => write!(f, "nothing was run, since an earlier statement changed the declared setting {name:?}. Nest with_session() instead"),
             Cause::Interrupted => f.write_str("it was interrupted"),
             Cause::CutShort => f.write_str("the server reported success after it was told to stop, so a part may have been skipped"),
             Cause::IdleTransaction(limit, error) => {
                 write!(f, "its transaction lay idle for longer than the server's limit of {limit:?}: {error}")
             }
-            Cause::Certificate(why) | Cause::Session(why, _) => f.write_str(why),
+            Cause::Certificate(why) | Cause::HiddenState(why) | Cause::Session(why, _) => f.write_str(why),
             Cause::NodeNotReached => f.write_str("no new connection reached the session's server"),
         }
     }

@@ -5,7 +5,7 @@
 //! counts of the session's commands show what there is to undo, also for functions and triggers.
 
 use super::commands::is_undoable;
-use super::ending::Sent;
+use super::ending::Counts;
 use super::error::{Cause, MySqlError};
 use super::session::{column, quote};
 use super::variables::literal;
@@ -40,7 +40,7 @@ pub(super) struct Login {
 
 /// What a reset found.
 pub(super) struct Undone {
-    pub(super) sent: Sent,
+    pub(super) counts: Counts,
     /// A statement that was prepared since the last reset may mean something else now.
     pub(super) changed_settings: bool,
 }
@@ -72,7 +72,8 @@ impl Login {
             found = values(raw, &format!("SET {}; {COUNTS}", undo.join(", "))).await?;
             self.setting_commands = setting_commands(&found);
         }
-        Ok(Undone { sent: Sent::so_far(|name| count(&found, name)), changed_settings })
+        let counts = found.keys().map(|name| (name.clone(), count(&found, name))).collect();
+        Ok(Undone { counts, changed_settings })
     }
 }
 

@@ -6,7 +6,7 @@ use super::statement::{self, Answer};
 use crate::driver::Operation;
 use crate::drivers::rows::{Keep, RowCount};
 use crate::drivers::sql::{Dialect, Reading, inspect};
-use crate::{Conn, Error, Pool};
+use crate::{Conn, Error, ErrorKind, Pool};
 use mysql_async::{Params, Row};
 
 macro_rules! statement_methods {
@@ -94,6 +94,7 @@ impl Request {
         pick: fn(Answer) -> Result<T, RowCount>,
     ) -> Result<T, Error> {
         let Self { mut operation, sql, reading } = self;
+        check_state(&mut operation, reading).await?;
         let step = operation.send(move |connection| {
             Box::pin(async move {
                 let answer = statement::fetch(connection, (&sql, reading), params, keep).await;
@@ -105,8 +106,24 @@ impl Request {
 
     async fn batch(self) -> Result<(), Error> {
         let Self { mut operation, sql, reading } = self;
+        check_state(&mut operation, reading).await?;
         let step =
             operation.send(move |raw| Box::pin(async move { raw.batch(&sql, reading).await }));
         step.await
     }
+}
+
+/// Fails if the statement would read an id or a count that is not that of the owner's last.
+async fn check_state(operation: &mut Operation<MySql>, reading: Reading) -> Result<(), Error> {
+    if !reading.reads_id && !reading.reads_counts {
+        return Ok(());
+    }
+    if operation.connection().await?.has_lost_diagnostics() && reading.reads_counts {
+        let words = "the statement reads the row count or the warnings of the one before, but the driver \
+                     has had to send a query of its own since. Put both in one batch, or in one run()";
+        return Err(Error::new(ErrorKind::Misuse, words));
+    }
+    let Err(moved) = operation.check_same_connection() else { return Ok(()) };
+    let lacks_state = operation.send(move |raw| Box::pin(raw.lacks_state(reading))).await?;
+    if lacks_state { Err(moved) } else { Ok(()) }
 }

@@ -15,6 +15,7 @@
 //! # }
 //! ```
 
+mod catalog;
 mod commands;
 mod connection;
 mod declare;
@@ -40,6 +41,7 @@ use super::sql::{Dialect, inspect};
 use super::{buffers, credentials};
 use crate::driver::{Effect, Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
 use crate::{BoxError, Driver, Error, ErrorKind, Session};
+use connection::Owner;
 use error::Cause;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Opts, OptsBuilder, Row};
@@ -154,7 +156,17 @@ impl Driver for MySql {
         is_ready
     }
 
+    async fn check_replacement(
+        &self,
+        connection: &mut MySqlConnection,
+        earlier: Usage,
+    ) -> Result<(), MySqlError> {
+        let schemas = catalog::schemas(&connection.baseline);
+        connection.exchange(async |raw| catalog::check_programs(raw, schemas, earlier).await).await
+    }
+
     fn on_return(&self, connection: &mut MySqlConnection) -> Option<Duration> {
+        connection.owner = Owner::default();
         buffers::life_left(connection.largest_message)
     }
 
@@ -165,10 +177,13 @@ impl Driver for MySql {
         error: Option<&MySqlError>,
         was_cancelled: bool,
     ) -> Option<MySqlError> {
-        // Under `run`, only the error shows that the server has rolled the transaction back.
-        connection.in_pools_transaction &= !error.is_some_and(MySqlError::is_deadlock);
         let commits_nothing =
-            std::mem::take(&mut connection.only_reads) || connection.in_pools_transaction;
+            std::mem::take(&mut connection.only_reads) || connection.open.is_some();
+        if let Some(declined) =
+            error.and_then(|it| it.as_declined_wait(connection.called_at.elapsed()))
+        {
+            return Some(declined);
+        }
         let has_succeeded = error.is_none_or(|error| self.classify(error) == Fault::Harmless);
         let cause = if commits_nothing { Cause::Interrupted } else { Cause::CutShort };
         (was_cancelled && has_succeeded).then(|| cause.into())
@@ -183,7 +198,12 @@ impl Driver for MySql {
     }
 
     fn close_reason(&self, connection: &MySqlConnection) -> Option<MySqlError> {
-        connection.may_have_committed.then(|| Cause::CommittedEarly.into())
+        let open = connection.open.as_ref()?;
+        if open.is_in_doubt {
+            return Some(Cause::CommittedEarly.into());
+        }
+        (open.may_have_written && !connection.tables.all_roll_back())
+            .then(|| Cause::PerhapsNotUndone.into())
     }
 
     fn remote(&self, connection: &MySqlConnection) -> Option<Arc<dyn Remote>> {
@@ -209,7 +229,7 @@ impl Driver for MySql {
 
 impl Transactional for MySql {
     async fn step(&self, connection: &mut MySqlConnection, step: Step) -> Result<(), MySqlError> {
-        transaction::step(connection, step, &self.target.set_up).await
+        connection.step(step, &self.target.set_up).await
     }
 
     fn in_transaction(&self, connection: &MySqlConnection) -> Option<bool> {

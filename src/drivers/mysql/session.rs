@@ -1,10 +1,12 @@
 //! What a new session is like, and how to make a used one like that again.
 
+use super::ending::Counts;
 use super::error::{Cause, MySqlError};
 use super::galera::{Login, Undone};
 use super::variables::Variables;
-use crate::driver::Usage;
+use crate::driver::{Effect, Usage};
 use crate::drivers::rows::{Keep, Rows};
+use crate::drivers::sql::{Dialect, inspect};
 use mysql_async::consts::StatusFlags;
 use mysql_async::prelude::{FromValue, Queryable};
 use mysql_async::{Conn, Opts, Row};
@@ -20,7 +22,7 @@ impl SetUp {
         Self(opts)
     }
 
-    fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.0.after_connect().is_none() && self.0.init().is_empty() && self.0.setup().is_empty()
     }
 
@@ -45,6 +47,10 @@ impl SetUp {
 pub(super) struct Baseline {
     pub(super) is_mariadb: bool,
     pub(super) is_writable: bool,
+    /// The server counts the session's commands. One that only speaks the protocol may not.
+    pub(super) has_counts: bool,
+    /// What the server ran at the login, if that leaves more than settings.
+    pub(super) init_connect: Option<String>,
     pub(super) wait_timeout: Option<Duration>,
     /// How long the server lets a transaction lie idle.
     pub(super) transaction_timeout: Option<Duration>,
@@ -55,14 +61,18 @@ pub(super) struct Baseline {
     /// Whether the login chose a resource group, on a server that has them.
     has_own_group: Option<bool>,
     /// After the set-up, which may have chosen one.
-    database: Option<String>,
+    pub(super) database: Option<String>,
     /// Only on a Galera node.
     login: Option<Login>,
 }
 
 impl Baseline {
     /// Runs the set-up on a new connection.
-    pub(super) async fn establish(raw: &mut Conn, set_up: &SetUp) -> Result<Self, MySqlError> {
+    pub(super) async fn establish(
+        raw: &mut Conn,
+        set_up: &SetUp,
+        at_login: &Counts,
+    ) -> Result<Self, MySqlError> {
         // Only MariaDB reads the first comment, and only MySQL 8 the second.
         let sql = "SELECT 0 /*M!100005 + 1, CURRENT_ROLE() */ /*!80000 + 2, CURRENT_ROLE() */";
         let login = match select(raw, sql).await {
@@ -85,7 +95,13 @@ impl Baseline {
             false => None,
         };
         let variables = Variables::read(raw).await?;
-        let restore = variables.keep_own(raw, is_mariadb).await?;
+        let init_connect = match has_run_init_connect(at_login) {
+            true => column::<String>(&select(raw, "SELECT @@global.init_connect").await?, 0),
+            false => None,
+        };
+        let init_connect = init_connect.filter(|sql| leaves_more_than_settings(sql));
+        // `init_connect` may change the character set, which the reset alone would have kept.
+        let restore = variables.keep_own(raw, is_mariadb && init_connect.is_none()).await?;
         let login = match is_mariadb && variables.is_on("wsrep_on") {
             true => Some(Login::read(raw).await?),
             false => None,
@@ -101,6 +117,8 @@ impl Baseline {
         Ok(Self {
             is_mariadb,
             is_writable: !is_on(2) && !is_on(3),
+            has_counts: at_login.commands_since(&Counts::default()).next().is_some(),
+            init_connect,
             wait_timeout: seconds.map(Duration::from_secs),
             transaction_timeout: (seconds.into_iter())
                 .chain(variables.seconds("idle_transaction_timeout"))
@@ -141,10 +159,16 @@ impl Baseline {
         // Reads and writes change neither the role nor the database.
         let is_itself = (usage.is_plain() && set_up.is_empty())
             || undone.as_ref().is_some_and(|undone| !undone.changed_settings);
-        let restore =
-            join([settings, if is_itself && !has_declared_role { "" } else { &self.identity }]);
-        if !restore.is_empty() {
-            raw.query_drop(restore).await?;
+        let identity = if is_itself && !has_declared_role { "" } else { &self.identity };
+        let statements = match &self.init_connect {
+            // It runs with the login's rights, and the driver's settings overrule its own.
+            Some(init_connect) => {
+                [identity, init_connect, &self.settings].map(str::to_owned).into()
+            }
+            None => vec![join([settings, identity])],
+        };
+        for sql in statements.into_iter().filter(|sql| !sql.is_empty()) {
+            raw.query_drop(sql).await?;
         }
         set_up.run(raw).await?;
         if !usage.is_plain()
@@ -155,6 +179,22 @@ impl Baseline {
         }
         Ok(undone)
     }
+}
+
+/// The server does not run it for an administrator. mysql_async itself sends one query.
+fn has_run_init_connect(at_login: &Counts) -> bool {
+    let is_foreign = |command: &str| !matches!(command, "select" | "show_status");
+    at_login.get("Com_select") > 1 || at_login.commands_since(&Counts::default()).any(is_foreign)
+}
+
+/// Settings come back without it. And a mere write, as to a table of logins, is not to be repeated.
+fn leaves_more_than_settings(sql: &str) -> bool {
+    let is_setting = |part: &str| {
+        let part = part.trim().to_ascii_lowercase();
+        part.is_empty()
+            || (part.starts_with("set ") && !part.replace("@@", "").contains(['@', '(']))
+    };
+    inspect(sql, Dialect::MySql).effect != Effect::Plain && !sql.split(';').all(is_setting)
 }
 
 fn join(parts: [&str; 2]) -> String {

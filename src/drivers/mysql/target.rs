@@ -1,5 +1,6 @@
 //! Where to connect, and as whom.
 
+use super::catalog::Tables;
 use super::error::{Cause, MySqlError};
 use super::session::SetUp;
 use crate::driver::Server;
@@ -23,6 +24,7 @@ pub(super) struct Target {
     pub(super) set_up: SetUp,
     pub(super) credentials: Option<CredentialsHook>,
     pub(super) side: Arc<SideConnection<Conn>>,
+    pub(super) tables: Arc<Tables>,
     /// The certificate is for another name, which the settings allow.
     has_other_name: Arc<AtomicBool>,
 }
@@ -51,8 +53,8 @@ impl Target {
             .after_connect(|_| Box::pin(async { Ok(()) }))
             .init(Vec::<String>::new())
             .setup(Vec::<String>::new());
-        let (side, has_other_name) = Default::default();
-        Ok(Self { opts: bare.into(), set_up, credentials: None, side, has_other_name })
+        let (side, tables, has_other_name) = Default::default();
+        Ok(Self { opts: bare.into(), set_up, credentials: None, side, tables, has_other_name })
     }
 
     pub(super) fn server(&self) -> Server {

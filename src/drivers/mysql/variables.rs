@@ -34,14 +34,14 @@ impl Variables {
     pub(super) async fn keep_own(
         &self,
         raw: &mut Conn,
-        is_mariadb: bool,
+        may_keep_names: bool,
     ) -> Result<String, MySqlError> {
         // As the `mysql` client does, so that a variable can be compared with a column.
         let names = "SET NAMES utf8mb4, autocommit = 1";
         raw.query_drop(names).await?;
         let collation = column::<String>(&select(raw, "SELECT @@collation_connection").await?, 0);
         // MariaDB's reset goes back to the handshake's, and its status tells truly of autocommit.
-        let is_kept = is_mariadb && collation.as_deref() == Some(HANDSHAKE_COLLATION);
+        let is_kept = may_keep_names && collation.as_deref() == Some(HANDSHAKE_COLLATION);
         let mut statements = Vec::from_iter((!is_kept).then(|| names.to_owned()));
         for (name, value) in self.session.iter().filter(|(name, value)| self.is_own(name, value)) {
             let statement = format!("SET SESSION {name} = {}", literal(value));

@@ -161,7 +161,7 @@ impl Request<'_> {
             let copied =
                 copied(self.sql).ok_or_else(|| misuse("the statement is not a COPY".into()))?;
             let step = self.operation.send(move |connection| {
-                Box::pin(async move { Ok(columns(&connection.client, copied, count).await?) })
+                Box::pin(async move { Ok(columns(connection.opening(), copied, count).await?) })
             });
             let columns = step.await;
             if !was_not_run(&columns) && !self.runs_again(&columns) {

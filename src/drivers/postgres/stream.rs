@@ -195,7 +195,7 @@ impl Sink<Bytes> for CopyIn {
 
 impl PostgresConnection {
     /// The client, for a request whose answer is read after its step has ended.
-    fn opening(&mut self) -> &Client {
+    pub(super) fn opening(&mut self) -> &Client {
         self.seen.note_opening();
         self.expire_caches();
         &self.client

@@ -4,6 +4,7 @@
 //! into functions or triggers. In doubt it says [`Effect::Session`], and it says
 //! [`Effect::TransactionControl`] only when sure, since the pool refuses that.
 
+mod batch;
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
 mod calls;
 #[cfg(feature = "postgres")]
@@ -22,12 +23,15 @@ mod tests;
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
 mod traces;
 
+use self::batch::{Batch, Role, Trace};
 use self::lexer::{Lexer, Syntax, Token};
 use self::statement::Statement;
 use crate::Driver;
 use crate::driver::{Effect, Operation, Writes};
 #[cfg(feature = "postgres")]
 pub(crate) use copy::{Copied, copied};
+#[cfg(feature = "mysql")]
+pub(crate) use mysql::sets_session;
 #[cfg(feature = "postgres")]
 pub(crate) use traces::{Setting, Value, takes_snapshot};
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
@@ -71,9 +75,11 @@ pub(crate) struct Reading {
     pub(crate) is_opaque: bool,
     /// SQLite: one of them needs the database's write lock.
     pub(crate) writes: bool,
-    /// The first of them reads what an earlier statement left, such as the last id.
-    pub(crate) reads_state: bool,
-    /// They change settings, and do nothing else.
+    /// They read the id that an earlier call has generated.
+    pub(crate) reads_id: bool,
+    /// MySQL and SQLite: they read an earlier call's count of rows, or its warnings.
+    pub(crate) reads_counts: bool,
+    /// They end with state for a later call, or only take away an earlier one's.
     pub(crate) only_sets: bool,
     /// PostgreSQL: a hash of the names of the functions that they may call, or zero for none.
     pub(crate) calls: u64,
@@ -159,7 +165,7 @@ impl Reading {
         if self.needs_primary {
             operation = operation.on_primary();
         }
-        if self.reads_state {
+        if self.reads_id || self.reads_counts {
             operation = operation.reading_state();
         }
         if self.only_sets { operation.only_setting() } else { operation }
@@ -172,9 +178,6 @@ trait Rules: Default {
     /// The verbs of statements that change nothing by themselves.
     const QUERIES: &[&str] = &["select"];
 
-    /// The functions that, with no argument, read what an earlier statement left.
-    const READ_STATE: &[&str];
-
     /// Looks at the statement after each of its tokens.
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading);
 
@@ -183,10 +186,11 @@ trait Rules: Default {
         false
     }
 
-    /// Whether the statement, which has ended, only changes settings.
-    fn only_sets(&self, _: &Statement<'_>) -> bool {
-        false
-    }
+    /// What the latest token reads of earlier statements.
+    fn trace(&self, statement: &Statement<'_>) -> Option<Trace>;
+
+    /// What the statement, which has ended, is for.
+    fn role(&self, statement: &Statement<'_>) -> Role;
 
     /// Judges the statement, which is not empty, by how it began.
     fn conclude(&self, statement: &Statement<'_>, reading: &mut Reading);
@@ -228,7 +232,8 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         must_not_cache: false,
         is_opaque: false,
         writes: false,
-        reads_state: false,
+        reads_id: false,
+        reads_counts: false,
         only_sets: false,
         calls: 0,
         runs_procedure: false,
@@ -236,7 +241,7 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         leaves_open: false,
     };
     let (mut is_first, mut is_explained) = (true, false);
-    let mut lexer = Lexer::new(sql, R::SYNTAX);
+    let (mut lexer, mut batch) = (Lexer::new(sql, R::SYNTAX), Batch::default());
     let (mut rules, mut statement) = (R::default(), Statement::default());
     loop {
         let token = lexer.next_token();
@@ -248,21 +253,17 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
             if matches!(token, Token::Word(_) | Token::Name(_)) && token.spells(WRITE_WORDS) {
                 reading.access = reading.access.max(Writes::Perhaps);
             }
-            let was_reading_state = reading.reads_state;
             rules.observe(&mut statement, &mut reading);
-            if let [name, Token::Symbol(b'('), Token::Symbol(b')')] = statement.recent {
-                reading.reads_state |= name.spells(R::READ_STATE);
+            batch.observe(&statement);
+            if let Some(trace) = rules.trace(&statement) {
+                batch.read(trace, &statement, &mut reading);
             }
-            // A later statement may be reading what the batch itself has left.
-            reading.reads_state &= is_first || was_reading_state;
             reading.only_reads = reading.only_reads && !may_write(&statement);
             continue;
         }
         if statement.head[0] != Token::Nothing {
             rules.conclude(&statement, &mut reading);
-            // A definition only keeps the call for later.
-            reading.reads_state &= !(is_first && statement.head[0].is_any(&["create", "alter"]));
-            reading.only_sets = (is_first || reading.only_sets) && rules.only_sets(&statement);
+            batch.conclude(rules.role(&statement), &statement);
             reading.is_batch = !std::mem::take(&mut is_first);
             reading.only_reads &= statement.head[0].is_any(R::QUERIES);
             reading.access = reading.access.max(match statement.head[0] {
@@ -277,6 +278,7 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         if !is_separator {
             reading.is_opaque |= lexer.met_executable_comment;
             reading.only_reads &= !reading.is_opaque;
+            reading.only_sets = !batch.is_whole();
             return reading;
         }
         (rules, statement, is_explained) = (R::default(), Statement::default(), false);

@@ -3,9 +3,9 @@
 //! Bodies need no tracking. Defining a routine commits whatever it holds, and the
 //! statements in an anonymous block do run.
 
-use super::lexer::{Syntax, Token};
+use super::lexer::{Lexer, Syntax, Token};
 use super::statement::Statement;
-use super::{Reading, Rules};
+use super::{Reading, Role, Rules, Trace};
 use crate::driver::Effect;
 
 const PLAIN: &[&str] = &[
@@ -32,12 +32,18 @@ const ALWAYS_COMMITS: &[&str] = &[
     "install",
     "uninstall",
 ];
+/// Any other that is not plain may run statements which the text does not show.
+#[rustfmt::skip]
+const RUN_NOTHING_ELSE: &[&str] = &[
+    "set", "do", "use", "savepoint", "release", "rollback", "prepare", "deallocate", "create",
+    "drop", "get", "signal", "handler", "load", "kill",
+];
 const CHANGES_NAMES: &[&str] = &["create", "alter", "drop", "rename", "deallocate", "use"];
-/// They decide what a statement's text means, which is fixed when it is prepared.
-const PARSE_SETTINGS: &[&str] =
-    &["sql_mode", "names", "charset", "character", "collation_connection"];
-const SESSION_FUNCTIONS: &[&str] = &["get_lock", "release_lock", "release_all_locks"];
-const STATE_VARIABLES: &[&str] = &["last_insert_id", "identity", "warning_count", "error_count"];
+const UNLOCKS: &[&str] = &["release_lock", "release_all_locks"];
+const ID_VARIABLES: &[&str] = &["last_insert_id", "identity", "last_gtid"];
+const COUNT_VARIABLES: &[&str] = &["warning_count", "error_count"];
+const GLOBAL: &[&str] = &["global", "persist", "persist_only"];
+const AT: Token<'_> = Token::Symbol(b'@');
 const READ_ONLY_SETTINGS: &[&str] = &["transaction_read_only", "tx_read_only"];
 
 /// Where a SET is in its list of assignments.
@@ -47,6 +53,7 @@ enum Place {
     Target,
     /// The value of a setting that makes transactions read-only.
     ReadOnlyValue,
+    AutocommitValue,
     /// Any other value, or a target that is not one of the session's settings.
     Elsewhere,
 }
@@ -54,6 +61,20 @@ enum Place {
 #[derive(Default)]
 pub(super) struct MySql {
     place: Place,
+    /// In a SET: GLOBAL also holds for the targets after its own.
+    is_global: bool,
+    sets_own: bool,
+    autocommit: Option<bool>,
+    /// What its calls so far are for, if that is the session's state.
+    role: Option<Role>,
+    /// How often it names a user variable, and how often to assign it.
+    variables: usize,
+    assignments: usize,
+    /// It lists the system variables, so a string may name one.
+    lists_variables: bool,
+    /// The tokens since `@@` may still lead to a system variable's name.
+    is_in_system_name: bool,
+    names_system_variable: bool,
 }
 
 impl Rules for MySql {
@@ -67,70 +88,139 @@ impl Rules for MySql {
         bracket_names: false,
     };
     const QUERIES: &[&str] = &["select", "do"];
-    const READ_STATE: &[&str] = &["last_insert_id", "row_count", "found_rows"];
 
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading) {
-        let [earlier, previous, token] = statement.recent;
-        let is_variable = earlier == Token::Symbol(b'@') && previous == earlier;
-        reading.reads_state |= (is_variable && token.is_any(STATE_VARIABLES))
-            || (previous.is("show") && token.is_any(&["warnings", "errors"]));
-        let leaves_state = match token {
-            Token::Symbol(b'(') => previous.spells(SESSION_FUNCTIONS),
-            Token::Symbol(b'=') => previous == Token::Symbol(b':'),
-            Token::Symbol(b'@') => previous.is("into"),
-            _ => false,
-        };
-        if leaves_state {
-            reading.raise(Effect::Session);
-        }
+        self.follow_state(statement, reading);
         reading.asks_read_only |= statement.just_said_read_only();
         if !statement.head[0].is("set") || statement.depth > 0 {
             return;
         }
         // MariaDB's SET STATEMENT runs what follows FOR, so that is the one to judge.
-        if statement.head[1].is("statement") && token.is("for") {
+        if statement.head[1].is("statement") && statement.recent[2].is("for") {
             reading.raise(Effect::Session);
             statement.restart_head();
         } else {
-            reading.changes_names |= token.spells(PARSE_SETTINGS);
             self.follow_assignments(statement, reading);
         }
     }
 
-    fn only_sets(&self, statement: &Statement<'_>) -> bool {
-        let lasting = ["global", "persist", "persist_only", "password", "default", "statement"];
-        let is_lasting = statement.head[1..4].iter().any(|token| token.is_any(&lasting));
-        statement.head[0].is("use") || (statement.head[0].is("set") && !is_lasting)
+    fn trace(&self, statement: &Statement<'_>) -> Option<Trace> {
+        let ([verb, second, ..], [earlier, previous, token]) = (statement.head, statement.recent);
+        let is_variable =
+            self.names_system_variable || (self.lists_variables && matches!(token, Token::Text(_)));
+        let is_of_sequence = (previous.is("lastval") && token == Token::Symbol(b'('))
+            || (earlier.is("previous") && previous.is("value"))
+            || (previous == Token::Symbol(b'.') && token.is("currval"));
+        if statement.just_called(&["last_insert_id"])
+            || (is_variable && token.spells(ID_VARIABLES))
+            || is_of_sequence
+        {
+            return Some(Trace::Id);
+        }
+        let is_shown = verb.is("show") && (previous == verb || second.is("count"));
+        (statement.just_called(&["row_count", "found_rows"])
+            || (is_variable && token.spells(COUNT_VARIABLES))
+            || (is_shown && token.is_any(&["warnings", "errors"]))
+            || (verb.is("get") && token.is("diagnostics")))
+        .then_some(Trace::Diagnostics)
+    }
+
+    fn role(&self, statement: &Statement<'_>) -> Role {
+        let [verb, second, third, ..] = statement.head;
+        let is_end = verb.is("commit") || (verb.is("rollback") && !statement.names_savepoint());
+        let is_lasting = second.is_any(&["password", "default"])
+            || (!self.sets_own && statement.head[1..4].iter().any(|it| it.is_any(GLOBAL)));
+        if verb.is_any(&["end", "until"])
+            // A prepared XA transaction outlives its session.
+            || (verb.is("xa") && second.is_any(&["prepare", "commit", "rollback"]))
+        {
+            Role::Completes
+        } else if (verb.is("begin") && ends_transaction(statement))
+            || (verb.is("start") && second.is("transaction"))
+            || (verb.is("xa") && second.is_any(&["start", "begin"]))
+            || (is_end && statement.is_chained())
+            || self.autocommit == Some(false)
+        {
+            Role::Begins
+        } else if is_end || self.autocommit == Some(true) {
+            Role::Ends
+        } else if verb.is("unlock") {
+            Role::Undoes
+        } else if verb.is_any(&["use", "prepare", "lock", "savepoint"])
+            || (verb.is("set") && !is_lasting)
+            || (verb.is("create") && statement.object().is("temporary"))
+            || (verb.is("flush") && statement.recent[2].is_any(&["lock", "export"]))
+            || (verb.is("handler") && third.is("open"))
+            || (verb.is("call") && self.variables > 0)
+            || (self.assignments > 0 && self.assignments == self.variables)
+        {
+            Role::Leaves
+        } else {
+            self.role.unwrap_or(Role::Works)
+        }
     }
 
     fn conclude(&self, statement: &Statement<'_>, reading: &mut Reading) {
         reading.raise(effect(statement));
-        reading.is_opaque |= statement.head[0].is("execute");
+        let [verb, second, ..] = statement.head;
+        reading.is_opaque |=
+            second == Token::Symbol(b':') || !(verb.is_any(PLAIN) || verb.is_any(RUN_NOTHING_ELSE));
         reading.changes_names |= statement.head[0].is_any(CHANGES_NAMES);
     }
 }
 
 impl MySql {
+    fn follow_state(&mut self, statement: &Statement<'_>, reading: &mut Reading) {
+        let [earlier, previous, token] = statement.recent;
+        let is_prefix = token.is_any(&["session", "local"]) || token == Token::Symbol(b'.');
+        self.names_system_variable = self.is_in_system_name && !is_prefix;
+        self.is_in_system_name =
+            (self.is_in_system_name && is_prefix) || (previous == AT && token == AT);
+        self.lists_variables |= token.spells(&["variables", "session_variables"]);
+        self.variables += usize::from(earlier != AT && previous == AT && token != AT);
+
+        let is_call = |functions| token == Token::Symbol(b'(') && previous.spells(functions);
+        let is_assignment = previous == Token::Symbol(b':') && token == Token::Symbol(b'=');
+        let leaves = is_call(&["get_lock"]) || (token == AT && previous.is("into"));
+        if is_assignment || leaves || is_call(UNLOCKS) {
+            reading.raise(Effect::Session);
+            if statement.head[0].is_any(PLAIN) || statement.head[0].is("do") {
+                self.assignments += usize::from(is_assignment);
+                self.role = match self.role {
+                    role if is_assignment => role,
+                    _ if leaves => Some(Role::Leaves),
+                    Some(Role::Leaves) => Some(Role::Works),
+                    role => role.or(Some(Role::Undoes)),
+                };
+            }
+        }
+    }
+
     fn follow_assignments(&mut self, statement: &Statement<'_>, reading: &mut Reading) {
-        const AT: Token<'_> = Token::Symbol(b'@');
         let [earlier, previous, token] = statement.recent;
         let is_user_variable = earlier != AT && previous == AT && token != AT;
         self.place = match (self.place, token) {
             (_, Token::Symbol(b',')) => Place::Target,
-            (Place::Target, _)
-                if is_user_variable || token.is_any(&["global", "persist", "persist_only"]) =>
-            {
+            (Place::Target, _) if is_user_variable || token.is_any(GLOBAL) => {
+                self.sets_own |= is_user_variable;
+                self.is_global |= previous != AT;
                 Place::Elsewhere
             }
             (Place::Target, Token::Symbol(b'=' | b':')) => {
+                self.is_global &= !earlier.is_any(&["session", "local"]);
+                self.sets_own |= !self.is_global || matches!(earlier, Token::Symbol(b'@' | b'.'));
                 if previous.spells(&["autocommit"]) {
                     reading.raise(Effect::TransactionControl);
-                }
-                if previous.spells(READ_ONLY_SETTINGS) {
+                    Place::AutocommitValue
+                } else if previous.spells(READ_ONLY_SETTINGS) {
                     Place::ReadOnlyValue
                 } else {
                     Place::Elsewhere
                 }
+            }
+            (Place::AutocommitValue, value) if value != Token::Symbol(b'=') => {
+                self.autocommit = Some(!value.is_off());
+                Place::Elsewhere
             }
             (Place::ReadOnlyValue, value) if value != Token::Symbol(b'=') => {
                 reading.asks_read_only |= !value.is_off();
@@ -139,6 +229,35 @@ impl MySql {
             (place, _) => place,
         };
     }
+}
+
+/// Whether the body of a trigger or a function may leave state in its caller's session.
+///
+/// `is_setting` tells a system variable from a local one, since SET names both alike.
+pub(crate) fn sets_session(body: &str, is_setting: impl Fn(&str) -> bool) -> bool {
+    let (mut lexer, mut statement) = (Lexer::new(body, MySql::SYNTAX), Statement::default());
+    let mut is_in_set = false;
+    let mut tokens =
+        std::iter::from_fn(|| Some(lexer.next_token()).filter(|it| *it != Token::Nothing));
+    tokens.any(|token| {
+        statement.push(token);
+        let [earlier, previous, _] = statement.recent;
+        let starts_target =
+            |it: Token<'_>| it.is("set") || (is_in_set && it == Token::Symbol(b','));
+        let sets = match token {
+            AT => previous.is("into") || (starts_target(previous) && statement.depth == 0),
+            Token::Symbol(b'=') if previous == Token::Symbol(b':') => true,
+            Token::Symbol(b'=') if starts_target(earlier) => {
+                is_setting(&String::from_utf8_lossy(previous.content()).to_ascii_lowercase())
+            }
+            _ => {
+                token.is_any(&["call", "temporary", "get_lock"])
+                    || (starts_target(previous) && token.is_any(&["session", "local", "names"]))
+            }
+        };
+        is_in_set = token.is("set") || (is_in_set && token != Token::Symbol(b';'));
+        sets
+    })
 }
 
 /// Every SET is `Session`: LOCAL is a synonym of SESSION here, and SET TRANSACTION

@@ -2,7 +2,7 @@
 
 use super::lexer::{Syntax, Token};
 use super::statement::Statement;
-use super::{Reading, Rules, calls};
+use super::{Reading, Role, Rules, Trace, calls};
 use crate::driver::Effect;
 
 const PLAIN: &[&str] = &[
@@ -38,17 +38,18 @@ const CHANGES_NAMES: &[&str] =
     &["create", "alter", "drop", "import", "discard", "deallocate", "do"];
 /// GLOBAL and LOCAL are only ever followed by one of the other two.
 const TEMPORARY: &[&str] = &["temp", "temporary", "global", "local"];
-const SESSION_FUNCTIONS: &[&str] = &[
+const LEAVE_STATE: &[&str] = &[
     "pg_advisory_lock",
     "pg_advisory_lock_shared",
     "pg_try_advisory_lock",
     "pg_try_advisory_lock_shared",
-    "pg_advisory_unlock",
-    "pg_advisory_unlock_shared",
-    "pg_advisory_unlock_all",
     "dblink_connect",
     "setseed",
 ];
+const UNLOCKS: &[&str] =
+    &["pg_advisory_unlock", "pg_advisory_unlock_shared", "pg_advisory_unlock_all"];
+/// They use what a call before them in the same statement has left.
+const USE_STATE: &[&str] = &["current_setting", "random", "random_normal", "dblink", "dblink_exec"];
 /// They decide what a statement's names and literals mean, which is fixed when it is prepared.
 /// The search path may name the role's own schema, and leaves out those that it may not use.
 pub(super) const PARSE_SETTINGS: &[&str] = &[
@@ -82,6 +83,8 @@ pub(super) struct Postgres {
     set_config: Option<SetConfig>,
     has_nextval: bool,
     has_set_config: bool,
+    /// What its calls so far are for, if that is the session's state.
+    role: Option<Role>,
     /// It reads a table, or calls something besides `set_config`.
     does_more: bool,
 }
@@ -96,8 +99,6 @@ impl Rules for Postgres {
         backtick_names: false,
         bracket_names: false,
     };
-    // `follow_calls` finds them instead: after `nextval`, a statement reads only its own state.
-    const READ_STATE: &[&str] = &[];
 
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading) {
         self.skip_explain(statement);
@@ -114,23 +115,37 @@ impl Rules for Postgres {
             // Two strings with only a line end between them are one.
             reading.must_not_cache |= matches!(previous, Token::Text(_)) || may_name_a_time(text);
         }
+        let mut makes_temporary = false;
         if previous.is("into") && statement.head[0].is_any(&["select", "with"]) {
             let is_label = earlier.is("as") || earlier == Token::Symbol(b'.');
             if !is_label && !earlier.is_any(&["insert", "merge"]) {
                 reading.changes_names = true;
                 reading.raise(creation_effect(token));
+                makes_temporary = token.is_any(TEMPORARY);
             }
         }
-        let leaves_state = match token {
-            Token::Symbol(b'(') => previous.spells(SESSION_FUNCTIONS),
-            Token::Symbol(b'.') => is_temporary_schema(previous),
-            // Any other cursor ends with its transaction.
-            _ if token.is("hold") => previous.is("with") && statement.head[0].is("declare"),
-            // Updating this view is a SET.
-            _ => token.is("set") && previous.spells(&["pg_settings"]),
-        };
-        if leaves_state {
+        // Updating this view is a SET.
+        let is_set = token.is("set") && previous.spells(&["pg_settings"]);
+        let names_temporary = token == Token::Symbol(b'.') && is_temporary_schema(previous);
+        let is_call = |functions| token == Token::Symbol(b'(') && previous.spells(functions);
+        // Any other cursor ends with its transaction.
+        let is_held = token.is("hold") && previous.is("with") && statement.head[0].is("declare");
+        if is_set || is_held || names_temporary || is_call(LEAVE_STATE) || is_call(UNLOCKS) {
             reading.raise(Effect::Session);
+        }
+        // As in `CREATE TABLE pg_temp.name`, but not in a query that fills a table from there.
+        makes_temporary |= names_temporary
+            && statement.head[0].is("create")
+            && (earlier == statement.object() || earlier.is("exists"));
+        if is_set || makes_temporary {
+            self.role = Some(Role::Leaves);
+        } else if statement.head[0].is_any(PLAIN) {
+            self.role = match self.role {
+                _ if is_call(LEAVE_STATE) => Some(Role::Leaves),
+                None if is_call(UNLOCKS) => Some(Role::Undoes),
+                Some(Role::Leaves) if is_call(UNLOCKS) || is_call(USE_STATE) => Some(Role::Works),
+                role => role,
+            };
         }
     }
 
@@ -138,9 +153,30 @@ impl Rules for Postgres {
         self.in_atomic_body
     }
 
-    fn only_sets(&self, statement: &Statement<'_>) -> bool {
-        let is_call = statement.head[0].is("select") && self.has_set_config && !self.does_more;
-        is_call || statement.head[0].is("set")
+    /// After `nextval`, a statement reads only its own state.
+    fn trace(&self, statement: &Statement<'_>) -> Option<Trace> {
+        let [_, previous, token] = statement.recent;
+        let is_call = token == Token::Symbol(b'(') && previous.spells(&["lastval", "currval"]);
+        (is_call && !self.has_nextval).then_some(Trace::Id)
+    }
+
+    fn role(&self, statement: &Statement<'_>) -> Role {
+        let [verb, second, ..] = statement.head;
+        let is_control = effect(statement) == Effect::TransactionControl && !second.is("prepared");
+        if is_control && (verb.is_any(&["begin", "start"]) || statement.is_chained()) {
+            Role::Begins
+        } else if is_control {
+            Role::Ends
+        } else if verb.is("reset") {
+            Role::Undoes
+        } else if verb.is_any(&["set", "prepare", "declare", "listen", "load"])
+            || (verb.is("create") && statement.object().is_any(TEMPORARY))
+            || (verb.is("select") && self.has_set_config && !self.does_more)
+        {
+            Role::Leaves
+        } else {
+            self.role.unwrap_or(Role::Works)
+        }
     }
 
     fn conclude(&self, statement: &Statement<'_>, reading: &mut Reading) {
@@ -152,8 +188,7 @@ impl Rules for Postgres {
         reading.runs_procedure |= verb.is_any(&["call", "do"]);
         reading.rolls_back |= verb.is("rollback");
         if effect == Effect::TransactionControl {
-            let is_chained = statement.recent[2].is("chain") && !statement.recent[1].is("no");
-            reading.leaves_open = verb.is_any(&["begin", "start"]) || is_chained;
+            reading.leaves_open = verb.is_any(&["begin", "start"]) || statement.is_chained();
         }
         if verb.is_any(&["set", "reset"]) {
             let has_scope = second.is_any(&["local", "session"]);
@@ -205,7 +240,6 @@ impl Postgres {
         }
         reading.needs_primary |= is_advisory(previous);
         self.has_nextval |= previous.spells(&["nextval", "setval"]);
-        reading.reads_state |= previous.spells(&["lastval", "currval"]) && !self.has_nextval;
         if previous.spells(&["set_config"]) {
             self.has_set_config = true;
         } else {
@@ -226,8 +260,11 @@ impl Postgres {
                 reading.raise(Effect::Session);
                 reading.changes_names = true;
             }
-        } else {
-            self.set_config.take_if(|call| call.ends_after(statement, reading));
+        } else if self.set_config.take_if(|call| call.ends_after(statement, reading)).is_some()
+            && !previous.spells(&["true"])
+            && statement.head[0].is_any(PLAIN)
+        {
+            self.role = Some(Role::Leaves);
         }
     }
 }

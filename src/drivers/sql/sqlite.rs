@@ -2,7 +2,7 @@
 
 use super::lexer::{Syntax, Token};
 use super::statement::Statement;
-use super::{Reading, Rules};
+use super::{Reading, Role, Rules, Trace};
 use crate::driver::Effect;
 
 const PLAIN: &[&str] = &["select", "insert", "update", "delete", "replace", "with", "values"];
@@ -11,6 +11,15 @@ const LOCAL: &[&str] =
 const CHANGES_NAMES: &[&str] = &["create", "alter", "drop", "attach", "detach"];
 const WRITES: &[&str] = &["insert", "update", "delete", "replace", "create", "alter", "drop"];
 const TEMPORARY: &[&str] = &["temp", "temporary"];
+/// Given a value, any other pragma changes a setting of its connection alone.
+#[rustfmt::skip]
+const WHOLE_PRAGMAS: &[&str] = &[
+    "application_id", "default_cache_size", "foreign_key_check", "foreign_key_list",
+    "hard_heap_limit", "incremental_vacuum", "index_info", "index_list", "index_xinfo",
+    "integrity_check", "journal_mode", "optimize", "quick_check", "schema_version",
+    "soft_heap_limit", "table_info", "table_list", "table_xinfo", "temp_store_directory",
+    "user_version", "wal_checkpoint",
+];
 
 #[derive(Default)]
 pub(super) struct Sqlite {
@@ -28,7 +37,6 @@ impl Rules for Sqlite {
         backtick_names: true,
         bracket_names: true,
     };
-    const READ_STATE: &[&str] = &["last_insert_rowid", "changes", "total_changes"];
 
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading) {
         let verb = statement.head[0];
@@ -62,6 +70,28 @@ impl Rules for Sqlite {
         self.in_trigger
     }
 
+    fn trace(&self, statement: &Statement<'_>) -> Option<Trace> {
+        let id = statement.just_called(&["last_insert_rowid"]).then_some(Trace::Id);
+        id.or(statement.just_called(&["changes", "total_changes"]).then_some(Trace::Changes))
+    }
+
+    fn role(&self, statement: &Statement<'_>) -> Role {
+        let verb = statement.head[0];
+        if self.is_explained {
+            Role::Works
+        } else if effect(statement) == Effect::TransactionControl {
+            if verb.is("begin") { Role::Begins } else { Role::Ends }
+        } else if verb.is("savepoint") {
+            Role::Savepoint
+        } else if verb.is("release") {
+            Role::Release
+        } else if leaves_state(statement) {
+            Role::Leaves
+        } else {
+            Role::Works
+        }
+    }
+
     fn conclude(&self, statement: &Statement<'_>, reading: &mut Reading) {
         let verb = statement.head[0];
         reading.changes_names |= verb.is_any(CHANGES_NAMES);
@@ -71,6 +101,17 @@ impl Rules for Sqlite {
             effect => effect,
         });
     }
+}
+
+fn leaves_state(Statement { head, .. }: &Statement<'_>) -> bool {
+    let [verb, second, third, ..] = *head;
+    let at = if third == Token::Symbol(b'.') { 3 } else { 1 };
+    let is_temporary = second.is_any(TEMPORARY)
+        || (third.spells(&["temp"]) && head[3] == Token::Symbol(b'.'))
+        || (third.is("if") && head[5].spells(&["temp"]));
+    verb.is("attach")
+        || (verb.is("create") && is_temporary)
+        || (verb.is("pragma") && head[at + 1] != Token::Nothing && !head[at].spells(WHOLE_PRAGMAS))
 }
 
 fn effect(statement: &Statement<'_>) -> Effect {

@@ -48,6 +48,18 @@ impl<'a> Statement<'a> {
             && self.head[0].is_any(&["begin", "start", "set"])
     }
 
+    /// Whether this COMMIT or ROLLBACK, which has ended, begins another transaction.
+    #[cfg(any(feature = "postgres", feature = "sqlx", feature = "mysql"))]
+    pub(super) fn is_chained(&self) -> bool {
+        self.head.windows(2).any(|pair| pair[0].is("and") && pair[1].is("chain"))
+    }
+
+    /// Whether the latest tokens call one of these functions with no argument.
+    #[cfg(any(feature = "sqlite", feature = "mysql"))]
+    pub(super) fn just_called(&self, functions: &[&str]) -> bool {
+        matches!(self.recent, [name, Token::Symbol(b'('), Token::Symbol(b')')] if name.spells(functions))
+    }
+
     /// Whether this ROLLBACK stops at a savepoint.
     pub(super) fn names_savepoint(&self) -> bool {
         self.head.iter().any(|token| token.is("to"))

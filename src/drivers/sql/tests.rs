@@ -243,7 +243,7 @@ fn postgres_state_that_is_read_or_only_set() {
         (false, "create table t (a int default currval('s'))"),
         (false, "select 'lastval()', lastval"),
     ];
-    assert_flags(Dialect::Postgres, |reading| reading.reads_state, &reads);
+    assert_flags(Dialect::Postgres, |reading| reading.reads_id, &reads);
     let sets = [
         (true, "set a.b = 1; set role r;"),
         (
@@ -251,8 +251,9 @@ fn postgres_state_that_is_read_or_only_set() {
             "select pg_catalog.set_config($1, lower($2), false) as it, set_config('a', 'b', true)",
         ),
         (false, "select set_config('a', 'b', false), current_setting('a')"),
-        (false, "select set_config('a', 'b', false) from t"),
-        (false, "select 1; set a.b = 1"),
+        (true, "select set_config('a', 'b', false) from t"),
+        (true, "select 1; set a.b = 1"),
+        (false, "commit prepared 'a'"),
         (false, ""),
     ];
     assert_flags(Dialect::Postgres, |reading| reading.only_sets, &sets);
@@ -276,7 +277,7 @@ fn mysql_state_that_is_read_or_only_set() {
         (false, "update t set n = last_insert_id(n + 1)"),
         (false, "select identity, @identity from t"),
     ];
-    assert_flags(Dialect::MySql, |reading| reading.reads_state, &reads);
+    assert_flags(Dialect::MySql, |it| it.reads_id || it.reads_counts, &reads);
     let sets = [(true, "set @a = 1"), (true, "use shop"), (false, "set @@global.a = 1")];
     assert_flags(Dialect::MySql, |reading| reading.only_sets, &sets);
 }

@@ -37,6 +37,8 @@ struct Session {
     write_turn: Option<WriteTurn>,
     /// A write may be for a temporary or an attached database, which other writers do not lock.
     has_other_database: bool,
+    /// A write has run, though it may have changed no row.
+    has_written: bool,
     /// Since the pool's latest transaction began.
     ends: Ends,
     /// Only in a sandboxed pool.
@@ -72,6 +74,7 @@ impl SqliteConnection {
     ) -> rusqlite::Result<T> {
         let call = move |session: &mut Session, shared: &Shared| {
             session.has_other_database |= opens_other_database(reading);
+            session.has_written |= reading.writes;
             if reading.writes && session.has_other_database {
                 shared.database.writers.pass_by();
             } else if reading.writes {
@@ -80,6 +83,15 @@ impl SqliteConnection {
             f(&mut session.raw)
         };
         self.with_session(call).await
+    }
+
+    /// Whether nothing on this connection has left the rowid or the count that a statement reads.
+    pub(super) async fn lacks_state(&mut self, reading: Reading) -> rusqlite::Result<bool> {
+        let look = move |Session { raw, has_written, .. }: &mut Session, _: &Shared| {
+            Ok((reading.reads_id && raw.last_insert_rowid() == 0)
+                || (reading.reads_counts && !*has_written && raw.total_changes() == 0))
+        };
+        self.with_session(look).await
     }
 
     pub(super) async fn step(&mut self, step: Step) -> rusqlite::Result<()> {
@@ -145,6 +157,7 @@ impl Session {
             read_only_from: None,
             write_turn: None,
             has_other_database: false,
+            has_written: false,
             ends,
             original: None,
         })

@@ -86,6 +86,11 @@ where
     T: Send + 'static,
     F: FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
 {
+    if (reading.reads_id || reading.reads_counts)
+        && operation.send(move |connection| Box::pin(connection.lacks_state(reading))).await?
+    {
+        operation.check_same_connection()?;
+    }
     operation.send(move |connection| Box::pin(connection.statement(reading, f))).await
 }
 

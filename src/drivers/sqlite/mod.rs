@@ -92,9 +92,9 @@ impl Driver for Sqlite {
         connection.reopen().await
     }
 
-    /// A SQLite function or trigger cannot change the session, so plain statements leave nothing.
+    /// A query leaves nothing. A write leaves its rowid and its counts, which no call clears.
     fn needs_reset(&self, usage: Usage) -> bool {
-        !usage.is_plain()
+        !usage.only_reads()
     }
 
     async fn wait_to_write(&self) -> rusqlite::Result<()> {

@@ -207,7 +207,13 @@ impl Wire {
         for step in &self.steps.0 {
             let is_usual = matches!(
                 step,
-                Step::Begin { isolation: None, read_only: false, deferrable: false, .. }
+                Step::Begin {
+                    isolation: None,
+                    read_only: false,
+                    read_write: false,
+                    deferrable: false,
+                    ..
+                }
             );
             match is_usual {
                 true => script::run(Own::Begin, is_prepared, [], &mut self.out)?,

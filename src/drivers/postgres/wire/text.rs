@@ -77,7 +77,7 @@ impl Wire {
         let why = if text.traits.contains(Traits::KEEPS) {
             "it would leave a setting, a lock or the like on a backend that other clients share, itself or \
              through a function. Declare a session, or keep it local to a transaction"
-        } else if is_idle && text.reading.reads_state {
+        } else if is_idle && text.reading.reads_id {
             "it reads what an earlier statement left, which ran on any backend. Put both in one transaction"
         } else if is_idle && has_local_session && self.is_raw_copy(text) {
             "the declared session cannot cover a COPY under lock() or run(). Put it in transaction()"
