@@ -10,6 +10,7 @@ mod passwords;
 mod redis;
 mod redis_edges;
 mod redis_probes;
+mod redis_state;
 mod sql_probes;
 mod sqlite_probes;
 mod sqlite_state;

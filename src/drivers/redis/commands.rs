@@ -98,6 +98,10 @@ pub(super) fn masked<'a>(mut commands: impl Iterator<Item = &'a Cmd>) -> String 
     if commands.next().is_some() { names + " ..." } else { names }
 }
 
+pub(super) fn awaits_earlier_writes(command: &Cmd) -> bool {
+    words(command).next().is_some_and(|name| is_any(name, &["wait", "waitaof"]))
+}
+
 pub(super) fn blocks(command: &Cmd) -> bool {
     let mut words = words(command);
     let name = words.next().unwrap_or_default();

@@ -1,9 +1,10 @@
 //! Sending commands on a connection and through a handle, and undoing what they leave.
 
 use super::Redis;
-use super::commands::{Marks, blocks, effect, masked, words};
+use super::commands::{Marks, awaits_earlier_writes, blocks, effect, masked, words};
 use super::wire::{Line, Tripwire};
-use crate::Conn;
+use crate::driver::{Effect, Operation};
+use crate::{Conn, Error};
 use redis::aio::ConnectionLike;
 use redis::{Client, Cmd, ErrorKind, Pipeline, RedisFuture, RedisResult, Value, cmd, pipe};
 use std::sync::Arc;
@@ -20,6 +21,8 @@ pub struct RedisConnection {
     pub(super) largest_message: usize,
     /// A write in a pipeline was refused. That is no error, since the other replies stand.
     pub(super) is_demoted: bool,
+    /// Its present owner has sent a command on it.
+    pub(super) is_used: bool,
 }
 
 impl RedisConnection {
@@ -31,6 +34,7 @@ impl RedisConnection {
             db,
             largest_message: 0,
             is_demoted: false,
+            is_used: false,
         };
         connection.line.dial(client).await?;
         // A server that wants a password says so only when it is asked for something.
@@ -49,7 +53,10 @@ impl RedisConnection {
         if self.marks.in_multi {
             return Err((ErrorKind::Client, "a PING would be queued in the open MULTI").into());
         }
-        match cmd("PING").exec_async(self).await {
+        let was_used = self.is_used;
+        let answer = cmd("PING").exec_async(self).await;
+        self.is_used = was_used;
+        match answer {
             // A user who may not ping has been answered all the same.
             Err(error) if error.code() == Some("NOPERM") => Ok(()),
             result => result,
@@ -91,6 +98,7 @@ impl RedisConnection {
 
     async fn send_one(&mut self, command: &Cmd, tripwire: Option<Tripwire>) -> RedisResult<Value> {
         self.marks.note(command);
+        self.is_used = true;
         let mut client = self.line.client()?;
         let reply = self.guarded(client.req_packed_command(command), tripwire).await?;
         self.carried(iter::once(command), slice::from_ref(&reply));
@@ -104,6 +112,7 @@ impl RedisConnection {
         tripwire: Option<Tripwire>,
     ) -> RedisResult<Vec<Value>> {
         pipeline.cmd_iter().for_each(|command| self.marks.note(command));
+        self.is_used = true;
         let mut client = self.line.client()?;
         let replies =
             self.guarded(client.req_packed_commands(pipeline, offset, count), tripwire).await?;
@@ -183,6 +192,7 @@ impl ConnectionLike for Conn<Redis> {
                 .operation(effect(iter::once(command)))
                 .for_library()
                 .traced(|| masked(iter::once(command)));
+            begin(&mut operation, Some(command)).await?;
             // The step outlives a caller that gives up, so the caller keeps a clone.
             let kept = tripwire(iter::once(command));
             let (command, tripwire) = (command.clone(), kept.clone());
@@ -203,6 +213,8 @@ impl ConnectionLike for Conn<Redis> {
                 .operation(effect(pipeline.cmd_iter()))
                 .for_library()
                 .traced(|| masked(pipeline.cmd_iter()));
+            let first = pipeline.cmd_iter().next();
+            begin(&mut operation, first).await?;
             let kept = tripwire(pipeline.cmd_iter());
             let (pipeline, tripwire) = (pipeline.clone(), kept.clone());
             let sent = operation.send(move |raw| {
@@ -212,11 +224,17 @@ impl ConnectionLike for Conn<Redis> {
         })
     }
 
-    /// Always 0, since a handle cannot see its connection without a turn. Commands still go to the
-    /// URL's database.
     fn get_db(&self) -> i64 {
-        0
+        self.operation(Effect::Plain).driver().client.get_connection_info().redis_settings().db()
     }
+}
+
+/// `WAIT` covers the writes of its own connection, so on a new one it would vouch for none.
+async fn begin(operation: &mut Operation<Redis>, first: Option<&Cmd>) -> Result<(), Error> {
+    if first.is_some_and(awaits_earlier_writes) && !operation.connection().await?.is_used {
+        operation.check_same_connection()?;
+    }
+    Ok(())
 }
 
 impl fmt::Debug for RedisConnection {

@@ -89,6 +89,7 @@ impl Driver for Redis {
     async fn connect(&self) -> Result<RedisConnection, RedisError> {
         let mut connection = RedisConnection::open(&self.client).await?;
         self.is_writer.fetch_or(!connection.is_replica().await?, Ordering::Relaxed);
+        connection.is_used = false;
         Ok(connection)
     }
 
@@ -105,6 +106,7 @@ impl Driver for Redis {
     }
 
     fn on_return(&self, connection: &mut RedisConnection) -> Option<Duration> {
+        connection.is_used = false;
         if connection.is_demoted && self.is_writer.load(Ordering::Relaxed) {
             return Some(Duration::ZERO);
         }
