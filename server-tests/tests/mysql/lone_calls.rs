@@ -8,6 +8,7 @@ const READS: &[&str] = &[
     "SELECT @@session.last_insert_id",
     "SELECT @@LOCAL.`identity`",
     "SELECT @@session.warning_count",
+    "EXECUTE IMMEDIATE 'SELECT LAST_INSERT_ID()'",
     "SELECT ROW_COUNT()",
     "SELECT FOUND_ROWS()",
     "SHOW WARNINGS",

@@ -121,6 +121,12 @@ async fn every_owner_has_what_init_connect_gives_a_new_login() {
             assert_eq!(text(&pool, read).await, expected, "{init}");
         }
         assert_eq!(session_id(&pool).await, id);
+        if !init.starts_with("INSERT") {
+            let sandboxed = builder(url).sandboxed().build().unwrap();
+            scope(sandboxed.batch_execute("SET @other = 1")).await.unwrap();
+            assert_eq!(text(&sandboxed, read).await, expected, "{init}, in a sandbox");
+            sandboxed.close().await;
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use super::session::{SetUp, column, quote};
 use super::variables::Variables;
 use crate::Session;
 use crate::driver::Effect;
+use crate::drivers::sql::{Dialect, inspect};
 use mysql_async::Row;
 use mysql_async::prelude::Queryable;
 
@@ -26,14 +27,29 @@ impl MySqlConnection {
         let list =
             if self.baseline.is_mariadb { MARIADB_USER_VARIABLES } else { MYSQL_USER_VARIABLES };
         let put_back = self.baseline.statements();
+        let cannot_commit = |sql: &String| {
+            let reading = inspect(sql, Dialect::MySql);
+            reading.effect != Effect::TransactionControl && !reading.is_opaque
+        };
+        let init_connect = self.baseline.init_connect.clone().filter(cannot_commit);
         self.name_changes += 1;
         self.exchange(async |raw| {
             Variables::read(raw).await?.go_back_to_global(raw).await?;
             let names = raw.query::<Row, _>(list).await?;
             let names = names.iter().filter_map(|row| column::<String>(row, 0));
             let unset: String = names.map(|name| format!(", @{} = NULL", quote(&name))).collect();
-            let sql = format!("SET timestamp = DEFAULT{unset}; DO RELEASE_ALL_LOCKS(); {put_back}");
-            raw.query_drop(sql.trim_end_matches([';', ' '])).await?;
+            raw.query_drop(format!("SET timestamp = DEFAULT{unset}; DO RELEASE_ALL_LOCKS()"))
+                .await?;
+            if let Some(sql) = init_connect {
+                match raw.query_drop(sql).await.map_err(MySqlError::from) {
+                    // Its temporary table is still there.
+                    Err(error) if error.is_refusal() => raw.ping().await?,
+                    result => result?,
+                }
+            }
+            if !put_back.is_empty() {
+                raw.query_drop(put_back).await?;
+            }
             Ok::<_, MySqlError>(set_up.run(raw).await?)
         })
         .await

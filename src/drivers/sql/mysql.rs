@@ -111,6 +111,13 @@ impl Rules for MySql {
         let is_of_sequence = (previous.is("lastval") && token == Token::Symbol(b'('))
             || (earlier.is("previous") && previous.is("value"))
             || (previous == Token::Symbol(b'.') && token.is("currval"));
+        if let (true, Token::Text(sql)) = (previous.is("immediate"), token) {
+            let inner = super::inspect(&String::from_utf8_lossy(sql), super::Dialect::MySql);
+            return inner
+                .reads_id
+                .then_some(Trace::Id)
+                .or(inner.reads_counts.then_some(Trace::Diagnostics));
+        }
         if statement.just_called(&["last_insert_id"])
             || (is_variable && token.spells(ID_VARIABLES))
             || is_of_sequence
