@@ -1,7 +1,10 @@
 //! A second runtime uses a pool, while nobody drives the first.
 
+use crate::replicas::{cluster, read, run};
 use crate::support::*;
 use scopepool::PoolGroup;
+use scopepool::driver::Writes;
+use scopepool::sqlite::Sqlite;
 use tokio::runtime::{self, Runtime};
 
 fn runtime() -> Runtime {
@@ -65,4 +68,28 @@ fn a_runtime_that_is_always_driven_gets_no_socket_from_one_that_is_not() {
     let (first, second) = (first.unwrap(), runtime());
     let _held = first.block_on(db.conn()).unwrap();
     assert_moved(second.block_on(host(&db)));
+}
+
+#[test]
+fn the_watch_on_the_replicas_moves() {
+    let (builder, primary, replica) = cluster();
+    let (db, first) = (builder.build().unwrap(), runtime());
+    first.block_on(db.ready()).unwrap();
+    let catch_up = scope(async {
+        run(&db, Writes::Yes).await.unwrap();
+        [primary, replica].iter().for_each(|server| server.reach(1, 200));
+        while read(&db).await != "replica" {
+            settle().await;
+        }
+    });
+    runtime().block_on(async { tokio::time::timeout(secs(20), catch_up).await }).expect("it hangs");
+}
+
+#[test]
+fn a_database_in_memory_outlasts_the_move() {
+    let (db, first) = (Pool::builder(Sqlite::memory()).max_size(1).build().unwrap(), runtime());
+    first.block_on(db.batch_execute("CREATE TABLE items (id)")).unwrap();
+    let write = db.execute("INSERT INTO items VALUES (1)", &[]);
+    let written = runtime().block_on(async { tokio::time::timeout(secs(20), write).await });
+    assert_eq!(written.expect("it hangs").unwrap(), 1);
 }
