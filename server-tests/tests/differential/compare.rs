@@ -3,7 +3,7 @@
 use crate::bare::Bare;
 use crate::client::{Answer, Client, Failure, Request};
 use crate::program::{Block, End, Mode, Program, Route, Settings, Statement, Step};
-use crate::stage::Stage;
+use crate::stage::{Path, Stage};
 use crate::tally::Tally;
 use futures::future::LocalBoxFuture;
 use scopepool::{Error, ErrorKind, Isolation, Pool, Session, elastic, isolated, scope};
@@ -11,6 +11,7 @@ use std::cell::RefCell;
 use std::time::{Duration, UNIX_EPOCH};
 
 const PATIENCE: Duration = Duration::from_secs(60);
+const NOT_YET_DEFINED: &str = "55000";
 
 #[derive(Default)]
 pub struct Outcome {
@@ -220,6 +221,11 @@ impl<D: Client> Owner<'_, D> {
         if gist(&pooled) == gist(&bare) {
             return Ok(bare.is_ok());
         }
+        // Between transactions these may change backends, and the new one says so of `lastval()`.
+        let may_move = self.stage.path == Path::Pooler || place.labels.contains(&"elastic scope");
+        if may_move && gist(&pooled) == Err(Some(NOT_YET_DEFINED)) {
+            return Err(self.refused());
+        }
         let (pooled, bare) = (show(&pooled), show(&bare));
         Err(Stop::Differs(format!("{}\n  pool: {pooled}\n  bare: {bare}", request.sql)))
     }
@@ -227,9 +233,17 @@ impl<D: Client> Owner<'_, D> {
     /// The server is sound and the pool has room, so only some of the pool's errors are refusals.
     fn judge(&self, what: &str, error: &Error) -> Stop {
         use ErrorKind::{Conflict, Misuse, OutcomeUnknown, RolledBack, SessionLost};
-        if !matches!(error.kind(), Misuse | SessionLost | RolledBack | OutcomeUnknown | Conflict) {
+        let is_refusal = match error.kind() {
+            Misuse | SessionLost | RolledBack | OutcomeUnknown | Conflict => true,
+            _ => error.to_string().contains("could not be applied, so nothing was run"),
+        };
+        if !is_refusal {
             return Stop::Differs(format!("{what}\n  pool: {error:?}"));
         }
+        self.refused()
+    }
+
+    fn refused(&self) -> Stop {
         self.outcome.borrow_mut().tally.refused += 1;
         Stop::Refused
     }

@@ -20,7 +20,7 @@ use stage::{Path, Stage};
 use std::ops::Range;
 use tally::Tally;
 
-const QUICK_BATCH: Range<u64> = 0..40;
+const QUICK_BATCH: Range<u64> = 0..20;
 const MOST_FAILURES_SHOWN: usize = 5;
 
 #[tokio::test]

@@ -19,7 +19,7 @@ pub enum Path {
 pub struct Stage {
     /// A connection to each database, for setting up and for looking at the data.
     keepers: [Bare; 2],
-    path: Path,
+    pub path: Path,
     server: PostgresServer,
 }
 

@@ -43,8 +43,10 @@ pub struct Topic {
     pub steps: &'static [(Kind, &'static str)],
 }
 
-pub const TOPICS: &[Topic] =
-    &[TENANTS, EFFECTS, ROLES, SCHEMAS, TIME, DOMAINS, TYPES, TABLES, SEQUENCES, LEFTOVERS];
+pub const TOPICS: &[Topic] = &[
+    TENANTS, EFFECTS, ROLES, SCHEMAS, TIME, DOMAINS, TYPES, TABLES, SEQUENCES, LEFTOVERS, DETOURS,
+    NAMES, MODES,
+];
 
 const TENANTS: Topic = Topic {
     name: "tenants",
@@ -287,5 +289,79 @@ const LEFTOVERS: Topic = Topic {
             "{LISTEN news/PREPARE one AS SELECT 1/DECLARE rest CURSOR WITH HOLD FOR SELECT 1}",
         ),
         (Temporary, "{CREATE TEMP TABLE scratch ()/SELECT 1 AS n INTO TEMP scratch}"),
+    ],
+};
+
+const DETOURS: Topic = Topic {
+    name: "detours",
+    setup: "
+        CREATE FUNCTION app.mark(who text) RETURNS text LANGUAGE plpgsql
+            AS $$ BEGIN EXECUTE 'SE' || format('T app.tenant = %L', who); RETURN who; END $$;
+        CREATE FUNCTION app.frozen() RETURNS text IMMUTABLE LANGUAGE sql
+            RETURN current_setting('app.tenant');
+        CREATE TABLE app.defaulted (who text DEFAULT app.mark('default'));
+        CREATE TABLE app.checked (who text CHECK (app.mark(who) <> ''));
+        CREATE TABLE app.ruled (who text);
+        CREATE RULE also AS ON INSERT TO app.ruled DO ALSO INSERT INTO app.checked VALUES ('rule');
+        CREATE DOMAIN app.marking AS text CHECK (app.mark(VALUE) <> '');
+        CREATE OPERATOR app.!! (RIGHTARG = text, FUNCTION = app.mark);
+        CREATE FUNCTION app.late() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN PERFORM app.mark('late'); RETURN NEW; END $$;
+        CREATE TABLE app.parted (who text) PARTITION BY LIST (who);
+        CREATE TABLE app.part PARTITION OF app.parted DEFAULT;
+        CREATE CONSTRAINT TRIGGER late AFTER INSERT ON app.part INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION app.late()",
+    data: &["TABLE app.defaulted", "TABLE app.checked", "TABLE app.parted"],
+    declared: &[("app.tenant", "acme/zeta"), ("lock_timeout", "21s")],
+    steps: &[
+        (Read, "SELECT current_setting('app.tenant')"),
+        (Read, "SELECT app.frozen()"),
+        (Effect, "INSERT INTO app.{defaulted/checked/ruled/parted} VALUES ({DEFAULT/'given'})"),
+        (Effect, "SELECT {'cast'::app.marking::text/OPERATOR(app.!!) 'operator'}"),
+        (
+            Effect,
+            "SELECT {app.mark('named')/app.U&\"m\\0061rk\"('spelt')/set_config('app.' || 'tenant', 'glued', false)}",
+        ),
+        (Effect, "SELECT query_to_xml('SELECT app.mark(''xml'')', true, true, '') IS NULL"),
+    ],
+};
+
+const NAMES: Topic = Topic {
+    name: "names",
+    setup: "
+        CREATE FUNCTION north.size(numeric) RETURNS text LANGUAGE sql RETURN 'numeric';
+        CREATE TABLE north.things AS SELECT 'kept' AS name;
+        CREATE FUNCTION app.shadow() RETURNS void LANGUAGE plpgsql
+            AS $$ BEGIN CREATE TEMP TABLE IF NOT EXISTS things AS SELECT 'shadow' AS name; END $$",
+    data: &["TABLE north.things", "SELECT count(*) FROM pg_proc WHERE proname = 'size'"],
+    declared: &[("standard_conforming_strings", "off"), ("transform_null_equals", "on")],
+    steps: &[
+        (Read, "SELECT size(1), name FROM things ORDER BY name"),
+        (Read, "SELECT 'a\\tb', 1 = NULL"),
+        (Write, "INSERT INTO things VALUES (size(1))"),
+        (Setting, "SET {standard_conforming_strings = off/transform_null_equals = on}"),
+        (Setting, "UPDATE pg_settings SET setting = 'on' WHERE name = 'transform_null_equals'"),
+        (Effect, "SELECT app.shadow()"),
+        (
+            Ddl,
+            "{CREATE FUNCTION north.size(int) RETURNS text LANGUAGE sql RETURN 'int'/DROP FUNCTION north.size(int)}",
+        ),
+    ],
+};
+
+const MODES: Topic = Topic {
+    name: "modes",
+    setup: "CREATE TABLE app.log (level text DEFAULT current_setting('transaction_isolation'))",
+    data: &["TABLE app.log"],
+    declared: &[
+        ("default_transaction_isolation", "repeatable read/read committed"),
+        ("default_transaction_read_only", "on/off"),
+    ],
+    steps: &[
+        (Read, "SELECT current_setting('transaction_{isolation/read_only}'), session_user"),
+        (Write, "INSERT INTO app.log DEFAULT VALUES"),
+        (Setting, "SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL REPEATABLE READ"),
+        (Setting, "{DISCARD ALL/DEALLOCATE ALL/RESET ALL}"),
+        (Local, "SET TRANSACTION READ ONLY"),
     ],
 };
