@@ -30,10 +30,10 @@ impl<D: Driver> Operation<D> {
         self.writes = writes;
     }
 
-    /// Says that no replica may serve it, as for a lock that all clients must take on one server.
-    pub fn on_primary(mut self) -> Self {
+    /// Says that no replica may serve the steps from now on, as for a lock that all clients must take on one server.
+    pub fn mark_for_primary(&mut self) {
+        self.is_prepared &= self.route.is_none();
         self.needs_primary = true;
-        self
     }
 
     /// Whether it may go to a replica, and so to another server if that one fails.

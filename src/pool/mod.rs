@@ -178,7 +178,8 @@ impl<D: Driver> Pool<D> {
     /// password. It waits for at most `checkout_timeout` for the first, and as long for the rest.
     /// If that is zero, `connect_timeout` takes its place.
     ///
-    /// It does the same for each replica that is up. One that is down is no error.
+    /// It does the same for each replica that is up. One that is down is no error, but one that
+    /// refuses the login, or cannot tell how far it has replayed, is [`Rejected`](crate::ErrorKind::Rejected).
     ///
     /// Cancelling it does not stop the connects.
     pub fn ready(&self) -> impl Future<Output = Result<(), Error>> + Send {

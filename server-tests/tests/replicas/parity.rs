@@ -106,7 +106,9 @@ async fn an_advisory_lock_is_the_primarys<D: Client>() {
     let cluster = Cluster::start();
     prepare(
         &cluster,
-        "CREATE FUNCTION try_it() RETURNS bool LANGUAGE sql AS 'SELECT pg_try_advisory_lock(77)'",
+        "CREATE FUNCTION try_it() RETURNS bool LANGUAGE sql AS 'SELECT pg_try_advisory_lock(77)';
+         CREATE FUNCTION try_once() RETURNS bool STABLE LANGUAGE sql AS 'SELECT pg_try_advisory_xact_lock(77)';
+         CREATE VIEW tried AS SELECT pg_try_advisory_xact_lock_shared(77)",
     );
     let (db, leader) = (&cluster.pool::<D>().await, builder::<D>(&url(cluster.primary.port())));
     let leader = leader.build().unwrap();
@@ -117,6 +119,8 @@ async fn an_advisory_lock_is_the_primarys<D: Client>() {
         "pg_catalog.PG_TRY_ADVISORY_XACT_LOCK(77)",
         "\"pg_try_advisory_lock_shared\" (77)",
         "try_it()",
+        "try_once()",
+        "(TABLE tried)",
     ];
     for call in calls {
         let sql = &format!("SELECT {call}::int::bigint AS it");

@@ -71,6 +71,9 @@ pub(in crate::drivers) async fn check_calls<D: CallsFunctions>(
     if reading.calls != 0 && reached.contains(Traits::WRITES) {
         operation.mark_writes(may_write);
     }
+    if reached.contains(Traits::LOCKS) {
+        operation.mark_for_primary();
+    }
     // Any greater effect says already that it changes the session.
     let is_hidden = reached.contains(Traits::STATE) && reading.effect <= Effect::Local;
     if is_hidden && operation.driver().has_sessions() {

@@ -163,7 +163,7 @@ impl Reading {
         let mut operation = operation.traced(|| masked(sql, self.dialect));
         operation.mark_writes(self.access);
         if self.needs_primary {
-            operation = operation.on_primary();
+            operation.mark_for_primary();
         }
         if self.reads_id || self.reads_counts {
             operation = operation.reading_state();

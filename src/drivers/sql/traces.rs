@@ -32,6 +32,8 @@ bitflags::bitflags! {
         const EVALUATES = 1 << 10;
         /// It has a string that, as code, would change the schema.
         const QUOTES_DDL = 1 << 11;
+        /// It takes an advisory lock, of which each server has its own.
+        const LOCKS = 1 << 12;
         /// All that code which cannot be read is taken to do.
         const UNREAD = Self::SETS.bits() | Self::STATE.bits();
     }
@@ -81,15 +83,20 @@ const ROUTINE_OBJECTS: &[&str] = &["table", "unlogged", "index", "unique", "sequ
 const LOCKS: &[&str] = &[
     "pg_advisory_lock", "pg_advisory_lock_shared", "pg_try_advisory_lock", "pg_try_advisory_lock_shared",
 ];
+#[rustfmt::skip]
+const BRIEF_LOCKS: &[&str] = &[
+    "pg_advisory_xact_lock", "pg_advisory_xact_lock_shared", "pg_try_advisory_xact_lock",
+    "pg_try_advisory_xact_lock_shared",
+];
 const UNLOCKS: &[&str] =
     &["pg_advisory_unlock", "pg_advisory_unlock_shared", "pg_advisory_unlock_all"];
 const LINGERING: &[&str] = &["setseed", "dblink_connect", "dblink_connect_u"];
 /// How deep code in strings is followed.
 const DEEPEST: u8 = 4;
 
-/// The server's own functions that leave something in the session.
+/// The server's own functions that leave something in the session or its transaction.
 pub(crate) fn stateful_functions() -> impl Iterator<Item = &'static str> {
-    LOCKS.iter().chain(LINGERING).copied().chain(["set_config"])
+    LOCKS.iter().chain(BRIEF_LOCKS).chain(LINGERING).copied().chain(["set_config"])
 }
 
 /// Whether its first statement is one that can call a function.
@@ -327,7 +334,10 @@ impl Scan<'_> {
     /// Judges a call, whose arguments are next in `rest`.
     fn call(&mut self, name: Token<'_>, rest: Lexer<'_>) {
         if name.spells(LOCKS) {
+            self.traces.traits |= Traits::LOCKS;
             self.hold();
+        } else if name.spells(BRIEF_LOCKS) {
+            self.traces.traits |= Traits::LOCKS;
         } else if name.spells(UNLOCKS) {
             self.is_holding = false;
         } else if name.spells(LINGERING) {
