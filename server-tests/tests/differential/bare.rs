@@ -6,8 +6,8 @@ use scopepool::postgres::tokio_postgres::{self, Client, NoTls, SimpleQueryMessag
 
 pub struct Bare(Client);
 
-/// Names, and the values that a session has replaced.
-pub type Replaced = Vec<(&'static str, String)>;
+/// Each name of a session, with its declared value and the one before.
+pub type Replaced = Vec<(&'static str, &'static str, String)>;
 
 impl Bare {
     pub async fn connect(url: &str) -> Self {
@@ -43,24 +43,31 @@ impl Bare {
         messages.into_iter().filter_map(first_column).collect()
     }
 
-    /// Does by hand what a declared session does. Unlike a query, `SHOW` takes no snapshot.
+    /// Does by hand what a declared session does.
     pub async fn declare(&self, settings: &Settings, in_transaction: bool) -> Replaced {
         let mut replaced = Replaced::new();
         for &(name, value) in settings {
-            replaced.push((name, self.run(&format!("SHOW {name}")).await.remove(0)));
+            replaced.push((name, value, self.get(name).await));
             self.set(name, value, in_transaction).await;
         }
         replaced
     }
 
     pub async fn put_back(&self, replaced: Replaced, in_transaction: bool) {
-        for (name, value) in replaced {
-            self.set(name, &value, in_transaction).await;
+        for (name, declared, before) in replaced {
+            // What a statement has set meanwhile would outlast a local value.
+            let is_local = in_transaction && self.get(name).await == declared;
+            self.set(name, &before, is_local).await;
         }
     }
 
-    async fn set(&self, name: &str, value: &str, in_transaction: bool) {
-        let extent = if in_transaction { "LOCAL" } else { "SESSION" };
+    /// Unlike a query, `SHOW` takes no snapshot.
+    async fn get(&self, name: &str) -> String {
+        self.run(&format!("SHOW {name}")).await.remove(0)
+    }
+
+    async fn set(&self, name: &str, value: &str, is_local: bool) {
+        let extent = if is_local { "LOCAL" } else { "SESSION" };
         self.run(&format!("SET {extent} {name} = '{value}'")).await;
     }
 }
