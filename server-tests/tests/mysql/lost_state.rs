@@ -98,7 +98,7 @@ async fn every_owner_has_what_init_connect_gives_a_new_login() {
     let server = MySqlServer::start();
     server.sql(
         "CREATE TABLE logins (n INT); CREATE USER app@'127.0.0.1' IDENTIFIED BY 'scopepool'; \
-         GRANT ALL ON scopepool.* TO app@'127.0.0.1'",
+         GRANT ALL ON scopepool.* TO app@'127.0.0.1'; GRANT SELECT ON *.* TO app@'127.0.0.1'",
     );
     let url = server.url().replace("tester", "app");
     for (init, url, read, expected) in [
