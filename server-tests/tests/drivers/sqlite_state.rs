@@ -24,6 +24,7 @@ async fn a_call_that_needs_another_is_refused() {
         "PRAGMA main.synchronous(0)",
         "CREATE TABLE other (n); PRAGMA query_only = 1",
         "ATTACH ':memory:' AS other",
+        "DETACH other",
         "CREATE TEMP TABLE items (n)",
         "CREATE TABLE temp.items (n)",
         "BEGIN IMMEDIATE; INSERT INTO items VALUES (1)",

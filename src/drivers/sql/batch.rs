@@ -27,7 +27,7 @@ pub(super) enum Role {
 
 /// What a statement reads of those before it.
 #[derive(Clone, Copy)]
-pub(super) enum Trace {
+pub(super) enum Leftover {
     /// The latest id that was generated.
     Id,
     /// How many rows the latest write changed.
@@ -61,18 +61,23 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// Notes a trace that is read, unless the batch has left it itself.
-    pub(super) fn read(&self, trace: Trace, statement: &Statement<'_>, reading: &mut Reading) {
+    /// Notes a leftover that is read, unless the batch has left it itself.
+    pub(super) fn read(
+        &self,
+        leftover: Leftover,
+        statement: &Statement<'_>,
+        reading: &mut Reading,
+    ) {
         // A definition only keeps the call for later.
         if statement.head[0].is_any(&["create", "alter", "grant", "revoke"]) {
             return;
         }
-        match trace {
-            Trace::Id => reading.reads_id |= !self.has_written,
+        match leftover {
+            Leftover::Id => reading.reads_id |= !self.has_written,
             #[cfg(feature = "sqlite")]
-            Trace::Changes => reading.reads_counts |= !self.has_written,
+            Leftover::Changes => reading.reads_counts |= !self.has_written,
             #[cfg(feature = "mysql")]
-            Trace::Diagnostics => reading.reads_counts |= !self.has_statement,
+            Leftover::Diagnostics => reading.reads_counts |= !self.has_statement,
         }
     }
 

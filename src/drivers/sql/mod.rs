@@ -1,6 +1,6 @@
 //! Tells from SQL text what running it does to a session.
 //!
-//! It reads words, not grammar, in one pass and without allocating. It cannot see
+//! It reads words, not grammar, in one pass. It cannot see
 //! into functions or triggers. In doubt it says [`Effect::Session`], and it says
 //! [`Effect::TransactionControl`] only when sure, since the pool refuses that.
 
@@ -23,7 +23,7 @@ mod tests;
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
 mod traces;
 
-use self::batch::{Batch, Role, Trace};
+use self::batch::{Batch, Leftover, Role};
 use self::lexer::{Lexer, Syntax, Token};
 use self::statement::Statement;
 use crate::Driver;
@@ -187,7 +187,7 @@ trait Rules: Default {
     }
 
     /// What the latest token reads of earlier statements.
-    fn trace(&self, statement: &Statement<'_>) -> Option<Trace>;
+    fn leftover(&self, statement: &Statement<'_>) -> Option<Leftover>;
 
     /// What the statement, which has ended, is for.
     fn role(&self, statement: &Statement<'_>) -> Role;
@@ -255,8 +255,8 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
             }
             rules.observe(&mut statement, &mut reading);
             batch.observe(&statement);
-            if let Some(trace) = rules.trace(&statement) {
-                batch.read(trace, &statement, &mut reading);
+            if let Some(leftover) = rules.leftover(&statement) {
+                batch.read(leftover, &statement, &mut reading);
             }
             reading.only_reads = reading.only_reads && !may_write(&statement);
             continue;

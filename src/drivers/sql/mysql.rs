@@ -5,7 +5,7 @@
 
 use super::lexer::{Lexer, Syntax, Token};
 use super::statement::Statement;
-use super::{Reading, Role, Rules, Trace};
+use super::{Leftover, Reading, Role, Rules};
 use crate::driver::Effect;
 
 const PLAIN: &[&str] = &[
@@ -104,7 +104,7 @@ impl Rules for MySql {
         }
     }
 
-    fn trace(&self, statement: &Statement<'_>) -> Option<Trace> {
+    fn leftover(&self, statement: &Statement<'_>) -> Option<Leftover> {
         let ([verb, second, ..], [earlier, previous, token]) = (statement.head, statement.recent);
         let is_variable =
             self.names_system_variable || (self.lists_variables && matches!(token, Token::Text(_)));
@@ -115,21 +115,21 @@ impl Rules for MySql {
             let inner = super::inspect(&String::from_utf8_lossy(sql), super::Dialect::MySql);
             return inner
                 .reads_id
-                .then_some(Trace::Id)
-                .or(inner.reads_counts.then_some(Trace::Diagnostics));
+                .then_some(Leftover::Id)
+                .or(inner.reads_counts.then_some(Leftover::Diagnostics));
         }
         if statement.just_called(&["last_insert_id"])
             || (is_variable && token.spells(ID_VARIABLES))
             || is_of_sequence
         {
-            return Some(Trace::Id);
+            return Some(Leftover::Id);
         }
         let is_shown = verb.is("show") && (previous == verb || second.is("count"));
         (statement.just_called(&["row_count", "found_rows"])
             || (is_variable && token.spells(COUNT_VARIABLES))
             || (is_shown && token.is_any(&["warnings", "errors"]))
             || (verb.is("get") && token.is("diagnostics")))
-        .then_some(Trace::Diagnostics)
+        .then_some(Leftover::Diagnostics)
     }
 
     fn role(&self, statement: &Statement<'_>) -> Role {

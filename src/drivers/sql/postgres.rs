@@ -2,7 +2,7 @@
 
 use super::lexer::{Syntax, Token};
 use super::statement::Statement;
-use super::{Reading, Role, Rules, Trace, calls};
+use super::{Leftover, Reading, Role, Rules, calls};
 use crate::driver::Effect;
 
 const PLAIN: &[&str] = &[
@@ -154,10 +154,10 @@ impl Rules for Postgres {
     }
 
     /// After `nextval`, a statement reads only its own state.
-    fn trace(&self, statement: &Statement<'_>) -> Option<Trace> {
+    fn leftover(&self, statement: &Statement<'_>) -> Option<Leftover> {
         let [_, previous, token] = statement.recent;
         let is_call = token == Token::Symbol(b'(') && previous.spells(&["lastval", "currval"]);
-        (is_call && !self.has_nextval).then_some(Trace::Id)
+        (is_call && !self.has_nextval).then_some(Leftover::Id)
     }
 
     fn role(&self, statement: &Statement<'_>) -> Role {

@@ -2,7 +2,7 @@
 
 use super::lexer::{Syntax, Token};
 use super::statement::Statement;
-use super::{Reading, Role, Rules, Trace};
+use super::{Leftover, Reading, Role, Rules};
 use crate::driver::Effect;
 
 const PLAIN: &[&str] = &["select", "insert", "update", "delete", "replace", "with", "values"];
@@ -70,9 +70,9 @@ impl Rules for Sqlite {
         self.in_trigger
     }
 
-    fn trace(&self, statement: &Statement<'_>) -> Option<Trace> {
-        let id = statement.just_called(&["last_insert_rowid"]).then_some(Trace::Id);
-        id.or(statement.just_called(&["changes", "total_changes"]).then_some(Trace::Changes))
+    fn leftover(&self, statement: &Statement<'_>) -> Option<Leftover> {
+        let id = statement.just_called(&["last_insert_rowid"]).then_some(Leftover::Id);
+        id.or(statement.just_called(&["changes", "total_changes"]).then_some(Leftover::Changes))
     }
 
     fn role(&self, statement: &Statement<'_>) -> Role {
@@ -85,6 +85,8 @@ impl Rules for Sqlite {
             Role::Savepoint
         } else if verb.is("release") {
             Role::Release
+        } else if verb.is("detach") {
+            Role::Undoes
         } else if leaves_state(statement) {
             Role::Leaves
         } else {
