@@ -17,6 +17,7 @@ on_the_wire!(
     state_that_would_reach_another_client_is_refused,
     what_is_local_to_a_transaction_works,
     user_types_work_on_any_backend,
+    a_sequence_value_is_the_transactions_own,
     a_statement_takes_one_round_trip,
     a_session_pooler_is_taken_for_either_kind_until_the_url_says,
 );
@@ -69,6 +70,7 @@ async fn state_that_would_reach_another_client_is_refused<D: Client>() {
             "CREATE TEMP TABLE notes (body text)",
             "SELECT pg_advisory_lock(1)",
             "LISTEN news",
+            "SELECT setseed(0.5)",
         ] {
             let ways = [
                 scope(D::batch(&pool, sql)).await,
@@ -116,6 +118,26 @@ async fn what_is_local_to_a_transaction_works<D: Client>() {
     let told =
         pool.with_session(read_only, D::batch(&pool, "DELETE FROM notes")).await.unwrap_err();
     assert_eq!((told.sqlstate.as_deref(), &*server.psql(NOTES)), (Some("25006"), "a1,b1"));
+}
+
+async fn a_sequence_value_is_the_transactions_own<D: Client>() {
+    let server = PostgresServer::start();
+    server.psql("CREATE SEQUENCE s; CREATE VIEW latest AS SELECT lastval()::text AS it");
+    let bouncer = PgBouncer::start(&server, 1);
+    let pool = pool::<D>(&bouncer.url());
+    let next = || D::it(&pool, "SELECT nextval('s')::text AS it");
+    for sql in ["SELECT currval('s')::text AS it", "TABLE latest"] {
+        let read = || D::it(&pool, sql);
+        let (given, found) =
+            pool.transaction(async || Ok::<_, Told>((next().await?, read().await?))).await.unwrap();
+        assert_eq!(given, found);
+        for in_transaction in [false, true] {
+            psql(&bouncer.url(), "SELECT nextval('s')");
+            let found =
+                if in_transaction { pool.transaction(read).await } else { scope(read()).await };
+            assert_eq!(found.map_err(|told| told.kind), Err(Some(ErrorKind::Misuse)), "{sql}");
+        }
+    }
 }
 
 async fn user_types_work_on_any_backend<D: Client>() {

@@ -34,6 +34,8 @@ bitflags::bitflags! {
         const QUOTES_DDL = 1 << 11;
         /// It takes an advisory lock, of which each server has its own.
         const LOCKS = 1 << 12;
+        /// It reads the value that a sequence last gave to the session.
+        const READS_SEQUENCE = 1 << 13;
         /// All that code which cannot be read is taken to do.
         const UNREAD = Self::SETS.bits() | Self::STATE.bits();
     }
@@ -91,12 +93,13 @@ const BRIEF_LOCKS: &[&str] = &[
 const UNLOCKS: &[&str] =
     &["pg_advisory_unlock", "pg_advisory_unlock_shared", "pg_advisory_unlock_all"];
 const LINGERING: &[&str] = &["setseed", "dblink_connect", "dblink_connect_u"];
+const SEQUENCE_READERS: &[&str] = &["lastval", "currval"];
 /// How deep code in strings is followed.
 const DEEPEST: u8 = 4;
 
-/// The server's own functions that leave something in the session or its transaction.
+/// The server's own functions that leave something in the session or its transaction, or read it.
 pub(crate) fn stateful_functions() -> impl Iterator<Item = &'static str> {
-    LOCKS.iter().chain(BRIEF_LOCKS).chain(LINGERING).copied().chain(["set_config"])
+    [LOCKS, BRIEF_LOCKS, LINGERING, SEQUENCE_READERS, &["set_config"]].into_iter().flatten().copied()
 }
 
 /// Whether its first statement is one that can call a function.
@@ -342,6 +345,8 @@ impl Scan<'_> {
             self.is_holding = false;
         } else if name.spells(LINGERING) {
             self.traces.traits |= Traits::STATE | Traits::LINGERS;
+        } else if name.spells(SEQUENCE_READERS) {
+            self.traces.traits |= Traits::READS_SEQUENCE;
         } else if name.spells(&["set_limit"]) {
             self.change("pg_trgm.similarity_threshold".into(), false, Value::Computed);
         } else if name.spells(&["set_config"]) {

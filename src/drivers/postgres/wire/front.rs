@@ -7,9 +7,9 @@
 
 use super::own_settings::hash;
 use super::script::{self, Own};
-use super::text::Text;
+use super::text::{LEFT_ELSEWHERE, Text};
 use super::{Status, Wire};
-use crate::driver::{Effect, Step, Writes};
+use crate::driver::{Effect, Step};
 use crate::drivers::declared::Change;
 use crate::drivers::postgres_rules::{refusal, settings};
 use crate::drivers::sql::Traits;
@@ -21,6 +21,7 @@ use std::io;
 const QUIET_SETTING: &str = "client_min_messages";
 /// What [`Own::Guard`] fails with.
 const DIVISION_BY_ZERO: &str = "22012";
+const NOT_IN_STATE: &str = "55000";
 
 /// A front that has been sent, and not wholly answered. A carrier's has all of the wire's `steps`.
 #[derive(Default)]
@@ -255,16 +256,21 @@ impl Wire {
         let is_lone = self.heard.status() == Status::Idle && !self.steps.has_begin();
         let is_control = text.is_some_and(Text::is_control);
         let may_query = text.is_none_or(|text| text.takes_snapshot);
-        let is_lone_write = is_lone
-            && text.is_some_and(|text| {
-                let writes =
-                    text.reading.access > Writes::Unlikely || text.traits.contains(Traits::WRITES);
-                writes && text.reading.effect == Effect::Plain && !self.is_raw_copy(text)
-            });
+        let is_wrappable =
+            |text: &&Text| text.reading.effect == Effect::Plain && !self.is_raw_copy(text);
+        let is_lone_write = is_lone && text.filter(is_wrappable).is_some_and(Text::may_write);
+        let reads_sequence = text.is_some_and(|text| text.traits.contains(Traits::READS_SEQUENCE));
+        // The backend's sequences still have the values that they last gave to another client.
+        let must_forget = self.pooler.is_some()
+            && !self.has_own_sequences
+            && may_query
+            && !is_control
+            && (reads_sequence || (!is_lone && text.is_some_and(Text::may_write)));
         let must_warn =
             self.may_be_quiet && may_query && (is_lone_write || (is_control && !is_lone));
         // A raw BEGIN needs no session, and the statement after it brings that.
-        let has_commit = is_lone && !is_control && (self.declared.is_due() || must_warn);
+        let has_commit =
+            is_lone && !is_control && (self.declared.is_due() || must_warn || must_forget);
         if is_lone && !has_commit {
             return Ok(());
         }
@@ -275,6 +281,10 @@ impl Wire {
         pieces.session(true, may_query)?;
         if pieces.wire.may_be_quiet && may_query && (has_commit || is_control) {
             pieces.own(Piece::Nothing, Own::Warn, ["t"])?;
+        }
+        if must_forget {
+            pieces.wire.has_own_sequences = true;
+            pieces.sql(Piece::Nothing, "DISCARD SEQUENCES")?;
         }
         if may_query && !is_control {
             pieces.discard_plans(text)?;
@@ -328,17 +338,26 @@ impl Wire {
 
     /// Some of a front's pieces have failed or were skipped, so nothing is taken from them.
     pub(super) fn doubt_pieces(&mut self) {
-        (self.planned_under, self.may_be_quiet) = (None, true);
+        (self.planned_under, self.may_be_quiet, self.has_own_sequences) = (None, true, false);
         self.declared.doubt();
     }
 
-    /// If a piece about a setting has just failed: an ErrorResponse that names it, and not its value.
-    pub(super) fn setting_error(&mut self) -> Option<Vec<u8>> {
+    /// The wire's own ErrorResponse in place of the one that has just come, if it knows the cause
+    /// better. That of a setting names it, and not its value.
+    pub(super) fn restated_error(&mut self) -> Option<Vec<u8>> {
         let error = self.heard.last_error()?;
-        let (sqlstate, words) = match self.current_piece()? {
-            Piece::Change { change, .. } => (&*error.sqlstate, settings::explain(change, &error)),
-            Piece::Guard(name) if error.sqlstate == DIVISION_BY_ZERO => {
+        let lacks_sequence = self.pooler.is_some()
+            && error.sqlstate == NOT_IN_STATE
+            && matches!(error.routine.as_deref(), Some("lastval" | "currval_oid"));
+        let (sqlstate, words) = match self.current_piece() {
+            Some(Piece::Change { change, .. }) => {
+                (&*error.sqlstate, settings::explain(change, &error))
+            }
+            Some(Piece::Guard(name)) if error.sqlstate == DIVISION_BY_ZERO => {
                 (refusal::SQLSTATE, refusal::words(&settings::changed_unseen(name)))
+            }
+            _ if lacks_sequence => {
+                (refusal::SQLSTATE, refusal::words(&self.behind_pooler(LEFT_ELSEWHERE)))
             }
             _ => return None,
         };

@@ -128,6 +128,8 @@ pub(crate) struct Wire {
     left: Traits,
     /// The open transaction has changed the schema, which others see only at its commit.
     is_defining: bool,
+    /// Behind a pooler: the open transaction has had the backend forget other clients' sequence values.
+    has_own_sequences: bool,
     /// `client_min_messages` may hold warnings back, or does so after each reset.
     may_be_quiet: bool,
     pub(super) is_quiet_by_default: bool,

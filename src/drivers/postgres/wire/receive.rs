@@ -24,7 +24,7 @@ pub(super) struct Incoming {
     body: Vec<u8>,
     /// An error that may be the front's. Only a ReadyForQuery shows that the server sent it, and
     /// not a proxy that has given up on a request which runs on. Or one in the pool's transaction,
-    /// where only that shows whether the transaction is still open.
+    /// where only that shows whether the transaction is still open, or one that may be restated.
     withheld: Vec<u8>,
     /// The tag of the latest message that answered a request.
     last_reply: u8,
@@ -103,8 +103,10 @@ impl Wire {
                 Some(Request::Committing),
                 PARSE_COMPLETE_TAG | BIND_COMPLETE_TAG | COMMAND_COMPLETE_TAG,
             ) => return Route::Wire,
-            (Some(Request::Active), ERROR_RESPONSE_TAG)
-                if self.watch != Watch::Off && !self.is_in_copy && !self.is_copying_in() =>
+            (Some(Request::Active | Request::Uncommitted), ERROR_RESPONSE_TAG)
+                if (self.watch != Watch::Off || self.pooler.is_some())
+                    && !self.is_in_copy
+                    && !self.is_copying_in() =>
             {
                 return Route::Withheld;
             }
@@ -200,7 +202,8 @@ impl Wire {
         self.note_rollback();
         self.statements.note_failure(self.answered + 1);
         if !self.heard.is_ended()
-            && let Some(error) = self.setting_error()
+            && !self.incoming.withheld.is_empty()
+            && let Some(error) = self.restated_error()
         {
             self.incoming.withheld = error;
         }
@@ -281,7 +284,8 @@ impl Wire {
         if has_commit && request == Some(Request::Carrier { is_simple: true }) {
             script::commit(&mut self.out)?;
         }
-        if matches!(request, Some(Request::Active | Request::Carrier { .. })) {
+        if matches!(request, Some(Request::Active | Request::Uncommitted | Request::Carrier { .. }))
+        {
             inbox.extend_from_slice(&withheld);
         }
         self.release_held()
@@ -292,6 +296,7 @@ impl Wire {
         self.own_settings.note_end(true);
         self.watch.note_idle();
         self.is_session_suspect &= self.pooler.is_none();
+        self.has_own_sequences = false;
         if self.is_defining {
             self.schema.note_change();
             self.is_defining = self.unanswered() > 0;

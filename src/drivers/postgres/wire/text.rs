@@ -1,7 +1,7 @@
 //! What the wire knows of the text that a request runs, and the requests that it refuses.
 
 use super::{Pooler, Status, Wire};
-use crate::driver::Effect;
+use crate::driver::{Effect, Writes};
 use crate::drivers::postgres_rules::{Catalog, Schema, may_reach_code, settings, traces};
 use crate::drivers::sql::{Dialect, Reading, Setting, Traits, inspect, takes_snapshot};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 /// Starts the pool's own texts, which leave nothing that the wire must follow.
 pub(in crate::drivers::postgres) const OWN: &str = "/* scopepool */ ";
+
+pub(super) const LEFT_ELSEWHERE: &str = "it reads what an earlier transaction left, which ran on any backend. Put both in one transaction";
 
 #[derive(Clone)]
 pub(super) struct Text {
@@ -51,6 +53,10 @@ impl Text {
         self.reading.effect == Effect::TransactionControl
     }
 
+    pub(super) fn may_write(&self) -> bool {
+        self.reading.access > Writes::Unlikely || self.traits.contains(Traits::WRITES)
+    }
+
     pub(super) fn may_set(&self) -> bool {
         self.traits.contains(Traits::SETS) || !self.settings.is_empty()
     }
@@ -74,11 +80,11 @@ impl Wire {
             return Some(settings::changed_by_hand(name));
         }
         self.pooler?;
-        let why = if text.traits.contains(Traits::KEEPS) {
+        let why = if text.traits.intersects(Traits::KEEPS | Traits::LINGERS) {
             "it would leave a setting, a lock or the like on a backend that other clients share, itself or \
              through a function. Declare a session, or keep it local to a transaction"
         } else if is_idle && text.reading.reads_id {
-            "it reads what an earlier statement left, which ran on any backend. Put both in one transaction"
+            LEFT_ELSEWHERE
         } else if is_idle && has_local_session && self.is_raw_copy(text) {
             "the declared session cannot cover a COPY under lock() or run(). Put it in transaction()"
         } else {
