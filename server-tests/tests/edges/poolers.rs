@@ -114,10 +114,23 @@ async fn what_is_local_to_a_transaction_works<D: Client>() {
         D::it(&pool, NOTES).await
     };
     assert_eq!(scope(pool.with_session(tenant("a"), by_hand)).await.unwrap(), "a1");
-    let read_only = tenant("a").set("default_transaction_read_only", "on");
-    let told =
-        pool.with_session(read_only, D::batch(&pool, "DELETE FROM notes")).await.unwrap_err();
-    assert_eq!((told.sqlstate.as_deref(), &*server.psql(NOTES)), (Some("25006"), "a1,b1"));
+    let read_only = || tenant("a").set("default_transaction_read_only", "on");
+    let delete = || D::batch(&pool, "DELETE FROM notes");
+    let writes = async {
+        let after_savepoint = async || {
+            pool.transaction(|| D::it(&pool, NOTES)).await?;
+            delete().await
+        };
+        [delete().await, pool.transaction(after_savepoint).await]
+    };
+    for told in pool.with_session(read_only(), writes).await.map(Result::unwrap_err) {
+        assert_eq!((told.sqlstate.as_deref(), &*server.psql(NOTES)), (Some("25006"), "a1,b1"));
+    }
+    let raw = scope(pool.with_session(read_only(), D::batch(&pool, "BEGIN"))).await;
+    assert_eq!(raw.unwrap_err().kind, Some(ErrorKind::Misuse));
+    // A default means nothing to a transaction that has begun.
+    pool.transaction(|| pool.with_session(read_only(), delete())).await.unwrap();
+    assert_eq!(server.psql(NOTES), "b1");
 }
 
 async fn a_sequence_value_is_the_transactions_own<D: Client>() {

@@ -117,10 +117,6 @@ impl Pieces<'_> {
                 None => self.set_by_command(&change)?,
             }
         }
-        // The transaction has begun already, so no default applies to it.
-        if self.wire.pooler.is_some() && settings::is_read_only(self.wire.declared.wanted()) {
-            self.sql(Piece::Nothing, "SET TRANSACTION READ ONLY")?;
-        }
         if is_local {
             self.list.push_back(Piece::Applied { is_tentative: true });
         }
@@ -174,6 +170,11 @@ impl Wire {
             || (self.pooler.is_none() && self.planned_under != Some(self.plan_key()))
     }
 
+    /// Behind a pooler the declared default comes only after BEGIN, which must make up for it.
+    pub(super) fn must_begin_read_only(&self) -> bool {
+        self.pooler.is_some() && settings::is_read_only(self.declared.wanted())
+    }
+
     /// The session has no plans that an owner would use, or only those of its present settings.
     pub(super) fn note_no_plans(&mut self) {
         self.planned_under = Some(self.plan_key());
@@ -205,7 +206,11 @@ impl Wire {
         if goes_first && !is_bare {
             self.send_committed_pieces(text, is_prepared)?;
         }
-        for step in &self.steps.0 {
+        let is_read_only = self.must_begin_read_only();
+        for mut step in self.steps.0.iter().copied() {
+            if let Step::Begin { read_only, read_write: false, .. } = &mut step {
+                *read_only |= is_read_only;
+            }
             let is_usual = matches!(
                 step,
                 Step::Begin {
@@ -276,7 +281,8 @@ impl Wire {
         }
         let mut pieces = Pieces { wire: self, list: VecDeque::new(), is_prepared: false };
         if has_commit {
-            pieces.own(Piece::Nothing, Own::Begin, [])?;
+            let mode = if pieces.wire.must_begin_read_only() { " READ ONLY" } else { "" };
+            pieces.sql(Piece::Nothing, &format!("BEGIN{mode}"))?;
         }
         pieces.session(true, may_query)?;
         if pieces.wire.may_be_quiet && may_query && (has_commit || is_control) {

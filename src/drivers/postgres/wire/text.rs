@@ -85,6 +85,8 @@ impl Wire {
              through a function. Declare a session, or keep it local to a transaction"
         } else if is_idle && text.reading.reads_id {
             LEFT_ELSEWHERE
+        } else if is_idle && text.reading.leaves_open && self.must_begin_read_only() {
+            "a raw transaction would not be read-only, as the declared session asks. Use transaction()"
         } else if is_idle && has_local_session && self.is_raw_copy(text) {
             "the declared session cannot cover a COPY under lock() or run(). Put it in transaction()"
         } else {
