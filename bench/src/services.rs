@@ -126,22 +126,22 @@ pub fn run(report: &mut Report) {
 
     let runtime = &two_workers();
     let _context = runtime.enter();
-    let pools = |size: usize, options: PgPoolOptions| {
-        let ours = Pool::builder(Postgres::from_url(&url).unwrap()).max_size(size);
-        let over_sqlx = Pool::builder(Sqlx::from_url(&url).unwrap()).max_size(size);
+    let pools = |url: &str, size: usize, options: PgPoolOptions| {
+        let ours = Pool::builder(Postgres::from_url(url).unwrap()).max_size(size);
+        let over_sqlx = Pool::builder(Sqlx::from_url(url).unwrap()).max_size(size);
         (
             ("scopepool", ours.build().unwrap()),
-            ("sqlx", options.max_connections(size as u32).connect_lazy(&url).unwrap()),
+            ("sqlx", options.max_connections(size as u32).connect_lazy(url).unwrap()),
             ("scopepool's sqlx driver", over_sqlx.build().unwrap()),
         )
     };
     let title = |work| format!("A service 1 ms from PostgreSQL, {work}");
 
-    let (ours, sqlx, over_sqlx) = pools(4, PgPoolOptions::new());
+    let (ours, sqlx, over_sqlx) = pools(&url, 4, PgPoolOptions::new());
     let contenders = vec![burst(runtime, &ours), burst(runtime, &sqlx), burst(runtime, &over_sqlx)];
     report.compare(&title("100 slow calls on 4 connections"), "ms for all", contenders);
 
-    let (ours, sqlx, over_sqlx) = pools(SIZE, PgPoolOptions::new());
+    let (ours, sqlx, over_sqlx) = pools(&url, SIZE, PgPoolOptions::new());
     let contenders = vec![
         busy(runtime, &ours, three_joined),
         busy(runtime, &sqlx, three_joined),
@@ -162,12 +162,16 @@ pub fn run(report: &mut Report) {
         .before_acquire(|connection, _| {
             Box::pin(async { set_tenant(connection).await.map(|()| true) })
         });
-    let (ours, (_, sqlx), over_sqlx) = pools(SIZE, hooked);
-    let sqlx = ("sqlx, before_acquire", sqlx);
-    let contenders = vec![
-        busy(runtime, &ours, tenants_read),
-        busy(runtime, &sqlx, tenants_read),
-        busy(runtime, &over_sqlx, tenants_read),
-    ];
-    report.compare(&title("a tenant's read"), "µs per request", contenders);
+    let nearby = format!("{}?sslmode=disable", server.url());
+    let on_loopback = "A service beside PostgreSQL, a tenant's read".to_owned();
+    for (url, title) in [(&url, title("a tenant's read")), (&nearby, on_loopback)] {
+        let (ours, (_, sqlx), over_sqlx) = pools(url, SIZE, hooked.clone());
+        let sqlx = ("sqlx, before_acquire", sqlx);
+        let contenders = vec![
+            busy(runtime, &ours, tenants_read),
+            busy(runtime, &sqlx, tenants_read),
+            busy(runtime, &over_sqlx, tenants_read),
+        ];
+        report.compare(&title, "µs per request", contenders);
+    }
 }

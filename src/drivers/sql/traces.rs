@@ -99,7 +99,10 @@ const DEEPEST: u8 = 4;
 
 /// The server's own functions that leave something in the session or its transaction, or read it.
 pub(crate) fn stateful_functions() -> impl Iterator<Item = &'static str> {
-    [LOCKS, BRIEF_LOCKS, LINGERING, SEQUENCE_READERS, &["set_config"]].into_iter().flatten().copied()
+    [LOCKS, BRIEF_LOCKS, LINGERING, SEQUENCE_READERS, &["set_config"]]
+        .into_iter()
+        .flatten()
+        .copied()
 }
 
 /// Whether its first statement is one that can call a function.
