@@ -192,10 +192,15 @@ async fn state_from_code_that_no_text_names_is_not_lost_silently<D: Client>() {
          CREATE TABLE stamped (it text DEFAULT set_tenant('a'));
          CREATE FUNCTION disguised() RETURNS text STABLE LANGUAGE sql AS $$ SELECT set_tenant('a') $$;
          CREATE VIEW inner_view AS SELECT disguised() AS it; CREATE VIEW outer_view AS TABLE inner_view;
-         CREATE VIEW direct AS SELECT set_config('app.tenant', 'a', false) AS it",
+         CREATE VIEW direct AS SELECT set_config('app.tenant', 'a', false) AS it;
+         CREATE DOMAIN marking AS text CHECK (set_tenant('a') = 'a'); CREATE TABLE marked (it marking)",
     );
     let pool = pool::<D>(&database.url());
     for sql in [
+        "INSERT INTO marked VALUES ('x')",
+        "SELECT 'x'::marking",
+        r#"SELECT U&"disguis\0065d"()"#,
+        "SELECT query_to_xml('TABLE direct', true, true, '')",
         "INSERT INTO logins VALUES (1)",
         "DELETE FROM people",
         "INSERT INTO stamped DEFAULT VALUES",

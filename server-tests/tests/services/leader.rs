@@ -193,10 +193,11 @@ async fn a_holder_whose_thread_was_blocked_knows_at_its_first_look() {
 }
 
 #[tokio::test]
-async fn a_transaction_pooler_that_was_not_declared_loses_the_lock() {
+async fn a_transaction_pooler_that_was_declared_to_be_none_loses_the_lock() {
     let server = PostgresServer::start();
     let bouncer = PgBouncer::start(&server, 2);
-    let pool = builder::<Postgres>(&bouncer.url()).max_size(2).build().unwrap();
+    let pool =
+        builder::<Postgres>(&(bouncer.url() + "?pgbouncer=false")).max_size(2).build().unwrap();
     let busy = || pool.batch_execute("SELECT pg_sleep(0.5)");
     tokio::try_join!(busy(), busy()).unwrap();
     let reason = match soon(hasty(&pool, 1).timeout(TIMEOUT).acquire()).await {

@@ -82,10 +82,8 @@ impl PostgresError {
             Cause::Ended => return Fault::Disconnected,
             Cause::StaleStatement(_) => return Fault::Conflict,
             Cause::Dial(error) if error.is_permanent() => return Fault::Rejected,
-            Cause::Dial(_)
-            | Cause::Credentials(_)
-            | Cause::RawTransactionOpen
-            | Cause::Session(_) => {
+            Cause::Session(_) => return Fault::Misuse,
+            Cause::Dial(_) | Cause::Credentials(_) | Cause::RawTransactionOpen => {
                 return Fault::Other;
             }
             Cause::Parameter { .. } | Cause::ParameterCount { .. } | Cause::RowCount(_) => {

@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 /// What the server is installed with has a lower one.
 const FIRST_USER_OID: u32 = 16384;
-/// Stands for every statement. An operator, a cast or a domain has no name in the text that uses it.
+/// Stands for every statement. An operator or a cast has no name in the text that uses it.
 const ANY_NAME: &str = "";
 const FIELD: char = '\u{1}';
 const ROW: char = '\u{2}';
@@ -17,7 +17,7 @@ const ROW: char = '\u{2}';
 /// Asked apart, since a query that the role may not run would fail its transaction.
 const MAY_READ: &str = "/* scopepool */ \
     SELECT pg_catalog.bool_and(pg_catalog.has_table_privilege('pg_catalog.pg_' || name, 'SELECT'))::text \
-    FROM pg_catalog.unnest('{proc,language,depend,class,rewrite,policy,attrdef,trigger,constraint,inherits}'::text[]) name";
+    FROM pg_catalog.unnest('{proc,language,depend,class,rewrite,policy,attrdef,trigger,constraint,inherits,type}'::text[]) name";
 
 /// An IMMUTABLE function with one of these words in it can give another result later.
 #[rustfmt::skip]
@@ -259,6 +259,8 @@ fn sources() -> String {
              UNION ALL SELECT polrelid, 'read', pg_catalog.concat(pg_catalog.pg_get_expr(polqual, polrelid), ' ', \
                  pg_catalog.pg_get_expr(polwithcheck, polrelid)) \
                  FROM pg_catalog.pg_policy, own WHERE pg_catalog.concat(polqual::text, polwithcheck::text) ~ calls \
+             UNION ALL SELECT conrelid, 'write', pg_catalog.pg_get_expr(conbin, conrelid) \
+                 FROM pg_catalog.pg_constraint, own WHERE conbin::text ~ calls \
              UNION ALL SELECT adrelid, 'write', pg_catalog.pg_get_expr(adbin, adrelid) \
                  FROM pg_catalog.pg_attrdef, own WHERE adbin::text ~ calls \
          ) s (relation, kind, source) JOIN pg_catalog.pg_class c ON c.oid = relation"
@@ -266,13 +268,14 @@ fn sources() -> String {
     as_text(&["name", "kind", "language", "source"], &query)
 }
 
-/// What uses the functions and relations of these names, without naming them in a body.
+/// What uses the functions, relations and domains of these names, without naming them in a body.
 fn users_of(names: &BTreeSet<String>) -> String {
     let names = names_array(names.iter().map(String::as_str));
     let query = format!(
         "WITH used (class, id, name, is_code) AS ( \
              SELECT tableoid, oid, proname, true FROM pg_catalog.pg_proc WHERE proname = ANY ({names}) AND oid >= {FIRST_USER_OID} \
-             UNION ALL SELECT tableoid, oid, relname, false FROM pg_catalog.pg_class WHERE relname = ANY ({names}) AND oid >= {FIRST_USER_OID}), \
+             UNION ALL SELECT tableoid, oid, relname, false FROM pg_catalog.pg_class WHERE relname = ANY ({names}) AND oid >= {FIRST_USER_OID} \
+             UNION ALL SELECT tableoid, oid, typname, true FROM pg_catalog.pg_type WHERE typname = ANY ({names}) AND typtype = 'd'), \
          d AS (SELECT name, is_code, classid, objid FROM used \
                JOIN pg_catalog.pg_depend ON refclassid = class AND refobjid = id AND deptype = 'n') \
          SELECT name, coalesce(c.relname, '{ANY_NAME}'), how FROM ( \
@@ -281,14 +284,19 @@ fn users_of(names: &BTreeSet<String>) -> String {
              UNION ALL SELECT name, polrelid, 'through' FROM d JOIN pg_catalog.pg_policy x ON (x.tableoid, x.oid) = (classid, objid) \
              UNION ALL SELECT name, tgrelid, 'write' FROM d JOIN pg_catalog.pg_trigger x ON (x.tableoid, x.oid) = (classid, objid) WHERE is_code \
              UNION ALL SELECT name, adrelid, 'write' FROM d JOIN pg_catalog.pg_attrdef x ON (x.tableoid, x.oid) = (classid, objid) WHERE is_code \
-             UNION ALL SELECT name, conrelid, 'write' FROM d JOIN pg_catalog.pg_constraint x ON (x.tableoid, x.oid) = (classid, objid) WHERE is_code \
+             UNION ALL SELECT name, conrelid, 'write' FROM d JOIN pg_catalog.pg_constraint x ON (x.tableoid, x.oid) = (classid, objid) \
+                 WHERE is_code AND conrelid <> 0 \
+             UNION ALL SELECT name, objid, 'write' FROM d WHERE is_code AND classid = 'pg_catalog.pg_class'::regclass \
              UNION ALL SELECT name, confrelid, 'write' FROM used JOIN pg_catalog.pg_constraint ON conrelid = id \
                  WHERE NOT is_code AND (confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd')) \
              UNION ALL SELECT name, inhparent, 'through' FROM used JOIN pg_catalog.pg_inherits ON inhrelid = id WHERE NOT is_code \
              UNION ALL SELECT name, 0, 'code' FROM d WHERE is_code AND classid IN \
-                 ('pg_catalog.pg_operator'::regclass, 'pg_catalog.pg_cast'::regclass, 'pg_catalog.pg_type'::regclass) \
+                 ('pg_catalog.pg_operator'::regclass, 'pg_catalog.pg_cast'::regclass) \
          ) u (name, relation, how) LEFT JOIN pg_catalog.pg_class c ON c.oid = relation \
-         UNION ALL SELECT name, proname, 'code' FROM d JOIN pg_catalog.pg_proc x ON (x.tableoid, x.oid) = (classid, objid)"
+         UNION ALL SELECT name, proname, 'code' FROM d JOIN pg_catalog.pg_proc x ON (x.tableoid, x.oid) = (classid, objid) \
+         UNION ALL SELECT name, typname, 'code' FROM d JOIN pg_catalog.pg_type x ON (x.tableoid, x.oid) = (classid, objid) WHERE is_code \
+         UNION ALL SELECT name, typname, 'code' FROM d JOIN pg_catalog.pg_constraint x ON (x.tableoid, x.oid) = (classid, objid) \
+             JOIN pg_catalog.pg_type t ON t.oid = contypid"
     );
     as_text(&["used", "used_by", "how"], &query)
 }

@@ -54,7 +54,8 @@ pub(in crate::drivers) async fn check_calls<D: CallsFunctions>(
         catalog = Box::pin(look_up(operation, &schema, new_names)).await?;
         is_known = true;
     }
-    if is_known && catalog.is_empty() && !catalog.is_hidden && reading.effect == Effect::Plain {
+    let is_plain = reading.effect == Effect::Plain && reading.calls == 0;
+    if is_known && is_plain && catalog.is_empty() && !catalog.is_hidden {
         return Ok(());
     }
     let (own, mut reached) = traces(sql, reading, &catalog);
@@ -75,7 +76,8 @@ pub(in crate::drivers) async fn check_calls<D: CallsFunctions>(
         operation.mark_for_primary();
     }
     // Any greater effect says already that it changes the session.
-    let is_hidden = reached.contains(Traits::STATE) && reading.effect <= Effect::Local;
+    let is_hidden =
+        (own.traits | reached).contains(Traits::STATE) && reading.effect <= Effect::Local;
     if is_hidden && operation.driver().has_sessions() {
         operation.mark_hidden_state();
     }
