@@ -26,9 +26,8 @@ pub enum Reset {
     Always,
     /// Unless the owner ran only ordinary reads and writes, in its transactions too.
     ///
-    /// The driver judges by the statements' text, and on PostgreSQL by the functions that they
-    /// name. It cannot see a trigger that changes the session, and whatever one leaves behind
-    /// reaches the next owner.
+    /// The driver judges by the statements' text, and on PostgreSQL by the functions and triggers
+    /// that they reach. Whatever those do not show reaches the next owner.
     #[cfg_attr(
         feature = "serde",
         serde(alias = "UnlessPlain", alias = "UNLESS_PLAIN", alias = "unless-plain")
