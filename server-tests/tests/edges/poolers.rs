@@ -226,8 +226,11 @@ async fn copies_streams_and_named_statements_have_the_session() -> Result<(), Er
             copy.finish().await
         };
         assert_eq!(copy("x\n").await?, 1);
-        assert_eq!(copy("y\nx\n").await.unwrap_err().sqlstate(), Some("23505"));
-        assert_eq!(copy("y\tz\n").await.unwrap_err().sqlstate(), Some("22P04"));
+        // Several times, since the proxy's count of replies goes wrong only in a race.
+        for (data, code) in [("y\nx\n", "23505"), ("y\tz\n", "22P04")].repeat(10) {
+            let error = copy(data).await.unwrap_err();
+            assert_eq!(error.sqlstate(), Some(code), "{error}");
+        }
         let data = pool.copy_out("COPY notes (body) TO STDOUT").await?;
         assert_eq!(data.try_collect::<Vec<_>>().await?.concat(), b"b1\n");
         let rows = pool.query_stream("TABLE notes", &[]).await?;

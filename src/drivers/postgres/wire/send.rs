@@ -104,7 +104,10 @@ impl Wire {
         let is_free = self.front.is_none() || self.is_mid_request || tag == TERMINATE;
         let is_opening = !self.is_mid_request || self.awaited.back() == Some(&Request::Passive);
         let is_first = is_opening && !self.is_passive();
-        if !is_free || (is_first && self.awaits_status(text.as_ref())) {
+        // PgBouncer loses count of the requests behind a COPY, and gives their replies to nobody.
+        let is_early_close =
+            tag == CLOSE && !self.is_mid_request && self.pooler.is_some() && self.unanswered() > 0;
+        if !is_free || is_early_close || (is_first && self.awaits_status(text.as_ref())) {
             return Ok(());
         }
         let Progress::Held(text) = std::mem::replace(&mut self.progress, Progress::Passing) else {
