@@ -47,12 +47,15 @@ impl Stage {
 
     /// Makes the topics' objects anew. Returns the pool's URL, and what must live while it is used.
     pub async fn set_up(&self, topics: &[&Topic]) -> (String, Option<PgBouncer>) {
-        let setups: Vec<_> = topics.iter().map(|topic| topic.setup).collect();
+        let mut setup = Vec::from_iter(topics.iter().map(|topic| topic.setup)).join(";");
+        if self.path == Path::Pooler {
+            // A SET that no reading can find reaches a pooler's other clients through any pool.
+            setup = setup.replace("'SE' || format('T ", "format('SET ");
+        }
         self.on_both(&format!(
             "DROP SCHEMA IF EXISTS app, north, south, hr CASCADE;
              CREATE SCHEMA app; CREATE SCHEMA north; GRANT USAGE ON SCHEMA app, north TO PUBLIC;
-             {}",
-            setups.join(";")
+             {setup}"
         ))
         .await;
         if self.path == Path::Direct {

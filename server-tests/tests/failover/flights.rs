@@ -10,7 +10,7 @@ use server_tests::proxy::{Fault, Moment, Proxy};
 use std::time::Duration;
 
 /// The end of the reset, and the start of the Bind that follows it in a transaction.
-const COMBINED: &[u8] = b"END\0\0\0\0\0\0\0E\0\0\0\x09\0\0\0\0\0B";
+const COMBINED: &[u8] = b"end\0\0\0\0\0\0\0E\0\0\0\x09\0\0\0\0\0B";
 
 async fn cut_at_each_byte<D: SqlDriver>(driver: fn(&str) -> D) {
     let server = PostgresServer::start();
@@ -25,7 +25,8 @@ async fn cut_at_each_byte<D: SqlDriver>(driver: fn(&str) -> D) {
     for (moment, at_least) in [(Moment::InRequest as fn(_) -> _, 400), (Moment::InReply, 150)] {
         for spared in 0.. {
             let trap = proxy.trap(COMBINED, moment(spared), Fault::Cut);
-            while trap.whole_length().is_none() {
+            for waited in (0..).take_while(|_| trap.whole_length().is_none()) {
+                assert!(waited < 10_000, "no flight has the bytes that the trap waits for");
                 transfers.progress(1).await;
             }
             if trap.whole_length() <= Some(spared) {
