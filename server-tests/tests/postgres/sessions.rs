@@ -81,13 +81,13 @@ async fn an_aborted_owners_raw_transaction_is_rolled_back() {
 
 #[tokio::test]
 async fn cached_statements_and_new_types_work_after_a_reset() {
-    let (pool, _database) = fresh();
+    let (pool, database) = fresh();
     let prepared_at = "SELECT prepare_time::text FROM pg_prepared_statements WHERE statement LIKE 'SELECT prepare_time%'";
     let first: String = pool.query_one(prepared_at, &[]).await.unwrap().get(0);
     for (name, wipe) in
         [("a", "SET ROLE NONE"), ("b", "DISCARD ALL"), ("c", "DEALLOCATE ALL"), ("d", "SELECT 1")]
     {
-        pool.batch_execute(&format!("CREATE TYPE {name} AS ENUM ('x')")).await.unwrap();
+        database.psql(&format!("CREATE TYPE {name} AS ENUM ('x')"));
         assert_eq!(
             pool.query_one(&format!("SELECT 'x'::{name}"), &[]).await.unwrap().columns()[0]
                 .type_()
@@ -128,11 +128,11 @@ async fn each_policy_does_what_it_says() {
     database.psql("CREATE FUNCTION hidden() RETURNS text LANGUAGE sql AS $$ SELECT set_config('work_mem', '77kB', false) $$");
     database.psql("CREATE VIEW indirect AS SELECT hidden()");
     let new = || builder(&database.url());
-    for (builder, keeps_set, keeps_called, keeps_hidden) in [
-        (new(), false, false, false),
-        (new().reset(Reset::UnlessPlain), false, false, true),
-        (new().reset(Reset::Never), true, true, true),
-        (new().reset_sql("RESET lock_timeout"), false, true, true),
+    for (builder, keeps_set, keeps_called) in [
+        (new(), false, false),
+        (new().reset(Reset::UnlessPlain), false, false),
+        (new().reset(Reset::Never), true, true),
+        (new().reset_sql("RESET lock_timeout"), false, true),
     ] {
         let pool = builder.build().unwrap();
         pool.transaction(|| pool.batch_execute("SET lock_timeout = '77s'")).await.unwrap();
@@ -140,7 +140,7 @@ async fn each_policy_does_what_it_says() {
         pool.execute("SELECT hidden()", &[]).await.unwrap();
         assert_eq!(text(&pool, "current_setting('work_mem')").await == "77kB", keeps_called);
         pool.execute("SELECT * FROM indirect", &[]).await.unwrap();
-        assert_eq!(text(&pool, "current_setting('work_mem')").await == "77kB", keeps_hidden);
+        assert_eq!(text(&pool, "current_setting('work_mem')").await == "77kB", keeps_called);
     }
 }
 
