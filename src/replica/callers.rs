@@ -26,9 +26,11 @@ enum Made {
     Outside,
 }
 
+type Caller = (Option<task::Id>, Made);
+
 pub(super) struct Callers {
     samples_begun: Arc<AtomicU64>,
-    tasks: Mutex<HashMap<(Option<task::Id>, Made), Arc<Written>>>,
+    tasks: Mutex<HashMap<Caller, Arc<Written>>>,
     /// Every write outside a scope, and those of the tasks that have been forgotten.
     unscoped: Arc<Written>,
     /// The sample that covers what those tasks wrote outside a scope. Any scope may be theirs.

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 on_the_wire!(
     an_immutable_wrapper_of_a_setting_gives_each_tenant_its_own_rows,
+    another_clients_first_immutable_function_is_noticed_at_once,
     an_immutable_function_that_reads_a_table_sees_it_change,
     a_role_needs_its_own_right_to_a_schema,
     a_time_zone_that_code_has_set_stays_with_its_owner,
@@ -18,8 +19,8 @@ on_the_wire!(
 );
 on_each!(a_relative_time_is_never_kept);
 
+const REGION: &str = "CREATE FUNCTION region() RETURNS text IMMUTABLE LANGUAGE sql AS $$ SELECT current_setting('app.region') $$";
 const REGIONS: &str = "
-    CREATE FUNCTION region() RETURNS text IMMUTABLE LANGUAGE sql AS $$ SELECT current_setting('app.region') $$;
     CREATE TABLE shops (it text); INSERT INTO shops VALUES ('north'), ('south');
     ALTER TABLE shops ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON shops USING (it = region());
     GRANT SELECT ON shops TO pg_monitor;
@@ -30,7 +31,7 @@ async fn an_immutable_wrapper_of_a_setting_gives_each_tenant_its_own_rows<D: Cli
     let pool = builder::<D>(&database.url()).require_session(false).build().unwrap();
     // The pool has read the catalog before any of this is in it.
     D::batch(&pool, "SELECT 1").await.unwrap();
-    database.psql(REGIONS);
+    database.psql(&format!("{REGION}; {REGIONS}"));
     let of = |region| Session::new().set("app.region", region).role("pg_monitor");
     for sql in ["SELECT it FROM shops", "SELECT first_shop() AS it"] {
         let read = || D::it(&pool, sql);
@@ -48,6 +49,34 @@ async fn an_immutable_wrapper_of_a_setting_gives_each_tenant_its_own_rows<D: Cli
                 D::batch(&pool, &set).await.and(read().await)
             };
             assert_eq!(pool.transaction(by_hand).await.unwrap(), region, "{sql}");
+        }
+    }
+}
+
+async fn another_clients_first_immutable_function_is_noticed_at_once<D: Client>() {
+    for in_transaction in [false, true] {
+        let database = database();
+        database.psql(
+            "CREATE TABLE shops (it text); INSERT INTO shops VALUES ('north'), ('south');
+             ALTER TABLE shops ENABLE ROW LEVEL SECURITY; GRANT SELECT ON shops TO pg_monitor;
+             CREATE POLICY own ON shops USING (it = current_setting('app.region'))",
+        );
+        let pool = pool::<D>(&database.url());
+        let read = async |region: &str| {
+            let session = Session::new().set("app.region", region).role("pg_monitor");
+            let (lone, once) = (D::it(&pool, "SELECT it FROM shops"), pool.transaction_with());
+            let work =
+                async { if in_transaction { once.run_once(lone).await } else { lone.await } };
+            assert_eq!(pool.with_session(session, work).await.unwrap(), region);
+        };
+        scope(async {
+            read("north").await;
+            database.psql(&format!("{REGION}; ALTER POLICY own ON shops USING (it = region())"));
+            read("north").await;
+        })
+        .await;
+        for region in ["south", "north", "south"] {
+            read(region).await;
         }
     }
 }

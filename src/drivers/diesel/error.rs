@@ -4,7 +4,7 @@ use crate::Error;
 use crate::driver::Fault;
 use crate::drivers::orm::{Failure, Verdict};
 use crate::drivers::postgres::PostgresError;
-use crate::drivers::postgres_rules::ServerError;
+use crate::drivers::postgres_rules::{ServerError, refusal};
 use diesel::result::{DatabaseErrorKind, Error as QueryError};
 use std::fmt;
 
@@ -59,6 +59,10 @@ impl DieselError {
         let Cause::Query(failure) = &self.0 else { return None };
         failure.server.as_ref().filter(|server| server.routine.is_none())?;
         failure.take_original()
+    }
+
+    pub(super) fn asks_to_send_again(&self) -> bool {
+        matches!(&self.0, Cause::Query(it) if it.server.as_deref().is_some_and(refusal::asks_to_send_again))
     }
 
     pub(super) fn is_not_reset(&self) -> bool {

@@ -230,8 +230,10 @@ impl CallsFunctions for Diesel {
     }
 
     fn was_not_run(error: &Error) -> bool {
-        error.kind() == ErrorKind::Disconnected
-            && error.driver_error().is_some_and(DieselError::is_not_reset)
+        error.driver_error().is_some_and(|cause: &DieselError| {
+            cause.asks_to_send_again()
+                || (cause.is_not_reset() && error.kind() == ErrorKind::Disconnected)
+        })
     }
 }
 

@@ -98,6 +98,7 @@ async fn attempt<T>(
 ) -> Result<T, DieselError> {
     connection.empty_outdated_caches();
     connection.seen.note(reading);
+    connection.io.expect_statement();
     let result = match connection.resolve(&query).await {
         Ok(resolved) => step(connection, resolved).await,
         Err(error) => Err(error),

@@ -140,6 +140,7 @@ impl PostgresConnection {
     /// Takes note of a statement that is about to be sent.
     pub(super) fn note(&mut self, reading: Reading) {
         self.seen.note(reading);
+        self.io.expect_statement();
         self.set_cache_aside_if_outdated();
     }
 

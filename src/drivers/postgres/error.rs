@@ -68,6 +68,11 @@ impl PostgresError {
         matches!(self.0, Cause::StaleStatement(_))
     }
 
+    pub(super) fn asks_to_send_again(&self) -> bool {
+        let (Cause::Client(error) | Cause::WhileReadOnly(error)) = &self.0 else { return false };
+        server_error(error).is_some_and(|error| refusal::asks_to_send_again(&error))
+    }
+
     pub(in crate::drivers) fn is_not_reset(&self) -> bool {
         matches!(self.0, Cause::NotReset(_))
     }

@@ -157,6 +157,12 @@ impl Io {
     /// Says that code other than the driver's gets the client.
     pub(in crate::drivers) fn expose(&self) {
         self.is_exposed.store(true, Ordering::Relaxed);
+        self.wire.lock().may_ask_again = false;
+    }
+
+    /// Says that the next request is a statement which is sent again if it was not run.
+    pub(in crate::drivers) fn expect_statement(&self) {
+        self.wire.lock().may_ask_again = true;
     }
 
     /// Whether the server has answered all that was asked, so that its last word still holds.

@@ -349,8 +349,10 @@ impl CallsFunctions for Postgres {
     }
 
     fn was_not_run(error: &Error) -> bool {
-        error.kind() == ErrorKind::Disconnected
-            && error.driver_error().is_some_and(PostgresError::is_not_reset)
+        error.driver_error().is_some_and(|cause: &PostgresError| {
+            cause.asks_to_send_again()
+                || (cause.is_not_reset() && error.kind() == ErrorKind::Disconnected)
+        })
     }
 }
 

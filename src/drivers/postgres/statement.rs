@@ -140,7 +140,7 @@ impl Request<'_> {
     }
 }
 
-/// Whether the reset in front of a statement failed, so that it should go to another connection.
+/// Whether something in front of a statement failed, so that it should be sent again.
 pub(super) fn was_not_run<T>(result: &Result<T, Error>) -> bool {
     result.as_ref().is_err_and(Postgres::was_not_run)
 }

@@ -9,6 +9,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 /// What the server is installed with has a lower one.
 const FIRST_USER_OID: u32 = 16384;
+const FEW_FUNCTIONS: usize = 200;
 /// Stands for every statement. An operator or a cast has no name in the text that uses it.
 const ANY_NAME: &str = "";
 const FIELD: char = '\u{1}';
@@ -35,6 +36,9 @@ pub(in crate::drivers) struct Catalog {
     pub(super) generation: Option<super::Generation>,
     /// The role may not read the catalog, or the server has none.
     pub(super) is_hidden: bool,
+    /// It has few functions, and none that a plan could hold the result of. The server can then
+    /// show that this is still so in less time than it takes to plan again.
+    pub(in crate::drivers) has_nothing_to_fold: bool,
     names: HashMap<String, Reach>,
     functions: HashSet<String>,
 }
@@ -153,6 +157,12 @@ impl Look {
     fn read_sources(&mut self, rows: &[Vec<&str>]) {
         let varies = |row: &&Vec<&str>| matches!(row[..], [_, "v" | "s", ..]);
         let varying = HashSet::<&str>::from_iter(rows.iter().filter(varies).map(|row| row[0]));
+        let may_fold = |row: &Vec<&str>| match row[..] {
+            [_, "i" | "e", language, _] => !matches!(language, "c" | "internal"),
+            [_, kind, ..] => kind == "many",
+            _ => false,
+        };
+        self.catalog.has_nothing_to_fold = !rows.iter().any(may_fold);
         for row in rows {
             let [name, kind, language, source] = row[..] else { continue };
             let (mut words, mut reach) = (HashSet::new(), Reach::default());
@@ -253,6 +263,8 @@ fn sources() -> String {
              l.lanname::text, CASE WHEN l.lanname NOT IN ('sql', 'plpgsql') THEN '' \
                  WHEN p.prosrc = '' THEN coalesce(pg_catalog.pg_get_functiondef(p.oid), '') ELSE p.prosrc END \
          FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = p.prolang WHERE p.oid >= {FIRST_USER_OID} \
+         UNION ALL SELECT '', 'many', 'c', '' FROM pg_catalog.pg_proc WHERE oid >= {FIRST_USER_OID} \
+             HAVING pg_catalog.count(*) > {FEW_FUNCTIONS} \
          UNION ALL SELECT c.relname, kind, 'sql', source FROM ( \
              SELECT ev_class, CASE ev_type WHEN '1' THEN 'read' ELSE 'write' END, pg_catalog.pg_get_ruledef(oid) \
                  FROM pg_catalog.pg_rewrite, own WHERE oid >= {FIRST_USER_OID} AND ev_action::text ~ calls \

@@ -26,7 +26,7 @@ pub(in crate::drivers) trait CallsFunctions: SqlDriver {
         sql: &str,
     ) -> impl Future<Output = Result<String, Self::Error>> + Send;
 
-    /// Whether the reset in front of a call failed, so that it should go to another connection.
+    /// Whether something in front of a call failed, such as the reset, so that it should be sent again.
     fn was_not_run(_: &Error) -> bool {
         false
     }

@@ -23,3 +23,10 @@ pub(in crate::drivers) fn found_in(error: &ServerError) -> Option<&str> {
     let message = Some(&error.message).filter(|_| error.sqlstate == SQLSTATE)?;
     message.get(message.find(START)?..message.rfind('.')?)
 }
+
+/// The words of a request that was skipped because plans must be discarded first.
+pub(in crate::drivers) const SEND_AGAIN: &str = "scopepool has met a new IMMUTABLE function";
+
+pub(in crate::drivers) fn asks_to_send_again(error: &ServerError) -> bool {
+    error.sqlstate == SQLSTATE && error.message == SEND_AGAIN
+}

@@ -38,6 +38,7 @@ impl ServerError {
     pub(in crate::drivers) fn fault(&self, is_writer: bool, asked_read_only: bool) -> Fault {
         match (self.sqlstate.as_str(), self.message.as_str()) {
             _ if super::refusal::found_in(self).is_some() => Fault::Misuse,
+            _ if super::refusal::asks_to_send_again(self) => Fault::Harmless,
             ("40003", _) => Fault::OutcomeUnknown,
             ("40001" | "40P01", _) if !self.is_fatal => Fault::Conflict,
             _ if self.is_about_another_session() => Fault::Other,

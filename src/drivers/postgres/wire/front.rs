@@ -19,7 +19,7 @@ use std::collections::VecDeque;
 use std::io;
 
 const QUIET_SETTING: &str = "client_min_messages";
-/// What [`Own::Guard`] fails with.
+/// What the wire's checks fail with.
 const DIVISION_BY_ZERO: &str = "22012";
 const NOT_IN_STATE: &str = "55000";
 
@@ -38,11 +38,21 @@ pub(super) struct Front {
     shown: Vec<(String, String)>,
 }
 
+/// Stands for all that a plan may depend on without the server knowing.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct PlanKey {
+    declared: u64,
+    /// The schema, the owner's own settings, and the declared ones that give meaning.
+    rest: u64,
+}
+
 /// One statement of a front, by what its answer says.
 pub(super) enum Piece {
     Nothing,
     /// It fails if this declared setting has been changed.
     Guard(String),
+    /// It fails if a plan could hold the result of a function.
+    NothingToFold,
     /// It is part of a change. Its row, if it has one, has these values.
     Change {
         change: Change,
@@ -144,6 +154,22 @@ impl Pieces<'_> {
         if change.value.is_some() { self.sql(part_of(change, false, true), &show) } else { Ok(()) }
     }
 
+    /// From one tenant to the next, often only a custom setting changes, which reaches a plan only
+    /// through an IMMUTABLE function. Where the server shows that there is none, the plans stay.
+    fn keep_plans(&mut self) -> io::Result<()> {
+        let (key, wire) = (self.wire.plan_key(), &mut *self.wire);
+        let is_enough = wire.planned_under.is_some_and(|it| it != key && it.rest == key.rest);
+        if !(is_enough
+            && self.is_prepared
+            && wire.may_ask_again
+            && wire.schema.catalog().has_nothing_to_fold)
+        {
+            return Ok(());
+        }
+        wire.planned_under = Some(key);
+        self.own(Piece::NothingToFold, Own::NothingToFold, [])
+    }
+
     /// A plan may hold what was true under other settings: a name's meaning, a right to a schema,
     /// a literal, or the result of a function that is wrongly declared IMMUTABLE.
     fn discard_plans(&mut self, text: Option<&Text>) -> io::Result<()> {
@@ -160,8 +186,9 @@ fn part_of(change: &Change, has_earlier: bool, has_new: bool) -> Piece {
 }
 
 impl Wire {
-    fn plan_key(&self) -> u64 {
-        hash((self.declared.key(), self.own_settings.key, self.schema.generation()))
+    fn plan_key(&self) -> PlanKey {
+        let rest = hash((self.declared.meaning(), self.own_settings.key, self.schema.generation()));
+        PlanKey { declared: self.declared.key(), rest }
     }
 
     fn must_discard_plans(&self, text: Option<&Text>) -> bool {
@@ -241,6 +268,7 @@ impl Wire {
         }
         let mut pieces = Pieces { wire: self, list: VecDeque::new(), is_prepared };
         pieces.own(Piece::Nothing, Own::Isolate, [])?;
+        pieces.keep_plans()?;
         pieces.session(false, true)?;
         if std::mem::take(&mut pieces.wire.may_be_quiet) {
             pieces.own(Piece::Nothing, Own::Warn, ["f"])?;
@@ -361,6 +389,10 @@ impl Wire {
             }
             Some(Piece::Guard(name)) if error.sqlstate == DIVISION_BY_ZERO => {
                 (refusal::SQLSTATE, refusal::words(&settings::changed_unseen(name)))
+            }
+            Some(Piece::NothingToFold) if error.sqlstate == DIVISION_BY_ZERO => {
+                self.schema.note_change();
+                (refusal::SQLSTATE, refusal::SEND_AGAIN.to_owned())
             }
             _ if lacks_sequence => {
                 (refusal::SQLSTATE, refusal::words(&self.behind_pooler(LEFT_ELSEWHERE)))

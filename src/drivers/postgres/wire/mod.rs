@@ -36,7 +36,7 @@ use crate::drivers::postgres_rules::{Schema, ServerError, Unsent, shorten};
 use crate::drivers::sql::Traits;
 use bytes::BytesMut;
 use framer::Framer;
-use front::Front;
+use front::{Front, PlanKey};
 use own_settings::OwnSettings;
 use parking_lot::Mutex;
 use postgres_protocol::message::frontend;
@@ -123,7 +123,9 @@ pub(crate) struct Wire {
     statements: Statements,
     own_settings: OwnSettings,
     /// Stands for the settings and the schema under which the server made the plans that it keeps.
-    planned_under: Option<u64>,
+    planned_under: Option<PlanKey>,
+    /// The client's next request is a statement that the driver sends again if it is asked to.
+    pub(super) may_ask_again: bool,
     /// All that the owner's texts may have done.
     left: Traits,
     /// The open transaction has changed the schema, which others see only at its commit.
@@ -225,6 +227,7 @@ impl Wire {
     pub(super) fn forget_owner(&mut self) {
         (self.declared, self.left, self.is_session_suspect) = Default::default();
         self.own_settings.note_reset();
+        self.may_ask_again = false;
         self.may_be_quiet = self.is_quiet_by_default;
     }
 

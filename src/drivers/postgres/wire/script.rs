@@ -17,6 +17,8 @@ pub(super) enum Own {
     End,
     Isolate,
     DiscardPlans,
+    /// Fails if the user has an IMMUTABLE function that is not compiled.
+    NothingToFold,
     /// Selects a setting's value, changes it, and selects it again.
     Set,
     /// Fails unless a setting has this value.
@@ -26,11 +28,12 @@ pub(super) enum Own {
 }
 
 impl Own {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Begin,
         Self::End,
         Self::Isolate,
         Self::DiscardPlans,
+        Self::NothingToFold,
         Self::Set,
         Self::Guard,
         Self::Warn,
@@ -43,6 +46,11 @@ impl Own {
             Self::End => ("scopepool end", "END"),
             Self::Isolate => ("scopepool isolation", ISOLATE),
             Self::DiscardPlans => ("scopepool plans", "DISCARD PLANS"),
+            Self::NothingToFold => (
+                "scopepool functions",
+                "SELECT 1 / (oid = 0)::int FROM pg_catalog.pg_proc \
+                 WHERE oid >= 16384 AND provolatile = 'i' AND prolang NOT IN (12, 13)",
+            ),
             Self::Set => (
                 "scopepool session",
                 "SELECT pg_catalog.current_setting($1, true), pg_catalog.set_config($1, $2, $3)",

@@ -170,8 +170,9 @@ impl Wire {
         if is_resetting {
             self.send_reset(None);
         }
+        self.may_ask_again &= self.outgoing.tag() != QUERY;
         self.send_front(text, is_resetting)?;
-        self.is_rollback_next = false;
+        (self.is_rollback_next, self.may_ask_again) = (false, false);
         if self.pooler.is_some() && self.outgoing.tag() == BIND {
             self.parse_again()?;
         }
