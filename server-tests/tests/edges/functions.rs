@@ -278,3 +278,20 @@ async fn the_next_owner_does_not_get_a_seed<D: Client>() {
         assert_ne!(random().await.unwrap(), seeded, "{sql} under run");
     }
 }
+
+#[tokio::test]
+async fn a_trigger_that_a_copy_fires_pins_an_elastic_scope() {
+    let database = with_functions();
+    database.psql(
+        "CREATE FUNCTION remember() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN SET app.tenant = 'a'; RETURN NEW; END $$;
+         CREATE TRIGGER remember BEFORE INSERT ON things FOR EACH ROW EXECUTE FUNCTION remember()",
+    );
+    let pool = pool::<scopepool::postgres::Postgres>(&database.url());
+    let tenant = elastic(async {
+        let mut copy = pool.copy_in("COPY things (name) FROM STDIN").await?;
+        copy.write("x\n").await?;
+        copy.finish().await?;
+        Client::it(&pool, TENANT).await
+    });
+    assert_eq!(tenant.await.unwrap(), "a");
+}

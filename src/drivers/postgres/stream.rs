@@ -266,6 +266,7 @@ impl Request<'_> {
     }
 
     pub(super) async fn copy_in(mut self) -> Result<CopyIn, Error> {
+        self.check_calls().await?;
         self.operation.mark_writes(Writes::Yes);
         let opened = loop {
             let sql = self.sql.to_owned();

@@ -29,9 +29,11 @@ impl Text {
     pub(super) fn read(sql: &[u8], schema: &Schema) -> Self {
         let catalog = schema.catalog();
         let sql = String::from_utf8_lossy(sql);
-        let sql = if sql.starts_with(OWN) { "SELECT" } else { &sql };
+        let is_own = sql.starts_with(OWN);
+        let sql = if is_own { "SELECT" } else { &sql };
         let reading = inspect(sql, Dialect::Postgres);
-        let (own, mut reached) = traces(sql, reading, &catalog);
+        let (own, mut reached) =
+            if is_own { Default::default() } else { traces(sql, reading, &catalog) };
         if reading.calls != 0 && schema.ask_later(&catalog, sql) {
             reached |= Traits::UNREAD;
         }
