@@ -41,6 +41,7 @@ async fn every_owner_finds_a_clean_session_and_no_connection_is_lost<D: Client>(
              RETURN set_config('app.mark', 'taken', false);
          END $$",
     );
+    server.set("log_connections", "on");
     let proxy = Proxy::start(server.port());
     proxy.set_delay(Duration::from_millis(3));
     let pool = builder::<D>(&server.url_via(proxy.port())).max_size(SIZE).build().unwrap();
@@ -60,5 +61,7 @@ async fn every_owner_finds_a_clean_session_and_no_connection_is_lost<D: Client>(
         }
     };
     join_all((0..12).map(visitor)).await;
-    assert_eq!((proxy.accepted(), pool.status().retries), (SIZE, 0));
+    // The proxy also counts the cancel that follows a slow reset.
+    let logins = server.log().matches("method=scram-sha-256").count();
+    assert_eq!((logins, pool.status().retries), (SIZE, 0));
 }
