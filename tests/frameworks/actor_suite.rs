@@ -99,7 +99,10 @@ pub async fn a_thousand_actors_on_four_connections_all_finish<W: Worker>() {
     }));
     assert_eq!(sizes.await.into_iter().max(), Some(4));
     assert_eq!(notes(&fixture.db).await.len(), 1000);
-    assert_eq!(fixture.db.status().in_use, 0);
+    // An actor replies a moment before its message's scope ends. A leak ends in the test's timeout.
+    while fixture.db.status().in_use > 0 {
+        tokio::task::yield_now().await;
+    }
     fixture.assert_no_report();
 }
 
