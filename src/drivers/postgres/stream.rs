@@ -266,8 +266,10 @@ impl Request<'_> {
     }
 
     pub(super) async fn copy_in(mut self) -> Result<CopyIn, Error> {
-        self.check_calls().await?;
+        // Inside `on_replica` that refuses it before any look at the catalog.
+        self.reading.access = Writes::Yes;
         self.operation.mark_writes(Writes::Yes);
+        self.check_calls().await?;
         let opened = loop {
             let sql = self.sql.to_owned();
             let open = self.operation.run(async move |connection| {
