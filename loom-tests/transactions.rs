@@ -169,3 +169,28 @@ fn a_statement_that_runs_on_against_the_rollback() {
         assert_eq!(db.at_rest(), [1]);
     });
 }
+
+#[test]
+fn an_undo_hook_runs_once_and_after_the_rollback() {
+    explore(|| {
+        let db = Db::with_idle_connections(1);
+        let (mut owner, conn) = db.owner();
+        let (open, within, _commit) = begin(&db, &owner.lend());
+        let undo =
+            |it: &mut Server| it.served.push(if it.has_rolled_back { "undo" } else { "early" });
+        let pool = db.clone();
+        Task::new(within.run(async move { pool.after_undo(async move { server(undo) }) }))
+            .finish()
+            .unwrap();
+        server(|server| (server.stalls_next, server.served) = (true, Vec::new()));
+        let left = inside(&db, &within).pending();
+        let leaver = spawn(move || drop(left));
+        drop((open, conn, owner));
+        leaver.join();
+        advance(CLAIM_WITHIN);
+        assert_eq!(db.query("next").finish(), Ok(1));
+        assert_eq!(db.at_rest(), [1]);
+        let hooks = server(|it| Vec::from_iter(it.served.drain(..).filter(|it| *it != "next")));
+        assert_eq!(hooks, ["undo"]);
+    });
+}

@@ -14,7 +14,7 @@ pub(crate) use db::{
     CHECKOUT_TIMEOUT, CLAIM_WITHIN, Db, GRACE, Statements, guard, id, statements, turn,
 };
 pub(crate) use group::Tenants;
-pub(crate) use server::{Failure, server};
+pub(crate) use server::{Failure, Server, server};
 pub(crate) use task::Task;
 
 use std::cell::RefCell;

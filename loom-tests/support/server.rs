@@ -50,6 +50,7 @@ pub(crate) struct Server {
     /// Who got a connection, and which statements ran, in order.
     pub(crate) served: Vec<&'static str>,
     pub(crate) statements: Vec<&'static str>,
+    pub(crate) has_rolled_back: bool,
     pub(super) open: BTreeSet<usize>,
     /// The latest connect failed or died, so the pool may hold back.
     pub(super) has_failed: bool,
@@ -178,6 +179,7 @@ impl Transactional for Fake {
             violate(format!("{step:?} was sent {} levels deep", connection.depth));
         }
         connection.depth = depth;
+        server(|server| server.has_rolled_back |= step == Step::Rollback);
         Ok(())
     }
 }

@@ -149,6 +149,15 @@ pub trait Transactional: Driver {
         true
     }
 
+    /// Whether a rollback would surely undo all that the open transaction has written. It is asked
+    /// before COMMIT, and must do no I/O.
+    ///
+    /// After `false`, `exactly_once` does not run a transaction again whose COMMIT was lost.
+    fn can_roll_back(&self, connection: &Self::Connection) -> bool {
+        let _ = connection;
+        true
+    }
+
     /// Whether [`Step::ResetSession`] goes back to the session as it was at BEGIN. If not, the pool
     /// runs its `on_connect` hook again afterwards, inside the transaction.
     fn resets_to_begin(&self) -> bool {

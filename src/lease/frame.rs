@@ -74,6 +74,11 @@ impl Frame {
         self.outward().filter_map(|frame| frame.poison.lock().clone()).last()
     }
 
+    /// Why some of its work may have been committed, if that is so.
+    pub(crate) fn unknown_outcome(&self) -> Option<Error> {
+        self.failure().filter(|cause| cause.kind() == ErrorKind::OutcomeUnknown)
+    }
+
     /// Dooms this savepoint or transaction. A sandbox goes on, as a session in autocommit would.
     pub(crate) fn fail(&self, cause: &Error) {
         poison(self.outward().take(1).filter(|frame| frame.kind != Kind::Sandbox), cause);

@@ -18,6 +18,7 @@ mod state;
 pub(crate) mod statement;
 mod supervise;
 mod turn;
+mod unwind;
 mod wait;
 mod waiters;
 
@@ -25,6 +26,7 @@ pub(crate) use access::{Access, Standing};
 pub(crate) use frame::{Frame, Hooks, Kind};
 pub(crate) use handle::{AnyHandle, Handle};
 pub(crate) use prepare::Needs;
+pub(crate) use state::AfterRollback;
 pub(crate) use state::Level;
 pub(crate) use turn::Turn;
 
@@ -122,8 +124,10 @@ impl<D: Driver> Lease<D> {
 
     fn hand_on(self: &Arc<Self>, mut link: Option<Box<Link<D>>>) {
         self.end_writes(link.as_deref_mut());
-        let next = self.update(|state| (state.put_back(link), state.unwind(Hold::CLEANUP)));
-        match next {
+        let (returned, unwinding, _unwound) = self.update(|state| {
+            (state.put_back(link), state.unwind(Hold::CLEANUP), state.take_unwound())
+        });
+        match (returned, unwinding) {
             (Some(link), _) => self.pool.recycle(link),
             (_, Some((link, depth))) => {
                 Turn::new(self, link, None, Hold::CLEANUP).clean_up(Some(depth));

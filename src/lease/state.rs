@@ -59,6 +59,9 @@ impl Loss {
     }
 }
 
+/// Something to drop once an abandoned level has been rolled back, or found committed.
+pub(crate) type AfterRollback = Box<dyn Send>;
+
 pub(super) struct State<D: Driver> {
     /// `None` while someone has the turn, and after a loss until a turn fetches another.
     pub(super) link: Option<Box<Link<D>>>,
@@ -72,6 +75,8 @@ pub(super) struct State<D: Driver> {
     pub(super) levels: Vec<(Level, Hold)>,
     /// A level has ended from outside, and nobody gets the turn until it has been rolled back.
     pub(super) must_unwind: bool,
+    /// The frames of such levels, until the turn that rolls them back has ended.
+    pub(super) abandoned: Vec<(Arc<Frame>, Option<AfterRollback>)>,
     /// `None` until this owner has had someone wait.
     pub(super) waiters: Option<Box<Waiters>>,
     /// Names the waiters' timer while it runs. Each owner has its own, since runtimes may differ.
@@ -107,6 +112,7 @@ impl<D: Driver> State<D> {
             turn: 0,
             levels: Vec::new(),
             must_unwind: false,
+            abandoned: Vec::new(),
             waiters: None,
             timer: None,
             loss: None,
@@ -129,7 +135,7 @@ impl<D: Driver> State<D> {
 
     /// Whether a turn that ends has nothing to do but to leave the connection here.
     pub(super) fn is_simple(&self) -> bool {
-        self.ending.is_none() && self.waiters.is_none() && !self.must_unwind
+        self.ending.is_none() && self.waiters.is_none() && self.abandoned.is_empty()
     }
 
     /// Whether nobody waits, and no transaction is open.
@@ -178,7 +184,7 @@ impl<D: Driver> State<D> {
 
     /// Ends a turn. Returns the connection if the lease has ended, so that it goes back to the pool.
     pub(super) fn put_back(&mut self, link: Option<Box<Link<D>>>) -> Option<Box<Link<D>>> {
-        if self.ending.is_some() {
+        if self.ending.is_some() && !self.must_unwind {
             self.holder = None;
             return link;
         }
@@ -225,6 +231,12 @@ impl<D: Driver> State<D> {
         is_due.then(|| (self.take(hold), self.levels.len()))
     }
 
+    /// Takes the abandoned frames, if no turn is left that could roll them back. Call it after
+    /// [`unwind`](Self::unwind), and drop them outside the lock.
+    pub(super) fn take_unwound(&mut self) -> Vec<(Arc<Frame>, Option<AfterRollback>)> {
+        if self.holder.is_none() { std::mem::take(&mut self.abandoned) } else { Vec::new() }
+    }
+
     /// Ends a lease that has nothing to clear away.
     pub(super) fn end_at_once(&mut self) -> Option<Box<Link<D>>> {
         if self.waiters.is_some() || !self.levels.is_empty() || self.loss.is_some() {
@@ -240,7 +252,9 @@ impl<D: Driver> State<D> {
         if self.ending.is_some() {
             return None;
         }
-        (self.ending, self.must_unwind, self.timer) = (Some(ending), false, None);
+        (self.ending, self.timer) = (Some(ending), None);
+        // The reset rolls back too, but tells nobody what it has found.
+        self.must_unwind &= self.abandoned.iter().any(|(_, then)| then.is_some());
         self.levels.clear();
         self.wake_abandoned();
         if let Some(mut waiters) = self.waiters.take() {

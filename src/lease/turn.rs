@@ -1,8 +1,8 @@
 //! Having the turn on a lent connection, and cleaning up after a caller that was cancelled in it.
 
-use super::{Call, Ending, Frame, Hold, Lease, Level, Loss, Needs, Purpose, Sent, Trouble};
+use super::{Call, Ending, Frame, Hold, Lease, Level, Loss, Needs, Purpose};
 use super::{frame, statement};
-use crate::driver::{Fault, Step, optional};
+use crate::driver::optional;
 use crate::pool::{Link, Who};
 use crate::report::Site;
 use crate::{Driver, Error, ErrorKind, rt};
@@ -38,19 +38,6 @@ impl<D: Driver> Lease<D> {
                 return Ok(turn);
             }
         }
-    }
-
-    /// Ends a frame that will not commit. Returns the turn to roll it back with, if that is free.
-    /// If not, it is rolled back as soon as it is.
-    pub(crate) fn abandon(self: &Arc<Self>, frame: &Frame) -> Option<(Turn<D>, usize)> {
-        // Not the pool's own hold: the caller may leak this turn, and then the reaper must cut it.
-        let (site, depth) = (frame.site, frame.depth - 1);
-        let hold = Hold { site, task: rt::task_id(), purpose: Purpose::Transaction, depth };
-        let (link, depth) = self.update(|state| {
-            state.must_unwind |= state.pop_level(frame.level);
-            state.unwind(hold)
-        })?;
-        Some((Turn::new(self, link, frame.parent.clone(), hold), depth))
     }
 
     /// Why it last lost a connection, if it ever has.
@@ -173,11 +160,12 @@ impl<D: Driver> Turn<D> {
         lease.update(|state| state.set_holder(Hold::CLEANUP));
         statement::run_abandoned(&lease, async move {
             if was_unsettled && !self.settle().await {
-                self.lose(frame::dropped(self.site));
+                let cause = self.committed_unseen().unwrap_or_else(|| frame::dropped(self.site));
+                self.lose(cause);
             }
             self.link.iter_mut().for_each(|link| link.session.unsettled = false);
             if let Some(depth) = depth {
-                self.unwind(depth).await;
+                self.roll_back_abandoned(depth).await;
             }
             (self, Ok(()))
         });
@@ -191,44 +179,6 @@ impl<D: Driver> Turn<D> {
         };
         let end = supervisor.run(optional::ping(&*pool.driver, connection), true).await;
         matches!(end, Ok(Ok(true)))
-    }
-
-    /// Before `frame` is rolled back, finds out whether code that the pool could not see has committed.
-    pub(crate) async fn check_uncommitted(&mut self, frame: &Frame) -> Result<(), Error> {
-        if !self.link.as_mut().is_some_and(|link| std::mem::take(&mut link.session.unverified)) {
-            return Ok(());
-        }
-        let end = self.send_step(Step::Verify).await?;
-        match self.sift(end) {
-            Ok(()) => {}
-            // A transaction that has merely failed is about to be rolled back anyway.
-            Err(Trouble::Error(_, Fault::Other | Fault::Harmless | Fault::Conflict)) => {
-                self.link()?.session.unsettled = false;
-            }
-            Err(trouble) => {
-                let error = self.fail(Sent::Uncommitted, trouble);
-                // That code has not run at all, so the transaction may run again.
-                if std::mem::take(&mut self.call.may_move) {
-                    frame.fail_all(&error);
-                }
-                return Err(error);
-            }
-        }
-        Ok(())
-    }
-
-    /// Rolls back until `depth` levels are open. A connection that cannot is given up, and this
-    /// returns why.
-    pub(crate) async fn unwind(&mut self, depth: usize) -> Option<Error> {
-        let link = self.link.as_mut()?;
-        link.refresh_depth(&self.lease.pool);
-        let step = link.session.unwinding_step(depth)?;
-        if let Err(error) = self.step(step).await {
-            return Some(self.lose(error));
-        }
-        let session = &mut self.link.as_mut()?.session;
-        (session.depth, session.has_read_only_level) = (depth, false);
-        None
     }
 
     fn drop_unfinished(&mut self) {

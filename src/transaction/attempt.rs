@@ -43,10 +43,18 @@ impl<D: Transactional> Clone for Attempt<D> {
 pub(super) enum End<T, E> {
     Committed(T),
     /// COMMIT was sent, so the ledger may know more.
-    InDoubt(T, Error, Option<Token>),
+    InDoubt(T, Error, Receipt),
     Unknown(Error),
     /// The second part is what the pool saw.
     Failed(E, Option<Error>),
+}
+
+/// What there is to go by if the answer to a COMMIT is lost.
+#[derive(Clone, Copy)]
+pub(super) struct Receipt {
+    token: Option<Token>,
+    /// Nothing of the transaction stays unless it commits.
+    rolls_back: bool,
 }
 
 /// Another attempt is to follow. Dropping this says that none will.
@@ -57,11 +65,11 @@ pub(super) struct Again<D: Transactional> {
 
 impl<T, E: From<Error>> End<T, E> {
     /// `is_real` says that the answer is to a COMMIT, and not to a RELEASE.
-    fn of(value: T, answer: Result<(), Error>, is_real: bool, token: Option<Token>) -> Self {
+    fn of(value: T, answer: Result<(), Error>, is_real: bool, receipt: Receipt) -> Self {
         match answer {
             Ok(()) => Self::Committed(value),
             Err(error) if error.kind() == ErrorKind::OutcomeUnknown && is_real => {
-                Self::InDoubt(value, error, token)
+                Self::InDoubt(value, error, receipt)
             }
             Err(error) => failed(error),
         }
@@ -116,22 +124,6 @@ impl<D: Transactional> Attempt<D> {
         boxed(|| self.finish(&open, result)).await
     }
 
-    /// A cancellation or a panic leaves the hooks in the frame, and they run in the background.
-    pub(super) fn abandon(&self, open: &OpenFrame<D>) {
-        if open.frame.open.lock().is_none() {
-            return;
-        }
-        match open.frame.failure() {
-            Some(cause) if cause.kind() == ErrorKind::OutcomeUnknown => {
-                End::<(), ()>::Unknown(cause).record(&self.span);
-            }
-            cause => {
-                End::<(), ()>::Failed((), cause).record(&self.span);
-                drop(self.due(open.close().for_rollback(self.is_outermost)));
-            }
-        }
-    }
-
     pub(super) fn due(&self, hooks: Vec<Hook>) -> Option<Due<D>> {
         let hooks = Some(hooks).filter(|hooks| !hooks.is_empty())?.into();
         Some(Due { hooks, pool: self.pool.shared().clone(), sandbox: self.sandbox.clone() })
@@ -160,15 +152,15 @@ impl<D: Transactional> Attempt<D> {
             Err(error) => Err(error),
         };
         Box::new(match sealed {
-            Ok((value, (turn, token))) => {
+            Ok((value, (turn, receipt))) => {
                 // Out of the frame first: once COMMIT is sent, cancelling is no rollback.
                 let (mut hooks, is_real) = (open.close(), open.frame.depth == 1);
                 let bequest = self.bequest(open, &mut hooks);
                 let (teller, answer) = departure::listen(&hooks);
-                let late_end = async move { End::of((), answer.await, is_real, token) };
+                let late_end = async move { End::of((), answer.await, is_real, receipt) };
                 let mut hooks = self.hold(hooks, late_end);
                 let answer = open.commit(turn, bequest, &mut hooks, teller, self.is_last).await;
-                (End::of(value, answer, is_real, token), ScopeGuard::into_inner(hooks))
+                (End::of(value, answer, is_real, receipt), ScopeGuard::into_inner(hooks))
             }
             Err(error) => {
                 let cause = open.frame.failure();
@@ -209,8 +201,8 @@ impl<D: Transactional> Attempt<D> {
         ended: Box<(End<T, E>, Hooks)>,
     ) -> (Result<T, E>, Option<Again<D>>) {
         let ((mut end, mut hooks), retry, number) = (*ended, self.retry, self.number);
-        if let (End::InDoubt(_, error, token), Some(_)) = (&end, self.ledger) {
-            let held = self.hold(hooks, ready(End::InDoubt((), error.clone(), *token)));
+        if let (End::InDoubt(_, error, receipt), Some(_)) = (&end, self.ledger) {
+            let held = self.hold(hooks, ready(End::InDoubt((), error.clone(), *receipt)));
             end = boxed(|| self.ask_ledger(end)).await;
             hooks = ScopeGuard::into_inner(held);
         }
@@ -233,21 +225,23 @@ impl<D: Transactional> Attempt<D> {
 
     /// Settles an outcome that is in doubt, if there is a ledger and it can say.
     pub(super) async fn ask_ledger<T, E: From<Error>>(&self, end: End<T, E>) -> End<T, E> {
-        let (value, error, token, ledger) = match (end, self.ledger) {
-            (End::InDoubt(value, error, token), Some(ledger)) => (value, error, token, ledger),
+        let (value, error, receipt, ledger) = match (end, self.ledger) {
+            (End::InDoubt(value, error, receipt), Some(ledger)) => (value, error, receipt, ledger),
             (end, _) => return end,
         };
         let words =
             "the connection was lost, and the ledger shows that the transaction did not commit";
-        match ledger.has_committed(&self.pool, token, self.options.site).await {
+        match ledger.has_committed(&self.pool, receipt.token, self.options.site).await {
             Some(true) => End::Committed(value),
-            Some(false) => failed(error.restated(ErrorKind::Disconnected, words.to_owned())),
-            None => End::Unknown(error),
+            Some(false) if receipt.rolls_back => {
+                failed(error.restated(ErrorKind::Disconnected, words.to_owned()))
+            }
+            _ => End::Unknown(error),
         }
     }
 
     /// Everything between a body's `Ok` and its COMMIT.
-    async fn seal(&self, open: &OpenFrame<D>) -> Result<(Turn<D>, Option<Token>), Error> {
+    async fn seal(&self, open: &OpenFrame<D>) -> Result<(Turn<D>, Receipt), Error> {
         let token = match self.ledger.filter(|_| !self.options.read_only) {
             Some(ledger) if open.frame.failure().is_none() => {
                 let record = || ledger.record(&self.pool, self.options.site);
@@ -255,7 +249,10 @@ impl<D: Transactional> Attempt<D> {
             }
             _ => None,
         };
-        Ok((open.last_turn().await?, token))
+        let mut turn = open.last_turn().await?;
+        let (driver, connection) = (&self.pool.shared().driver, &turn.link()?.connection);
+        let receipt = Receipt { token, rolls_back: driver.can_roll_back(connection) };
+        Ok((turn, receipt))
     }
 }
 

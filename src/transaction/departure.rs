@@ -1,6 +1,7 @@
-//! Seeing a transaction's hooks through, when its caller leaves after COMMIT was sent.
+//! Seeing a transaction's hooks through, when its caller leaves before it has ended.
 
 use super::attempt::{Attempt, End};
+use super::open::OpenFrame;
 use crate::driver::Transactional;
 use crate::lease::Hooks;
 use crate::{Error, ErrorKind};
@@ -24,6 +25,26 @@ pub(super) fn listen(
 }
 
 impl<D: Transactional> Attempt<D> {
+    /// A cancellation or a panic leaves the hooks in the frame. They run in the background, once the
+    /// rollback has shown that there is something to undo.
+    pub(super) fn abandon(&self, open: &OpenFrame<D>) {
+        if open.frame.open.lock().is_none() {
+            return;
+        }
+        match open.frame.unknown_outcome() {
+            Some(cause) => End::<(), ()>::Unknown(cause).record(&self.span),
+            None => End::<(), ()>::Failed((), open.frame.failure()).record(&self.span),
+        }
+        let Some(due) = self.due(open.close().for_rollback(self.is_outermost)) else { return };
+        let frame = open.frame.clone();
+        open.abandon(Some(Box::new(guard(due, move |due| {
+            if let Some(cause) = frame.unknown_outcome() {
+                due.pool.events.hooks_dropped(frame.site, &cause);
+                due.put_off();
+            }
+        }))));
+    }
+
     /// Holds the hooks while the caller waits for the outcome. If it leaves, a task waits for `end`
     /// in its place, and runs them.
     pub(super) fn hold(

@@ -52,8 +52,8 @@ impl<D: Transactional> Pool<D> {
     ///
     /// These hooks run newest first, and before those of [`after_rollback`](Self::after_rollback).
     /// A savepoint's run inside the transaction around it, before the nested call returns. After a
-    /// cancellation or a panic they run in the background, outside any transaction. None runs if
-    /// the outcome is unknown.
+    /// cancellation or a panic they run in the background once the rollback is over, outside any
+    /// transaction. None runs if the outcome is unknown.
     ///
     /// # Errors
     ///

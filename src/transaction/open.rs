@@ -4,13 +4,16 @@ use super::departure::Teller;
 use super::hooks::{Bequest, Due};
 use super::{Options, Place};
 use crate::driver::{Effect, Step, Transactional};
-use crate::lease::{Access, Frame, Hooks, Kind, Needs, Purpose, Turn, frame, statement};
+use crate::lease::{
+    Access, AfterRollback, Frame, Hooks, Kind, Needs, Purpose, Turn, frame, statement,
+};
 use crate::pool::{Control, Shared};
 use crate::replica::{Need, Read, Written};
 use crate::rt::Mutex;
 use crate::scope::{Taker, checkout, held, sessions};
 use crate::shield::shielded;
 use crate::{Conn, Error, ErrorKind, Isolation, Session};
+use futures::channel::oneshot;
 use std::sync::Arc;
 
 const MAX_DEPTH: u8 = 64;
@@ -172,19 +175,28 @@ impl<D: Transactional> OpenFrame<D> {
     ///
     /// Fails if some of its work may have been committed behind the pool's back.
     pub(super) async fn roll_back(&self) -> Result<(), Error> {
-        let failure = self.frame.failure();
-        let mut checked = Ok(());
-        if let Some((mut turn, depth)) = self.conn.lease().abandon(&self.frame) {
-            let frame = self.frame.clone();
-            let work = async move {
-                let checked = turn.check_uncommitted(&frame).await;
-                let unwound = turn.unwind(depth).await.map_or(Ok(()), Err);
-                (turn, Ok(checked.and(unwound)))
-            };
-            checked = statement::run(self.conn.lease(), false, work).await.1.unwrap_or(Ok(()));
+        let (lease, (done, unwound)) = (self.conn.lease(), oneshot::channel::<()>());
+        let has_hooks = self.frame.open.lock().as_ref().is_some_and(|(_, it)| !it.is_empty());
+        match lease.abandon(&self.frame, has_hooks.then(|| Box::new(done) as _)) {
+            Some((mut turn, depth)) => {
+                let work = async move {
+                    turn.roll_back_abandoned(depth).await;
+                    (turn, Ok(()))
+                };
+                drop(statement::run(lease, false, work).await);
+            }
+            // The call that is being stopped may have committed what the hooks would undo.
+            None if lease.is_cleaning_up() => drop(unwound.await),
+            None => {}
         }
-        let mut causes = failure.into_iter().chain(checked.err());
-        causes.find(|cause| cause.kind() == ErrorKind::OutcomeUnknown).map_or(Ok(()), Err)
+        self.frame.unknown_outcome().map_or(Ok(()), Err)
+    }
+
+    /// Rolls back in the background.
+    pub(super) fn abandon(&self, then: Option<AfterRollback>) {
+        if let Some((turn, depth)) = self.conn.lease().abandon(&self.frame, then) {
+            turn.clean_up(Some(depth));
+        }
     }
 
     /// Revokes the frame's handles, and returns its hooks.
@@ -196,9 +208,7 @@ impl<D: Transactional> OpenFrame<D> {
 
 impl<D: Transactional> Drop for OpenFrame<D> {
     fn drop(&mut self) {
-        if let Some((turn, depth)) = self.conn.lease().abandon(&self.frame) {
-            turn.clean_up(Some(depth));
-        }
+        self.abandon(None);
         self.close();
     }
 }

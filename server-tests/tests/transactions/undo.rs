@@ -1,7 +1,8 @@
 //! Hooks that run when the work at their level is undone.
 
-use crate::{Backend, add, give_up, items, kind, on_both};
+use crate::{Backend, add, give_up, items, kind, on_both, sql};
 use futures::FutureExt;
+use futures::channel::oneshot;
 use scopepool::{Error, ErrorKind, Pool};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -12,6 +13,7 @@ on_both!(
     a_released_savepoints_share_the_outer_fate,
     each_retried_attempt_runs_its_own,
     a_cancellation_runs_every_levels,
+    none_runs_for_work_that_raw_code_has_committed,
     a_sandbox_keeps_them_inside,
     an_owned_savepoints_run_in_the_transaction_around_it,
 );
@@ -151,4 +153,61 @@ async fn none_runs_if_the_work_may_have_been_committed() {
         assert_eq!(items(pool).await, [1]);
     })
     .await;
+}
+
+/// How a body stops, after its raw code has sent a text.
+#[derive(Clone, Copy, Debug)]
+enum Stop {
+    Cancelled,
+    CancelledInSavepoint,
+    CancelledInRawCode,
+    FailsAfterDroppingRawCode,
+}
+
+async fn none_runs_for_work_that_raw_code_has_committed<D: Backend>(pool: &Pool<D>) {
+    use Stop::*;
+    for stop in [Cancelled, CancelledInSavepoint, CancelledInRawCode, FailsAfterDroppingRawCode] {
+        for (text, is_kept) in [("COMMIT", true), ("COMMIT; BEGIN", true), ("SELECT 1", false)] {
+            let ((undone, heard), has_sent) = (oneshot::channel(), Notify::new());
+            let raw = || {
+                pool.run(async |raw| {
+                    D::run_sql(raw, text).await?;
+                    if matches!(stop, CancelledInRawCode | FailsAfterDroppingRawCode) {
+                        has_sent.notify_one();
+                        std::future::pending::<()>().await;
+                    }
+                    Ok(())
+                })
+            };
+            let then_wait = || async {
+                raw().await?;
+                has_sent.notify_one();
+                std::future::pending().await
+            };
+            let work = pool.transaction_with().run_once(async {
+                add(pool, 1).await?;
+                pool.after_undo(async move { undone.send(()).unwrap() })?;
+                match stop {
+                    CancelledInSavepoint => pool.transaction(then_wait).await,
+                    FailsAfterDroppingRawCode => tokio::select! {
+                        _ = raw() => unreachable!(),
+                        () = has_sent.notified() => give_up::<()>(),
+                    },
+                    _ => then_wait().await,
+                }
+            });
+            tokio::select! {
+                ended = work => assert!(ended.is_err()),
+                () = has_sent.notified(), if !matches!(stop, FailsAfterDroppingRawCode) => {}
+            }
+            // A hook that is dropped closes its channel.
+            let has_run = heard.await.is_ok();
+            assert_eq!(
+                (has_run, items(pool).await.len()),
+                (!is_kept, is_kept.into()),
+                "{stop:?}, {text}"
+            );
+            sql::run(pool, "DELETE FROM items").await.unwrap();
+        }
+    }
 }
