@@ -95,8 +95,13 @@ async fn check<D: Driver>(pool: &Arc<Shared<D>>, mut link: Box<Link<D>>) {
 async fn reset<D: Driver>(pool: &Arc<Shared<D>>, mut link: Box<Link<D>>) {
     let remote = link.remote.clone().filter(|_| link.session.opaque);
     let cancel = remote.as_deref().map(|remote| || remote.cancel());
-    let work =
-        async { stop(&pool.executor, pin!(clean(pool, &mut link)), cancel, STUCK_AFTER).await };
+    let work = async {
+        let cleaned = stop(&pool.executor, pin!(clean(pool, &mut link)), cancel, STUCK_AFTER).await;
+        Some(match (cleaned?, &pool.on_connect) {
+            (Ok(true), Some(hook)) => hook(&mut link.connection).await,
+            (cleaned, _) => cleaned.map(drop),
+        })
+    };
     let answer = bounded(pool.config.cleanup_timeout, work).await.flatten();
     let is_clean = answer.as_ref().map(Result::is_ok);
     match answer {
@@ -196,17 +201,17 @@ async fn open<D: Driver>(pool: &Arc<Shared<D>>, stamp: Stamp) -> Result<Box<Link
     Ok(link)
 }
 
-/// Rolls back what the pool left open, resets the session and sets it up again.
-async fn clean<D: Driver>(pool: &Shared<D>, link: &mut Link<D>) -> Result<(), D::Error> {
+/// Rolls back what the pool left open, and resets the session. Says whether it must be set up again.
+async fn clean<D: Driver>(pool: &Shared<D>, link: &mut Link<D>) -> Result<bool, D::Error> {
     if let Some(sandbox) = &pool.sandbox {
-        return sandbox.clean(pool, link).await;
+        return sandbox.clean(pool, link).await.map(|()| false);
     }
     link.refresh_depth(pool);
     if let (Some(step), Some(control)) = (link.session.unwinding_step(0), pool.control.get()) {
         (control.step)(&pool.driver, &mut link.connection, step).await?;
     }
     if !pool.resets(&link.session) {
-        return Ok(());
+        return Ok(false);
     }
     match &pool.reset {
         Some(hook) => {
@@ -220,10 +225,7 @@ async fn clean<D: Driver>(pool: &Shared<D>, link: &mut Link<D>) -> Result<(), D:
             link.has_declared = false;
         }
     }
-    match &pool.on_connect {
-        Some(hook) => hook(&mut link.connection).await,
-        None => Ok(()),
-    }
+    Ok(true)
 }
 
 async fn undeclare<D: Driver>(

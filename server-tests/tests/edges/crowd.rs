@@ -45,8 +45,6 @@ async fn every_owner_finds_a_clean_session_and_no_connection_is_lost<D: Client>(
     let proxy = Proxy::start(server.port());
     proxy.set_delay(Duration::from_millis(3));
     let pool = builder::<D>(&server.url_via(proxy.port())).max_size(SIZE).build().unwrap();
-    // Otherwise a reset after `run` reads the catalog, and on a busy machine is cancelled as stuck.
-    scope(visit(&pool, 0)).await.unwrap();
     let visitor = async |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
         for _ in 0..60 {

@@ -20,6 +20,7 @@ on_each!(
     a_hidden_catalog_fails_no_transaction,
     state_from_code_that_no_text_names_is_not_lost_silently,
     code_that_sets_nothing_leaves_it_plain,
+    code_in_c_counts_as_setting_state,
 );
 on_the_wire!(
     the_next_owner_does_not_get_a_seed,
@@ -239,6 +240,30 @@ async fn code_that_sets_nothing_leaves_it_plain<D: Client>() {
         pool.transaction(|| D::it(&pool, "SELECT n::text AS it FROM log")).await
     });
     assert_eq!(retried.await.unwrap(), "1");
+}
+
+async fn code_in_c_counts_as_setting_state<D: Client>() {
+    let database = with_functions();
+    database.psql(
+        "CREATE FUNCTION choose(text, text, bool) RETURNS text LANGUAGE internal AS 'set_config_by_name';
+         CREATE VIEW chosen AS SELECT choose('app.tenant', 'a', false);
+         CREATE TABLE stamped (it text DEFAULT choose('app.tenant', 'a', false));
+         CREATE EXTENSION pgcrypto; CREATE EXTENSION \"uuid-ossp\"",
+    );
+    let pool = pool::<D>(&database.url());
+    for (sql, expected) in [
+        ("SELECT choose('app.tenant', 'a', false)", (1, "a")),
+        ("TABLE chosen", (1, "a")),
+        ("INSERT INTO stamped DEFAULT VALUES", (1, "a")),
+        ("SELECT gen_salt('bf'), uuid_generate_v4()", (0, "")),
+    ] {
+        elastic(async {
+            D::batch(&pool, sql).await.unwrap();
+            let held = pool.status().in_use;
+            assert_eq!((held, &*D::it(&pool, TENANT).await.unwrap()), expected, "{sql}");
+        })
+        .await;
+    }
 }
 
 async fn state_that_run_leaves_in_a_transaction_is_not_lost_silently<D: Client>() {

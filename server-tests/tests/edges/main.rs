@@ -27,6 +27,7 @@ mod runtimes;
 mod sandboxed;
 mod session_costs;
 mod sessions;
+mod slow_resets;
 mod tenants;
 mod tls;
 mod unheard;

@@ -87,7 +87,8 @@ impl Io {
     }
 
     pub(in crate::drivers) fn remote(&self) -> Arc<dyn Remote> {
-        Arc::new(Outside { cancel: self.cancel.clone(), task: self.task.abort_handle() })
+        let (cancel, wire) = (self.cancel.clone(), self.wire.clone());
+        Arc::new(Outside { cancel, wire, task: self.task.abort_handle() })
     }
 
     pub(in crate::drivers) fn canceller(&self) -> Canceller {
@@ -264,7 +265,7 @@ impl Io {
         };
         (wire.steps, wire.refusal, wire.watch) = Default::default();
         wire.forget_owner();
-        wire.is_rollback_next = !sql.is_empty();
+        (wire.is_rollback_next, wire.is_resetting) = (!sql.is_empty(), true);
         sql
     }
 
@@ -313,12 +314,15 @@ fn failure(sqlstate: &str, message: &str) -> PostgresError {
 
 struct Outside {
     cancel: CancelRequest,
+    wire: SharedWire,
     task: AbortHandle,
 }
 
 impl Remote for Outside {
     fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
-        Box::pin(async { Ok(self.cancel.send().await?) })
+        // The pool takes a slow reset for one that is stuck behind a statement.
+        let is_wanted = !self.wire.lock().is_resetting;
+        Box::pin(async move { if is_wanted { Ok(self.cancel.send().await?) } else { Ok(()) } })
     }
 
     fn cut(&self) -> BoxFuture<'_, ()> {

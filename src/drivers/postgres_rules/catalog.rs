@@ -12,6 +12,8 @@ const FIRST_USER_OID: u32 = 16384;
 const FEW_FUNCTIONS: usize = 200;
 /// Stands for every statement. An operator or a cast has no name in the text that uses it.
 const ANY_NAME: &str = "";
+/// Libraries whose volatile functions neither write nor keep anything in the session.
+const RANDOM_LIBRARIES: &str = "'$libdir/pgcrypto', '$libdir/uuid-ossp', 'pgcrypto', 'uuid-ossp'";
 const FIELD: char = '\u{1}';
 const ROW: char = '\u{2}';
 
@@ -155,7 +157,7 @@ impl Look {
     }
 
     fn read_sources(&mut self, rows: &[Vec<&str>]) {
-        let varies = |row: &&Vec<&str>| matches!(row[..], [_, "v" | "s", ..]);
+        let varies = |row: &&Vec<&str>| matches!(row[..], [_, "v" | "s" | "r", ..]);
         let varying = HashSet::<&str>::from_iter(rows.iter().filter(varies).map(|row| row[0]));
         let may_fold = |row: &Vec<&str>| match row[..] {
             [_, "i" | "e", language, _] => !matches!(language, "c" | "internal"),
@@ -167,7 +169,6 @@ impl Look {
             let [name, kind, language, source] = row[..] else { continue };
             let (mut words, mut reach) = (HashSet::new(), Reach::default());
             let mut traits = match language {
-                "c" | "internal" => Traits::empty(),
                 "sql" | "plpgsql" => trace_body(source, &mut |word, _| {
                     if !words.contains(word) {
                         words.insert(word.to_owned());
@@ -187,11 +188,9 @@ impl Look {
                 ("write", _) => reach.if_writing = traits,
                 _ => reach.always = traits,
             }
-            reach.if_called = match (kind, language) {
-                ("v", "c" | "internal") => Traits::WRITES,
-                ("v", _) => Traits::WRITES | Traits::STATE,
-                _ => Traits::empty(),
-            };
+            if kind == "v" {
+                reach.if_called = Traits::WRITES | Traits::STATE;
+            }
             if !matches!(kind, "read" | "write") {
                 self.catalog.functions.insert(name.to_owned());
             }
@@ -252,14 +251,17 @@ fn as_text(fields: &[&str], query: &str) -> String {
 }
 
 /// Every function of the user's, and what else calls one of the server's own that leaves state.
-/// An extension's IMMUTABLE functions are taken at their word.
+///
+/// A function's kind is its volatility, with two more. `e` is an extension's IMMUTABLE one, which is
+/// taken at its word, and `r` is volatile only for its random numbers.
 fn sources() -> String {
     let own = names_array(stateful_functions());
     let query = format!(
         "WITH own AS (SELECT ':funcid (' || pg_catalog.string_agg(oid::text, '|') || ') ' AS calls \
                       FROM pg_catalog.pg_proc WHERE proname = ANY ({own})) \
          SELECT p.proname, CASE WHEN p.provolatile = 'i' AND EXISTS (SELECT FROM pg_catalog.pg_depend d \
-                 WHERE d.classid = p.tableoid AND d.objid = p.oid AND d.deptype = 'e') THEN 'e' ELSE p.provolatile::text END, \
+                 WHERE d.classid = p.tableoid AND d.objid = p.oid AND d.deptype = 'e') THEN 'e' \
+             WHEN p.provolatile = 'v' AND p.probin IN ({RANDOM_LIBRARIES}) THEN 'r' ELSE p.provolatile::text END, \
              l.lanname::text, CASE WHEN l.lanname NOT IN ('sql', 'plpgsql') THEN '' \
                  WHEN p.prosrc = '' THEN coalesce(pg_catalog.pg_get_functiondef(p.oid), '') ELSE p.prosrc END \
          FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = p.prolang WHERE p.oid >= {FIRST_USER_OID} \

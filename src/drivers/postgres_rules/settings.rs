@@ -90,7 +90,6 @@ pub(in crate::drivers) fn changed_unseen(name: &str) -> String {
 }
 
 /// Whether a text could go on after a COMMIT or a ROLLBACK of its own.
-pub(in crate::drivers) fn may_outlast_transaction(reading: Reading, in_transaction: bool) -> bool {
-    (reading.is_batch && (reading.effect == Effect::TransactionControl || reading.rolls_back))
-        || (reading.runs_procedure && !in_transaction)
+pub(in crate::drivers) fn may_outlast_transaction(reading: Reading) -> bool {
+    reading.is_batch && (reading.effect == Effect::TransactionControl || reading.rolls_back)
 }

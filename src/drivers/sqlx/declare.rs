@@ -140,7 +140,7 @@ impl SqlxConnection {
         let is_lone = self.is_behind_pooler && self.depth() == 0 && self.declared.has_settings();
         if is_lone && (self.has_raw_transaction || reading.effect == Effect::TransactionControl) {
             return Err(refuse(NEEDS_TRANSACTION));
-        } else if is_in_doubt && settings::may_outlast_transaction(reading, true) {
+        } else if is_in_doubt && settings::may_outlast_transaction(reading) {
             return Err(refuse(format!("not run, because {}", settings::OUTLASTS_SESSION)));
         }
         Ok(is_lone)

@@ -113,6 +113,8 @@ pub(crate) struct Wire {
     pub(super) is_spent: bool,
     /// The server has named the session's user since the last reset, as it does at a change.
     has_new_user: bool,
+    /// The owner's requests are all answered, and what runs now is the pool's own.
+    pub(super) is_resetting: bool,
     /// Something has run since the last reset.
     is_used: bool,
     /// The next request that executes anything is the client's `copy_in`.
@@ -234,7 +236,7 @@ impl Wire {
     /// The session is as it was after the login.
     pub(super) fn mark_clean(&mut self) {
         self.forget_owner();
-        (self.is_used, self.has_new_user) = (false, false);
+        (self.is_used, self.has_new_user, self.is_resetting) = (false, false, false);
         if !std::mem::replace(&mut self.is_set_up, true) {
             self.note_no_plans();
         }

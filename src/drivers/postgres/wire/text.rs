@@ -75,7 +75,7 @@ impl Wire {
         let is_idle = self.heard.status() == Status::Idle && !self.steps.has_begin();
         let has_local_session = self.pooler.is_some() && self.declared.has_settings();
         let is_in_doubt = has_local_session || (!is_idle && self.declared.is_in_doubt());
-        if is_in_doubt && settings::may_outlast_transaction(text.reading, true) {
+        if is_in_doubt && settings::may_outlast_transaction(text.reading) {
             return Some(self.behind_pooler(settings::OUTLASTS_SESSION));
         } else if let Some(name) = text.settings.iter().find_map(|it| self.declared_name(&it.name))
         {
