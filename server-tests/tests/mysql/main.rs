@@ -15,6 +15,7 @@ mod galera_resets;
 mod lone_calls;
 mod lost_state;
 mod outcomes;
+mod programs;
 mod resets;
 mod rolling_restart;
 mod round_trips;

@@ -4,7 +4,7 @@ use crate::{Database, add, builder, fresh, items, text};
 use scopepool::mysql::MySql;
 use scopepool::mysql::mysql_async::prelude::Queryable;
 use scopepool::{Error, ErrorKind, Pool, Retry};
-use server_tests::proxy::Proxy;
+use server_tests::proxy::{Fault, Moment, Proxy};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use tokio::sync::Barrier;
 
@@ -132,6 +132,52 @@ async fn a_write_that_cannot_be_rolled_back_is_not_made_twice() {
         let kind = result.await.err().map(|error| error.kind());
         let rows = pool.execute("DELETE FROM log", ()).await.unwrap();
         assert_eq!((kind, rows), (Some(ErrorKind::OutcomeUnknown), 1), "{end}");
+    }
+}
+
+#[tokio::test]
+async fn no_lost_connection_repeats_such_a_write_in_any_database() {
+    let other = Database::new();
+    let there = format!("{}.log", other.name);
+    other.server.sql(&format!("CREATE TABLE {there} (n INT) ENGINE = MyISAM"));
+    let write_there = format!("INSERT INTO {there} VALUES (1)");
+    let trigger = format!("CREATE TRIGGER logs BEFORE INSERT ON items FOR EACH ROW {write_there}");
+    for (schema, sql, log) in [
+        ("CREATE TABLE log (n INT) ENGINE = MyISAM", "INSERT INTO log VALUES (1)", "log"),
+        ("DO 0", &write_there, &there),
+        (&trigger, "INSERT INTO items () VALUES ()", &there),
+    ] {
+        let database = Database::new();
+        let proxy = Proxy::start(database.server.port());
+        let pool = builder(&database.url_via(proxy.port())).build().unwrap();
+        pool.batch_execute(schema).await.unwrap();
+        for lost_at in ["DO 'lost'", "COMMIT AND"] {
+            proxy.trap(lost_at, Moment::BeforeRequest, Fault::Cut);
+            let result = pool.transaction_with().exactly_once().run(|| async {
+                pool.execute(sql, ()).await?;
+                pool.batch_execute("DO 'lost'").await
+            });
+            let kind = result.await.err().map(|error| error.kind());
+            let rows = pool.execute(&format!("DELETE FROM {log}"), ()).await.unwrap();
+            assert_eq!((kind, rows), (Some(ErrorKind::OutcomeUnknown), 1), "{sql}, {lost_at}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_cancelled_transaction_whose_write_stays_runs_no_undo_hook() {
+    let (pool, _database) = fresh();
+    pool.batch_execute("CREATE TABLE log (n INT) ENGINE = MyISAM").await.unwrap();
+    for (table, is_undone) in [("log", false), ("items", true)] {
+        let (undone, heard) = futures::channel::oneshot::channel();
+        let transaction = pool.transaction_with().begin().await.unwrap();
+        let write = async {
+            pool.after_undo(async move { undone.send(()).unwrap() })?;
+            pool.execute(&format!("INSERT INTO {table} (n) VALUES (1)"), ()).await
+        };
+        transaction.run(write).await.unwrap();
+        drop(transaction);
+        assert_eq!(heard.await.is_ok(), is_undone, "{table}");
     }
 }
 

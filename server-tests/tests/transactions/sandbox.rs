@@ -62,3 +62,25 @@ async fn parallel_sandboxes_see_only_their_own_rows() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_sandboxed_pool_gives_no_scope_what_the_insert_of_another_left() {
+    async fn refuses<D: Backend>(table: &str, reads: &[&str]) {
+        let (driver, _database) = D::fresh();
+        let pool = Pool::builder(driver).sandboxed().build().unwrap();
+        D::batch(&pool, table).await.unwrap();
+        let insert = || D::batch(&pool, "INSERT INTO things DEFAULT VALUES");
+        for read in reads {
+            let lent_out = scopepool::scope(async {
+                insert().await.and(isolated(insert()).await).unwrap();
+                D::batch(&pool, read).await
+            });
+            assert!(lent_out.await.is_err(), "{read}");
+            let its_own = async { insert().await.and(D::batch(&pool, read).await) };
+            scopepool::scope(its_own).await.unwrap();
+        }
+    }
+    refuses::<Postgres>("CREATE TABLE things (id serial)", &["SELECT lastval()"]).await;
+    let reads = ["SELECT last_insert_rowid()", "SELECT changes()"];
+    refuses::<crate::Sqlite>("CREATE TABLE things (id INTEGER PRIMARY KEY)", &reads).await;
+}

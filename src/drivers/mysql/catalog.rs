@@ -1,123 +1,174 @@
-//! What the catalog says of effects that neither a statement's text nor its answer shows.
+//! What a driver's connections know of each database together, and for how long that holds.
+//!
+//! A lost connection cannot be asked what it wrote or set, so this must be known before. It is read
+//! between owners, and what has not been read yet counts as the worst.
 
-use super::error::{Cause, MySqlError};
-use super::session::{Baseline, column, select, show};
-use crate::driver::Usage;
-use crate::drivers::sql::sets_session;
+use super::error::MySqlError;
+use super::facts::{Facts, NOT_THE_SERVERS};
+use super::session::column;
+use crate::driver::Writes;
+use crate::drivers::sql::{Reading, names};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 use parking_lot::Mutex;
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// Another client may have made a table.
+/// Another client may have made a table or a trigger.
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
-const SEES_TRIGGERS: &str = "SELECT count(*) > 0 FROM (SELECT grantee, privilege_type FROM information_schema.user_privileges \
-    UNION ALL SELECT grantee, privilege_type FROM information_schema.schema_privileges WHERE DATABASE() LIKE table_schema) AS granted \
-    WHERE privilege_type = 'TRIGGER' AND CAST(REPLACE(grantee, LEFT(grantee, 1), '') AS BINARY) = CAST(CURRENT_USER() AS BINARY)";
+/// Stands for the session's own database, or for all if it has none.
+const HOME: &str = "";
 
-/// Whether the database has a table whose writes no rollback undoes, such as one of MyISAM's.
-///
-/// A lost connection cannot be asked what it wrote, so this must be known before.
 #[derive(Default)]
-pub(super) struct Tables(Mutex<Known>);
+pub(super) struct Catalog(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
-    all_roll_back: bool,
-    as_of: Option<Instant>,
+    /// How often DDL has passed through the driver.
+    changes: u64,
+    /// Every database that the account can see.
+    databases: HashMap<String, Entry>,
+    /// Those that statements have reached, and whose facts are missing or old.
+    wanted: Vec<String>,
 }
 
-impl Tables {
-    pub(super) fn all_roll_back(&self) -> bool {
-        self.0.lock().all_roll_back
+#[derive(Default)]
+struct Entry {
+    facts: Option<(Arc<Facts>, Instant)>,
+    is_wanted: bool,
+}
+
+/// What a statement may do through the tables and programs that it reaches.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Reach {
+    pub(super) leaves_state: bool,
+    /// A rollback might not undo a write.
+    pub(super) keeps_writes: bool,
+}
+
+impl Reach {
+    pub(super) const WORST: Self = Self { leaves_state: true, keeps_writes: true };
+}
+
+impl Catalog {
+    /// Whether a refresh would ask the server.
+    pub(super) fn is_due(&self) -> bool {
+        let known = self.0.lock();
+        !known.wanted.is_empty() || known.databases.get(HOME).is_none_or(Entry::is_due)
     }
 
     pub(super) fn note_change(&self) {
-        *self.0.lock() = Known::default();
+        let mut known = self.0.lock();
+        known.changes += 1;
+        known.databases.values_mut().for_each(|entry| entry.facts = None);
     }
 
-    /// Asks the server, unless the answer is recent or another connection is asking.
+    /// Whether a rollback undoes any write in the session's database.
+    pub(super) fn all_roll_back(&self) -> bool {
+        self.facts_behind(Vec::new()).is_some_and(|all| all.iter().all(|it| it.all_roll_back))
+    }
+
+    /// `None` if it reaches a database that has yet to be read. The next refresh then reads it.
+    pub(super) fn reach(&self, sql: &str, reading: Reading) -> Option<Reach> {
+        let mut qualifiers = Vec::new();
+        if self.0.lock().databases.len() > 1 {
+            qualifiers.extend(names(sql).filter(|it| it.1).map(|it| it.0.into_owned()));
+            qualifiers.sort_unstable();
+            qualifiers.dedup();
+        }
+        let is_write = reading.access > Writes::Unlikely;
+        let mut reach = Reach::default();
+        for facts in self.facts_behind(qualifiers)? {
+            let is_stateful = |name: &str| facts.stateful_names.contains(&name.to_lowercase());
+            reach.keeps_writes |= !facts.all_roll_back;
+            reach.leaves_state |= (is_write && facts.state_from_writes.is_some())
+                || (!facts.stateful_names.is_empty() && names(sql).any(|it| is_stateful(&it.0)));
+        }
+        Some(reach)
+    }
+
+    /// The facts of the session's database, of those that are `named`, and of all that their programs name.
+    fn facts_behind(&self, mut named: Vec<String>) -> Option<Vec<Arc<Facts>>> {
+        let Known { databases, wanted, .. } = &mut *self.0.lock();
+        let (mut seen, mut found) = (Vec::new(), Vec::new());
+        named.push(databases.get_key_value(HOME)?.0.clone());
+        while let Some(name) = named.pop() {
+            // A server that ignores their case lists them in lower case.
+            let name = if databases.contains_key(&name) { name } else { name.to_lowercase() };
+            let Some(entry) = databases.get_mut(&name).filter(|_| !seen.contains(&name)) else {
+                continue;
+            };
+            if entry.is_due() && !std::mem::replace(&mut entry.is_wanted, true) {
+                wanted.push(name.clone());
+            }
+            let facts = entry.facts.as_ref().map(|(facts, _)| facts.clone());
+            named.extend(facts.iter().flat_map(|facts| &facts.qualifiers).cloned());
+            seen.push(name);
+            found.push(facts);
+        }
+        found.into_iter().collect()
+    }
+
+    /// Asks the server about what is missing or old. `home` is the session's database.
     pub(super) async fn refresh(
         &self,
         raw: &mut Conn,
-        baseline: &Baseline,
+        home: Option<&str>,
     ) -> Result<(), MySqlError> {
-        let now = Instant::now();
-        if !self.claim(now) {
-            return Ok(());
-        }
-        let sql = format!(
-            "SELECT count(*) FROM information_schema.tables WHERE table_schema {} AND engine NOT IN \
-             (SELECT engine FROM information_schema.engines WHERE transactions = 'YES')",
-            schemas(baseline)
-        );
-        let answer = select(raw, &sql).await;
-        let mut known = self.0.lock();
-        match answer {
-            // Otherwise a table has been changed meanwhile.
-            Ok(row) if known.as_of == Some(now) => known.all_roll_back = column(&row, 0) == Some(0),
-            Err(error) if !error.is_refusal() => {
-                known.as_of = None;
-                return Err(error);
+        while let Some((name, changes)) = self.claim() {
+            let database = if name == HOME { home } else { Some(&*name) };
+            let others = match (&*name, home) {
+                (HOME, Some(home)) => other_databases(raw, home).await?,
+                _ => Vec::new(),
+            };
+            let mut facts = match Facts::read(raw, database).await {
+                Err(error) if error.is_refusal() => Facts::worst(),
+                facts => facts?,
+            };
+            let mut known = self.0.lock();
+            others.into_iter().for_each(|name| _ = known.databases.entry(name).or_default());
+            let is_database = |name: &String| known.databases.contains_key(name);
+            facts.qualifiers.retain(|name| is_database(name) || is_database(&name.to_lowercase()));
+            let is_current = known.changes == changes;
+            let facts = is_current.then(|| (Arc::new(facts), Instant::now()));
+            known.databases.entry(name).or_default().facts = facts;
+            if !is_current {
+                break;
             }
-            _ => {}
         }
         Ok(())
     }
 
-    fn claim(&self, now: Instant) -> bool {
-        let mut known = self.0.lock();
-        let is_due = known.as_of.is_none_or(|at| now.duration_since(at) >= TRUSTED_FOR);
-        if is_due {
-            known.as_of = Some(now);
+    /// The next database to ask about. Old facts stand meanwhile, and no other connection asks.
+    fn claim(&self) -> Option<(String, u64)> {
+        let Known { changes, databases, wanted } = &mut *self.0.lock();
+        let mut name = HOME.to_owned();
+        loop {
+            let Some(entry) = databases.get_mut(&name) else { return Some((name, *changes)) };
+            entry.is_wanted &= name == HOME;
+            if entry.is_due() {
+                entry.facts.iter_mut().for_each(|(_, as_of)| *as_of = Instant::now());
+                return Some((name, *changes));
+            }
+            name = wanted.pop()?;
         }
-        is_due
     }
 }
 
-/// Fails if a stored function or a trigger may have left state in a session that was used this way.
-pub(super) async fn check_programs(
-    raw: &mut Conn,
-    schemas: &str,
-    usage: Usage,
-) -> Result<(), MySqlError> {
-    let functions = format!(
-        "SELECT routine_name, routine_definition FROM information_schema.routines \
-         WHERE routine_schema {schemas} AND routine_type = 'FUNCTION' LIMIT 99999999"
+impl Entry {
+    fn is_due(&self) -> bool {
+        self.facts.as_ref().is_none_or(|(_, as_of)| as_of.elapsed() >= TRUSTED_FOR)
+    }
+}
+
+async fn other_databases(raw: &mut Conn, home: &str) -> Result<Vec<String>, MySqlError> {
+    let sql = format!(
+        "SELECT schema_name FROM information_schema.schemata WHERE schema_name {NOT_THE_SERVERS} LIMIT 99999999"
     );
-    let mut programs: Vec<Row> = raw.query(functions).await?;
-    // A function may write too.
-    if !usage.only_reads() || !programs.is_empty() {
-        if column(&select(raw, SEES_TRIGGERS).await?, 0) != Some(1) {
-            let why = "a trigger may have set something in it: without the TRIGGER privilege, the account cannot see them";
-            return Err(Cause::HiddenState(why.to_owned()).into());
-        }
-        let triggers = format!(
-            "SELECT trigger_name, action_statement FROM information_schema.triggers \
-             WHERE event_object_schema {schemas} LIMIT 99999999"
-        );
-        programs.extend(raw.query::<Row, _>(triggers).await?);
-    }
-    if programs.is_empty() {
-        return Ok(());
-    }
-    let settings = show(raw, "SHOW SESSION VARIABLES").await?;
-    let may_set = |program: &&Row| {
-        let body = column::<String>(program, 1).filter(|body| !body.is_empty());
-        body.is_none_or(|body| sets_session(&body, |name| settings.contains_key(name)))
+    let rows: Vec<Row> = match raw.query(sql).await.map_err(MySqlError::from) {
+        Err(error) if error.is_refusal() => Vec::new(),
+        rows => rows?,
     };
-    let Some(program) = programs.iter().find(may_set) else { return Ok(()) };
-    let name = column::<String>(program, 0).unwrap_or_default();
-    Err(Cause::HiddenState(format!(
-        "the function or trigger {name:?} may have set something in it"
-    ))
-    .into())
-}
-
-/// The condition on a schema's name: the session's database, or any user's if it has none.
-pub(super) fn schemas(baseline: &Baseline) -> &'static str {
-    match baseline.database {
-        Some(_) => "= DATABASE()",
-        None => "NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema')",
-    }
+    Ok(rows.iter().filter_map(|row| column(row, 0)).filter(|name: &String| name != home).collect())
 }

@@ -1,6 +1,6 @@
 //! A connection that is never used while it is out of step with its server.
 
-use super::catalog::Tables;
+use super::catalog::{Catalog, Reach};
 use super::ending::{COUNTS, Counts};
 use super::error::{Cause, MySqlError};
 use super::galera;
@@ -47,7 +47,7 @@ pub struct MySqlConnection {
     pub(super) are_counts_stale: bool,
     /// How many statements the driver has prepared since the server last zeroed its counts.
     prepares: u64,
-    pub(super) tables: Arc<Tables>,
+    pub(super) catalog: Arc<Catalog>,
     pub(super) owner: Owner,
     /// The call under way commits nothing.
     pub(super) only_reads: bool,
@@ -69,6 +69,8 @@ pub(super) struct Owner {
     has_id: bool,
     /// A query of the driver's has replaced the counts and the warnings of the owner's last.
     pub(super) has_lost_diagnostics: bool,
+    /// It has chosen, with USE, a database in which a rollback might not undo a write.
+    keeps_writes: bool,
     /// The declared session that the server was last given.
     pub(super) applied: Session,
 }
@@ -95,7 +97,7 @@ impl MySqlConnection {
         let trip_wire = raw.prep("DO 0").await?;
         let killer = Killer::for_session(&mut raw, target).await?.map(Arc::new);
         let baseline = Baseline::establish(&mut raw, &target.set_up, &at_login).await?;
-        target.tables.refresh(&mut raw, &baseline).await?;
+        target.catalog.refresh(&mut raw, baseline.database.as_deref()).await?;
         Ok(Self {
             raw,
             baseline,
@@ -108,7 +110,7 @@ impl MySqlConnection {
             counts: at_login,
             are_counts_stale: true,
             prepares: 1,
-            tables: target.tables.clone(),
+            catalog: target.catalog.clone(),
             owner: Owner::default(),
             only_reads: false,
             largest_message: 0,
@@ -183,7 +185,7 @@ impl MySqlConnection {
     /// Runs a user's statements, which may end the pool's transaction in ways that no text shows.
     pub(super) async fn statement<T>(
         &mut self,
-        reading: Reading,
+        (reading, reach): (Reading, Reach),
         requests: impl AsyncFnOnce(&mut Conn) -> mysql_async::Result<T>,
     ) -> Result<T, MySqlError> {
         // The driver's questions would replace what it reads, so they wait for the next call.
@@ -197,10 +199,13 @@ impl MySqlConnection {
                 return Err(Cause::WriteInReadOnly.into());
             }
             open.is_in_doubt |= reading.is_opaque;
-            open.may_have_written |= !reading.only_reads;
+            open.may_keep_writes |=
+                !reading.only_reads && (reach.keeps_writes || self.owner.keeps_writes);
         }
+        self.owner.keeps_writes |=
+            reach.keeps_writes && reading.changes_names && reading.effect == Effect::Session;
         self.only_reads = reading.only_reads;
-        self.may_have_state |= reading.effect != Effect::Plain;
+        self.may_have_state |= reading.effect != Effect::Plain || reach.leaves_state;
         self.are_counts_stale |= reading.is_opaque
             || reading.changes_names
             || reading.effect == Effect::TransactionControl;
@@ -211,7 +216,7 @@ impl MySqlConnection {
         // The type of a variable, and many settings, are fixed in a statement as it is prepared.
         self.name_changes += u64::from(reading.effect > Effect::Local || reading.changes_names);
         if reading.effect == Effect::TransactionControl && reading.changes_names {
-            self.tables.note_change();
+            self.catalog.note_change();
         }
         if self.open.is_some() && !self.is_unusable() && self.in_transaction() == Some(false) {
             let called_at = self.called_at;
@@ -264,9 +269,13 @@ impl MySqlConnection {
         }
     }
 
-    pub(super) async fn batch(&mut self, sql: &str, reading: Reading) -> Result<(), MySqlError> {
+    pub(super) async fn batch(
+        &mut self,
+        sql: &str,
+        known: (Reading, Reach),
+    ) -> Result<(), MySqlError> {
         self.largest_message = self.largest_message.max(sql.len());
-        self.statement(reading, async |raw| raw.query_drop(sql).await).await
+        self.statement(known, async |raw| raw.query_drop(sql).await).await
     }
 
     fn set_in_batch(&self, is_in_batch: bool) {
@@ -298,7 +307,23 @@ impl MySqlConnection {
         }
         self.are_counts_stale = !set_up.is_empty() || self.baseline.init_connect.is_some();
         self.owner = Owner::default();
-        self.tables.refresh(&mut self.raw, &self.baseline).await
+        self.read_catalog().await
+    }
+
+    /// Reads what is missing of the catalog, or old.
+    pub(super) async fn read_catalog(&mut self) -> Result<(), MySqlError> {
+        if !self.catalog.is_due() {
+            return Ok(());
+        }
+        let (catalog, home) = (self.catalog.clone(), self.baseline.database.clone());
+        self.exchange(async |raw| catalog.refresh(raw, home.as_deref()).await).await
+    }
+
+    /// The same, unless that could disturb the owner, or its session could change the answer.
+    pub(super) async fn read_catalog_if_unused(&mut self) -> Result<(), MySqlError> {
+        let has_role = self.owner.applied.get(ROLE).is_some();
+        let is_used = self.owner.has_run || self.open.is_some() || has_role;
+        if is_used { Ok(()) } else { self.read_catalog().await }
     }
 
     pub(super) async fn quit(mut self) {
@@ -336,9 +361,11 @@ impl DerefMut for MySqlConnection {
         } else {
             (self.custody, self.last_used) = (Custody::Borrower, Instant::now());
             (self.called_at, self.owner.has_run) = (self.last_used, true);
-            self.open
-                .iter_mut()
-                .for_each(|it| (it.is_in_doubt, it.may_have_written) = (true, true));
+            let keeps_writes = self.owner.keeps_writes || !self.catalog.all_roll_back();
+            if let Some(open) = &mut self.open {
+                (open.is_in_doubt, open.may_keep_writes) =
+                    (true, open.may_keep_writes || keeps_writes);
+            }
         }
         &mut self.raw
     }

@@ -1,9 +1,10 @@
 //! The statement methods, the same on a pool and on a handle.
 
 use super::MySql;
+use super::catalog::Reach;
 use super::error::Cause;
 use super::statement::{self, Answer};
-use crate::driver::Operation;
+use crate::driver::{Effect, Operation};
 use crate::drivers::rows::{Keep, RowCount};
 use crate::drivers::sql::{Dialect, Reading, inspect};
 use crate::{Conn, Error, ErrorKind, Pool};
@@ -94,10 +95,11 @@ impl Request {
         pick: fn(Answer) -> Result<T, RowCount>,
     ) -> Result<T, Error> {
         let Self { mut operation, sql, reading } = self;
+        let known = (reading, reach(&mut operation, &sql, reading).await?);
         check_state(&mut operation, reading).await?;
         let step = operation.send(move |connection| {
             Box::pin(async move {
-                let answer = statement::fetch(connection, (&sql, reading), params, keep).await;
+                let answer = statement::fetch(connection, &sql, known, params, keep).await;
                 Ok(pick(answer?).map_err(Cause::RowCount)?)
             })
         });
@@ -106,11 +108,30 @@ impl Request {
 
     async fn batch(self) -> Result<(), Error> {
         let Self { mut operation, sql, reading } = self;
+        let known = (reading, reach(&mut operation, &sql, reading).await?);
         check_state(&mut operation, reading).await?;
-        let step =
-            operation.send(move |raw| Box::pin(async move { raw.batch(&sql, reading).await }));
+        let step = operation.send(move |raw| Box::pin(async move { raw.batch(&sql, known).await }));
         step.await
     }
+}
+
+/// Tells the pool if the statement reaches a trigger or a function that may leave state.
+async fn reach(
+    operation: &mut Operation<MySql>,
+    sql: &str,
+    reading: Reading,
+) -> Result<Reach, Error> {
+    let mut reach = operation.driver().target.catalog.reach(sql, reading);
+    if operation.driver().target.catalog.is_due() {
+        operation.send(|raw| Box::pin(raw.read_catalog_if_unused())).await?;
+        reach = operation.driver().target.catalog.reach(sql, reading);
+    }
+    let reach = reach.unwrap_or(Reach::WORST);
+    // Any greater effect says already that it changes the session.
+    if reach.leaves_state && reading.effect == Effect::Plain {
+        operation.mark_hidden_state();
+    }
+    Ok(reach)
 }
 
 /// Fails if the statement would read an id or a count that is not that of the owner's last.

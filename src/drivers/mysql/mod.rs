@@ -21,6 +21,7 @@ mod connection;
 mod declare;
 mod ending;
 mod error;
+mod facts;
 mod galera;
 mod kill;
 mod methods;
@@ -43,6 +44,7 @@ use crate::driver::{Effect, Fault, Remote, Server, SqlDriver, Step, Transactiona
 use crate::{BoxError, Driver, Error, ErrorKind, Session};
 use connection::Owner;
 use error::Cause;
+use facts::Facts;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Opts, OptsBuilder, Row};
 use std::fmt;
@@ -161,8 +163,14 @@ impl Driver for MySql {
         connection: &mut MySqlConnection,
         earlier: Usage,
     ) -> Result<(), MySqlError> {
-        let schemas = catalog::schemas(&connection.baseline);
-        connection.exchange(async |raw| catalog::check_programs(raw, schemas, earlier).await).await
+        // Asked afresh, since another client may have just made the program.
+        let database = connection.baseline.database.clone();
+        let facts = connection.exchange(async |raw| Facts::read(raw, database.as_deref()).await);
+        let Facts { state_from_writes, stateful_names, .. } = facts.await?;
+        match state_from_writes.filter(|_| !earlier.only_reads() || !stateful_names.is_empty()) {
+            Some(why) => Err(Cause::HiddenState(why).into()),
+            None => Ok(()),
+        }
     }
 
     fn on_return(&self, connection: &mut MySqlConnection) -> Option<Duration> {
@@ -202,8 +210,7 @@ impl Driver for MySql {
         if open.is_in_doubt {
             return Some(Cause::CommittedEarly.into());
         }
-        (open.may_have_written && !connection.tables.all_roll_back())
-            .then(|| Cause::PerhapsNotUndone.into())
+        open.may_keep_writes.then(|| Cause::PerhapsNotUndone.into())
     }
 
     fn remote(&self, connection: &MySqlConnection) -> Option<Arc<dyn Remote>> {
@@ -235,13 +242,22 @@ impl Transactional for MySql {
     fn in_transaction(&self, connection: &MySqlConnection) -> Option<bool> {
         connection.in_transaction()
     }
+
+    fn can_roll_back(&self, connection: &MySqlConnection) -> bool {
+        connection.open.as_ref().is_none_or(|open| !open.may_keep_writes)
+    }
 }
 
 impl SqlDriver for MySql {
     const UNIX_TIME: &'static str = "UNIX_TIMESTAMP()";
 
     async fn run_sql(connection: &mut MySqlConnection, sql: &str) -> Result<(), MySqlError> {
-        connection.batch(sql, inspect(sql, Dialect::MySql)).await
+        let reading = inspect(sql, Dialect::MySql);
+        let reach = connection.catalog.reach(sql, reading).unwrap_or(catalog::Reach::WORST);
+        connection.batch(sql, (reading, reach)).await?;
+        // The ledger's table is made just before the transaction that needs the facts.
+        let is_ddl = reading.changes_names && reading.effect == Effect::TransactionControl;
+        if is_ddl { connection.read_catalog().await } else { Ok(()) }
     }
 
     async fn query_integer(

@@ -19,7 +19,7 @@ impl MySqlConnection {
     /// Temporary tables stay, since the server does not list them.
     pub(super) async fn reset_in_transaction(&mut self, set_up: &SetUp) -> Result<(), MySqlError> {
         self.apply_session(&Session::new(), Effect::Plain).await?;
-        self.reclaim().await?;
+        self.exchange(async |raw| raw.query_drop("DO LAST_INSERT_ID(0)").await).await?;
         if !std::mem::take(&mut self.may_have_state) {
             // The pool's rehearsal must show whether the set-up commits.
             return self.exchange(async |raw| set_up.run(raw).await).await;

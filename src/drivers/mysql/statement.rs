@@ -1,5 +1,6 @@
 //! Running one statement through mysql_async's cache.
 
+use super::catalog::Reach;
 use super::connection::MySqlConnection;
 use super::error::MySqlError;
 use crate::drivers::rows::{Keep, Rows};
@@ -17,7 +18,8 @@ pub(super) struct Answer {
 
 pub(super) async fn fetch(
     connection: &mut MySqlConnection,
-    (sql, reading): (&str, Reading),
+    sql: &str,
+    known: (Reading, Reach),
     params: Params,
     keep: Keep,
 ) -> Result<Answer, MySqlError> {
@@ -40,7 +42,7 @@ pub(super) async fn fetch(
         }
         answer
     };
-    let answer = connection.statement(reading, requests).await;
+    let answer = connection.statement(known, requests).await;
     connection.count_prepared(id);
     connection.largest_message = connection.largest_message.max(largest);
     answer

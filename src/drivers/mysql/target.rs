@@ -1,6 +1,6 @@
 //! Where to connect, and as whom.
 
-use super::catalog::Tables;
+use super::catalog::Catalog;
 use super::error::{Cause, MySqlError};
 use super::session::SetUp;
 use crate::driver::Server;
@@ -24,7 +24,7 @@ pub(super) struct Target {
     pub(super) set_up: SetUp,
     pub(super) credentials: Option<CredentialsHook>,
     pub(super) side: Arc<SideConnection<Conn>>,
-    pub(super) tables: Arc<Tables>,
+    pub(super) catalog: Arc<Catalog>,
     /// The certificate is for another name, which the settings allow.
     has_other_name: Arc<AtomicBool>,
 }
@@ -53,8 +53,8 @@ impl Target {
             .after_connect(|_| Box::pin(async { Ok(()) }))
             .init(Vec::<String>::new())
             .setup(Vec::<String>::new());
-        let (side, tables, has_other_name) = Default::default();
-        Ok(Self { opts: bare.into(), set_up, credentials: None, side, tables, has_other_name })
+        let (side, catalog, has_other_name) = Default::default();
+        Ok(Self { opts: bare.into(), set_up, credentials: None, side, catalog, has_other_name })
     }
 
     pub(super) fn server(&self) -> Server {

@@ -18,7 +18,8 @@ const ROLLBACK: &str = "ROLLBACK AND NO CHAIN NO RELEASE";
 pub(super) struct Open {
     /// Code that may commit has been sent, and the server has yet to show that it did not.
     pub(super) is_in_doubt: bool,
-    pub(super) may_have_written: bool,
+    /// It may have written to a table that has no transactions.
+    pub(super) may_keep_writes: bool,
     /// The server refuses its writes.
     is_read_only: bool,
     /// The outermost savepoint that is read-only, which the server cannot make one, and the counts at
@@ -75,6 +76,7 @@ impl MySqlConnection {
 
     async fn begin(&mut self, sql: String) -> Result<(), MySqlError> {
         self.open = None;
+        self.read_catalog_if_unused().await?;
         // Behind a proxy that shares sessions, the counts are another's each time.
         if self.baseline.has_counts && (self.are_counts_stale || self.killer.is_none()) {
             self.counts = self.read_counts(&format!("{sql}; {COUNTS}")).await?;

@@ -15,6 +15,8 @@ mod mask;
 mod mysql;
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
 mod postgres;
+#[cfg(feature = "mysql")]
+mod program;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod statement;
@@ -31,7 +33,7 @@ use crate::driver::{Effect, Operation, Writes};
 #[cfg(feature = "postgres")]
 pub(crate) use copy::{Copied, copied};
 #[cfg(feature = "mysql")]
-pub(crate) use mysql::sets_session;
+pub(crate) use program::{Program, names};
 #[cfg(feature = "postgres")]
 pub(crate) use traces::{Setting, Value, takes_snapshot};
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
@@ -83,8 +85,6 @@ pub(crate) struct Reading {
     pub(crate) only_sets: bool,
     /// PostgreSQL: a hash of the names of the functions that they may call, or zero for none.
     pub(crate) calls: u64,
-    /// PostgreSQL: one of them runs a procedure or a block, which may commit halfway.
-    pub(crate) runs_procedure: bool,
     /// PostgreSQL: one of them is a ROLLBACK, perhaps to a savepoint.
     pub(crate) rolls_back: bool,
     /// PostgreSQL: the last that begins or ends a transaction leaves one open.
@@ -236,7 +236,6 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         reads_counts: false,
         only_sets: false,
         calls: 0,
-        runs_procedure: false,
         rolls_back: false,
         leaves_open: false,
     };

@@ -3,7 +3,7 @@
 //! Bodies need no tracking. Defining a routine commits whatever it holds, and the
 //! statements in an anonymous block do run.
 
-use super::lexer::{Lexer, Syntax, Token};
+use super::lexer::{Syntax, Token};
 use super::statement::Statement;
 use super::{Leftover, Reading, Role, Rules};
 use crate::driver::Effect;
@@ -236,35 +236,6 @@ impl MySql {
             (place, _) => place,
         };
     }
-}
-
-/// Whether the body of a trigger or a function may leave state in its caller's session.
-///
-/// `is_setting` tells a system variable from a local one, since SET names both alike.
-pub(crate) fn sets_session(body: &str, is_setting: impl Fn(&str) -> bool) -> bool {
-    let (mut lexer, mut statement) = (Lexer::new(body, MySql::SYNTAX), Statement::default());
-    let mut is_in_set = false;
-    let mut tokens =
-        std::iter::from_fn(|| Some(lexer.next_token()).filter(|it| *it != Token::Nothing));
-    tokens.any(|token| {
-        statement.push(token);
-        let [earlier, previous, _] = statement.recent;
-        let starts_target =
-            |it: Token<'_>| it.is("set") || (is_in_set && it == Token::Symbol(b','));
-        let sets = match token {
-            AT => previous.is("into") || (starts_target(previous) && statement.depth == 0),
-            Token::Symbol(b'=') if previous == Token::Symbol(b':') => true,
-            Token::Symbol(b'=') if starts_target(earlier) => {
-                is_setting(&String::from_utf8_lossy(previous.content()).to_ascii_lowercase())
-            }
-            _ => {
-                token.is_any(&["call", "temporary", "get_lock"])
-                    || (starts_target(previous) && token.is_any(&["session", "local", "names"]))
-            }
-        };
-        is_in_set = token.is("set") || (is_in_set && token != Token::Symbol(b';'));
-        sets
-    })
 }
 
 /// Every SET is `Session`: LOCAL is a synonym of SESSION here, and SET TRANSACTION

@@ -185,7 +185,6 @@ impl Rules for Postgres {
         let [verb, second, ..] = statement.head;
         reading.changes_names |= verb.is_any(CHANGES_NAMES);
         reading.must_not_cache |= verb.is_any(BORROWS_ITS_SHAPE);
-        reading.runs_procedure |= verb.is_any(&["call", "do"]);
         reading.rolls_back |= verb.is("rollback");
         if effect == Effect::TransactionControl {
             reading.leaves_open = verb.is_any(&["begin", "start"]) || statement.is_chained();

@@ -39,6 +39,8 @@ struct Session {
     has_other_database: bool,
     /// A write has run, though it may have changed no row.
     has_written: bool,
+    /// The last rowid and the total of changes that a sandbox's earlier owners have left.
+    inherited: (i64, u64),
     /// Since the pool's latest transaction began.
     ends: Ends,
     /// Only in a sandboxed pool.
@@ -87,9 +89,9 @@ impl SqliteConnection {
 
     /// Whether nothing on this connection has left the rowid or the count that a statement reads.
     pub(super) async fn lacks_state(&mut self, reading: Reading) -> rusqlite::Result<bool> {
-        let look = move |Session { raw, has_written, .. }: &mut Session, _: &Shared| {
-            Ok((reading.reads_id && raw.last_insert_rowid() == 0)
-                || (reading.reads_counts && !*has_written && raw.total_changes() == 0))
+        let look = move |Session { raw, has_written, inherited, .. }: &mut Session, _: &Shared| {
+            Ok((reading.reads_id && raw.last_insert_rowid() == inherited.0)
+                || (reading.reads_counts && !*has_written && raw.total_changes() == inherited.1))
         };
         self.with_session(look).await
     }
@@ -158,6 +160,7 @@ impl Session {
             write_turn: None,
             has_other_database: false,
             has_written: false,
+            inherited: (0, 0),
             ends,
             original: None,
         })
@@ -204,12 +207,19 @@ impl Session {
                 self.raw.execute_batch(&step.sql())
             }
             Step::Verify => self.verify(),
-            Step::ResetSession => match &self.original {
-                Some(original) => original.restore(&self.raw),
-                None => Original::read(&self.raw).map(|original| self.original = Some(original)),
-            },
+            Step::ResetSession => self.reset_in_transaction(),
             _ => self.raw.execute_batch(&step.sql()),
         }
+    }
+
+    fn reset_in_transaction(&mut self) -> rusqlite::Result<()> {
+        match &self.original {
+            Some(original) => original.restore(&self.raw)?,
+            None => self.original = Some(Original::read(&self.raw)?),
+        }
+        self.inherited = (self.raw.last_insert_rowid(), self.raw.total_changes());
+        self.has_written = false;
+        Ok(())
     }
 
     fn begin(&mut self, sql: &str, depth: usize, read_only: bool) -> rusqlite::Result<()> {
