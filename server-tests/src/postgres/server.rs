@@ -8,7 +8,7 @@ use super::{PACKAGE, USER, VERIFIER, psql, url_at};
 use crate::certificates;
 use crate::port::Port;
 use crate::process::{Process, Signal};
-use crate::program::{run, try_run};
+use crate::program::run;
 use crate::server_dir::ServerDir;
 use crate::template::Template;
 use crate::wait::eventually;
@@ -117,9 +117,9 @@ impl PostgresServer {
         let mut postgres = self.dir.command("postgres", PACKAGE);
         postgres.args(["-D", "data", "-p", &self.port().to_string()]);
         postgres.arg("-k").arg(self.socket_dir());
-        let mut probe = self.dir.command("pg_isready", PACKAGE);
-        probe.args(["--dbname", &self.socket_target()]);
-        let is_ready = || try_run(&mut probe).is_ok();
+        // As pg_ctl does, which is far cheaper than to start a client each time.
+        let status = || std::fs::read_to_string(self.dir.join("data/postmaster.pid"));
+        let is_ready = || status().is_ok_and(|it| it.lines().any(|line| line.trim() == "ready"));
         let process = Process::start(&mut postgres, &self.dir, Signal::SIGQUIT, is_ready);
         self.process = Some(process);
     }

@@ -54,8 +54,9 @@ fn pool<D: Client>(url: &str) -> Pool<D> {
 /// Waits until a condition holds on the server.
 async fn until(url: &str, condition: &str) {
     let holds = async {
+        let began = std::time::Instant::now();
         while psql(url, &format!("SELECT {condition}")) != "t" {
-            tokio::time::sleep(Duration::from_millis(10)).await;
+            tokio::time::sleep((began.elapsed() / 4).min(HASTY)).await;
         }
     };
     assert!(tokio::time::timeout(PATIENCE, holds).await.is_ok(), "never true: {condition}");

@@ -12,7 +12,10 @@ on_the_wire!(a_slow_look_at_the_catalog_is_not_cancelled);
 const BACKEND: &str = "SELECT pg_backend_pid()::bigint AS it";
 
 async fn backend<D: Client>(pool: &Pool<D>) -> Option<i64> {
-    pool.run(async |raw| D::query_integer(raw, BACKEND).await).await.unwrap()
+    let raw_code = async |raw: &mut D::Connection| {
+        D::run_sql(raw, "SELECT 1").await.and(D::query_integer(raw, BACKEND).await)
+    };
+    pool.run(raw_code).await.unwrap()
 }
 
 async fn a_slow_hook_is_not_cancelled<D: Client>() {
