@@ -41,7 +41,8 @@ pub enum ErrorKind {
     ReadOnly,
     /// The connection was lost, and nothing of the statement or the transaction is committed.
     Disconnected,
-    /// The connection was lost with session state in it, so its owner gets no other.
+    /// The connection was lost with session state in it, so its owner gets no other. Or a statement
+    /// needs state, such as the last insert id, that a loss or a retry has taken.
     SessionLost,
     /// The transaction had already failed, and nothing of it is committed.
     RolledBack,

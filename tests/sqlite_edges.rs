@@ -239,6 +239,18 @@ async fn an_elastic_scope_refuses_the_last_rowid_unless_it_is_pinned() {
 }
 
 #[tokio::test]
+async fn a_savepoint_that_opens_a_transaction_pins_an_elastic_scope() {
+    let (pool, _folder) = shop(Pool::builder).await;
+    scopepool::elastic(async {
+        pool.batch_execute("SAVEPOINT a").await.unwrap();
+        add(&pool, 1).await.unwrap();
+        pool.batch_execute("ROLLBACK TO a; RELEASE a").await.unwrap();
+    })
+    .await;
+    assert_eq!(items(&pool).await, [0; 0]);
+}
+
+#[tokio::test]
 async fn a_declared_session_is_refused_by_name() {
     let (pool, _folder) = shop(builder).await;
     let session = scopepool::Session::new().set("app.tenant", "a");

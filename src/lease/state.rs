@@ -77,6 +77,8 @@ pub(super) struct State<D: Driver> {
     pub(super) must_unwind: bool,
     /// The frames of such levels, until the turn that rolls them back has ended.
     pub(super) abandoned: Vec<(Arc<Frame>, Option<AfterRollback>)>,
+    /// It ended in a transaction that raw code may have committed, which nobody will ask about.
+    pub(super) has_ended_in_doubt: bool,
     /// `None` until this owner has had someone wait.
     pub(super) waiters: Option<Box<Waiters>>,
     /// Names the waiters' timer while it runs. Each owner has its own, since runtimes may differ.
@@ -113,6 +115,7 @@ impl<D: Driver> State<D> {
             levels: Vec::new(),
             must_unwind: false,
             abandoned: Vec::new(),
+            has_ended_in_doubt: false,
             waiters: None,
             timer: None,
             loss: None,
@@ -255,6 +258,10 @@ impl<D: Driver> State<D> {
         (self.ending, self.timer) = (Some(ending), None);
         // The reset rolls back too, but tells nobody what it has found.
         self.must_unwind &= self.abandoned.iter().any(|(_, then)| then.is_some());
+        let is_locked =
+            self.holder.is_some_and(|it| matches!(it.purpose, Purpose::Lock | Purpose::Loan));
+        self.has_ended_in_doubt = !self.levels.is_empty()
+            && self.link.as_ref().map_or(is_locked, |link| link.session.unverified);
         self.levels.clear();
         self.wake_abandoned();
         if let Some(mut waiters) = self.waiters.take() {

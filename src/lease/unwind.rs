@@ -16,15 +16,20 @@ impl<D: Driver> Lease<D> {
         // Not the pool's own hold: the caller may leak this turn, and then the reaper must cut it.
         let (site, depth) = (frame.site, frame.depth - 1);
         let hold = Hold { site, task: rt::task_id(), purpose: Purpose::Transaction, depth };
-        let (unwinding, _unwound) = self.update(|state| {
+        let (is_in_doubt, unwinding, _unwound) = self.update(|state| {
             let was_open = state.pop_level(frame.level);
             // Otherwise it has committed, or its rollback is over or left to the reset.
             if was_open || (then.is_some() && frame.is_among(&state.abandoned)) {
                 state.must_unwind |= was_open;
                 state.abandoned.push((frame.clone(), then.take()));
             }
-            (state.unwind(hold), state.take_unwound())
+            let is_in_doubt = state.ending.is_some() && state.has_ended_in_doubt;
+            (is_in_doubt, state.unwind(hold), state.take_unwound())
         });
+        if is_in_doubt && then.is_some() {
+            let words = "outcome unknown: the connection was taken away after lock() or run, which may have committed";
+            frame.fail_all(&Error::new(ErrorKind::OutcomeUnknown, words));
+        }
         let (link, depth) = unwinding?;
         Some((Turn::new(self, link, frame.parent.clone(), hold), depth))
     }

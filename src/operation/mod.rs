@@ -50,6 +50,8 @@ pub struct Operation<D: Driver> {
     /// It is one of the writers that the driver holds back.
     is_writer: bool,
     reads_state: bool,
+    reads_id: bool,
+    makes_id: bool,
     /// It makes no sense on a checkout of its own.
     needs_scope: bool,
     may_leave_state: bool,
@@ -86,6 +88,8 @@ impl<D: Driver> Operation<D> {
             needs_primary: false,
             is_writer: false,
             reads_state: false,
+            reads_id: false,
+            makes_id: false,
             needs_scope: false,
             may_leave_state: false,
             is_last: false,
@@ -361,6 +365,10 @@ impl<D: Driver> Operation<D> {
     #[inline(always)]
     fn record(&self, mut turn: Turn<D>) -> Result<Turn<D>, Error> {
         let session = &mut turn.link()?.session;
+        if self.reads_id && session.lacks_own_id && self.in_transaction() {
+            return Err(self.id_of_earlier_attempt());
+        }
+        session.lacks_own_id &= !self.makes_id;
         session.record(self.effect);
         session.usage.has_written |= self.writes >= Writes::Perhaps;
         if self.may_leave_state {

@@ -29,6 +29,25 @@ impl<D: Driver> Operation<D> {
         }
     }
 
+    /// Says whether the statement reads the latest id that was generated, and whether it may generate one.
+    #[cfg(any(feature = "postgres", feature = "sqlx", feature = "mysql", feature = "sqlite"))]
+    pub(crate) fn mark_ids(&mut self, reads: bool, makes: bool) {
+        (self.reads_id, self.makes_id) = (reads, makes);
+    }
+
+    /// No rollback puts the latest id back.
+    #[cold]
+    pub(super) fn id_of_earlier_attempt(&self) -> Error {
+        let words = format!(
+            "the statement at {} reads the id of an insert from before its transaction, which is running \
+             again, and the attempt before may have replaced that id. Read it before the transaction",
+            self.site
+        );
+        let error = Error::new(ErrorKind::SessionLost, words);
+        self.frame.iter().for_each(|frame| frame.fail_transaction(&error));
+        error
+    }
+
     pub(super) fn check_scope(&self) -> Result<(), Error> {
         if !self.needs_scope || matches!(self.source, Source::Conn(_)) || context::is_scoped() {
             return Ok(());

@@ -85,6 +85,8 @@ pub(crate) struct SessionState {
     is_committing: bool,
     /// A statement may have left state that its text does not show.
     has_hidden_state: bool,
+    /// The open transaction is a retry, and has generated no id yet.
+    pub(crate) lacks_own_id: bool,
     /// A declared setting may have made it read-only.
     pub(crate) is_declared_read_only: bool,
     /// The latest turn was inside `on_replica`.
@@ -120,6 +122,7 @@ impl SessionState {
             self.stateful |= !in_transaction;
             self.stateful_in_transaction |= effect == Effect::Session;
             self.opaque |= effect == Effect::Unknown;
+            self.lacks_own_id &= effect != Effect::Unknown;
             self.unverified |= effect == Effect::Unknown && self.depth > 0;
         }
     }
@@ -172,6 +175,9 @@ impl SessionState {
 
     pub(crate) fn open_level(&mut self, is_retry: bool) {
         self.stateful |= self.is_stateful() && !is_retry;
+        if !self.in_transaction() || is_retry {
+            self.lacks_own_id = is_retry;
+        }
         if self.depth == 0 && !is_retry {
             self.usage_before_transaction = self.has_run.then_some(self.usage);
         }

@@ -46,6 +46,40 @@ async fn the_last_id_of_a_lost_connection_is_not_taken_for_zero() {
 }
 
 #[tokio::test]
+async fn a_retry_does_not_store_the_id_of_the_attempt_before() {
+    let (pool, _database) = fresh();
+    let has_failed = std::cell::Cell::new(false);
+    let body = || async {
+        pool.batch_execute("INSERT INTO items (n) VALUES (LAST_INSERT_ID())").await?;
+        let deadlock = "SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213";
+        pool.batch_execute(if has_failed.replace(true) { "DO 0" } else { deadlock }).await
+    };
+    let both = scope(async { add(&pool, 0).await.and(pool.transaction(body).await) });
+    assert_eq!(both.await.unwrap_err().kind(), ErrorKind::SessionLost);
+    let after_update = "UPDATE items SET n = 0; INSERT INTO items (n) VALUES (LAST_INSERT_ID())";
+    assert_eq!(pool.batch_execute(after_update).await.unwrap_err().kind(), ErrorKind::Misuse);
+    assert_eq!(items(&pool).await, "1");
+}
+
+#[tokio::test]
+async fn a_mode_that_a_retry_would_lack_is_refused() {
+    let (pool, _database) = fresh();
+    let by_name = format!("SET @@{}_isolation = 'SERIALIZABLE'", crate::pick("tx", "transaction"));
+    for (sql, is_refused) in [
+        ("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE", true),
+        ("set transaction read only", true),
+        (&by_name, true),
+        ("SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE", false),
+        ("SET TRANSACTION READ ONLY; BEGIN; COMMIT", false),
+    ] {
+        let read = || pool.query("SELECT 1", ());
+        let both = scope(async { pool.batch_execute(sql).await.and(pool.transaction(read).await) });
+        let kind = both.await.err().map(|error| error.kind());
+        assert_eq!(kind, is_refused.then_some(ErrorKind::Misuse), "{sql}");
+    }
+}
+
+#[tokio::test]
 async fn a_retry_does_not_go_on_without_what_a_stored_program_has_set() {
     let trigger = "CREATE TRIGGER marks BEFORE INSERT ON items FOR EACH ROW";
     let function = "CREATE FUNCTION enter() RETURNS INT DETERMINISTIC";

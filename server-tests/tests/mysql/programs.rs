@@ -21,12 +21,15 @@ async fn after(pool: &Pool<MySql>, sql: &str) -> (bool, String) {
 async fn state_that_a_program_sets_pins_an_elastic_scope_and_is_reset() {
     let (sets, other) = (format!("{FUNCTION} RETURN @tenant := 7"), Database::new());
     let there = &other.name;
-    other.server.sql(&format!("USE {there}; {TRIGGER} SET @tenant = 7"));
+    other.server.sql(&format!("USE {there}; {TRIGGER} SET @tenant = 7; {sets}"));
+    let writes_there = format!("BEGIN INSERT INTO {there}.items () VALUES (); RETURN 1; END");
     for (program, sql) in [
         (format!("{TRIGGER} SET @tenant = 7"), INSERT),
         (sets.clone(), "SELECT `Enter`()"),
         (format!("{sets}; CREATE VIEW entered AS SELECT enter()"), "SELECT * FROM entered"),
         (format!("{sets}; {TRIGGER} SET NEW.n = enter()"), INSERT),
+        (format!("CREATE VIEW entered AS SELECT {there}.enter()"), "SELECT * FROM entered"),
+        (format!("{FUNCTION} {writes_there}"), "SELECT enter()"),
         ("DO 0".to_owned(), &format!("INSERT INTO `{there}` . items () VALUES ()")),
         (format!("{TRIGGER} INSERT INTO {there}.items () VALUES ()"), INSERT),
     ] {
@@ -81,4 +84,19 @@ async fn a_sandbox_gives_no_scope_the_id_of_another() {
     });
     assert_eq!(id.await.unwrap_err().kind(), scopepool::ErrorKind::SessionLost);
     assert_eq!(scope(text(&pool, "LAST_INSERT_ID()")).await, "0");
+}
+
+#[tokio::test]
+async fn the_catalog_is_read_with_a_reset_hook_and_in_a_sandbox() {
+    let (database, other) = (Database::new(), Database::new());
+    let pool = builder(&database.url()).reset_sql("DO 0").build().unwrap();
+    pool.batch_execute("CREATE TABLE more (n INT)").await.unwrap();
+    assert_eq!(after(&pool, INSERT).await, (false, "NULL".into()));
+    let sandboxed = builder(&database.url()).sandboxed().build().unwrap();
+    let elsewhere = format!("SELECT * FROM {}.items", other.name);
+    scope(async {
+        sandboxed.query(&elsewhere, ()).await.unwrap();
+        isolated(add(&sandboxed, 1)).await.unwrap();
+    })
+    .await;
 }

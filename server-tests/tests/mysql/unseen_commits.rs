@@ -161,6 +161,14 @@ async fn no_lost_connection_repeats_such_a_write_in_any_database() {
             let rows = pool.execute(&format!("DELETE FROM {log}"), ()).await.unwrap();
             assert_eq!((kind, rows), (Some(ErrorKind::OutcomeUnknown), 1), "{sql}, {lost_at}");
         }
+        proxy.trap("DO 'lost'", Moment::BeforeRequest, Fault::Cut);
+        let result = pool.transaction(|| async {
+            raw(&pool, sql).await?;
+            pool.batch_execute("DO 'lost'").await
+        });
+        let kind = result.await.err().map(|error| error.kind());
+        let rows = pool.execute(&format!("DELETE FROM {log}"), ()).await.unwrap();
+        assert_eq!((kind, rows), (Some(ErrorKind::OutcomeUnknown), 1), "{sql} under run");
     }
 }
 

@@ -92,3 +92,27 @@ async fn exactly_once_keeps_a_versioned_ledger<D: Backend>(pool: &Pool<D>) {
     tokio::time::timeout(std::time::Duration::from_secs(60), pruned).await.unwrap();
     assert_eq!(integer(pool, "SELECT count(*) FROM scopepool_ledger_v1").await.unwrap(), 2);
 }
+
+#[tokio::test]
+async fn a_retry_does_not_read_the_id_of_the_attempt_before() {
+    async fn check<D: Backend>(pool: &Pool<D>, key: &str, id: &str) {
+        let table = format!("CREATE TABLE things (id {key} PRIMARY KEY, parent int)");
+        D::batch(pool, &table).await.unwrap();
+        let parent = "INSERT INTO things DEFAULT VALUES";
+        let child = format!("INSERT INTO things (parent) VALUES ({id})");
+        let lost = Some(ErrorKind::SessionLost);
+        for (first, expected) in [("SELECT 1", lost), ("DELETE FROM items", lost), (parent, None)] {
+            let has_failed = std::cell::Cell::new(false);
+            let body = || async {
+                D::batch(pool, first).await.and(D::batch(pool, &child).await)?;
+                if has_failed.replace(true) { Ok(()) } else { D::conflict(pool).await }
+            };
+            let both = async { D::batch(pool, parent).await.and(pool.transaction(body).await) };
+            assert_eq!(scopepool::scope(both).await.err().map(|it| it.kind()), expected, "{first}");
+        }
+    }
+    crate::with_pool::<crate::Postgres>(async |pool| check(pool, "serial", "lastval()").await)
+        .await;
+    let id = "last_insert_rowid()";
+    crate::with_pool::<crate::Sqlite>(async |pool| check(pool, "INTEGER", id).await).await;
+}

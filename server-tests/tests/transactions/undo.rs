@@ -211,3 +211,24 @@ async fn none_runs_for_work_that_raw_code_has_committed<D: Backend>(pool: &Pool<
         }
     }
 }
+
+#[tokio::test]
+async fn none_runs_if_the_connection_is_taken_away_after_raw_code() {
+    crate::with_pool::<crate::Sqlite>(async |pool| {
+        for is_raw in [false, true] {
+            let (undone, heard) = oneshot::channel();
+            let outlives_its_scope = scopepool::scope(async {
+                let transaction = pool.transaction_with().begin().await.unwrap();
+                let work = async {
+                    pool.after_undo(async move { undone.send(()).unwrap() })?;
+                    let commit = pool.call(|raw| raw.execute_batch("COMMIT"));
+                    if is_raw { commit.await } else { add(pool, 1).await }
+                };
+                transaction.run(work).await.map(|()| transaction)
+            });
+            drop(outlives_its_scope.await.unwrap());
+            assert_eq!(heard.await.is_ok(), !is_raw);
+        }
+    })
+    .await;
+}

@@ -17,6 +17,12 @@ use std::time::{Duration, Instant};
 
 /// Another client may have made a table or a trigger.
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
+/// Old facts stand while one connection asks for new ones, and for this long if it never answers.
+const CLAIMED_FOR: Duration = Duration::from_secs(5);
+/// How many databases one refresh reads, so that no caller pays for all the others.
+const MOST_AT_ONCE: usize = 4;
+/// Raw code may write to any database. Past this many, they are not all read for its sake.
+const FEW_DATABASES: usize = 16;
 /// Stands for the session's own database, or for all if it has none.
 const HOME: &str = "";
 
@@ -37,6 +43,7 @@ struct Known {
 struct Entry {
     facts: Option<(Arc<Facts>, Instant)>,
     is_wanted: bool,
+    claimed_at: Option<Instant>,
 }
 
 /// What a statement may do through the tables and programs that it reaches.
@@ -64,9 +71,11 @@ impl Catalog {
         known.databases.values_mut().for_each(|entry| entry.facts = None);
     }
 
-    /// Whether a rollback undoes any write in the session's database.
+    /// Whether a rollback undoes any write that the account could make.
     pub(super) fn all_roll_back(&self) -> bool {
-        self.facts_behind(Vec::new()).is_some_and(|all| all.iter().all(|it| it.all_roll_back))
+        let names = Vec::from_iter(self.0.lock().databases.keys().take(FEW_DATABASES + 1).cloned());
+        names.len() <= FEW_DATABASES
+            && self.facts_behind(names).is_some_and(|all| all.iter().all(|it| it.all_roll_back))
     }
 
     /// `None` if it reaches a database that has yet to be read. The next refresh then reads it.
@@ -78,14 +87,12 @@ impl Catalog {
             qualifiers.dedup();
         }
         let is_write = reading.access > Writes::Unlikely;
-        let mut reach = Reach::default();
-        for facts in self.facts_behind(qualifiers)? {
-            let is_stateful = |name: &str| facts.stateful_names.contains(&name.to_lowercase());
-            reach.keeps_writes |= !facts.all_roll_back;
-            reach.leaves_state |= (is_write && facts.state_from_writes.is_some())
-                || (!facts.stateful_names.is_empty() && names(sql).any(|it| is_stateful(&it.0)));
-        }
-        Some(reach)
+        let all = self.facts_behind(qualifiers)?;
+        let is_callable = |name: String| all.iter().any(|it| it.callable.contains(&name));
+        let leaves_state = (is_write && all.iter().any(|it| it.state_from_writes.is_some()))
+            || (Facts::has_state_from_calls(all.iter().map(|it| &**it))
+                && names(sql).any(|(name, _)| is_callable(name.to_lowercase())));
+        Some(Reach { leaves_state, keeps_writes: all.iter().any(|it| !it.all_roll_back) })
     }
 
     /// The facts of the session's database, of those that are `named`, and of all that their programs name.
@@ -99,10 +106,12 @@ impl Catalog {
             let Some(entry) = databases.get_mut(&name).filter(|_| !seen.contains(&name)) else {
                 continue;
             };
-            if entry.is_due() && !std::mem::replace(&mut entry.is_wanted, true) {
+            if name != HOME && entry.is_due() && !std::mem::replace(&mut entry.is_wanted, true) {
                 wanted.push(name.clone());
             }
-            let facts = entry.facts.as_ref().map(|(facts, _)| facts.clone());
+            // Those of the session's own are renewed before each owner, and others only on demand.
+            let is_usable = |as_of: &Instant| name == HOME || as_of.elapsed() < TRUSTED_FOR * 2;
+            let facts = entry.facts.as_ref().filter(|it| is_usable(&it.1)).map(|it| it.0.clone());
             named.extend(facts.iter().flat_map(|facts| &facts.qualifiers).cloned());
             seen.push(name);
             found.push(facts);
@@ -116,7 +125,8 @@ impl Catalog {
         raw: &mut Conn,
         home: Option<&str>,
     ) -> Result<(), MySqlError> {
-        while let Some((name, changes)) = self.claim() {
+        for _ in 0..MOST_AT_ONCE {
+            let Some((name, changes)) = self.claim() else { break };
             let database = if name == HOME { home } else { Some(&*name) };
             let others = match (&*name, home) {
                 (HOME, Some(home)) => other_databases(raw, home).await?,
@@ -130,25 +140,24 @@ impl Catalog {
             others.into_iter().for_each(|name| _ = known.databases.entry(name).or_default());
             let is_database = |name: &String| known.databases.contains_key(name);
             facts.qualifiers.retain(|name| is_database(name) || is_database(&name.to_lowercase()));
-            let is_current = known.changes == changes;
-            let facts = is_current.then(|| (Arc::new(facts), Instant::now()));
-            known.databases.entry(name).or_default().facts = facts;
-            if !is_current {
+            if known.changes != changes {
                 break;
             }
+            let facts = Some((Arc::new(facts), Instant::now()));
+            known.databases.insert(name, Entry { facts, ..Entry::default() });
         }
         Ok(())
     }
 
-    /// The next database to ask about. Old facts stand meanwhile, and no other connection asks.
+    /// The next database to ask about.
     fn claim(&self) -> Option<(String, u64)> {
         let Known { changes, databases, wanted } = &mut *self.0.lock();
         let mut name = HOME.to_owned();
         loop {
             let Some(entry) = databases.get_mut(&name) else { return Some((name, *changes)) };
-            entry.is_wanted &= name == HOME;
+            entry.is_wanted = false;
             if entry.is_due() {
-                entry.facts.iter_mut().for_each(|(_, as_of)| *as_of = Instant::now());
+                entry.claimed_at = Some(Instant::now());
                 return Some((name, *changes));
             }
             name = wanted.pop()?;
@@ -158,7 +167,8 @@ impl Catalog {
 
 impl Entry {
     fn is_due(&self) -> bool {
-        self.facts.as_ref().is_none_or(|(_, as_of)| as_of.elapsed() >= TRUSTED_FOR)
+        let is_claimed = self.claimed_at.is_some_and(|at| at.elapsed() < CLAIMED_FOR);
+        self.facts.as_ref().is_none_or(|(_, as_of)| as_of.elapsed() >= TRUSTED_FOR && !is_claimed)
     }
 }
 

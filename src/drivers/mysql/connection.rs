@@ -56,6 +56,8 @@ pub struct MySqlConnection {
     pub(super) declared: Declared,
     /// Something other than a plain statement has run since the last reset in a sandbox.
     pub(super) may_have_state: bool,
+    /// Its open transaction is a sandboxed pool's, and no owner's.
+    pub(super) is_sandbox: bool,
     last_used: Instant,
     /// When the latest call began.
     pub(super) called_at: Instant,
@@ -69,6 +71,10 @@ pub(super) struct Owner {
     has_id: bool,
     /// A query of the driver's has replaced the counts and the warnings of the owner's last.
     pub(super) has_lost_diagnostics: bool,
+    /// It has used a statement method, as the pool's hooks do not.
+    pub(super) has_called: bool,
+    /// It has sent a SET TRANSACTION that no transaction is known to have used up.
+    pub(super) has_set_next_mode: bool,
     /// It has chosen, with USE, a database in which a rollback might not undo a write.
     keeps_writes: bool,
     /// The declared session that the server was last given.
@@ -116,6 +122,7 @@ impl MySqlConnection {
             largest_message: 0,
             declared: Declared::default(),
             may_have_state: false,
+            is_sandbox: false,
             last_used: Instant::now(),
             called_at: Instant::now(),
         })
@@ -204,6 +211,8 @@ impl MySqlConnection {
         }
         self.owner.keeps_writes |=
             reach.keeps_writes && reading.changes_names && reading.effect == Effect::Session;
+        self.owner.has_set_next_mode =
+            reading.shapes_next_transaction.unwrap_or(self.owner.has_set_next_mode);
         self.only_reads = reading.only_reads;
         self.may_have_state |= reading.effect != Effect::Plain || reach.leaves_state;
         self.are_counts_stale |= reading.is_opaque
@@ -291,6 +300,7 @@ impl MySqlConnection {
     ) -> Result<(), MySqlError> {
         self.open = None;
         self.reclaim().await?;
+        let _resetting = self.killer.clone().map(Killer::ignore_cancels);
         let has_role = std::mem::take(&mut self.declared).has_replaced(ROLE);
         match self.baseline.restore(&mut self.raw, set_up, usage, has_role).await? {
             None => (self.name_changes, self.prepares, self.counts) = Default::default(),
@@ -322,8 +332,12 @@ impl MySqlConnection {
     /// The same, unless that could disturb the owner, or its session could change the answer.
     pub(super) async fn read_catalog_if_unused(&mut self) -> Result<(), MySqlError> {
         let has_role = self.owner.applied.get(ROLE).is_some();
-        let is_used = self.owner.has_run || self.open.is_some() || has_role;
-        if is_used { Ok(()) } else { self.read_catalog().await }
+        if self.owner.has_called || has_role || !self.catalog.is_due() {
+            return Ok(());
+        }
+        self.reclaim().await?;
+        let is_free = self.is_sandbox || self.in_transaction() == Some(false);
+        if is_free { self.read_catalog().await } else { Ok(()) }
     }
 
     pub(super) async fn quit(mut self) {
@@ -361,8 +375,8 @@ impl DerefMut for MySqlConnection {
         } else {
             (self.custody, self.last_used) = (Custody::Borrower, Instant::now());
             (self.called_at, self.owner.has_run) = (self.last_used, true);
-            let keeps_writes = self.owner.keeps_writes || !self.catalog.all_roll_back();
             if let Some(open) = &mut self.open {
+                let keeps_writes = self.owner.keeps_writes || !self.catalog.all_roll_back();
                 (open.is_in_doubt, open.may_keep_writes) =
                     (true, open.may_keep_writes || keeps_writes);
             }

@@ -51,6 +51,7 @@ pub(super) enum Cause {
     OutOfStep,
     CannotReset(&'static str),
     RawTransactionOpen,
+    ModeSetByHand,
     /// A declared session is refused, in these words and with the server's SQLSTATE.
     Session(String, Option<String>),
     TransactionEnded,
@@ -166,7 +167,7 @@ impl MySqlError {
             | Cause::NotUndone
             | Cause::PerhapsNotUndone
             | Cause::CutShort => Fault::OutcomeUnknown,
-            Cause::ChangedDeclared(_) => Fault::Misuse,
+            Cause::ChangedDeclared(_) | Cause::ModeSetByHand => Fault::Misuse,
             Cause::Connect(_)
             | Cause::Credentials(_)
             | Cause::CannotReset(_)
@@ -269,6 +270,7 @@ impl fmt::Display for MySqlError {
             Cause::RawTransactionOpen => {
                 f.write_str("a raw transaction was left open on the connection, and is rolled back")
             }
+            Cause::ModeSetByHand => f.write_str("a SET TRANSACTION before it would hold for its first attempt only. Use the options of transaction_with()"),
             Cause::TransactionEnded => f.write_str("the server has ended the transaction"),
             Cause::CommittedEarly => f.write_str(
                 "a procedure, DDL or raw code may have committed or replaced the transaction",

@@ -19,8 +19,10 @@ pub(super) struct Facts {
     pub(super) all_roll_back: bool,
     /// Why a write may leave state in the session that later statements depend on.
     pub(super) state_from_writes: Option<String>,
-    /// The functions and views, in lower case, through which a query may do so too.
-    pub(super) stateful_names: HashSet<String>,
+    /// Its functions and views, in lower case. Any of them may use any other.
+    pub(super) callable: HashSet<String>,
+    function_sets: bool,
+    function_writes: bool,
     /// The names in its programs that could be those of other databases.
     pub(super) qualifiers: HashSet<String>,
 }
@@ -66,9 +68,15 @@ impl Facts {
         Ok(facts)
     }
 
-    /// Any function or view may use any other, so they all count if one function does.
+    /// Whether a query that names a function or a view of one of these databases may leave state.
+    pub(super) fn has_state_from_calls<'a>(
+        mut all: impl Iterator<Item = &'a Self> + Clone,
+    ) -> bool {
+        let writes_set = all.clone().any(|it| it.state_from_writes.is_some());
+        all.any(|it| it.function_sets || (it.function_writes && writes_set))
+    }
+
     fn add_programs(&mut self, rows: &[Row], is_setting: impl Fn(&str) -> bool) {
-        let (mut callable, mut can_query_set, mut can_query_write) = (HashSet::new(), false, false);
         for row in rows {
             let [kind, name, body] =
                 [0, 1, 2].map(|index| column::<String>(row, index).unwrap_or_default());
@@ -79,18 +87,15 @@ impl Facts {
             if program.sets_state && matches!(&*kind, "FUNCTION" | "TRIGGER") {
                 let why = format!("the function or trigger {name:?} may have set something in it");
                 self.state_from_writes = Some(why);
-                can_query_set |= kind == "FUNCTION";
+                self.function_sets |= kind == "FUNCTION";
             } else if program.reads_callers_id {
                 let why = || format!("the stored program {name:?} may read its last insert id");
                 self.state_from_writes.get_or_insert_with(why);
             }
-            can_query_write |= program.may_write && kind == "FUNCTION";
+            self.function_writes |= program.may_write && kind == "FUNCTION";
             if matches!(&*kind, "FUNCTION" | "VIEW") {
-                callable.insert(name.to_lowercase());
+                self.callable.insert(name.to_lowercase());
             }
-        }
-        if can_query_set || (can_query_write && self.state_from_writes.is_some()) {
-            self.stateful_names = callable;
         }
     }
 }

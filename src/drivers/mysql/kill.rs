@@ -12,6 +12,7 @@ use crate::driver::{BoxFuture, Remote};
 use crate::drivers::side_connection::SideTurn;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 /// `UUID_SHORT` holds the server's id and the second it started. The tail of `UUID` is its hardware
@@ -29,6 +30,7 @@ pub(super) struct Killer {
     server: String,
     id: u32,
     is_cut: AtomicBool,
+    is_resetting: AtomicBool,
     /// Several statements are running outside a transaction. `KILL QUERY` ends only one of them, and
     /// if that one takes it as success, as `SLEEP` does, the rest run and commit.
     pub(super) is_in_batch: AtomicBool,
@@ -45,12 +47,20 @@ impl Killer {
             server,
             id: raw.id(),
             is_cut: AtomicBool::new(false),
+            is_resetting: AtomicBool::new(false),
             is_in_batch: AtomicBool::new(false),
         }))
     }
 
     pub(super) fn is_cut(&self) -> bool {
         self.is_cut.load(Ordering::Acquire)
+    }
+
+    /// Ignores cancels until the guard is dropped. The pool takes a slow reset for one that is stuck
+    /// behind a statement.
+    pub(super) fn ignore_cancels(self: Arc<Self>) -> impl Send {
+        self.is_resetting.store(true, Ordering::Release);
+        scopeguard::guard(self, |killer| killer.is_resetting.store(false, Ordering::Release))
     }
 
     async fn kill(&self) -> Result<(), MySqlError> {
@@ -116,7 +126,8 @@ async fn identify(raw: &mut Conn) -> Result<Option<String>, MySqlError> {
 impl Remote for Killer {
     /// The server marks the session before it answers, and an idle session drops the mark.
     fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
-        Box::pin(async { Ok(self.kill().await?) })
+        let is_wanted = !self.is_resetting.load(Ordering::Acquire);
+        Box::pin(async move { if is_wanted { Ok(self.kill().await?) } else { Ok(()) } })
     }
 
     fn cut(&self) -> BoxFuture<'_, ()> {

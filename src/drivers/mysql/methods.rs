@@ -110,7 +110,10 @@ impl Request {
         let Self { mut operation, sql, reading } = self;
         let known = (reading, reach(&mut operation, &sql, reading).await?);
         check_state(&mut operation, reading).await?;
-        let step = operation.send(move |raw| Box::pin(async move { raw.batch(&sql, known).await }));
+        let step = operation.send(move |raw| {
+            raw.owner.has_called = true;
+            Box::pin(async move { raw.batch(&sql, known).await })
+        });
         step.await
     }
 }
@@ -122,13 +125,17 @@ async fn reach(
     reading: Reading,
 ) -> Result<Reach, Error> {
     let mut reach = operation.driver().target.catalog.reach(sql, reading);
-    if operation.driver().target.catalog.is_due() {
+    // What one read finds may lead to another database.
+    for _ in 0..2 {
+        if !operation.driver().target.catalog.is_due() {
+            break;
+        }
         operation.send(|raw| Box::pin(raw.read_catalog_if_unused())).await?;
         reach = operation.driver().target.catalog.reach(sql, reading);
     }
     let reach = reach.unwrap_or(Reach::WORST);
     // Any greater effect says already that it changes the session.
-    if reach.leaves_state && reading.effect == Effect::Plain {
+    if reach.leaves_state && reading.effect <= Effect::Local {
         operation.mark_hidden_state();
     }
     Ok(reach)

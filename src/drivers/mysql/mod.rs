@@ -166,8 +166,9 @@ impl Driver for MySql {
         // Asked afresh, since another client may have just made the program.
         let database = connection.baseline.database.clone();
         let facts = connection.exchange(async |raw| Facts::read(raw, database.as_deref()).await);
-        let Facts { state_from_writes, stateful_names, .. } = facts.await?;
-        match state_from_writes.filter(|_| !earlier.only_reads() || !stateful_names.is_empty()) {
+        let facts = facts.await?;
+        let may_have = !earlier.only_reads() || Facts::has_state_from_calls([&facts].into_iter());
+        match facts.state_from_writes.filter(|_| may_have) {
             Some(why) => Err(Cause::HiddenState(why).into()),
             None => Ok(()),
         }

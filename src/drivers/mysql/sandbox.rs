@@ -18,6 +18,7 @@ const MYSQL_USER_VARIABLES: &str = "SELECT variable_name FROM performance_schema
 impl MySqlConnection {
     /// Temporary tables stay, since the server does not list them.
     pub(super) async fn reset_in_transaction(&mut self, set_up: &SetUp) -> Result<(), MySqlError> {
+        self.is_sandbox = true;
         self.apply_session(&Session::new(), Effect::Plain).await?;
         self.exchange(async |raw| raw.query_drop("DO LAST_INSERT_ID(0)").await).await?;
         if !std::mem::take(&mut self.may_have_state) {

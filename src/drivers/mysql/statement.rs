@@ -25,6 +25,7 @@ pub(super) async fn fetch(
 ) -> Result<Answer, MySqlError> {
     let key = connection.declared.cache_key(sql);
     let (mut text, values) = bind(key.as_deref().unwrap_or(sql), params)?;
+    connection.owner.has_called = true;
     connection.reclaim().await?;
     // A statement stays bound to the database that it was prepared in, and the cache cannot be
     // cleared, so the text is made to miss it.

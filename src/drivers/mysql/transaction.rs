@@ -33,6 +33,9 @@ impl MySqlConnection {
         match (step, self.in_transaction()) {
             // The server would commit the open one without a word.
             (Step::Begin { .. }, Some(true)) => Err(Cause::RawTransactionOpen.into()),
+            (Step::Begin { .. }, _) if self.owner.has_set_next_mode => {
+                Err(Cause::ModeSetByHand.into())
+            }
             (Step::Begin { isolation, read_only, read_write, .. }, _) => {
                 let level = isolation.map(|it| format!("SET TRANSACTION ISOLATION LEVEL {it}; "));
                 let mode = match (read_only, read_write) {

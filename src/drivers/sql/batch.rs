@@ -4,6 +4,10 @@ use super::lexer::Token;
 use super::statement::Statement;
 use super::{Reading, may_write};
 
+/// Besides INSERT, these may generate an id.
+const ID_VERBS: &[&str] = &["replace", "load", "merge", "copy", "create", "call", "execute"];
+const OPEN: Token<'_> = Token::Symbol(b'(');
+
 /// What a statement is for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
@@ -41,9 +45,12 @@ pub(super) enum Leftover {
 #[derive(Default)]
 pub(super) struct Batch<'a> {
     has_statement: bool,
+    #[cfg(feature = "sqlite")]
     has_written: bool,
-    /// The statement that is going by calls a function which may write.
-    has_call: bool,
+    /// A statement that has ended may have generated an id.
+    pub(super) has_made_id: bool,
+    /// The one that is going by may.
+    makes_id: bool,
     /// A transaction is open. If a savepoint opened it, this is its name.
     open: Option<Token<'a>>,
     /// The state that no work has followed yet, by its name if it is a setting.
@@ -54,8 +61,13 @@ pub(super) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub(super) fn observe(&mut self, statement: &Statement<'a>) {
-        self.has_call = self.has_call || may_write(statement);
+    pub(super) fn observe(&mut self, statement: &Statement<'a>, calls_make_ids: bool) {
+        let [earlier, previous, token] = statement.recent;
+        self.makes_id = self.makes_id
+            || token.is_any(&["insert", "nextval"])
+            || (previous == Token::Nothing && token.is_any(ID_VERBS))
+            || (earlier.is("last_insert_id") && previous == OPEN && token != Token::Symbol(b')'))
+            || (calls_make_ids && (may_write(statement) || statement.head[0].is("do")));
         if is_setting(statement) && !statement.recent[2].content().is_empty() {
             self.settings.push(statement.recent[2]);
         }
@@ -73,7 +85,7 @@ impl<'a> Batch<'a> {
             return;
         }
         match leftover {
-            Leftover::Id => reading.reads_id |= !self.has_written,
+            Leftover::Id => reading.reads_id |= !self.has_made_id,
             #[cfg(feature = "sqlite")]
             Leftover::Changes => reading.reads_counts |= !self.has_written,
             #[cfg(feature = "mysql")]
@@ -83,8 +95,11 @@ impl<'a> Batch<'a> {
 
     pub(super) fn conclude(&mut self, role: Role, statement: &Statement<'a>) {
         let is_first = !std::mem::replace(&mut self.has_statement, true);
-        self.has_written |= std::mem::take(&mut self.has_call)
-            || (role == Role::Works && !statement.head[0].is("select"));
+        self.has_made_id |= std::mem::take(&mut self.makes_id);
+        #[cfg(feature = "sqlite")]
+        {
+            self.has_written |= role == Role::Works && !statement.head[0].is("select");
+        }
         match role {
             Role::Works => {
                 self.unused.clear();
@@ -103,6 +118,10 @@ impl<'a> Batch<'a> {
             #[cfg(feature = "mysql")]
             Role::Completes => (self.open, self.unused) = (None, Vec::new()),
         }
+    }
+
+    pub(super) fn leaves_transaction_open(&self) -> bool {
+        self.open.is_some()
     }
 
     /// A setting that the batch has changed for its own work may be put back at its end.

@@ -39,7 +39,10 @@ pub(crate) use traces::{Setting, Value, takes_snapshot};
 #[cfg(any(feature = "postgres", feature = "sqlx"))]
 pub(crate) use {
     calls::called_functions,
-    traces::{Traces, Traits, gives_meaning, runs_code, stateful_functions, trace, trace_body},
+    traces::{
+        Traces, Traits, begins_transaction, gives_meaning, runs_code, stateful_functions, trace,
+        trace_body,
+    },
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +82,9 @@ pub(crate) struct Reading {
     pub(crate) writes: bool,
     /// They read the id that an earlier call has generated.
     pub(crate) reads_id: bool,
+    pub(crate) makes_id: bool,
+    /// MySQL: whether they leave a mode for the next transaction alone, if they set or use up one.
+    pub(crate) shapes_next_transaction: Option<bool>,
     /// MySQL and SQLite: they read an earlier call's count of rows, or its warnings.
     pub(crate) reads_counts: bool,
     /// They end with state for a later call, or only take away an earlier one's.
@@ -162,6 +168,7 @@ impl Reading {
     pub(crate) fn describe<D: Driver>(self, operation: Operation<D>, sql: &str) -> Operation<D> {
         let mut operation = operation.traced(|| masked(sql, self.dialect));
         operation.mark_writes(self.access);
+        operation.mark_ids(self.reads_id, self.makes_id);
         if self.needs_primary {
             operation.mark_for_primary();
         }
@@ -177,6 +184,8 @@ trait Rules: Default {
     const SYNTAX: Syntax;
     /// The verbs of statements that change nothing by themselves.
     const QUERIES: &[&str] = &["select"];
+    /// The id that a function generates is its caller's latest afterwards.
+    const CALLS_MAKE_IDS: bool = false;
 
     /// Looks at the statement after each of its tokens.
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading);
@@ -233,6 +242,8 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         is_opaque: false,
         writes: false,
         reads_id: false,
+        makes_id: false,
+        shapes_next_transaction: None,
         reads_counts: false,
         only_sets: false,
         calls: 0,
@@ -253,7 +264,7 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
                 reading.access = reading.access.max(Writes::Perhaps);
             }
             rules.observe(&mut statement, &mut reading);
-            batch.observe(&statement);
+            batch.observe(&statement, R::CALLS_MAKE_IDS);
             if let Some(leftover) = rules.leftover(&statement) {
                 batch.read(leftover, &statement, &mut reading);
             }
@@ -277,7 +288,11 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         if !is_separator {
             reading.is_opaque |= lexer.met_executable_comment;
             reading.only_reads &= !reading.is_opaque;
-            reading.only_sets = !batch.is_whole();
+            (reading.only_sets, reading.makes_id) = (!batch.is_whole(), batch.has_made_id);
+            // SQLite's SAVEPOINT can begin one.
+            if batch.leaves_transaction_open() {
+                reading.raise(Effect::Session);
+            }
             return reading;
         }
         (rules, statement, is_explained) = (R::default(), Statement::default(), false);

@@ -44,6 +44,7 @@ const ID_VARIABLES: &[&str] = &["last_insert_id", "identity", "last_gtid"];
 const COUNT_VARIABLES: &[&str] = &["warning_count", "error_count"];
 const GLOBAL: &[&str] = &["global", "persist", "persist_only"];
 const AT: Token<'_> = Token::Symbol(b'@');
+const ISOLATION_SETTINGS: &[&str] = &["transaction_isolation", "tx_isolation"];
 const READ_ONLY_SETTINGS: &[&str] = &["transaction_read_only", "tx_read_only"];
 
 /// Where a SET is in its list of assignments.
@@ -64,6 +65,8 @@ pub(super) struct MySql {
     /// In a SET: GLOBAL also holds for the targets after its own.
     is_global: bool,
     sets_own: bool,
+    /// It names a transaction's mode as `@@name`, which holds for the next transaction alone.
+    sets_next_mode: bool,
     autocommit: Option<bool>,
     /// What its calls so far are for, if that is the session's state.
     role: Option<Role>,
@@ -173,6 +176,11 @@ impl Rules for MySql {
         reading.is_opaque |=
             second == Token::Symbol(b':') || !(verb.is_any(PLAIN) || verb.is_any(RUN_NOTHING_ELSE));
         reading.changes_names |= statement.head[0].is_any(CHANGES_NAMES);
+        if self.sets_next_mode || (verb.is("set") && second.is("transaction")) {
+            reading.shapes_next_transaction = Some(true);
+        } else if ends_transaction(statement) {
+            reading.shapes_next_transaction = Some(false);
+        }
     }
 }
 
@@ -216,6 +224,8 @@ impl MySql {
             (Place::Target, Token::Symbol(b'=' | b':')) => {
                 self.is_global &= !earlier.is_any(&["session", "local"]);
                 self.sets_own |= !self.is_global || matches!(earlier, Token::Symbol(b'@' | b'.'));
+                self.sets_next_mode |= earlier == AT
+                    && (previous.spells(ISOLATION_SETTINGS) || previous.spells(READ_ONLY_SETTINGS));
                 if previous.spells(&["autocommit"]) {
                     reading.raise(Effect::TransactionControl);
                     Place::AutocommitValue

@@ -99,6 +99,7 @@ impl Rules for Postgres {
         backtick_names: false,
         bracket_names: false,
     };
+    const CALLS_MAKE_IDS: bool = true;
 
     fn observe(&mut self, statement: &mut Statement<'_>, reading: &mut Reading) {
         self.skip_explain(statement);

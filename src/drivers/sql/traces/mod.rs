@@ -1,8 +1,11 @@
 //! What a PostgreSQL text, or a function's body, does to its session besides giving a result.
 
+mod held;
+
 use super::Rules;
 use super::lexer::{Lexer, Token};
 use super::postgres::{PARSE_SETTINGS, Postgres};
+use held::{Held, Kind};
 use std::borrow::Cow;
 
 bitflags::bitflags! {
@@ -75,7 +78,7 @@ const RUNS_CODE: &[&str] = &[
 #[rustfmt::skip]
 const TAKES_NO_SNAPSHOT: &[&str] = &[
     "set", "reset", "show", "lock", "savepoint", "release", "rollback", "begin", "start", "listen",
-    "notify", "unlisten", "fetch", "move", "checkpoint",
+    "notify", "unlisten", "checkpoint",
 ];
 const DEFINING: &[&str] = &["create", "alter", "drop", "import", "grant", "revoke", "reassign"];
 const TEMPORARY: &[&str] = &["temp", "temporary", "global", "local"];
@@ -115,6 +118,10 @@ pub(crate) fn runs_code(sql: &str) -> bool {
     first_word(sql).is_any(RUNS_CODE)
 }
 
+pub(crate) fn begins_transaction(sql: &str) -> bool {
+    first_word(sql).is_any(&["begin", "start"])
+}
+
 /// Whether a query just before it, in its transaction, changes nothing for it.
 #[cfg(feature = "postgres")]
 pub(crate) fn takes_snapshot(sql: &str) -> bool {
@@ -136,14 +143,14 @@ pub(crate) type Visit<'v> = &'v mut dyn FnMut(&str, bool);
 
 /// Reads statements as a client sends them.
 pub(crate) fn trace(sql: &str, visit: Visit<'_>) -> Traces {
-    let mut scan = Scan { traces: Traces::default(), is_holding: false, visit };
+    let mut scan = Scan { traces: Traces::default(), held: Held::default(), visit };
     scan.read(sql, 0);
     scan.finish()
 }
 
 /// Reads a body in SQL or PL/pgSQL. The settings that it changes are not named in its caller's text.
 pub(crate) fn trace_body(source: &str, visit: Visit<'_>) -> Traits {
-    let mut scan = Scan { traces: Traces::default(), is_holding: false, visit };
+    let mut scan = Scan { traces: Traces::default(), held: Held::default(), visit };
     scan.read(source, 1);
     let Traces { mut traits, settings } = scan.finish();
     for setting in settings {
@@ -162,14 +169,13 @@ pub(crate) fn gives_meaning(name: &str) -> bool {
 
 struct Scan<'v> {
     traces: Traces,
-    /// It has made a lock, a temporary table or the like, and has not given that up since.
-    is_holding: bool,
+    held: Held,
     visit: Visit<'v>,
 }
 
 impl Scan<'_> {
     fn finish(mut self) -> Traces {
-        if self.is_holding {
+        if !self.held.is_empty() {
             self.traces.traits |= Traits::KEEPS;
         }
         self.traces
@@ -189,7 +195,7 @@ impl Scan<'_> {
             let is_first = matches!(previous, Token::Nothing | Token::Symbol(b';'))
                 || (is_body && previous.is_any(&["begin", "then", "else", "loop", "atomic"]));
             if is_first {
-                (verb, object) = (token, lexer.clone().next_token());
+                (verb, object) = (token, object_of(lexer.clone()));
                 is_running = is_body || token == Token::Symbol(b'(') || token.is_any(RUNS_CODE);
                 awaits_code = token.is("do");
                 self.statement(token, lexer.clone(), is_body);
@@ -210,14 +216,24 @@ impl Scan<'_> {
                 Token::Word(_) if token.is("set") && previous.spells(&["pg_settings"]) => {
                     self.traces.traits |= Traits::UNREAD | Traits::RENAMES | Traits::KEEPS;
                 }
-                Token::Word(_) if token.is("into") && !is_body && verb.is("select") => {
-                    match lexer.clone().next_token().is_any(TEMPORARY) {
-                        true => self.hold(),
+                Token::Word(_)
+                    if token.is("into")
+                        && !is_body
+                        && verb.is_any(&["select", "with"])
+                        && !previous.is_any(&["insert", "merge"]) =>
+                {
+                    let next = lexer.clone().next_token();
+                    match next.is_any(TEMPORARY) || next.is("pg_temp") {
+                        true => self.hold(Kind::Temporary, lexer.clone()),
                         false => self.traces.traits |= Traits::DEFINES,
                     }
                 }
-                Token::Word(_) if token.is("pg_temp") && verb.is("create") && makes_table() => {
-                    self.hold();
+                Token::Word(_) | Token::Name(_)
+                    if token.spells(&["pg_temp"])
+                        && verb.is("create")
+                        && (previous == object || previous.is_any(&["exists", "table"])) =>
+                {
+                    self.hold(Kind::Temporary, lexer.clone());
                 }
                 Token::Text(text) if std::mem::take(&mut awaits_code) && depth < DEEPEST => {
                     let text = String::from_utf8_lossy(text);
@@ -243,14 +259,16 @@ impl Scan<'_> {
         }
     }
 
-    fn hold(&mut self) {
+    /// What it holds is named next in `rest`.
+    fn hold(&mut self, kind: Kind, rest: Lexer<'_>) {
         self.traces.traits |= Traits::STATE;
-        self.is_holding = true;
+        self.held.take(kind, rest);
     }
 
     /// Judges a statement by how it begins.
     fn statement(&mut self, verb: Token<'_>, rest: Lexer<'_>, is_body: bool) {
-        let object = rest.clone().next_token();
+        let object = object_of(rest.clone());
+        self.held.follow(verb, rest.clone());
         if !matches!(verb, Token::Word(_)) || matches!(object, Token::Symbol(b':' | b'=' | b'.')) {
             return;
         }
@@ -268,19 +286,20 @@ impl Scan<'_> {
             self.change("role".into(), false, Value::Default);
         } else if verb.is("create") && object.is_any(TEMPORARY) {
             if !says("commit", "drop") {
-                self.hold();
+                self.hold(Kind::Temporary, rest);
             }
-        } else if verb.is("listen") || (verb.is("declare") && says("with", "hold")) {
-            self.hold();
+        } else if verb.is("listen") {
+            self.hold(Kind::Channel, rest);
+        } else if verb.is("declare") && says("with", "hold") {
+            self.hold(Kind::Cursor, rest);
         } else if verb.is("prepare") && !object.is("transaction") {
             self.traces.traits |= if is_body { Traits::LINGERS } else { Traits::PREPARES };
-            self.hold();
+            self.hold(Kind::Statement, rest);
         } else if verb.is("load") && matches!(object, Token::Text(_)) {
             self.traces.traits |= Traits::STATE | Traits::LINGERS;
         } else if defines_in_body(verb, object) || (!is_body && verb.is_any(DEFINING)) {
             self.traces.traits |= Traits::DEFINES;
         }
-        self.is_holding &= !verb.is_any(&["drop", "unlisten", "close", "deallocate", "discard"]);
     }
 
     /// Reads what follows SET or RESET.
@@ -350,11 +369,11 @@ impl Scan<'_> {
     fn call(&mut self, name: Token<'_>, rest: Lexer<'_>) {
         if name.spells(LOCKS) {
             self.traces.traits |= Traits::LOCKS;
-            self.hold();
+            self.hold(Kind::Lock, rest);
         } else if name.spells(BRIEF_LOCKS) {
             self.traces.traits |= Traits::LOCKS;
         } else if name.spells(UNLOCKS) {
-            self.is_holding = false;
+            self.held.unlock(name.spells(&["pg_advisory_unlock_all"]), rest);
         } else if name.spells(LINGERING) {
             self.traces.traits |= Traits::STATE | Traits::LINGERS;
         } else if name.spells(SEQUENCE_READERS) {
@@ -383,6 +402,11 @@ impl Scan<'_> {
             self.traces.traits |= Traits::UNREAD | Traits::EVALUATES;
         }
     }
+}
+
+/// The word after a verb, not counting OR REPLACE.
+fn object_of(rest: Lexer<'_>) -> Token<'_> {
+    tokens(rest).take(3).find(|it| !it.is_any(&["or", "replace"])).unwrap_or_default()
 }
 
 fn defines_in_body(verb: Token<'_>, object: Token<'_>) -> bool {

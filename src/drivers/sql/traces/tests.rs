@@ -39,6 +39,11 @@ fn only_what_outlasts_the_text_and_its_transaction_is_kept() {
         ("SET TRANSACTION READ ONLY; RESET ALL", false),
         ("CREATE TEMP TABLE t (a int) ON COMMIT DROP", false),
         ("SELECT pg_advisory_lock(1); SELECT pg_advisory_unlock(1)", false),
+        (
+            "CREATE TEMP TABLE IF NOT EXISTS t (); LISTEN a; DROP TABLE u, pg_temp.T; UNLISTEN *",
+            false,
+        ),
+        ("WITH a AS (SELECT 1) INSERT INTO temp TABLE a", false),
         ("UPDATE t SET a = 'SET b = 1'", false),
         ("ALTER ROLE ann SET a.b = 1", false),
         ("CREATE FUNCTION f() RETURNS text RETURN set_config('a.b', '', false)", false),
