@@ -18,6 +18,8 @@ on_the_wire!(
     a_setting_leaves_where_set_config_ignores_null,
 );
 
+crate::on_each!(a_catalog_that_lacks_a_part_fails_no_transaction);
+
 const SETTING: &str = "autocommit_before_ddl";
 /// PostgreSQL takes only a custom setting, which needs a dot.
 const STAND_IN: &str = "imitated.autocommit";
@@ -125,4 +127,14 @@ async fn a_setting_leaves_where_set_config_ignores_null<D: Client>() {
     let who = || D::it(&pool, WHO);
     let both = scope(async { [pool.with_session(tenant("a"), who()).await, who().await] });
     assert_eq!(both.await.map(Result::unwrap), ["pg_monitor/a", "postgres/"]);
+}
+
+async fn a_catalog_that_lacks_a_part_fails_no_transaction<D: Client>() {
+    let database = database();
+    database.psql("ALTER FUNCTION pg_catalog.pg_get_functiondef RENAME TO gone");
+    let pool = pool::<D>(&database.url());
+    for _ in 0..2 {
+        assert_eq!(pool.transaction(|| D::it(&pool, "SELECT 'a' AS it")).await.unwrap(), "a");
+        D::batch(&pool, "CREATE TABLE IF NOT EXISTS outdates_it ()").await.unwrap();
+    }
 }

@@ -135,10 +135,22 @@ async fn a_function_that_is_defined_later_is_seen<D: Client>() {
 async fn a_call_costs_nothing_once_it_is_warm<D: Client>() {
     let server = PostgresServer::start();
     psql(&server.url(), FUNCTIONS);
+    server.psql(
+        "CREATE FUNCTION standard() RETURNS text STABLE RETURN 'a';
+         CREATE FUNCTION atomic() RETURNS text BEGIN ATOMIC SELECT 'a'; END;
+         CREATE VIEW local AS SELECT set_config('app.step', 'a', true) AS it",
+    );
     let proxy = Proxy::start(server.port());
     let pool = pool::<D>(&format!("{}?sslmode=disable", server.url_via(proxy.port())));
     let mut counts = Vec::new();
-    for sql in ["SELECT 'a' AS it", "SELECT shout('a') AS it", SET] {
+    for sql in [
+        "SELECT 'a' AS it",
+        "SELECT shout('a') AS it",
+        SET,
+        "SELECT standard() AS it",
+        "SELECT atomic() AS it",
+        "TABLE local",
+    ] {
         let statement = async || D::it(&pool, sql).await.map(drop);
         let transaction = async || pool.transaction(&statement).await;
         counts.push((
@@ -146,7 +158,7 @@ async fn a_call_costs_nothing_once_it_is_warm<D: Client>() {
             round_trips(&pool, &proxy, transaction).await,
         ));
     }
-    assert_eq!(counts, [counts[0]; 3]);
+    assert_eq!(counts, [counts[0]; 6]);
 }
 
 async fn the_last_id_needs_a_pinned_connection<D: Client>() {

@@ -103,6 +103,7 @@ async fn it_takes_no_snapshot<D: Client>() {
         let count = async {
             D::batch(&pool, "SET LOCAL lock_timeout = '60s'").await?;
             D::batch(&pool, "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
+            D::batch(&pool, "LOCK TABLE notes IN ACCESS SHARE MODE").await?;
             D::batch(&pool, "LOCK TABLE notes").await?;
             D::it(&pool, COUNT).await
         };

@@ -15,6 +15,7 @@ use server_tests::proxy::Proxy;
 on_the_wire!(
     tenants_read_only_their_own_rows,
     state_that_would_reach_another_client_is_refused,
+    a_function_that_the_pool_has_just_made_is_refused_too,
     what_is_local_to_a_transaction_works,
     user_types_work_on_any_backend,
     a_sequence_value_is_the_transactions_own,
@@ -68,6 +69,11 @@ async fn state_that_would_reach_another_client_is_refused<D: Client>() {
             "INSERT INTO logins VALUES (1)",
             "DO $$ BEGIN SET ROLE pg_monitor; END $$",
             "CREATE TEMP TABLE notes (body text)",
+            "CREATE OR REPLACE TEMP VIEW notes AS SELECT 'b1' AS body",
+            "CREATE VIEW pg_temp.notes AS SELECT 'b1' AS body",
+            "WITH b AS (SELECT 'b1' AS body) SELECT * INTO TEMP notes FROM b",
+            "CREATE TEMP TABLE notes (body text); DROP TABLE IF EXISTS other",
+            "SELECT pg_advisory_lock(1), pg_advisory_lock(2), pg_advisory_unlock(1)",
             "SELECT pg_advisory_lock(1)",
             "LISTEN news",
             "SELECT setseed(0.5)",
@@ -93,6 +99,23 @@ async fn state_that_would_reach_another_client_is_refused<D: Client>() {
         }
     }
     assert_eq!(server.psql(NOTES), "a1,b1");
+}
+
+async fn a_function_that_the_pool_has_just_made_is_refused_too<D: Client>() {
+    let (bouncer, _server) = with_pooler();
+    let pool = pool::<D>(&(bouncer.url() + "?pgbouncer=true"));
+    let define = async |name| {
+        let sql = format!("CREATE FUNCTION {name}() RETURNS text RETURN enter('b')");
+        D::batch(&pool, &sql).await.unwrap();
+    };
+    define("first").await;
+    let raw = pool.run(async |raw| D::run_sql(raw, "SELECT first()").await);
+    assert_eq!(raw.await.unwrap_err().kind(), ErrorKind::Misuse);
+    let batch = scope(async {
+        define("second").await;
+        D::batch(&pool, "BEGIN; SELECT second(); COMMIT").await
+    });
+    assert_eq!(batch.await.unwrap_err().kind, Some(ErrorKind::Misuse));
 }
 
 async fn what_is_local_to_a_transaction_works<D: Client>() {

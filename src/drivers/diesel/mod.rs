@@ -229,6 +229,11 @@ impl CallsFunctions for Diesel {
         Ok(text.map_err(|error| connection.explain(error, None))?.pop().unwrap_or_default())
     }
 
+    async fn run_own(connection: &mut DieselConnection, sql: &str) -> Result<(), DieselError> {
+        let result = connection.raw.batch_execute(sql).await;
+        result.map_err(|error| connection.explain(error, None))
+    }
+
     fn was_not_run(error: &Error) -> bool {
         error.driver_error().is_some_and(|cause: &DieselError| {
             cause.asks_to_send_again()

@@ -271,7 +271,10 @@ impl Io {
 
     /// Whether the catalog should be read now that the session has been reset.
     pub(in crate::drivers) fn wants_catalog(&self) -> bool {
-        self.wants_catalog || !self.is_writable
+        // Behind a pooler the wire must know which functions to refuse, also under `run`.
+        self.wants_catalog
+            || !self.is_writable
+            || (self.is_behind_pooler() && self.schema.has_outdated(&self.schema.catalog()))
     }
 
     /// Call it once such a reset has worked.

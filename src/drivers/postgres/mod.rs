@@ -348,6 +348,10 @@ impl CallsFunctions for Postgres {
         Ok(connection.client.query_typed_one(sql, &[]).await?.try_get(0)?)
     }
 
+    async fn run_own(connection: &mut PostgresConnection, sql: &str) -> Result<(), PostgresError> {
+        Ok(connection.client.batch_execute(sql).await?)
+    }
+
     fn was_not_run(error: &Error) -> bool {
         error.driver_error().is_some_and(|cause: &PostgresError| {
             cause.asks_to_send_again()

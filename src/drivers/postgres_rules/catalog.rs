@@ -14,6 +14,8 @@ const FEW_FUNCTIONS: usize = 200;
 const ANY_NAME: &str = "";
 /// Libraries whose volatile functions neither write nor keep anything in the session.
 const RANDOM_LIBRARIES: &str = "'$libdir/pgcrypto', '$libdir/uuid-ossp', 'pgcrypto', 'uuid-ossp'";
+/// Where a definition is read from. With its verb, each use of it would count as DDL.
+const AFTER_CREATE: usize = "CREATE ".len() + 1;
 const FIELD: char = '\u{1}';
 const ROW: char = '\u{2}';
 
@@ -263,12 +265,12 @@ fn sources() -> String {
                  WHERE d.classid = p.tableoid AND d.objid = p.oid AND d.deptype = 'e') THEN 'e' \
              WHEN p.provolatile = 'v' AND p.probin IN ({RANDOM_LIBRARIES}) THEN 'r' ELSE p.provolatile::text END, \
              l.lanname::text, CASE WHEN l.lanname NOT IN ('sql', 'plpgsql') THEN '' \
-                 WHEN p.prosrc = '' THEN coalesce(pg_catalog.pg_get_functiondef(p.oid), '') ELSE p.prosrc END \
+                 WHEN p.prosrc = '' THEN coalesce(pg_catalog.substr(pg_catalog.pg_get_functiondef(p.oid), {AFTER_CREATE}), '') ELSE p.prosrc END \
          FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = p.prolang WHERE p.oid >= {FIRST_USER_OID} \
          UNION ALL SELECT '', 'many', 'c', '' FROM pg_catalog.pg_proc WHERE oid >= {FIRST_USER_OID} \
              HAVING pg_catalog.count(*) > {FEW_FUNCTIONS} \
          UNION ALL SELECT c.relname, kind, 'sql', source FROM ( \
-             SELECT ev_class, CASE ev_type WHEN '1' THEN 'read' ELSE 'write' END, pg_catalog.pg_get_ruledef(oid) \
+             SELECT ev_class, CASE ev_type WHEN '1' THEN 'read' ELSE 'write' END, pg_catalog.substr(pg_catalog.pg_get_ruledef(oid), {AFTER_CREATE}) \
                  FROM pg_catalog.pg_rewrite, own WHERE oid >= {FIRST_USER_OID} AND ev_action::text ~ calls \
              UNION ALL SELECT polrelid, 'read', pg_catalog.concat(pg_catalog.pg_get_expr(polqual, polrelid), ' ', \
                  pg_catalog.pg_get_expr(polwithcheck, polrelid)) \

@@ -3,7 +3,7 @@
 use super::catalog::{Catalog, Look};
 use super::schema::{Schema, may_reach_code, traces};
 use crate::driver::{Effect, Operation, SqlDriver, Writes};
-use crate::drivers::sql::{Reading, Traits, runs_code};
+use crate::drivers::sql::{Reading, Traits, begins_transaction, runs_code};
 use crate::{Error, ErrorKind};
 use std::fmt::Write;
 use std::sync::Arc;
@@ -25,6 +25,14 @@ pub(in crate::drivers) trait CallsFunctions: SqlDriver {
         connection: &mut Self::Connection,
         sql: &str,
     ) -> impl Future<Output = Result<String, Self::Error>> + Send;
+
+    /// Runs one of the pool's own statements, which selects nothing.
+    fn run_own(
+        connection: &mut Self::Connection,
+        sql: &str,
+    ) -> impl Future<Output = Result<(), Self::Error>> + Send {
+        Self::run_sql(connection, sql)
+    }
 
     /// Whether something in front of a call failed, such as the reset, so that it should be sent again.
     fn was_not_run(_: &Error) -> bool {
@@ -50,7 +58,8 @@ pub(in crate::drivers) async fn check_calls<D: CallsFunctions>(
     let mut is_known = new_names.is_empty() && !schema.has_outdated(&catalog);
     // Any other may lock a table or choose an isolation level, which must come before a
     // transaction's first query.
-    if !(is_known && schema.is_current(&catalog)) && runs_code(sql) {
+    if !(is_known && schema.is_current(&catalog)) && (runs_code(sql) || begins_batch(sql, reading))
+    {
         catalog = Box::pin(look_up(operation, &schema, new_names)).await?;
         is_known = true;
     }
@@ -84,6 +93,11 @@ pub(in crate::drivers) async fn check_calls<D: CallsFunctions>(
     Ok(())
 }
 
+/// A batch that opens its own transaction is in none yet.
+fn begins_batch(sql: &str, reading: Reading) -> bool {
+    reading.is_batch && may_reach_code(reading) && begins_transaction(sql)
+}
+
 /// Whether a read has died with its server, and goes to another.
 pub(in crate::drivers) fn runs_again<D: CallsFunctions>(
     operation: &mut Operation<D>,
@@ -99,11 +113,12 @@ async fn look_up<D: CallsFunctions>(
     schema: &Schema,
     new_names: Vec<String>,
 ) -> Result<Arc<Catalog>, Error> {
-    let mut look = Look::new(schema.generation());
+    let (mut look, earlier) = (Look::new(schema.generation()), schema.catalog());
+    let may_fail = earlier.generation.is_none() || earlier.is_hidden;
     while let Some(query) = look.question() {
-        let step = operation.send(|raw| Box::pin(async move { D::query_text(raw, &query).await }));
-        match step.await {
-            Ok(answer) => look.answer(&answer),
+        match ask(operation, query, may_fail).await {
+            Ok(Some(answer)) => look.answer(&answer),
+            Ok(None) => look.give_up(),
             Err(error) if D::was_not_run(&error) || operation.run_again(&error) => {}
             Err(error) if lacks_catalog(&error) && !operation.in_transaction() => look.give_up(),
             Err(error) => return Err(error),
@@ -114,6 +129,36 @@ async fn look_up<D: CallsFunctions>(
         return Ok(Arc::new(look.finish()));
     }
     Ok(schema.keep(look, new_names))
+}
+
+/// `None` if the server lacks what it takes, and that was kept from failing the transaction.
+async fn ask<D: CallsFunctions>(
+    operation: &mut Operation<D>,
+    query: String,
+    may_fail: bool,
+) -> Result<Option<String>, Error> {
+    let is_guarded =
+        may_fail && operation.connection().await.map(drop).map(|()| operation.in_transaction())?;
+    let step = operation.send(move |raw| {
+        Box::pin(async move {
+            if !is_guarded {
+                return D::query_text(raw, &query).await.map(Ok);
+            }
+            D::run_own(raw, "SAVEPOINT scopepool_0").await?;
+            let answer = D::query_text(raw, &query).await;
+            let end = if answer.is_ok() { "" } else { "ROLLBACK TO scopepool_0; " };
+            D::run_own(raw, &format!("/* scopepool */ {end}RELEASE scopepool_0")).await?;
+            Ok(answer)
+        })
+    });
+    let error = match step.await? {
+        Ok(answer) => return Ok(Some(answer)),
+        Err(error) => error,
+    };
+    match operation.driver().sqlstate(&error) {
+        Some(code) if NO_SUCH_CATALOG.contains(&&*code) => Ok(None),
+        _ => operation.send(|_| Box::pin(async { Err(error) })).await,
+    }
 }
 
 fn lacks_catalog(error: &Error) -> bool {

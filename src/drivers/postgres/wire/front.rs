@@ -108,7 +108,7 @@ impl Pieces<'_> {
     /// Gives the server the declared session. A query would take the transaction's snapshot, so
     /// without `may_query` this uses none.
     fn session(&mut self, is_local: bool, may_query: bool) -> io::Result<()> {
-        if std::mem::take(&mut self.wire.is_session_suspect) {
+        if may_query && std::mem::take(&mut self.wire.is_session_suspect) {
             let kept = Vec::from_iter(self.wire.declared.to_guard());
             for (name, shown) in kept.into_iter().filter(|(name, _)| name != QUIET_SETTING) {
                 self.own(Piece::Guard(name.clone()), Own::Guard, [&name, &shown])?;

@@ -84,7 +84,7 @@ impl Wire {
         self.pooler?;
         let why = if text.traits.intersects(Traits::KEEPS | Traits::LINGERS) {
             "it would leave a setting, a lock or the like on a backend that other clients share, itself or \
-             through a function. Declare a session, or keep it local to a transaction"
+             through a function. Declare a session, or keep it local to a transaction, as by a literal `true` in set_config"
         } else if is_idle && text.reading.reads_id {
             LEFT_ELSEWHERE
         } else if is_idle && text.reading.leaves_open && self.must_begin_read_only() {
