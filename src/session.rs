@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 const ROLE: &str = "role";
 /// With the custom settings, these decide whose data a statement sees.
@@ -20,11 +21,13 @@ const IDENTITIES: [&str; 3] = [ROLE, "search_path", "database"];
 /// A session has an *identity* if it sets a role, a search path or database, or a custom setting:
 /// one whose name has a dot in it, or begins with `@`. A pool that has had one
 /// [refuses work](crate::Builder::require_session) that does not say whose it is.
-#[derive(Clone, Default, Eq)]
+#[derive(Clone, Default)]
 pub struct Session {
     settings: Arc<Vec<(String, String)>>,
     /// It was merged with an empty one, which says "no tenant".
     is_for_nobody: bool,
+    /// Only in a request's session from middleware: whether a tenant has been declared inside it.
+    request: Option<Arc<AtomicBool>>,
 }
 
 impl Session {
@@ -77,10 +80,31 @@ impl Session {
         self.is_for_nobody || self.is_empty() || self.has_identity()
     }
 
+    /// Makes it the session of one request.
+    #[cfg(feature = "tower")]
+    pub(crate) fn for_request(self) -> Self {
+        Self { request: Some(Arc::default()), ..self }
+    }
+
+    pub(crate) fn is_for_request(&self) -> bool {
+        self.request.is_some()
+    }
+
+    pub(crate) fn note_tenant_inside(&self) {
+        self.request.iter().for_each(|has_had| has_had.store(true, Ordering::Relaxed));
+    }
+
+    /// Whether its request has turned out to be a tenant's, which it does not name.
+    #[cfg(feature = "tower")]
+    pub(crate) fn lacks_its_tenant(&self) -> bool {
+        !self.has_identity() && self.request.as_ref().is_some_and(|it| it.load(Ordering::Relaxed))
+    }
+
     /// This session with the settings of `inner` on top.
     pub(crate) fn under(&self, inner: &Self) -> Self {
         let is_for_nobody = [self, inner].iter().any(|it| it.is_for_nobody || it.is_empty());
-        let outer = Self { is_for_nobody, ..self.clone() };
+        let request = self.request.clone().or_else(|| inner.request.clone());
+        let outer = Self { is_for_nobody, request, settings: self.settings.clone() };
         inner.settings().fold(outer, |session, (name, value)| session.set(name, value))
     }
 }
@@ -90,6 +114,8 @@ impl PartialEq for Session {
         self.settings == other.settings
     }
 }
+
+impl Eq for Session {}
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

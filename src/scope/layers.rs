@@ -37,8 +37,9 @@ impl Declared {
         Self { pool: EVERY_POOL, is_urgent: true, ..Self::default() }
     }
 
-    fn under(&self, inner: &Self) -> Self {
+    fn under(&self, inner: &Self, is_lent: bool) -> Self {
         let session = match (&self.session, &inner.session) {
+            (Some(outer), Some(inner)) if is_lent && outer.has_identity() => Some(inner.clone()),
             (Some(outer), Some(inner)) => Some(outer.under(inner)),
             (outer, inner) => outer.as_ref().or(inner.as_ref()).cloned(),
         };
@@ -126,6 +127,8 @@ pub(crate) fn is_urgent() -> bool {
 /// Declarations that go on top of whichever are current.
 pub(crate) struct Layer {
     pub(super) own: Declarations,
+    /// Its sessions are a lender's, and take the place of any tenant that the borrower is in.
+    is_lent: bool,
     /// The latest that it was entered in, and the two together.
     merged: Option<(Declarations, Declarations)>,
     /// While it is entered, what was current before.
@@ -134,7 +137,11 @@ pub(crate) struct Layer {
 
 impl Layer {
     pub(crate) fn new(own: Declarations) -> Self {
-        Self { own, merged: None, outer: None }
+        Self { own, is_lent: false, merged: None, outer: None }
+    }
+
+    pub(super) fn lent(own: Declarations) -> Self {
+        Self { is_lent: true, ..Self::new(own) }
     }
 
     pub(super) fn enter(&mut self) {
@@ -156,7 +163,8 @@ impl Layer {
         let merge = || {
             let others = outer.iter().filter(|it| find(&self.own, it.pool).is_none()).cloned();
             let own = self.own.iter().map(|own| {
-                find(outer, own.pool).map_or_else(|| own.clone(), |outer| outer.under(own))
+                find(outer, own.pool)
+                    .map_or_else(|| own.clone(), |outer| outer.under(own, self.is_lent))
             });
             (outer.clone(), others.chain(own).collect())
         };

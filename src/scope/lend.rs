@@ -13,7 +13,8 @@ use std::fmt;
 use std::sync::Arc;
 
 /// Lends the current scope, and the transactions and declared sessions that the caller is inside.
-/// [`urgent`](crate::urgent) and [`on_replica`](crate::Pool::on_replica) go along too.
+/// [`urgent`](crate::urgent) and [`on_replica`](crate::Pool::on_replica) go along too. If the borrower is
+/// in a tenant's session of its own, the lender's takes its place.
 ///
 /// ```
 /// # async fn audit() {}
@@ -25,7 +26,9 @@ use std::sync::Arc;
 /// Outside a scope there are only the sessions and those two to lend, and the borrower checks out for itself.
 pub fn lend() -> Lent {
     let scope = context::with(rt::task_id(), |context| (context.lend(), context.ambient.clone()));
-    Lent { scope, declared: layers::all() }
+    // A scope has its own record of the writes that its reads must see.
+    let declared = if scope.is_some() { layers::all() } else { Some(layers::for_hook()) };
+    Lent { scope, declared }
 }
 
 /// Lends the sandbox that `frame` is or is in, without the transactions inside that. Otherwise nothing.
@@ -76,7 +79,7 @@ impl Lent {
             (context.lent, context.ambient) = (Some(holdings), ambient);
         }
         if let Some(declared) = self.declared.clone() {
-            context.rare.get_or_insert_default().layer = Some(Layer::new(declared));
+            context.rare.get_or_insert_default().layer = Some(Layer::lent(declared));
         }
         Scope::of(context)
     }

@@ -30,7 +30,15 @@ pub(crate) fn for_use<D: Driver>(pool: &Shared<D>, site: Site) -> Result<Option<
         None if pool.history.has(Seen::SessionLayer) => {
             "outside any declared session, where it could see every tenant's rows"
         }
-        Some(session) if pool.history.has(Seen::Identity) && !session.says_whose() => {
+        // Middleware may declare only a timeout, until the pool has had a tenant.
+        Some(session)
+            if !session.says_whose()
+                && pool.history.has(if session.is_for_request() {
+                    Seen::Identity
+                } else {
+                    Seen::SessionLayer
+                }) =>
+        {
             "in a session that names no tenant, where it could see every tenant's rows"
         }
         _ => return Ok(session),
@@ -59,6 +67,9 @@ impl<D: Driver> Pool<D> {
     pub fn with_session<T>(&self, session: Session, inner: T) -> WithSession<T> {
         let seen = if session.has_identity() { Seen::Identity } else { Seen::Declaration };
         self.shared().history.note(seen);
+        if session.has_identity() {
+            current(self.shared()).inspect(Session::note_tenant_inside);
+        }
         let mut declared = Declared::of(self.shared());
         declared.session = Some(session);
         WithSession(Marked::new(Arc::new([declared]), inner))

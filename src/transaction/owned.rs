@@ -4,8 +4,9 @@ use super::TransactionBuilder;
 use super::attempt::{Attempt, boxed};
 use super::open::OpenFrame;
 use crate::driver::Transactional;
+use crate::replica::Written;
 use crate::report::Site;
-use crate::scope::ambient;
+use crate::scope::{ambient, context};
 use crate::{Conn, Error, ErrorKind, Pool, Retry};
 use std::fmt;
 use tracing::Instrument;
@@ -94,7 +95,11 @@ impl<D: Transactional> Transaction<D> {
 
     async fn end(self, result: Result<(), Error>) -> Result<(), Error> {
         let attempt = self.attempt.clone();
-        let finish = attempt.finish(&self.open, result);
+        let is_lone = !context::is_scoped();
+        let finish = async {
+            is_lone.then(|| Written::mark_lone(attempt.pool.shared()));
+            attempt.finish(&self.open, result).await
+        };
         let ended = boxed(|| attempt.scope().run(finish)).await;
         let outer = self.open.frame.parent.clone();
         // The hooks may need the connection.

@@ -280,6 +280,30 @@ async fn a_requests_session_covers_its_handler_and_its_streamed_body() {
 }
 
 #[tokio::test]
+async fn a_layer_that_names_no_tenant_covers_no_work_of_a_tenants() {
+    async fn handler(State(db): State<Db>, request: Request) -> Body {
+        if request.uri().query() == Some("tenant") {
+            db.with_session(Session::new().role("clerk"), async {}).await;
+        }
+        two_chunks(async move { format!("{:?}", db.conn().await.err().map(|it| it.kind())) })
+    }
+
+    let Fixture { db, .. } = &Fixture::new(1).await;
+    let layer = SessionLayer::new(db.clone(), |_: &Request| Some(Session::new()));
+    let timeout = Session::new().set("lock_timeout", "1s");
+    let refused = db.with_session(timeout, db.conn()).await.unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::Misuse);
+    let app = Router::new().route("/", get(handler)).layer(layer).with_state(db.clone());
+    let mut client = Client::of(app).await;
+    for (path, expected) in [("/", "None"), ("/?tenant", "Some(Misuse)"), ("/", "None")] {
+        client.send(path).await;
+        client.head().await;
+        let chunks = [client.chunk().await, client.chunk().await, client.chunk().await];
+        assert_eq!(chunks, ["first", expected, ""]);
+    }
+}
+
+#[tokio::test]
 async fn requests_through_a_listener_stay_in_a_sandboxed_pool() {
     async fn handler(State(db): State<Db>) -> String {
         db.transaction(|| write(&db, "note")).await.unwrap();

@@ -174,3 +174,14 @@ async fn a_scope_keeps_its_connection_of_a_closed_pool() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_borrower_keeps_nothing_of_its_own_tenant() {
+    let db = echo().build().unwrap();
+    let admin = tenant("a").set("app.is_admin", "on").role("boss");
+    for lender in [tenant("b"), Session::new()] {
+        let lent = db.with_session(lender.clone(), async { lend() }).await;
+        let inside = db.with_session(admin.clone(), lent.run(async { db.session() }));
+        assert_eq!(inside.await, Some(lender));
+    }
+}

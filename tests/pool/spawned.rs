@@ -58,3 +58,14 @@ async fn a_replica_refuses_work_outside_a_session_too() {
     sleep(secs(60)).await;
     assert_eq!(db.with_session(Session::new(), read(&db)).await, "replica", "the probes go on");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_borrower_sees_what_its_lender_wrote_outside_a_scope() {
+    let (builder, primary, _replica) = cluster();
+    let db = builder.build().unwrap();
+    db.ready().await.unwrap();
+    primary.reach(1, 200);
+    run(&db, Writes::Yes).await.unwrap();
+    let borrower = scope(scopepool::lend().run(async move { read(&db).await }));
+    assert_eq!(tokio::spawn(borrower).await.unwrap(), "primary");
+}

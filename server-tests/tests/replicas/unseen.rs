@@ -41,9 +41,10 @@ async fn a_write_outside_a_scope_is_seen<D: Client>() {
     let cluster = Cluster::start();
     (0..2).for_each(|standby| cluster.pause_replay(standby));
     let mut rows = 0;
-    for (way, reader) in (0..4).flat_map(|way| (0..4).map(move |reader| (way, reader))) {
+    for (way, reader) in (0..5).flat_map(|way| (0..4).map(move |reader| (way, reader))) {
         // A scope waits for no other scope, and for no other task.
-        if reader == 3 && way >= 2 || (way, reader) == (3, 1) || (way, reader) == (3, 2) {
+        if reader == 3 && matches!(way, 2 | 3) || (way, reader) == (3, 1) || (way, reader) == (3, 2)
+        {
             continue;
         }
         let db = &serving(cluster.builder::<D>().max_replica_lag(None)).await;
@@ -52,7 +53,11 @@ async fn a_write_outside_a_scope_is_seen<D: Client>() {
             0 => D::batch(db, INSERT).await,
             1 => db.transaction(|| D::batch(db, INSERT)).await,
             2 => tokio::spawn(async move { D::batch(&other, INSERT).await }).await.unwrap(),
-            _ => scope(D::batch(db, INSERT)).await,
+            3 => scope(D::batch(db, INSERT)).await,
+            _ => {
+                let by_hand = db.transaction_with().begin().await.unwrap();
+                by_hand.run(D::batch(db, INSERT)).await.and(by_hand.commit().await)
+            }
         }
         .unwrap();
         rows += 1;

@@ -1,6 +1,7 @@
 //! Declaring a request's session, for its handler and for its body.
 
-use crate::{Driver, Pool, Session};
+use crate::scope::layers;
+use crate::{Driver, Pool, Position, Session};
 use futures::{FutureExt, future};
 use http::Response;
 use http_body::{Body, Frame, SizeHint};
@@ -14,7 +15,8 @@ use tower_service::Service;
 /// Runs each request in a [declared session](Pool::with_session), until its body has ended.
 ///
 /// A server polls a streamed body after every middleware has returned, so a `with_session` around
-/// the handler does not cover it. This layer does, with the settings of any `with_session` around it.
+/// the handler does not cover it. This layer does, with the settings of any `with_session` around it,
+/// and any `with_position`. If its session names no tenant, and one is declared further in, the body gets none.
 ///
 /// ```
 /// use axum::{Router, extract::Request};
@@ -92,17 +94,26 @@ where
 
     fn call(&mut self, request: Request) -> Self::Future {
         let SessionLayer { pool, declare } = &self.layer;
-        let declared = declare(&request).map(|session| (pool.clone(), session));
+        let declared =
+            declare(&request).map(|session| (pool.clone(), Some(session.for_request()), None));
         let future = within(&declared, || self.inner.call(request));
         SessionFuture { future, pool: pool.clone(), declared }
     }
 }
 
-type Declared<D> = Option<(Pool<D>, Session)>;
+type Declared<D> = Option<(Pool<D>, Option<Session>, Option<Position>)>;
 
 fn within<D: Driver, R>(declared: &Declared<D>, f: impl FnOnce() -> R) -> R {
-    let Some((pool, session)) = declared else { return f() };
-    let call = pool.with_session(session.clone(), future::lazy(|_| f()));
+    let Some((pool, session, position)) = declared else { return f() };
+    let call = future::lazy(|_| f());
+    let call = match position {
+        Some(position) => pool.with_position(*position, call).left_future(),
+        None => call.right_future(),
+    };
+    let call = match session {
+        Some(session) => pool.with_session(session.clone(), call).left_future(),
+        None => call.right_future(),
+    };
     call.now_or_never().expect("a lazy future is ready at its first poll")
 }
 
@@ -126,7 +137,10 @@ where
         let this = self.project();
         let poll = || this.future.poll(cx).map(|response| (response, this.pool.session()));
         let (response, whole) = ready!(within(this.declared, poll));
-        let declared = whole.map(|session| (this.pool.clone(), session));
+        // The tenant's own session has ended, and the body must not go on as nobody's.
+        let session = whole.filter(|session| !session.lacks_its_tenant());
+        let position = layers::read(this.pool.shared(), |declared| declared.position).flatten();
+        let declared = Some((this.pool.clone(), session, position));
         Poll::Ready(Ok(response?.map(|body| SessionBody { body, declared })))
     }
 }
