@@ -15,6 +15,7 @@ mod events;
 mod functions;
 mod living;
 mod lone_calls;
+mod ordinary_schemas;
 mod outcomes;
 mod own_settings;
 mod plans;

@@ -49,7 +49,8 @@ async fn programs_that_set_nothing_leave_an_elastic_scope_free() {
     let (database, other) = (Database::new(), Database::new());
     let pool = builder(&database.url()).build().unwrap();
     let programs = format!(
-        "{TRIGGER} SET NEW.n = IFNULL(@tenant, 7); {FUNCTION} RETURN 1; \
+        "{TRIGGER} SET NEW.n = IFNULL(@tenant, 7); {FUNCTION} RETURN 1; CREATE TABLE totals (version INT); \
+         CREATE TRIGGER counts AFTER INSERT ON items FOR EACH ROW UPDATE totals SET version = version + 1; \
          CREATE PROCEDURE adds() BEGIN {INSERT}; SELECT LAST_INSERT_ID(); END"
     );
     pool.batch_execute(&programs).await.unwrap();
@@ -96,7 +97,7 @@ async fn the_catalog_is_read_with_a_reset_hook_and_in_a_sandbox() {
     let elsewhere = format!("SELECT * FROM {}.items", other.name);
     scope(async {
         sandboxed.query(&elsewhere, ()).await.unwrap();
-        isolated(add(&sandboxed, 1)).await.unwrap();
+        isolated(add(&sandboxed, 0)).await.unwrap();
     })
     .await;
 }

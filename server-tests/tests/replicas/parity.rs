@@ -12,6 +12,7 @@ on_each!(
     what_a_standby_cannot_read_is_read_on_the_primary,
 );
 on_each!(a_serializable_default_leaves_the_replicas_serving: postgres Postgres, diesel Diesel);
+on_each!(raw_code_gets_no_advisory_lock_from_a_replica: postgres Postgres, diesel Diesel);
 
 const TENANT: &str =
     "SELECT coalesce(nullif(current_setting('app.tenant', true), ''), '0')::bigint AS it";
@@ -175,4 +176,13 @@ async fn a_serializable_default_leaves_the_replicas_serving<D: Client>() {
     let declared = scopepool::Session::new().set("default_transaction_isolation", "serializable");
     assert_eq!(db.with_session(declared, read(db, is_serializable)).await, 1);
     assert_eq!(D::it(db, is_serializable).await.unwrap(), 1);
+}
+
+async fn raw_code_gets_no_advisory_lock_from_a_replica<D: Client>() {
+    let cluster = Cluster::start();
+    let db = &cluster.pool::<D>().await;
+    for call in ["pg_try_advisory_lock(77)", "pg_advisory_xact_lock(77)"] {
+        let raw = db.run(async |raw| D::run_sql(raw, &format!("SELECT {call}")).await);
+        assert_eq!(db.on_replica(raw).await.unwrap_err().kind(), ErrorKind::Misuse, "{call}");
+    }
 }

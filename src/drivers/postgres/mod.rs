@@ -165,7 +165,7 @@ impl Postgres {
         let dialled = self.target.dial(login).await.map_err(Cause::Dial)?;
         self.is_writer.fetch_or(dialled.writable, Ordering::Relaxed);
         let mut wire = dialled.wire.lock();
-        wire.schema = self.schema.clone();
+        (wire.schema, wire.is_replica) = (self.schema.clone(), self.is_replica);
         wire.pooler = match self.transaction_pooling {
             Some(is_pooling) => is_pooling.then_some(Pooler::Transaction),
             None => dialled.is_proxied.then_some(Pooler::Unknown),

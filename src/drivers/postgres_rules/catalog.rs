@@ -2,6 +2,7 @@
 //!
 //! A function's source says what it does. The catalog says what calls it: another function, a trigger,
 //! a view, a policy, a default or a constraint. Names stand for all that have them, in any schema.
+//! A function's is kept with a parenthesis behind it, so that it is not taken for a column or a table.
 
 use super::literal;
 use crate::drivers::sql::{Traits, stateful_functions, trace_body};
@@ -71,9 +72,10 @@ impl Catalog {
     }
 
     pub(super) fn of(&self, name: &str, is_called: bool, is_writing: bool) -> Traits {
-        let Some(reach) = self.names.get(name) else { return Traits::empty() };
         let only_if = |holds, traits| if holds { traits } else { Traits::empty() };
-        reach.always | only_if(is_writing, reach.if_writing) | only_if(is_called, reach.if_called)
+        let function = is_called.then(|| self.names.get(&called(name))).flatten();
+        let traits = |it: &Reach| it.always | it.if_called | only_if(is_writing, it.if_writing);
+        self.names.get(name).into_iter().chain(function).map(traits).collect()
     }
 }
 
@@ -160,7 +162,8 @@ impl Look {
 
     fn read_sources(&mut self, rows: &[Vec<&str>]) {
         let varies = |row: &&Vec<&str>| matches!(row[..], [_, "v" | "s" | "r", ..]);
-        let varying = HashSet::<&str>::from_iter(rows.iter().filter(varies).map(|row| row[0]));
+        let varying =
+            HashSet::<String>::from_iter(rows.iter().filter(varies).map(|row| called(row[0])));
         let may_fold = |row: &Vec<&str>| match row[..] {
             [_, "i" | "e", language, _] => !matches!(language, "c" | "internal"),
             [_, kind, ..] => kind == "many",
@@ -171,7 +174,8 @@ impl Look {
             let [name, kind, language, source] = row[..] else { continue };
             let (mut words, mut reach) = (HashSet::new(), Reach::default());
             let mut traits = match language {
-                "sql" | "plpgsql" => trace_body(source, &mut |word, _| {
+                "sql" | "plpgsql" => trace_body(source, &mut |word, is_called| {
+                    words.extend(is_called.then(|| called(word)));
                     if !words.contains(word) {
                         words.insert(word.to_owned());
                     }
@@ -182,7 +186,7 @@ impl Look {
             if !traits.contains(Traits::EVALUATES) {
                 traits -= Traits::QUOTES_DDL;
             }
-            let can_vary = |word: &String| VARYING.contains(&&**word) || varying.contains(&**word);
+            let can_vary = |word: &String| VARYING.contains(&&**word) || varying.contains(word);
             if kind == "i" && words.iter().any(can_vary) {
                 traits |= Traits::FOLDS;
             }
@@ -193,9 +197,9 @@ impl Look {
             if kind == "v" {
                 reach.if_called = Traits::WRITES | Traits::STATE;
             }
-            if !matches!(kind, "read" | "write") {
-                self.catalog.functions.insert(name.to_owned());
-            }
+            let is_function = !matches!(kind, "read" | "write");
+            self.catalog.functions.extend(is_function.then(|| name.to_owned()));
+            let name = &if is_function { called(name) } else { name.to_owned() };
             self.add(name, reach);
             for word in words {
                 self.users.entry(word).or_default().push((name.to_owned(), Use::InCode));
@@ -225,7 +229,11 @@ impl Look {
             for (user, how) in users.get(&name).into_iter().flatten() {
                 let more = match how {
                     Use::Through => Reach { always, if_writing, ..Reach::default() },
-                    Use::OnWrite => Reach { if_writing: always | if_writing, ..Reach::default() },
+                    // A trigger seldom runs its DDL, as for a new partition. That counts as another client's.
+                    Use::OnWrite => Reach {
+                        if_writing: (always | if_writing) - Traits::DEFINES - Traits::QUOTES_DDL,
+                        ..Reach::default()
+                    },
                     Use::InCode => Reach { always: always | if_writing, ..Reach::default() },
                 };
                 if self.add(user, more) {
@@ -235,6 +243,10 @@ impl Look {
         }
         self.users = users;
     }
+}
+
+fn called(name: &str) -> String {
+    format!("{name}(")
 }
 
 fn names_array<'a>(names: impl Iterator<Item = &'a str>) -> String {
@@ -254,19 +266,21 @@ fn as_text(fields: &[&str], query: &str) -> String {
 
 /// Every function of the user's, and what else calls one of the server's own that leaves state.
 ///
-/// A function's kind is its volatility, with two more. `e` is an extension's IMMUTABLE one, which is
-/// taken at its word, and `r` is volatile only for its random numbers.
+/// A function's kind is its volatility, with three more. An extension's IMMUTABLE ones are `e` and its
+/// STABLE ones `x`, and both are taken at their word. `r` is volatile only for its random numbers.
 fn sources() -> String {
     let own = names_array(stateful_functions());
     let query = format!(
         "WITH own AS (SELECT ':funcid (' || pg_catalog.string_agg(oid::text, '|') || ') ' AS calls \
                       FROM pg_catalog.pg_proc WHERE proname = ANY ({own})) \
-         SELECT p.proname, CASE WHEN p.provolatile = 'i' AND EXISTS (SELECT FROM pg_catalog.pg_depend d \
-                 WHERE d.classid = p.tableoid AND d.objid = p.oid AND d.deptype = 'e') THEN 'e' \
+         SELECT p.proname, CASE WHEN is_trusted THEN CASE p.provolatile WHEN 'i' THEN 'e' ELSE 'x' END \
              WHEN p.provolatile = 'v' AND p.probin IN ({RANDOM_LIBRARIES}) THEN 'r' ELSE p.provolatile::text END, \
-             l.lanname::text, CASE WHEN l.lanname NOT IN ('sql', 'plpgsql') THEN '' \
+             l.lanname::text, CASE WHEN is_trusted OR l.lanname NOT IN ('sql', 'plpgsql') THEN '' \
                  WHEN p.prosrc = '' THEN coalesce(pg_catalog.substr(pg_catalog.pg_get_functiondef(p.oid), {AFTER_CREATE}), '') ELSE p.prosrc END \
-         FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = p.prolang WHERE p.oid >= {FIRST_USER_OID} \
+         FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = p.prolang, \
+             LATERAL (SELECT p.provolatile <> 'v' AND EXISTS (SELECT FROM pg_catalog.pg_depend d \
+                 WHERE d.classid = p.tableoid AND d.objid = p.oid AND d.deptype = 'e')) t (is_trusted) \
+             WHERE p.oid >= {FIRST_USER_OID} \
          UNION ALL SELECT '', 'many', 'c', '' FROM pg_catalog.pg_proc WHERE oid >= {FIRST_USER_OID} \
              HAVING pg_catalog.count(*) > {FEW_FUNCTIONS} \
          UNION ALL SELECT c.relname, kind, 'sql', source FROM ( \
@@ -286,15 +300,16 @@ fn sources() -> String {
 
 /// What uses the functions, relations and domains of these names, without naming them in a body.
 fn users_of(names: &BTreeSet<String>) -> String {
+    let functions = names_array(names.iter().filter_map(|name| name.strip_suffix('(')));
     let names = names_array(names.iter().map(String::as_str));
     let query = format!(
         "WITH used (class, id, name, is_code) AS ( \
-             SELECT tableoid, oid, proname, true FROM pg_catalog.pg_proc WHERE proname = ANY ({names}) AND oid >= {FIRST_USER_OID} \
-             UNION ALL SELECT tableoid, oid, relname, false FROM pg_catalog.pg_class WHERE relname = ANY ({names}) AND oid >= {FIRST_USER_OID} \
-             UNION ALL SELECT tableoid, oid, typname, true FROM pg_catalog.pg_type WHERE typname = ANY ({names}) AND typtype = 'd'), \
+             SELECT tableoid, oid, proname || '(', true FROM pg_catalog.pg_proc WHERE proname = ANY ({functions}) AND oid >= {FIRST_USER_OID} \
+             UNION ALL SELECT tableoid, oid, relname::text, false FROM pg_catalog.pg_class WHERE relname = ANY ({names}) AND oid >= {FIRST_USER_OID} \
+             UNION ALL SELECT tableoid, oid, typname::text, true FROM pg_catalog.pg_type WHERE typname = ANY ({names}) AND typtype = 'd'), \
          d AS (SELECT name, is_code, classid, objid FROM used \
                JOIN pg_catalog.pg_depend ON refclassid = class AND refobjid = id AND deptype = 'n') \
-         SELECT name, coalesce(c.relname, '{ANY_NAME}'), how FROM ( \
+         SELECT name, coalesce(c.relname::text, '{ANY_NAME}'), how FROM ( \
              SELECT name, ev_class, CASE ev_type WHEN '1' THEN 'through' ELSE 'write' END \
                  FROM d JOIN pg_catalog.pg_rewrite x ON (x.tableoid, x.oid) = (classid, objid) \
              UNION ALL SELECT name, polrelid, 'through' FROM d JOIN pg_catalog.pg_policy x ON (x.tableoid, x.oid) = (classid, objid) \
@@ -309,9 +324,9 @@ fn users_of(names: &BTreeSet<String>) -> String {
              UNION ALL SELECT name, 0, 'code' FROM d WHERE is_code AND classid IN \
                  ('pg_catalog.pg_operator'::regclass, 'pg_catalog.pg_cast'::regclass) \
          ) u (name, relation, how) LEFT JOIN pg_catalog.pg_class c ON c.oid = relation \
-         UNION ALL SELECT name, proname, 'code' FROM d JOIN pg_catalog.pg_proc x ON (x.tableoid, x.oid) = (classid, objid) \
-         UNION ALL SELECT name, typname, 'code' FROM d JOIN pg_catalog.pg_type x ON (x.tableoid, x.oid) = (classid, objid) WHERE is_code \
-         UNION ALL SELECT name, typname, 'code' FROM d JOIN pg_catalog.pg_constraint x ON (x.tableoid, x.oid) = (classid, objid) \
+         UNION ALL SELECT name, proname || '(', 'code' FROM d JOIN pg_catalog.pg_proc x ON (x.tableoid, x.oid) = (classid, objid) \
+         UNION ALL SELECT name, typname::text, 'code' FROM d JOIN pg_catalog.pg_type x ON (x.tableoid, x.oid) = (classid, objid) WHERE is_code \
+         UNION ALL SELECT name, typname::text, 'code' FROM d JOIN pg_catalog.pg_constraint x ON (x.tableoid, x.oid) = (classid, objid) \
              JOIN pg_catalog.pg_type t ON t.oid = contypid"
     );
     as_text(&["used", "used_by", "how"], &query)

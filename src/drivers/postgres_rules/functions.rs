@@ -53,14 +53,22 @@ pub(in crate::drivers) async fn check_calls<D: CallsFunctions>(
         }
         return Ok(());
     };
-    let mut catalog = schema.catalog();
-    let new_names = if reading.calls == 0 { Vec::new() } else { schema.new_names(&catalog, sql) };
-    let mut is_known = new_names.is_empty() && !schema.has_outdated(&catalog);
+    let consult = || {
+        let catalog = schema.catalog();
+        let names = if reading.calls == 0 { Vec::new() } else { schema.new_names(&catalog, sql) };
+        let is_known = names.is_empty() && !schema.has_outdated(&catalog);
+        (is_known && schema.is_current(&catalog), is_known, catalog, names)
+    };
+    let (is_current, mut is_known, mut catalog, _) = consult();
     // Any other may lock a table or choose an isolation level, which must come before a
     // transaction's first query.
-    if !(is_known && schema.is_current(&catalog)) && (runs_code(sql) || begins_batch(sql, reading))
-    {
-        catalog = Box::pin(look_up(operation, &schema, new_names)).await?;
+    if !is_current && (runs_code(sql) || begins_batch(sql, reading)) {
+        // Those ahead of it in the queue may read the catalog meanwhile.
+        Box::pin(take_connection(operation)).await?;
+        catalog = match consult() {
+            (true, _, catalog, _) => catalog,
+            (false, .., names) => Box::pin(look_up(operation, &schema, names)).await?,
+        };
         is_known = true;
     }
     let is_plain = reading.effect == Effect::Plain && reading.calls == 0;
@@ -93,6 +101,15 @@ pub(in crate::drivers) async fn check_calls<D: CallsFunctions>(
     Ok(())
 }
 
+async fn take_connection<D: CallsFunctions>(operation: &mut Operation<D>) -> Result<(), Error> {
+    loop {
+        match operation.connection().await.map(drop) {
+            Err(error) if D::was_not_run(&error) || operation.run_again(&error) => {}
+            result => return result,
+        }
+    }
+}
+
 /// A batch that opens its own transaction is in none yet.
 fn begins_batch(sql: &str, reading: Reading) -> bool {
     reading.is_batch && may_reach_code(reading) && begins_transaction(sql)
@@ -113,6 +130,11 @@ async fn look_up<D: CallsFunctions>(
     schema: &Schema,
     new_names: Vec<String>,
 ) -> Result<Arc<Catalog>, Error> {
+    // A replica may not have a new function yet, so its answer must not stand for the primary's.
+    let is_apart = operation.may_use_replica() && schema.has_just_changed();
+    if let Some(catalog) = schema.catalog_of_replica().filter(|_| is_apart) {
+        return Ok(catalog);
+    }
     let (mut look, earlier) = (Look::new(schema.generation()), schema.catalog());
     let may_fail = earlier.generation.is_none() || earlier.is_hidden;
     while let Some(query) = look.question() {
@@ -124,11 +146,7 @@ async fn look_up<D: CallsFunctions>(
             Err(error) => return Err(error),
         }
     }
-    // A replica may not have a new function yet, so its answer must not stand for the primary's.
-    if operation.may_use_replica() && schema.has_just_changed() {
-        return Ok(Arc::new(look.finish()));
-    }
-    Ok(schema.keep(look, new_names))
+    Ok(if is_apart { schema.keep_of_replica(look) } else { schema.keep(look, new_names) })
 }
 
 /// `None` if the server lacks what it takes, and that was kept from failing the transaction.
@@ -137,8 +155,7 @@ async fn ask<D: CallsFunctions>(
     query: String,
     may_fail: bool,
 ) -> Result<Option<String>, Error> {
-    let is_guarded =
-        may_fail && operation.connection().await.map(drop).map(|()| operation.in_transaction())?;
+    let is_guarded = may_fail && operation.in_transaction();
     let step = operation.send(move |raw| {
         Box::pin(async move {
             if !is_guarded {

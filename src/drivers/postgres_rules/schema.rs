@@ -12,6 +12,8 @@ use tokio::time::Instant;
 
 /// Another client may have changed the schema, so nothing is trusted for longer.
 const TRUSTED_FOR: Duration = Duration::from_secs(30);
+/// The same for a replica that may be about to replay a change.
+const REPLICA_TRUSTED_FOR: Duration = Duration::from_secs(1);
 const MOST_NAMES: usize = 4096;
 const UNDEFINED_FUNCTION: &str = "42883";
 
@@ -29,6 +31,7 @@ pub(in crate::drivers) struct Schema {
     /// The period after which the last of it has surely reached a replica, or has aged out.
     settles_in: AtomicU64,
     catalog: Mutex<Arc<Catalog>>,
+    of_replica: Mutex<Option<(Arc<Catalog>, Instant)>>,
     /// Called names that were looked for, and are no function of the user's.
     foreign: Mutex<HashSet<String>>,
     /// Those that were called out of the statement methods' sight, and wait for a look.
@@ -45,6 +48,7 @@ impl Default for Schema {
             settles_in,
             catalog,
             foreign,
+            of_replica: Mutex::default(),
             #[cfg(feature = "postgres")]
             unasked: Mutex::default(),
         }
@@ -93,6 +97,15 @@ impl Schema {
         let (mut names, foreign) = (called_functions(sql), self.foreign.lock());
         names.retain(|name| !catalog.has_function(name) && !foreign.contains(name));
         names
+    }
+
+    pub(super) fn catalog_of_replica(&self) -> Option<Arc<Catalog>> {
+        let (catalog, as_of) = self.of_replica.lock().clone()?;
+        (as_of.elapsed() < REPLICA_TRUSTED_FOR && self.is_current(&catalog)).then_some(catalog)
+    }
+
+    pub(super) fn keep_of_replica(&self, look: Look) -> Arc<Catalog> {
+        self.of_replica.lock().insert((Arc::new(look.finish()), Instant::now())).0.clone()
     }
 
     /// Takes the result of a look, which was made for `names` too.

@@ -28,11 +28,14 @@ impl Program {
     pub(crate) fn read(body: &str, is_setting: impl Fn(&str) -> bool) -> Self {
         let (mut program, mut statement) = (Self::default(), Statement::default());
         let (mut is_in_set, mut is_inserting, mut has_inserted) = (false, false, false);
+        // A write's own SET names columns.
+        let mut is_in_write = false;
         for token in tokens(body) {
             statement.push(token);
             let [earlier, previous, _] = statement.recent;
-            let starts_target =
-                |it: Token<'_>| it.is("set") || (is_in_set && it == Token::Symbol(b','));
+            let starts_target = |it: Token<'_>| {
+                (it.is("set") && !is_in_write) || (is_in_set && it == Token::Symbol(b','))
+            };
             program.sets_state |= match token {
                 AT => previous.is("into") || (starts_target(previous) && statement.depth == 0),
                 Token::Symbol(b'=') if previous == Token::Symbol(b':') => true,
@@ -47,8 +50,10 @@ impl Program {
             let is_id = token.spells(&["last_insert_id"])
                 || (token.spells(&["identity"]) && matches!(previous, AT | DOT));
             program.reads_callers_id |= is_id && !has_inserted;
-            program.may_write |= token.is_any(&["insert", "replace", "update", "delete"]);
-            is_in_set = token.is("set") || (is_in_set && token != END);
+            is_in_write = token.is_any(&["insert", "replace", "update", "delete"])
+                || (is_in_write && token != END);
+            program.may_write |= is_in_write;
+            is_in_set = (token.is("set") && !is_in_write) || (is_in_set && token != END);
             is_inserting |= token.is("insert");
             has_inserted |= is_inserting && token == END;
         }

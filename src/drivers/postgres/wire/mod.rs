@@ -106,6 +106,8 @@ pub(crate) struct Wire {
     /// Code that no text shows may have changed a declared setting.
     is_session_suspect: bool,
     pub(super) pooler: Option<Pooler>,
+    /// It serves the reads of a pool whose primary is another server.
+    pub(super) is_replica: bool,
     pub(super) watch: Watch,
     /// The client's next request is a rollback of the pool's, which needs no session.
     pub(super) is_rollback_next: bool,

@@ -80,6 +80,11 @@ impl Wire {
         } else if let Some(name) = text.settings.iter().find_map(|it| self.declared_name(&it.name))
         {
             return Some(settings::changed_by_hand(name));
+        } else if self.is_replica && text.traits.contains(Traits::LOCKS) {
+            return Some(
+                "a replica's advisory lock would keep nobody out. Take it outside on_replica"
+                    .into(),
+            );
         }
         self.pooler?;
         let why = if text.traits.intersects(Traits::KEEPS | Traits::LINGERS) {

@@ -55,6 +55,8 @@ impl Held {
         } else if let Some((_, kind)) = verbs.iter().find(|(word, _)| verb.is(word))
             && let Some(names) = self.0.get_mut(kind)
         {
+            // What was made under a computed name may be given up under any.
+            names.remove("");
             for token in tokens(rest).take_while(|it| *it != Token::Symbol(b';')) {
                 if token.is("all") || token == Token::Symbol(b'*') {
                     names.clear();

@@ -80,6 +80,9 @@ const TAKES_NO_SNAPSHOT: &[&str] = &[
     "set", "reset", "show", "lock", "savepoint", "release", "rollback", "begin", "start", "listen",
     "notify", "unlisten", "checkpoint",
 ];
+/// Reserved words that a parenthesis may follow. Unquoted, they name no function.
+const NO_FUNCTIONS: &[&str] = &["cast", "in", "any", "all", "array", "and", "or", "not"];
+const TAKE_FROM: &[&str] = &["extract", "substring", "trim", "overlay"];
 const DEFINING: &[&str] = &["create", "alter", "drop", "import", "grant", "revoke", "reassign"];
 const TEMPORARY: &[&str] = &["temp", "temporary", "global", "local"];
 /// A function makes and drops these in its ordinary work, and the server replans for them itself.
@@ -185,12 +188,26 @@ impl Scan<'_> {
     fn read(&mut self, code: &str, depth: u8) {
         let is_body = depth > 0;
         let mut lexer = Lexer::new(code, Postgres::SYNTAX);
-        let [mut verb, mut object, mut previous] = [Token::Nothing; 3];
+        let [mut verb, mut object, mut earlier, mut previous] = [Token::Nothing; 4];
+        // For each open parenthesis, whether a FROM in it only parts arguments.
+        let mut parts_arguments = Vec::new();
         let (mut is_running, mut awaits_code) = (false, false);
         loop {
             let (_, token, source) = lexer.next_with_source();
-            if is_running && let Some(name) = identifier(previous) {
+            let is_syntax = match previous.is("from") {
+                true => earlier.is("distinct") || parts_arguments.last() == Some(&true),
+                false => previous.is_any(NO_FUNCTIONS) && earlier != Token::Symbol(b'.'),
+            };
+            if is_running
+                && !is_syntax
+                && let Some(name) = identifier(previous)
+            {
                 (self.visit)(&name, token == Token::Symbol(b'('));
+            }
+            match token {
+                Token::Symbol(b'(') => parts_arguments.push(previous.is_any(TAKE_FROM)),
+                Token::Symbol(b')') => _ = parts_arguments.pop(),
+                _ => {}
             }
             let is_first = matches!(previous, Token::Nothing | Token::Symbol(b';'))
                 || (is_body && previous.is_any(&["begin", "then", "else", "loop", "atomic"]));
@@ -255,7 +272,7 @@ impl Scan<'_> {
                 Token::Symbol(b'(') if is_running => self.call(previous, lexer.clone()),
                 _ => {}
             }
-            previous = token;
+            (earlier, previous) = (previous, token);
         }
     }
 
@@ -305,14 +322,10 @@ impl Scan<'_> {
     /// Reads what follows SET or RESET.
     fn set(&mut self, rest: Lexer<'_>, value: Value) {
         let words = Vec::from_iter(tokens(rest).take(16));
-        let (is_local, words) = match words[..] {
-            [scope, next, ..]
-                if scope.is_any(&["local", "session"]) && identifier(next).is_some() =>
-            {
-                (scope.is("local"), &words[1..])
-            }
-            _ => (false, &words[..]),
-        };
+        let word = |index: usize| words.get(index).copied().unwrap_or_default();
+        let is_name = matches!(word(1), Token::Symbol(b'.' | b'=')) || word(1).is("to");
+        let has_scope = word(0).is_any(&["local", "session"]) && !is_name;
+        let (is_local, words) = (has_scope && word(0).is("local"), &words[has_scope.into()..]);
         let parts = words.chunks(2).scan(true, |goes_on, pair| {
             let part = identifier(pair[0]).filter(|_| *goes_on)?;
             *goes_on = pair.get(1) == Some(&Token::Symbol(b'.'));
