@@ -29,11 +29,16 @@ async fn a_transaction_that_breaks_a_limit_runs_once_and_names_it() {
     assert_eq!(pool.status().retries, 0);
 
     server.sql(pick("SET GLOBAL idle_transaction_timeout = 1", "SET GLOBAL wait_timeout = 1"));
-    let (pool, runs) = (builder(&url).build().unwrap(), AtomicU32::new(0));
+    let proxy = Proxy::start(server.port());
+    let via = url.replace(&server.port().to_string(), &proxy.port().to_string());
+    let (pool, runs) = (builder(&via).build().unwrap(), AtomicU32::new(0));
     let dawdles = pool.transaction(|| async {
         assert_eq!(runs.fetch_add(1, Relaxed), 0, "it ran again");
         let id = session_id(&pool).await;
+        // The server's clock then starts well before the client has its answer.
+        proxy.set_delay(Duration::from_millis(250));
         add(&pool, 1).await?;
+        proxy.set_delay(Duration::ZERO);
         let is_gone =
             format!("NOT EXISTS (SELECT 1 FROM information_schema.processlist WHERE id = {id})");
         until(&server.url(), &is_gone).await;

@@ -58,7 +58,6 @@ pub struct MySqlConnection {
     pub(super) may_have_state: bool,
     /// Its open transaction is a sandboxed pool's, and no owner's.
     pub(super) is_sandbox: bool,
-    last_used: Instant,
     /// When the latest call began.
     pub(super) called_at: Instant,
 }
@@ -123,7 +122,6 @@ impl MySqlConnection {
             declared: Declared::default(),
             may_have_state: false,
             is_sandbox: false,
-            last_used: Instant::now(),
             called_at: Instant::now(),
         })
     }
@@ -168,10 +166,10 @@ impl MySqlConnection {
         requests: impl AsyncFnOnce(&mut Conn) -> Result<T, E>,
     ) -> Result<T, MySqlError> {
         self.reclaim().await?;
-        let idle = self.last_used.elapsed();
+        // The server's clock started as it answered the last call, which a busy client reads late.
+        let idle = self.called_at.elapsed();
         self.called_at = Instant::now();
         let result = requests(&mut self.raw).await;
-        self.last_used = Instant::now();
         let mut error = match result {
             Ok(value) => return Ok(value),
             Err(error) => error.into(),
@@ -373,8 +371,8 @@ impl DerefMut for MySqlConnection {
         if self.is_unusable() {
             self.hang_up();
         } else {
-            (self.custody, self.last_used) = (Custody::Borrower, Instant::now());
-            (self.called_at, self.owner.has_run) = (self.last_used, true);
+            (self.custody, self.called_at) = (Custody::Borrower, Instant::now());
+            self.owner.has_run = true;
             if let Some(open) = &mut self.open {
                 let keeps_writes = self.owner.keeps_writes || !self.catalog.all_roll_back();
                 (open.is_in_doubt, open.may_keep_writes) =
