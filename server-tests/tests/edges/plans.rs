@@ -16,6 +16,8 @@ on_the_wire!(
     a_time_zone_that_code_has_set_stays_with_its_owner,
     ddl_through_the_pool_reaches_every_connection,
     another_clients_ddl_is_seen_within_half_a_minute,
+    a_temporary_table_hides_another_however_it_was_made,
+    a_statement_is_shared_with_run_only_while_it_means_the_same,
 );
 on_each!(a_relative_time_is_never_kept);
 
@@ -244,4 +246,49 @@ async fn a_composite_has_its_new_fields_on_every_connection() {
         assert_eq!(raw().await, ["net", "tax"]);
     })
     .await;
+}
+
+async fn a_temporary_table_hides_another_however_it_was_made<D: Client>() {
+    let database = database();
+    database.psql(
+        "CREATE TABLE things AS SELECT 'kept' AS it;
+         CREATE FUNCTION hide() RETURNS void LANGUAGE plpgsql
+             AS $$ BEGIN CREATE TEMP TABLE things ON COMMIT DROP AS SELECT 'hidden' AS it; END $$;
+         CREATE FUNCTION hide_by_view() RETURNS void LANGUAGE plpgsql
+             AS $$ BEGIN EXECUTE 'CREATE TEMP VIEW things AS SELECT ''hidden''::text AS it'; END $$",
+    );
+    let pool = pool::<D>(&database.url());
+    let read = || D::it(&pool, "SELECT it FROM things");
+    // The server plans again by itself only for a session's first.
+    for sql in [
+        "SELECT hide()",
+        "SELECT hide()",
+        "SELECT hide_by_view()",
+        "SELECT 'hidden'::text AS it INTO TEMP things",
+        "DO $$ BEGIN CREATE TABLE pg_temp.things AS SELECT 'hidden'::text AS it; END $$",
+    ] {
+        let hides = || async {
+            let before = read().await?;
+            pool.run(async |raw| D::run_sql(raw, sql).await).await?;
+            Ok::<_, Told>([before, read().await?])
+        };
+        assert_eq!(pool.transaction(hides).await.unwrap(), ["kept", "hidden"], "{sql}");
+    }
+}
+
+async fn a_statement_is_shared_with_run_only_while_it_means_the_same<D: Client>() {
+    const READ: &str = "SELECT * FROM items WHERE $1::mood IS NOT NULL";
+    let database = database();
+    database.psql(
+        "CREATE TYPE mood AS ENUM ('fine'); CREATE TABLE items AS SELECT 1 AS size;
+         CREATE SCHEMA south; CREATE TABLE south.items AS SELECT 'wide' AS name, 2 AS size",
+    );
+    let pool = builder::<D>(&database.url()).require_session(false).build().unwrap();
+    let south = || Session::new().set("search_path", "south, public");
+    let under_run = || pool.transaction_with().run_once(D::raw_with_mood(&pool, READ));
+    D::with_mood(&pool, READ).await.unwrap();
+    pool.with_session(south(), under_run()).await.unwrap();
+    pool.transaction_with().run_once(D::with_mood(&pool, READ)).await.unwrap();
+    under_run().await.unwrap();
+    pool.with_session(south(), under_run()).await.unwrap();
 }

@@ -45,6 +45,8 @@ pub struct DieselConnection {
     types: HashMap<u64, HashMap<TypeName, [u32; 2]>>,
     /// That of the schema for which the caches were filled.
     generation: Generation,
+    /// The meaning of the statements that are cached under their own text, as those of `run` are.
+    bare_meaning: u64,
 }
 
 impl DieselConnection {
@@ -56,7 +58,7 @@ impl DieselConnection {
             other => Error::QueryBuilderError(other.into()),
         })?;
         let (seen, excused, types, generation) = Default::default();
-        Ok(Self { raw, io, seen, excused, types, generation })
+        Ok(Self { raw, io, seen, excused, types, generation, bare_meaning: 0 })
     }
 
     /// A way to stop this connection's statements from elsewhere, while its owner has it.
@@ -69,6 +71,14 @@ impl DieselConnection {
         let is_spent = self.io.heard.take_met_stale() || self.io.heard.has_lost_statements();
         let life_left = self.io.on_return();
         is_spent.then_some(Duration::ZERO).or(life_left)
+    }
+
+    /// Comes before a use that caches statements under their own text.
+    pub(super) fn expect_bare_statements(&mut self) {
+        let meaning = self.io.meaning();
+        if std::mem::replace(&mut self.bare_meaning, meaning) != meaning {
+            self.seen.note_stale();
+        }
     }
 
     pub(super) fn empty_outdated_caches(&mut self) {
@@ -266,6 +276,7 @@ impl Deref for DieselConnection {
 
 impl DerefMut for DieselConnection {
     fn deref_mut(&mut self) -> &mut AsyncPgConnection {
+        self.expect_bare_statements();
         self.empty_outdated_caches();
         self.io.expose();
         &mut self.raw

@@ -96,6 +96,9 @@ async fn attempt<T>(
     reading: Reading,
     step: Step<T>,
 ) -> Result<T, DieselError> {
+    if connection.io.meaning() == 0 {
+        connection.expect_bare_statements();
+    }
     connection.empty_outdated_caches();
     connection.seen.note(reading);
     connection.io.expect_statement();

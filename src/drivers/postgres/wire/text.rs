@@ -134,7 +134,7 @@ impl Wire {
         }
         let may_set = text.may_set() || traits.contains(Traits::SETS);
         self.may_be_quiet |= may_set;
-        if may_set {
+        if may_set || traits.contains(Traits::RENAMES) {
             self.own_settings.note(text, traits);
         }
         // One that the text names has been refused, if it was declared.

@@ -13,7 +13,7 @@ bitflags::bitflags! {
     pub(crate) struct Traits: u16 {
         /// It may change a setting that its text does not name, if only for its transaction.
         const SETS = 1;
-        /// That setting decides what names and literals mean.
+        /// It may change what names and literals mean, by such a setting or a temporary object.
         const RENAMES = 1 << 1;
         /// It may leave something in the session that outlasts its transaction.
         const STATE = 1 << 2;
@@ -279,6 +279,9 @@ impl Scan<'_> {
     /// What it holds is named next in `rest`.
     fn hold(&mut self, kind: Kind, rest: Lexer<'_>) {
         self.traces.traits |= Traits::STATE;
+        if matches!(kind, Kind::Temporary) {
+            self.traces.traits |= Traits::RENAMES;
+        }
         self.held.take(kind, rest);
     }
 
@@ -302,6 +305,7 @@ impl Scan<'_> {
             self.change("all".into(), false, Value::Default);
             self.change("role".into(), false, Value::Default);
         } else if verb.is("create") && object.is_any(TEMPORARY) {
+            self.traces.traits |= Traits::RENAMES;
             if !says("commit", "drop") {
                 self.hold(Kind::Temporary, rest);
             }
