@@ -1,6 +1,6 @@
 //! The handle to a checked-out connection.
 
-use crate::driver::Effect;
+use crate::driver::{Effect, optional};
 use crate::lease::{Access, AnyHandle, Frame, Handle, Hold, Lease, Needs, Purpose};
 use crate::pool::Link;
 use crate::replica::{self, Read};
@@ -83,7 +83,8 @@ impl<D: Driver> Conn<D> {
             let mut rank = None;
             poll_fn(move |cx| poll_budget(&mut rank, cx)).await;
             let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0 };
-            let free = if self.is_simple() { self.lease().try_take(hold) } else { None };
+            let is_simple = self.is_simple() && !optional::prepares_for_lock::<D>();
+            let free = if is_simple { self.lease().try_take(hold) } else { None };
             let mut link = match free {
                 Some(link) => link,
                 None => Box::pin(self.wait_for_lock(site)).await?,

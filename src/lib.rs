@@ -43,7 +43,7 @@
 //! Only `macros` is on by default. The modules `postgres`, `sqlite`, `mysql`, `sqlx`, `sea_orm`,
 //! `diesel`, `redis`, `deadpool`, `bb8`, `tower`, `actix`, `ractor`, `kameo` and `conformance` each
 //! need the feature of that name. `listen` and `leader` come with any driver for PostgreSQL. `rustls`
-//! adds TLS, `metrics` publishes a pool's figures, and `serde` loads a [`Config`] and serializes a
+//! adds TLS, which `sqlx` always has. `metrics` publishes a pool's figures, and `serde` loads a [`Config`] and serializes a
 //! [`Snapshot`].
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]

@@ -117,6 +117,25 @@ pub trait Driver: Send + Sync + 'static {
         false
     }
 
+    /// Readies a connection for [`lock`](crate::Conn::lock) or [`run`](crate::Conn::run), once it has
+    /// its transaction and its session. A library with caches or a count of transactions of its own
+    /// is brought up to date here.
+    fn prepare_for_lock(
+        &self,
+        connection: &mut Self::Connection,
+    ) -> impl Future<Output = Result<(), Self::Error>> + Send {
+        Nothing::new()
+    }
+
+    /// Whether code under `lock()` or `run` may have left something in the session that outlasts its
+    /// transaction. It is asked before COMMIT and as the owner ends, and must do no I/O.
+    ///
+    /// After `true` the owner gets no other connection in place of this one, and the reset is not
+    /// deferred.
+    fn may_have_state(&self, connection: &Self::Connection) -> bool {
+        true
+    }
+
     /// Fails if the lost connection that this new one replaces may have had state which no
     /// [`Effect`] showed, such as a variable that a trigger set. Its owner then gets
     /// [`SessionLost`](crate::ErrorKind::SessionLost).

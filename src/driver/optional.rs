@@ -47,6 +47,10 @@ pub(crate) fn checks_replacements<D: Driver>() -> bool {
     !is_left_out(|driver: &D, connection| driver.check_replacement(connection, Usage::default()))
 }
 
+pub(crate) fn prepares_for_lock<D: Driver>() -> bool {
+    !is_left_out(D::prepare_for_lock)
+}
+
 /// Pings, and says whether the server was really asked.
 pub(crate) async fn ping<D: Driver>(
     driver: &D,

@@ -140,15 +140,6 @@ pub trait Transactional: Driver {
         None
     }
 
-    /// Whether code under `lock()` or `run` may have left something in the session that outlasts its
-    /// transaction. It is asked before COMMIT, and must do no I/O.
-    ///
-    /// After `true` the owner gets no other connection in place of this one.
-    fn may_have_state(&self, connection: &Self::Connection) -> bool {
-        let _ = connection;
-        true
-    }
-
     /// Whether a rollback would surely undo all that the open transaction has written. It is asked
     /// before COMMIT, and must do no I/O.
     ///

@@ -4,7 +4,7 @@
 //! `on_connect` hook may have chosen that value, and the default role may have more rights.
 
 use crate::Session;
-#[cfg(any(feature = "sqlx", feature = "mysql"))]
+#[cfg(feature = "mysql")]
 use crate::driver::Effect;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
@@ -36,8 +36,6 @@ pub(super) struct Declared {
     replaced: Vec<Replaced>,
     /// The server may not have `wanted`.
     is_due: bool,
-    /// That is because it has changed, and not for a mere doubt.
-    has_changed: bool,
     /// It was last applied in a transaction, whose rollback would undo that.
     is_tentative: bool,
     /// The latest use may have changed settings by itself.
@@ -58,7 +56,7 @@ impl Declared {
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         self.is_due |= std::mem::take(&mut self.is_suspect) && self.has_settings();
         if self.wanted != *session {
-            (self.wanted, self.is_due, self.has_changed) = (session.clone(), true, true);
+            (self.wanted, self.is_due) = (session.clone(), true);
             let settings = session.settings().filter(|(name, _)| gives_meaning(name));
             self.meaning = settings.fold(0, |hash, setting| HASHER.hash_one((hash, setting)));
             #[cfg(feature = "postgres")]
@@ -70,7 +68,7 @@ impl Declared {
     }
 
     /// Takes note of a use that is about to begin.
-    #[cfg(any(feature = "sqlx", feature = "mysql"))]
+    #[cfg(feature = "mysql")]
     pub(super) fn expect(&mut self, next: Effect) {
         self.is_suspect |= next != Effect::Plain;
     }
@@ -79,23 +77,18 @@ impl Declared {
         self.wanted.settings().next().is_some()
     }
 
-    #[cfg(any(feature = "mysql", feature = "sqlx"))]
+    #[cfg(feature = "mysql")]
     pub(super) fn cache_key(&self, sql: &str) -> Option<String> {
         cache_key(sql, self.meaning)
     }
 
-    #[cfg(any(feature = "postgres", feature = "sqlx"))]
+    #[cfg(feature = "postgres")]
     pub(super) fn meaning(&self) -> u64 {
         self.meaning
     }
 
     pub(super) fn is_due(&self) -> bool {
         self.is_due && (self.has_settings() || self.to_undo().next().is_some())
-    }
-
-    #[cfg(feature = "sqlx")]
-    pub(super) fn has_changed(&self) -> bool {
-        self.has_changed
     }
 
     /// What to send, in order. The role goes back first, since the declared one may lack the right
@@ -134,7 +127,7 @@ impl Declared {
 
     /// The server has taken all of the changes.
     pub(super) fn note_applied(&mut self, is_tentative: bool) {
-        (self.is_due, self.has_changed, self.is_tentative) = (false, false, is_tentative);
+        (self.is_due, self.is_tentative) = (false, is_tentative);
         for replaced in &mut self.replaced {
             replaced.is_back |= self.wanted.get(&replaced.undo.name).is_none();
         }
@@ -146,14 +139,13 @@ impl Declared {
         self.wanted.get(name)
     }
 
-    #[cfg(any(feature = "mysql", feature = "postgres"))]
     pub(super) fn has_replaced(&self, name: &str) -> bool {
         self.to_undo().any(|it| it.name == name)
     }
 }
 
 /// PostgreSQL's settings follow its transactions.
-#[cfg(any(feature = "postgres", feature = "sqlx"))]
+#[cfg(feature = "postgres")]
 impl Declared {
     /// Whether a rollback would leave the server without the session.
     pub(super) fn is_in_doubt(&self) -> bool {
@@ -163,9 +155,8 @@ impl Declared {
     /// A transaction or a savepoint may have been rolled back.
     pub(super) fn note_rollback(&mut self) {
         if self.is_tentative {
-            (self.is_due, self.has_changed) = (true, true);
+            self.is_due = true;
             self.replaced.iter_mut().for_each(|it| it.is_back = false);
-            #[cfg(feature = "postgres")]
             self.shown.clear();
         }
     }
@@ -182,7 +173,6 @@ impl Declared {
     /// The server may have any of the settings, or none.
     pub(super) fn doubt(&mut self) {
         self.is_due = true;
-        #[cfg(feature = "postgres")]
         self.shown.clear();
     }
 
@@ -193,10 +183,7 @@ impl Declared {
             self.replaced.retain(|it| !it.is_back);
         }
     }
-}
 
-#[cfg(feature = "postgres")]
-impl Declared {
     pub(super) fn wanted(&self) -> &Session {
         &self.wanted
     }

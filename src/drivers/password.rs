@@ -27,7 +27,7 @@ pub(super) fn is_in_name(name: &str) -> bool {
 }
 
 /// The same for a host, which is a socket's path, an address or a name.
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "redis", feature = "sqlx"))]
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "redis"))]
 pub(super) fn is_in_host(host: &str) -> bool {
     if host.contains(['/', '\\']) && !host.contains('@') {
         return is_in_name(host) || host.contains("://");
@@ -40,7 +40,7 @@ pub(super) fn is_in_host(host: &str) -> bool {
 }
 
 /// The same for a user. With no password beside it, what follows a colon is likely to be one.
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlx"))]
+#[cfg(any(feature = "mysql", feature = "postgres"))]
 pub(super) fn is_in_user(user: &str, has_password: bool) -> bool {
     is_in_name(user) || (user.contains(':') && !has_password)
 }

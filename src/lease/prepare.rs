@@ -2,7 +2,7 @@
 
 use super::conclude::NOT_RESET;
 use super::{Access, Ending, Frame, Kind, Purpose, Sent, Turn, frame, statement};
-use crate::driver::{Effect, Fault, Step};
+use crate::driver::{Effect, Fault, Step, optional};
 use crate::pool::Checkout;
 use crate::rt::Ordering;
 use crate::{Driver, Error, ErrorKind, Session};
@@ -28,13 +28,22 @@ impl Needs {
     pub(crate) fn of(next: Effect, session: Option<Session>) -> Self {
         Self { next: Some(next), session, is_retry: false, access: Access::default() }
     }
+
+    /// Whether the driver must ready the connection for `lock()` or `run`.
+    fn is_raw<D: Driver>(&self) -> bool {
+        self.next == Some(Effect::Unknown) && optional::prepares_for_lock::<D>()
+    }
 }
 
 impl<D: Driver> Turn<D> {
     /// `None` if the turn was given up meanwhile, and must be asked for again.
     pub(crate) async fn prepare(mut self, needs: &Needs) -> Result<Option<Self>, Error> {
         let access = needs.access;
-        if !self.check()? && !self.must_change_level(needs) && self.declare_by_deferring(needs) {
+        if !self.check()?
+            && !needs.is_raw::<D>()
+            && !self.must_change_level(needs)
+            && self.declare_by_deferring(needs)
+        {
             return self.admit(access).map(Some);
         }
         let (lease, needs) = (self.lease.clone(), needs.clone());
@@ -114,15 +123,28 @@ impl<D: Driver> Turn<D> {
             } else if self.lease.pool.sandbox.is_some() && !self.tidy_sandboxed(needs).await? {
                 continue;
             }
-            let readied = match self.flush().await {
-                Ok(()) => self.declare(needs).await,
-                failed => failed,
+            let readied = async {
+                self.flush().await?;
+                self.declare(needs).await?;
+                self.prepare_for_lock(needs).await
             };
-            match readied {
+            match readied.await {
                 Err(error) if self.call.may_move && error.kind() == ErrorKind::Disconnected => {}
                 result => return result.inspect_err(|error| self.stay(error)),
             }
         }
+    }
+
+    async fn prepare_for_lock(&mut self, needs: &Needs) -> Result<(), Error> {
+        if !needs.is_raw::<D>() {
+            return Ok(());
+        }
+        let pool = self.lease.pool.clone();
+        // After a panic in it, nobody knows what the library has been told.
+        self.call.must_finish = true;
+        let (connection, supervisor) = self.start()?;
+        let end = supervisor.run(pool.driver.prepare_for_lock(connection), false).await;
+        self.conclude(Sent::Uncommitted, end).await
     }
 
     async fn flush(&mut self) -> Result<(), Error> {

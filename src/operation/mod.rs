@@ -5,7 +5,7 @@ mod observe;
 mod read;
 mod state;
 
-use crate::driver::{BoxFuture, Effect, Writes};
+use crate::driver::{BoxFuture, Effect, Writes, optional};
 use crate::lease::{Access, Frame, Hold, Kind, Needs, Purpose, Turn, frame, statement};
 use crate::pool::Shared;
 use crate::pool::trace::StatementTrace;
@@ -264,7 +264,8 @@ impl<D: Driver> Operation<D> {
                 return Box::pin(self.take_read_turn()).await;
             }
         }
-        let mut is_simple = self.turn.is_none() && !self.is_special;
+        let is_raw = self.effect == Effect::Unknown && optional::prepares_for_lock::<D>();
+        let mut is_simple = self.turn.is_none() && !self.is_special && !is_raw;
         if let Source::Pool(pool) = &self.source {
             // Known before the first await, in case the step is dropped there.
             self.frame = ambient::frame(pool.family);

@@ -30,7 +30,7 @@ impl<D: Driver> Operation<D> {
     }
 
     /// Says whether the statement reads the latest id that was generated, and whether it may generate one.
-    #[cfg(any(feature = "postgres", feature = "sqlx", feature = "mysql", feature = "sqlite"))]
+    #[cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
     pub(crate) fn mark_ids(&mut self, reads: bool, makes: bool) {
         (self.reads_id, self.makes_id) = (reads, makes);
     }

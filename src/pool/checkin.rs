@@ -66,7 +66,10 @@ impl<D: Driver> Shared<D> {
     /// such as a lock, must not wait for that.
     fn defer_reset(&self, link: &mut Link<D>) -> bool {
         let (usage, timeout) = (link.session.usage, self.config.cleanup_timeout);
-        let is_offered = self.has_no_hooks() && !link.session.is_surely_stateful();
+        let has_left_none =
+            || shielded(|| self.driver.may_have_state(&link.connection)) == Some(false);
+        let is_offered = self.has_no_hooks()
+            && (!link.session.is_surely_stateful() || (link.session.opaque && has_left_none()));
         let defer = || {
             let is_deferred = self.driver.defer_reset(&mut link.connection, usage, timeout);
             if let Some(control) = self.control.get().filter(|_| is_deferred) {

@@ -1,4 +1,6 @@
-//! Memory that one large value needed comes back. It is one test, since it counts the whole process's.
+//! What the drivers keep of memory and descriptors. It is one test, since it counts the whole process's.
+
+mod relay;
 
 use cap::Cap;
 use diesel::sql_types::Binary;
@@ -48,6 +50,13 @@ async fn keeps_memory<D: Driver>(
 }
 
 #[tokio::test]
+async fn nothing_piles_up() {
+    every_driver_frees_its_buffers_after_a_large_value().await;
+    relay::a_gigabyte_passes_to_a_slow_reader().await;
+    #[cfg(target_os = "linux")]
+    relay::ten_thousand_connects_leave_nothing_behind().await;
+}
+
 async fn every_driver_frees_its_buffers_after_a_large_value() {
     let (database, redis) = (database(), RedisServer::start());
     let (url, mysql) = (database.url(), MySqlServer::start_with(&["--max-allowed-packet=64M"]));

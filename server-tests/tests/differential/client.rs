@@ -12,7 +12,10 @@ use scopepool::driver::SqlDriver;
 use scopepool::postgres::Postgres;
 use scopepool::postgres::tokio_postgres::Row;
 use scopepool::postgres::tokio_postgres::types::{FromSql, Kind, ToSql, Type};
+use scopepool::sqlx::Sqlx;
 use scopepool::{BoxError, Error, ErrorKind, Pool};
+use sqlx::postgres::{PgRow, PgTypeInfo, PgTypeKind};
+use sqlx::{AssertSqlSafe, Column, Executor, TypeInfo};
 
 pub type Answer = Result<Vec<String>, Failure>;
 
@@ -109,6 +112,67 @@ impl<'a> FromSql<'a> for Bytes<'a> {
 
     fn accepts(_: &Type) -> bool {
         true
+    }
+}
+
+impl Client for Sqlx {
+    const READS_TYPES: bool = true;
+
+    fn at(url: &str) -> Self {
+        Self::from_url(url).unwrap()
+    }
+
+    async fn send(pool: &Pool<Self>, request: Request<'_>) -> Answer {
+        let text = || AssertSqlSafe(request.sql);
+        let query = request.parameter.iter().fold(sqlx::query(text()), |query, it| query.bind(it));
+        let rows = match request.route {
+            Route::Query => query.fetch_all(pool).await?,
+            Route::Batch => pool.execute(text()).await.map(|_| Vec::new())?,
+            Route::QueryUnderRun => {
+                pool.run(async |raw| Ok(query.fetch_all(&mut **raw).await?)).await?
+            }
+            Route::BatchUnderRun => {
+                pool.run(async |raw| Ok(raw.execute(text()).await.map(|_| Vec::new())?)).await?
+            }
+        };
+        Ok(rows.iter().map(show_of_sqlx).collect())
+    }
+}
+
+fn show_of_sqlx(row: &PgRow) -> String {
+    use sqlx::Row;
+    let cells = row.columns().iter().map(|column| {
+        let cell = show_cell(column.name(), row.try_get_unchecked(column.ordinal()).unwrap());
+        format!("{cell}: {}", show_type_of_sqlx(column.type_info()))
+    });
+    cells.collect::<Vec<_>>().join(", ")
+}
+
+fn show_type_of_sqlx(ty: &PgTypeInfo) -> String {
+    if let Some(built_in) = ty.oid().and_then(|oid| Type::from_oid(oid.0)) {
+        return show_type(&built_in);
+    }
+    // sqlx names the schema too, unless that is on the search path.
+    let name = ty.name().rsplit('.').next().unwrap();
+    match ty.kind() {
+        PgTypeKind::Enum(labels) => format!("{name}({})", labels.join(" ")),
+        PgTypeKind::Composite(fields) => {
+            format!("{name}({})", Vec::from_iter(fields.iter().map(|it| &*it.0)).join(" "))
+        }
+        _ => name.to_owned(),
+    }
+}
+
+impl From<sqlx::Error> for Failure {
+    fn from(error: sqlx::Error) -> Self {
+        match (scopepool::sqlx::pool_error(&error), error.as_database_error()) {
+            (Some(own), _) => own.clone().into(),
+            (None, Some(it)) => Self::Server {
+                sqlstate: it.code().unwrap_or_default().into(),
+                words: error.to_string(),
+            },
+            _ => panic!("neither the pool's error nor the server's: {error:?}"),
+        }
     }
 }
 

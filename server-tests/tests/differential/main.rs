@@ -14,8 +14,6 @@ mod tally;
 mod topics;
 
 use client::Client;
-use scopepool::diesel::Diesel;
-use scopepool::postgres::Postgres;
 use stage::{Path, Stage};
 use std::ops::Range;
 use tally::Tally;
@@ -23,20 +21,26 @@ use tally::Tally;
 const QUICK_BATCH: Range<u64> = 0..20;
 const MOST_FAILURES_SHOWN: usize = 5;
 
-#[tokio::test]
-async fn postgres_agrees_with_bare_connections() {
-    every_seed_agrees::<Postgres>(Path::Direct).await;
+macro_rules! on_each_path {
+    ($($module:ident $driver:ident),*) => {$(
+        mod $module {
+            use super::{Path, every_seed_agrees};
+            use scopepool::$module::$driver;
+
+            #[tokio::test]
+            async fn agrees_with_bare_connections() {
+                every_seed_agrees::<$driver>(Path::Direct).await;
+            }
+
+            #[tokio::test]
+            async fn agrees_behind_a_pooler_that_the_url_does_not_mention() {
+                every_seed_agrees::<$driver>(Path::Pooler).await;
+            }
+        }
+    )*};
 }
 
-#[tokio::test]
-async fn diesel_agrees_with_bare_connections() {
-    every_seed_agrees::<Diesel>(Path::Direct).await;
-}
-
-#[tokio::test]
-async fn postgres_agrees_behind_a_pooler_that_the_url_does_not_mention() {
-    every_seed_agrees::<Postgres>(Path::Pooler).await;
-}
+on_each_path!(postgres Postgres, sqlx Sqlx, diesel Diesel);
 
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("DIFFERENTIAL_SEEDS") else { return QUICK_BATCH };

@@ -1,15 +1,12 @@
-use std::time::Duration;
-
 use futures::{StreamExt, TryStreamExt, stream};
 use scopepool::sqlx::{Sqlx, pool_error};
 use scopepool::{ErrorKind, Pool, scope};
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{Database, PASSWORD, PostgresServer};
-use server_tests::proxy::Proxy;
 use sqlx::postgres::{PgConnectOptions, PgDatabaseError};
 use sqlx::{Executor, Row, SqlSafeStr, Statement, query, query_as, query_scalar};
 
-use crate::support::{builder, drop_at, pool, shop, until, until_sleepers_are};
+use crate::support::{drop_at, pool, shop, until, until_sleepers_are};
 
 pub fn one(db: &Database) -> Pool<Sqlx> {
     pool(Sqlx::from_url(&db.url()).unwrap(), 1)
@@ -131,40 +128,14 @@ async fn an_abandoned_statement_keeps_its_connection_also_on_the_raw_one() {
 }
 
 #[tokio::test]
-async fn a_cancel_that_a_balancer_sends_elsewhere_signals_nobody() {
-    let (home, elsewhere) = (PostgresServer::start(), PostgresServer::start());
-    // Both servers are on this machine, so the stranger is given the same pid by a stand-in.
-    elsewhere.psql(
-        "create table signalled (pid int);
-         alter function pg_cancel_backend(int) rename to real_cancel;
-         alter function pg_stat_get_activity(int) rename to real_activity;
-         create function pg_catalog.pg_cancel_backend(int) returns bool language sql
-             as 'insert into public.signalled values ($1) returning true';
-         create function pg_catalog.pg_stat_get_activity(int, out pid int, out backend_start timestamptz)
-             language sql as 'select $1, now()'",
-    );
-    let balancer = Proxy::start(home.port());
-    let pool = pool(Sqlx::from_url(&home.url_via(balancer.port())).unwrap(), 1);
-    let before = pid(&pool).await;
-    balancer.set_upstream(elsewhere.port());
-    let sleepers = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
-    drop_at(until(|| home.psql(sleepers) == "1"), pool.execute("select pg_sleep(70)")).await;
-    assert_ne!(pid(&pool).await, before);
-    assert!(balancer.accepted() > 2, "no cancel was tried");
-    assert_eq!(elsewhere.psql("select count(*) from signalled"), "0");
-}
-
-#[tokio::test]
-async fn behind_a_transaction_pooler_no_backend_is_signalled() {
+async fn behind_a_transaction_pooler_an_abandoned_statement_is_stopped() {
     let server = PostgresServer::start();
     let bouncer = PgBouncer::start(&server, 2);
-    let options = bouncer.url().parse::<PgConnectOptions>().unwrap().extra_float_digits(None);
-    let driver = Sqlx::from_config(options).transaction_pooling(true);
-    let pool = builder(driver, 1).cleanup_timeout(Duration::from_secs(1)).build().unwrap();
+    let pool = pool(Sqlx::from_config(bouncer.url().parse::<PgConnectOptions>().unwrap()), 1);
     let sleepers = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
     drop_at(until(|| server.psql(sleepers) == "1"), pool.execute("select pg_sleep(70)")).await;
     pool.transaction(|| pool.execute("select 1")).await.unwrap();
-    assert!(!server.log().contains("due to"), "{}", server.log());
+    assert_eq!(server.psql(sleepers), "0");
 }
 
 #[tokio::test]

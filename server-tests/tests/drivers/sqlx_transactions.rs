@@ -113,3 +113,20 @@ async fn a_transaction_that_made_itself_read_only_keeps_its_connection() {
     assert_eq!(error.as_database_error().unwrap().code().unwrap(), "25006");
     assert_eq!(pid().await.unwrap(), before);
 }
+
+#[tokio::test]
+async fn a_commit_that_fails_gives_an_error_whatever_its_code() {
+    let db = shop();
+    db.psql(
+        "create function refuse() returns trigger language plpgsql as $$ begin raise using errcode = new.name; end $$;
+         create constraint trigger late after insert on items initially deferred for each row execute function refuse()",
+    );
+    let pool = one(&db);
+    // sqlx takes the second for a stale statement.
+    for code in ["23505", "26000"] {
+        let insert = sqlx::query("insert into items values (1, $1)").bind(code);
+        let body = pool.run(async |raw| Ok(insert.execute(&mut **raw).await?));
+        let error = pool.transaction_with().run_once(body).await.unwrap_err();
+        assert_eq!(error.sqlstate(), Some(code), "{error}");
+    }
+}

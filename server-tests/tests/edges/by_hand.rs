@@ -5,6 +5,7 @@ use crate::{pool, until};
 use scopepool::diesel::Diesel;
 use scopepool::postgres::tokio_postgres::error::DbError;
 use scopepool::postgres::{Canceller, Postgres};
+use scopepool::sqlx::Sqlx;
 use scopepool::{ErrorKind, Pool};
 use server_tests::postgres::database;
 use std::sync::mpsc;
@@ -26,6 +27,7 @@ async fn assert_hook_hears<D: Client>(
 #[tokio::test]
 async fn a_hook_gets_each_notice_before_the_statement_ends() {
     assert_hook_hears::<Postgres>(Postgres::on_notice).await;
+    assert_hook_hears::<Sqlx>(Sqlx::on_notice).await;
     assert_hook_hears::<Diesel>(Diesel::on_notice).await;
 }
 
@@ -49,5 +51,6 @@ async fn assert_cancels<D: Client>(canceller: fn(&D::Connection) -> Canceller) {
 #[tokio::test]
 async fn a_canceller_stops_its_owners_statement_and_no_other() {
     assert_cancels::<Postgres>(|raw| raw.canceller()).await;
+    assert_cancels::<Sqlx>(|raw| raw.canceller()).await;
     assert_cancels::<Diesel>(|raw| raw.canceller()).await;
 }

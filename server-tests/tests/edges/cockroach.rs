@@ -2,7 +2,7 @@
 
 use crate::client::Client;
 use crate::sessions::{WHO, tenant};
-use crate::{builder, on_the_wire, pool};
+use crate::{builder, on_each, pool};
 use scopepool::{ErrorKind, scope};
 use server_tests::postgres::{PostgresServer, database};
 use std::io;
@@ -12,13 +12,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 
-on_the_wire!(
+on_each!(
     a_commit_before_ddl_is_an_unknown_outcome,
     committing_before_ddl_is_turned_off,
     a_setting_leaves_where_set_config_ignores_null,
+    a_catalog_that_lacks_a_part_fails_no_transaction,
 );
-
-crate::on_each!(a_catalog_that_lacks_a_part_fails_no_transaction);
 
 const SETTING: &str = "autocommit_before_ddl";
 /// PostgreSQL takes only a custom setting, which needs a dot.

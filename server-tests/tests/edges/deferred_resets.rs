@@ -12,11 +12,7 @@ use server_tests::proxy::{Fault, Moment, Proxy};
 use server_tests::wait::eventually;
 use std::time::Duration;
 
-macro_rules! on_both {
-    ($($case:ident),* $(,)?) => {$(crate::on_each!($case: postgres Postgres, diesel Diesel);)*};
-}
-
-on_both!(
+crate::on_each!(
     a_first_statement_that_fails_brings_nothing_back,
     a_statement_behind_a_failed_reset_goes_to_another_connection,
     a_closure_behind_a_failed_reset_does_not_run,
@@ -24,11 +20,8 @@ on_both!(
     a_reset_that_never_works_is_not_deferred,
     what_a_function_prepared_under_run_is_removed,
     a_reset_that_is_not_answered_closes_the_connection,
-);
-
-crate::on_each!(
     a_functions_lock_is_freed_within_100_ms_if_no_statement_comes,
-    a_reset_between_two_transactions_holds_or_costs_the_connection
+    a_reset_between_two_transactions_holds_or_costs_the_connection,
 );
 
 const HIDDEN: &str = "CREATE FUNCTION hidden(sql text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXECUTE sql; END $$";
@@ -270,7 +263,7 @@ async fn a_reset_that_is_not_answered_closes_the_connection<D: Client>() {
 }
 
 #[test]
-fn sqlx_merges_its_reset_for_a_caller_that_has_no_runtime() {
+fn sqlx_serves_a_caller_that_has_no_runtime() {
     let database = furnished();
     let pool = builder::<Sqlx>(&database.url()).own_thread().build().unwrap();
     for _ in 0..20 {

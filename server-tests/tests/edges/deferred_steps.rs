@@ -10,8 +10,11 @@ use scopepool::{Driver, Error, ErrorKind, Isolation, Pool, scope};
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{PostgresServer, database};
 
-on_each!(an_error_of_begin_reaches_the_caller, random_savepoints_keep_what_they_should);
-on_each!(a_raw_transaction_under_a_lock_is_seen: postgres Postgres, diesel Diesel);
+on_each!(
+    an_error_of_begin_reaches_the_caller,
+    random_savepoints_keep_what_they_should,
+    a_raw_transaction_under_a_lock_is_seen,
+);
 
 /// A standby refuses a serializable BEGIN with it.
 const NOT_SUPPORTED: &str = "0A000";

@@ -3,7 +3,7 @@
 use crate::client::{Client, Told};
 use crate::session_costs::round_trips;
 use crate::sessions::kill_backends;
-use crate::{builder, on_each, on_the_wire, pool};
+use crate::{builder, on_each, pool};
 use scopepool::{ErrorKind, Reset, elastic, scope};
 use server_tests::postgres::{Database, PostgresServer, database, psql};
 use server_tests::proxy::Proxy;
@@ -21,10 +21,8 @@ on_each!(
     state_from_code_that_no_text_names_is_not_lost_silently,
     code_that_sets_nothing_leaves_it_plain,
     code_in_c_counts_as_setting_state,
-);
-on_the_wire!(
     the_next_owner_does_not_get_a_seed,
-    state_that_run_leaves_in_a_transaction_is_not_lost_silently
+    state_that_run_leaves_in_a_transaction_is_not_lost_silently,
 );
 
 const FUNCTIONS: &str = "

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 on_each!(
     another_servers_error_is_caught_in_a_savepoint,
     a_login_role_that_is_made_again_gets_new_connections,
+    a_poolers_transaction_timeout_gives_one_run,
 );
-on_each!(a_poolers_transaction_timeout_gives_one_run: postgres Postgres, diesel Diesel);
 
 fn raise(code: &str) -> String {
     format!("DO $$BEGIN RAISE 'far away' USING ERRCODE = '{code}'; END$$")

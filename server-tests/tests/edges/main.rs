@@ -78,11 +78,3 @@ macro_rules! on_each {
     };
 }
 use on_each;
-
-/// The same, for the two drivers whose bytes pass through the pool.
-macro_rules! on_the_wire {
-    ($($case:ident),* $(,)?) => {
-        $(crate::on_each!($case: postgres Postgres, diesel Diesel);)*
-    };
-}
-use on_the_wire;

@@ -2,15 +2,19 @@
 
 use crate::client::Client;
 use crate::session_costs::round_trips;
-use crate::{builder, on_each, on_the_wire, pool};
+use crate::{builder, on_each, pool};
 use futures::future::join_all;
 use scopepool::elastic;
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{PostgresServer, database};
 use server_tests::proxy::Proxy;
 
-on_each!(names_and_keywords_are_no_calls, a_backlog_reads_the_catalog_once_for_each_connection);
-on_the_wire!(ddl_in_a_trigger_empties_no_cache, what_is_local_passes_a_pooler);
+on_each!(
+    names_and_keywords_are_no_calls,
+    a_backlog_reads_the_catalog_once_for_each_connection,
+    ddl_in_a_trigger_empties_no_cache,
+    what_is_local_passes_a_pooler,
+);
 
 const SCHEMA: &str = "
     CREATE TABLE users (id serial, login text DEFAULT 'a'); INSERT INTO users DEFAULT VALUES;

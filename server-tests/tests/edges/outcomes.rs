@@ -1,7 +1,7 @@
 //! `Ok` means done and durable, a definite error means not done, and all else is unknown.
 
 use crate::client::{Client, Told};
-use crate::{HASTY, builder, on_each, on_the_wire, pool, until};
+use crate::{HASTY, builder, on_each, pool, until};
 use futures::TryStreamExt;
 use scopepool::postgres::Postgres;
 use scopepool::{Error, ErrorKind, Session, scope};
@@ -16,13 +16,9 @@ on_each!(
     a_commit_that_no_standby_has_is_not_ok,
     a_timeout_whose_cancel_cannot_be_sent_is_an_unknown_outcome,
     a_commit_under_a_lock_is_an_unknown_outcome_however_the_body_ends,
-);
-on_each!(a_strangers_cancel_of_the_wait_for_a_standby_is_seen: postgres Postgres, diesel Diesel);
-
-on_each!(a_commit_under_run_is_not_retried_whatever_follows: postgres Postgres, diesel Diesel);
-on_each!(a_warning_for_a_dropped_call_fails_no_later_one: postgres Postgres, diesel Diesel);
-
-on_the_wire!(
+    a_strangers_cancel_of_the_wait_for_a_standby_is_seen,
+    a_commit_under_run_is_not_retried_whatever_follows,
+    a_warning_for_a_dropped_call_fails_no_later_one,
     a_strangers_cancel_is_seen_where_warnings_are_off,
     a_transaction_that_run_replaces_does_not_commit,
 );

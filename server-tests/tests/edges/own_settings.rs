@@ -2,12 +2,12 @@
 
 use crate::client::{Client, Told};
 use crate::sessions::{NOTES, SCHEMA, WHO, tenant, with_notes};
-use crate::{PATIENCE, builder, on_the_wire, pool, until};
+use crate::{PATIENCE, builder, on_each, pool, until};
 use scopepool::{ErrorKind, Isolation, Pool, Session, scope};
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{PostgresServer, database};
 
-on_the_wire!(
+on_each!(
     a_statement_that_names_a_declared_setting_is_refused,
     a_change_that_no_text_shows_fails_the_next_statement,
     other_settings_may_be_changed,

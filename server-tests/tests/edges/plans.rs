@@ -1,14 +1,14 @@
 //! What the server or the client has prepared never outlives the settings or the schema that it was for.
 
 use crate::client::{Client, Told};
-use crate::{builder, on_each, on_the_wire, pool};
+use crate::{builder, on_each, pool};
 use scopepool::postgres::Postgres;
 use scopepool::postgres::tokio_postgres::types::{FromSql, Kind, Type};
 use scopepool::{BoxError, Pool, Session, isolated, scope};
 use server_tests::postgres::{Database, database};
 use std::time::Duration;
 
-on_the_wire!(
+on_each!(
     an_immutable_wrapper_of_a_setting_gives_each_tenant_its_own_rows,
     another_clients_first_immutable_function_is_noticed_at_once,
     an_immutable_function_that_reads_a_table_sees_it_change,
@@ -18,8 +18,8 @@ on_the_wire!(
     another_clients_ddl_is_seen_within_half_a_minute,
     a_temporary_table_hides_another_however_it_was_made,
     a_statement_is_shared_with_run_only_while_it_means_the_same,
+    a_relative_time_is_never_kept,
 );
-on_each!(a_relative_time_is_never_kept);
 
 const REGION: &str = "CREATE FUNCTION region() RETURNS text IMMUTABLE LANGUAGE sql AS $$ SELECT current_setting('app.region') $$";
 const REGIONS: &str = "

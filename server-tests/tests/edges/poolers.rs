@@ -3,7 +3,7 @@
 use crate::client::{Client, Told};
 use crate::session_costs::round_trips;
 use crate::sessions::{NOTES, SCHEMA, WHO, tenant};
-use crate::{builder, on_the_wire, pool};
+use crate::{builder, on_each, pool};
 use futures::TryStreamExt;
 use futures::future::join_all;
 use scopepool::postgres::Postgres;
@@ -12,7 +12,7 @@ use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{PostgresServer, psql};
 use server_tests::proxy::Proxy;
 
-on_the_wire!(
+on_each!(
     tenants_read_only_their_own_rows,
     state_that_would_reach_another_client_is_refused,
     a_function_that_the_pool_has_just_made_is_refused_too,

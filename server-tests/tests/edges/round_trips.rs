@@ -2,14 +2,15 @@
 
 use crate::client::Client;
 use crate::counting::{Counts, count};
+use crate::session_costs::round_trips;
 use crate::{on_each, pool};
-use scopepool::postgres::Postgres;
 use scopepool::sqlx::Sqlx;
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{PostgresServer, Tls};
 use server_tests::proxy::Proxy;
+use sqlx::Acquire;
 
-on_each!(the_pool_adds_none_but_commit: postgres Postgres, diesel Diesel);
+on_each!(the_pool_adds_none_but_commit, a_transaction_pooler_needs_no_more);
 
 const FEWEST: Counts = Counts {
     unscoped_read: 1,
@@ -37,26 +38,24 @@ async fn the_pool_adds_none_but_commit<D: Client>() {
     assert_eq!(counts::<D>(&server, bouncer.port(), "pgbouncer=false").await, FEWEST, "PgBouncer");
 }
 
-#[tokio::test]
-async fn a_transaction_pooler_needs_no_more() {
+async fn a_transaction_pooler_needs_no_more<D: Client>() {
     let server = PostgresServer::start();
     let bouncer = PgBouncer::start(&server, 2);
-    let counted = counts::<Postgres>(&server, bouncer.port(), "pgbouncer=true").await;
+    let counted = counts::<D>(&server, bouncer.port(), "pgbouncer=true").await;
     assert_eq!(counted, Counts { lone_run: 1, ..FEWEST });
 }
 
 #[tokio::test]
-async fn sqlx_merges_the_pools_own_statements() {
+async fn sqlxs_own_begin_costs_one_more() {
     let server = PostgresServer::start();
-    let expected = Counts {
-        unscoped_read: 2,
-        read: 2,
-        transaction_of_three: 5,
-        savepoint: 3,
-        empty_transaction: 0,
-        transaction_around_run: 5,
-        transaction_around_lock: 5,
-        lone_run: 2,
+    let proxy = Proxy::start(server.port());
+    let pool = pool::<Sqlx>(&format!("{}?sslmode=disable", server.url_via(proxy.port())));
+    let three = async || {
+        let mut transaction = pool.begin().await?;
+        for _ in 0..3 {
+            sqlx::query("SELECT 1").execute(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await?)
     };
-    assert_eq!(counts::<Sqlx>(&server, server.port(), "sslmode=disable").await, expected);
+    assert_eq!(round_trips(&pool, &proxy, three).await, 5);
 }

@@ -9,17 +9,14 @@ use scopepool::{Pool, Reset, Session, scope};
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{PostgresServer, psql};
 use server_tests::proxy::Proxy;
-use std::any::type_name;
 
-on_each!(it_costs_at_most_one_round_trip_for_each_change, tenants_that_recur_prepare_nothing_again);
-on_each!(behind_a_pooler_it_reaches_no_other_client: postgres Postgres, sqlx Sqlx);
-on_each!(behind_a_pooler_it_fails_closed: postgres Postgres, sqlx Sqlx);
-on_each!(behind_a_pooler_a_lone_batch_has_committed_when_it_returns: postgres Postgres, sqlx Sqlx);
-
-/// What a change of session costs.
-fn change<D: Client>() -> usize {
-    type_name::<D>().ends_with("Sqlx").into()
-}
+on_each!(
+    it_costs_no_round_trip,
+    tenants_that_recur_prepare_nothing_again,
+    behind_a_pooler_it_reaches_no_other_client,
+    behind_a_pooler_it_fails_closed,
+    behind_a_pooler_a_lone_batch_has_committed_when_it_returns,
+);
 
 /// The least of several tries, since the first prepares and a pause has the reset sent alone.
 pub async fn round_trips<D: Client>(
@@ -38,7 +35,7 @@ pub async fn round_trips<D: Client>(
     least
 }
 
-async fn it_costs_at_most_one_round_trip_for_each_change<D: Client>() {
+async fn it_costs_no_round_trip<D: Client>() {
     let server = PostgresServer::start();
     psql(&server.url(), SCHEMA);
     let proxy = Proxy::start(server.port());
@@ -46,13 +43,12 @@ async fn it_costs_at_most_one_round_trip_for_each_change<D: Client>() {
     let read = async || D::it(&pool, NOTES).await.map(drop);
     let three = async || read().await.and(read().await).and(read().await);
     let transactions = async || pool.transaction(&three).await.and(pool.transaction(&three).await);
-    assert_eq!(extra_cost(&pool, &proxy, &three).await, change::<D>());
-    // On sqlx the settings may go with a deferred reset and the BEGIN.
-    assert!(extra_cost(&pool, &proxy, transactions).await <= change::<D>());
+    assert_eq!(extra_cost(&pool, &proxy, &three).await, 0);
+    assert_eq!(extra_cost(&pool, &proxy, transactions).await, 0);
     let alternating =
         async || notes_of(&pool, "a").await.and(notes_of(&pool, "b").await).and(read().await);
     let undeclared = round_trips(&pool, &proxy, three).await;
-    assert_eq!(round_trips(&pool, &proxy, alternating).await - undeclared, 3 * change::<D>());
+    assert_eq!(round_trips(&pool, &proxy, alternating).await, undeclared);
 }
 
 async fn extra_cost<D: Client>(
@@ -83,8 +79,7 @@ async fn tenants_that_recur_prepare_nothing_again<D: Client>() {
         Ok(())
     };
     let both = async || reads("a").await.and(reads("b").await);
-    let reset = change::<D>();
-    assert_eq!(round_trips(&pool, &proxy, both).await, 6 + 2 * change::<D>() + reset);
+    assert_eq!(round_trips(&pool, &proxy, both).await, 6);
     for schema in ["a", "b", "a", "b"] {
         // It runs once, so a stale statement or type would fail it.
         let update = pool.transaction_with().run_once(D::with_mood(&pool, "UPDATE t SET m = $1"));
@@ -93,7 +88,7 @@ async fn tenants_that_recur_prepare_nothing_again<D: Client>() {
     assert_eq!(psql(&server.url(), "SELECT a.t.m, b.t.m FROM a.t, b.t"), "fine|fine");
 }
 
-/// One backend for all clients. sqlx's prepared statements need that, in a PgBouncer before 1.21.
+/// One backend for all clients, so that a stranger gets the pool's.
 fn behind_pooler<D: Client>() -> (Pool<D>, PgBouncer, PostgresServer) {
     let server = PostgresServer::start();
     psql(&server.url(), SCHEMA);
@@ -155,8 +150,7 @@ async fn behind_a_pooler_it_fails_closed<D: Client>() {
     .await;
     let delete =
         pool.run(async |raw| D::run_sql(raw, "DELETE FROM notes WHERE tenant = 'b'").await);
-    let outcome = pool.with_session(tenant("a"), delete).await;
-    assert_eq!(outcome.is_err(), change::<D>() == 1, "{outcome:?}");
+    pool.with_session(tenant("a"), delete).await.unwrap();
     assert_eq!(psql(&server.url(), NOTES), "a1,b1");
 }
 

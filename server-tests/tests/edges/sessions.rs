@@ -24,8 +24,6 @@ on_each!(
     a_batch_may_not_go_on_after_rolling_it_back,
 );
 
-on_each!(it_wins_over_what_a_statement_has_set: sqlx Sqlx);
-
 /// A role that every server has, and that row-level security applies to.
 pub const TENANT_ROLE: &str = "pg_monitor";
 pub const NOTES: &str = "SELECT coalesce(string_agg(body, ',' ORDER BY body), '') AS it FROM notes";
@@ -175,8 +173,7 @@ async fn a_setting_goes_back_to_what_it_replaced<D: Client>() {
         notes_of(&pool, "a").await.unwrap();
         scope(async {
             assert_eq!(who(&pool).await, "pg_read_all_stats/hook");
-            // Only on sqlx does it run.
-            drop(pool.with_session(tenant("a"), D::batch(&pool, "RESET ALL")).await);
+            pool.with_session(tenant("a"), D::batch(&pool, "RESET ALL")).await.unwrap_err();
             assert_eq!(who(&pool).await, "pg_read_all_stats/hook");
             D::batch(&pool, "SET app.tenant = 'own'").await.unwrap();
             assert_eq!(notes_of(&pool, "b").await.unwrap(), "b1");
@@ -184,25 +181,6 @@ async fn a_setting_goes_back_to_what_it_replaced<D: Client>() {
         })
         .await;
     }
-}
-
-async fn it_wins_over_what_a_statement_has_set<D: Client>() {
-    let database = with_notes();
-    let pool = pool::<D>(&database.url());
-    let request = async {
-        for sql in ["SET app.tenant = 'b'", "RESET ROLE", "RESET ALL"] {
-            D::batch(&pool, sql).await.unwrap();
-            assert_eq!(who(&pool).await, "pg_monitor/a", "{sql}");
-            pool.run(async |raw| D::run_sql(raw, sql).await).await.unwrap();
-            assert_eq!(who(&pool).await, "pg_monitor/a", "{sql} under run");
-        }
-        // Only a superuser may set it, so the role must step aside.
-        let privileged = Session::new().set("log_statement", "ddl");
-        let shown = D::it(&pool, "SELECT current_user || current_setting('log_statement') AS it");
-        assert_eq!(pool.with_session(privileged, shown).await.unwrap(), "pg_monitorddl");
-        assert_eq!(who(&pool).await, "pg_monitor/a");
-    };
-    scope(pool.with_session(tenant("a"), request)).await;
 }
 
 pub fn bad_sessions() -> [(Session, &'static str); 8] {

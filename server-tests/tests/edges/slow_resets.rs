@@ -1,13 +1,12 @@
 //! After `run` the pool cancels what its owner left running, and none of its own work.
 
 use crate::client::Client;
-use crate::{builder, on_each, on_the_wire, pool, until};
+use crate::{builder, on_each, pool, until};
 use scopepool::postgres::Postgres;
 use scopepool::{Pool, scope};
 use server_tests::postgres::database;
 
-on_each!(a_slow_hook_is_not_cancelled);
-on_the_wire!(a_slow_look_at_the_catalog_is_not_cancelled);
+on_each!(a_slow_hook_is_not_cancelled, a_slow_look_at_the_catalog_is_not_cancelled,);
 
 const BACKEND: &str = "SELECT pg_backend_pid()::bigint AS it";
 

@@ -3,15 +3,16 @@
 use crate::client::Client;
 use crate::events::Events;
 use crate::{on_each, pool};
-use scopepool::postgres::Postgres;
-use scopepool::sqlx::Sqlx;
 use scopepool::{ErrorKind, scope};
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{PostgresServer, database};
 
-on_each!(no_part_of_a_mistyped_url_shows_its_password);
-on_each!(prismas_parameters_work_or_name_the_setting: postgres Postgres, diesel Diesel);
-on_each!(pgbouncer_true_turns_transaction_pooling_on);
+on_each!(
+    no_part_of_a_mistyped_url_shows_its_password,
+    prismas_parameters_work_or_name_the_setting,
+    pgbouncer_true_turns_transaction_pooling_on,
+    a_missing_certificate_file_is_named_at_once,
+);
 
 async fn no_part_of_a_mistyped_url_shows_its_password<D: Client>() {
     let (events, _guard) = Events::capture();
@@ -80,15 +81,7 @@ async fn pgbouncer_true_turns_transaction_pooling_on<D: Client>() {
     assert!(log.contains("marker") && !log.contains("RESET ALL"), "{log}");
 }
 
-#[tokio::test]
-async fn a_missing_certificate_file_is_named_at_once() {
-    let server = PostgresServer::start_with_tls(server_tests::postgres::Tls::Offered);
-    let url = format!("{}?sslmode=verify-ca&sslrootcert=/absent/ca.pem", server.url());
-    assert!(Postgres::from_url(&url).unwrap_err().to_string().contains("/absent/ca.pem"));
-    let hasty = crate::builder::<Sqlx>(&url).checkout_timeout(std::time::Duration::from_secs(10));
-    let error = hasty.build().unwrap().ready().await.unwrap_err();
-    assert!(
-        error.kind() == ErrorKind::Rejected && error.to_string().contains("sslrootcert"),
-        "{error:?}"
-    );
+async fn a_missing_certificate_file_is_named_at_once<D: Client>() {
+    let url = "postgres://db/shop?sslmode=verify-ca&sslrootcert=/absent/ca.pem";
+    assert!(D::at(url).unwrap_err().to_string().contains("/absent/ca.pem"));
 }

@@ -43,7 +43,7 @@ async fn each_new_connection_logs_in_with_the_current_token() {
         diesel.handle().batch_execute(AS_APP).await.unwrap();
     }
 
-    // The connection that stops a statement needs the token too.
+    // Stopping a statement takes no login.
     vault.rotate(&server, "third");
     let sleepers =
         || server.psql("select count(*) from pg_stat_activity where wait_event = 'PgSleep'");

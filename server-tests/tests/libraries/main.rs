@@ -1,16 +1,21 @@
 //! Code that was written for sqlx, Diesel or SeaORM, and what an operator sees of it.
 
 mod acquire;
+mod connecting;
+mod copies;
 #[path = "../common/events.rs"]
 mod events;
 mod guards;
 mod logins;
+mod nesting;
+mod of_diesel;
 mod repeats;
 mod sea_orm;
 mod sites;
 mod streams;
 #[path = "../drivers/support.rs"]
 mod support;
+mod tenants;
 mod traces;
 
 use scopepool::sqlx::Sqlx;

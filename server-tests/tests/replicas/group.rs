@@ -10,10 +10,9 @@ use server_tests::postgres::PostgresServer;
 use server_tests::proxy::Proxy;
 use std::time::{Duration, Instant};
 
-on_each!(fifty_databases_stay_within_the_roles_limit);
-on_each!(replicas_and_their_probes_count_toward_the_cap: postgres Postgres);
-on_each!(a_close_lasts_until_the_server_has_hung_up: postgres Postgres, diesel Diesel);
+on_each!(fifty_databases_stay_within_the_roles_limit, a_close_lasts_until_the_server_has_hung_up,);
 
+on_each!(replicas_and_their_probes_count_toward_the_cap: postgres Postgres);
 async fn a_close_lasts_until_the_server_has_hung_up<D: Client>() {
     let server = PostgresServer::start();
     let (proxy, delay) = (Proxy::start(server.port()), Duration::from_millis(200));
@@ -51,9 +50,7 @@ async fn fifty_databases_stay_within_the_roles_limit<D: Client>() {
     requests.buffer_unordered(32).for_each(async |task| task.unwrap()).await;
     assert_eq!(group.status().size, CAP);
     // The server logs each login that would have gone past the limit.
-    // sqlx gives no way to wait for a backend's exit, so it may need a second try.
-    let is_exact = !std::any::type_name::<D>().ends_with("Sqlx");
-    assert!(!(is_exact && server.log().contains("too many connections")), "{}", server.log());
+    assert!(!server.log().contains("too many connections"), "{}", server.log());
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -10,9 +10,9 @@ on_each!(
     state_never_goes_missing_on_another_server,
     an_advisory_lock_is_the_primarys,
     what_a_standby_cannot_read_is_read_on_the_primary,
+    a_serializable_default_leaves_the_replicas_serving,
+    raw_code_gets_no_advisory_lock_from_a_replica,
 );
-on_each!(a_serializable_default_leaves_the_replicas_serving: postgres Postgres, diesel Diesel);
-on_each!(raw_code_gets_no_advisory_lock_from_a_replica: postgres Postgres, diesel Diesel);
 
 const TENANT: &str =
     "SELECT coalesce(nullif(current_setting('app.tenant', true), ''), '0')::bigint AS it";

@@ -4,7 +4,6 @@ use crate::client::Client;
 use crate::cluster::*;
 use crate::on_each;
 use scopepool::postgres::Postgres;
-use scopepool::sqlx::Sqlx;
 use scopepool::{Pool, scope};
 use server_tests::proxy::Proxy;
 use std::any::TypeId;
@@ -49,9 +48,7 @@ async fn a_request_pays_nothing_for_them_and_one_for_a_position<D: Client>() {
     // As text, since a client may or may not send the close of a prepared statement by itself.
     let read = async || db.on_replica(D::batch(db, ROWS)).await.unwrap();
     let without = counts(plain, &proxies, async || D::batch(plain, ROWS).await.unwrap()).await;
-    // sqlx cannot send the setting that makes a read on the primary read-only along with it.
-    let free = if TypeId::of::<D>() == TypeId::of::<Sqlx>() { 2 } else { 3 };
-    assert_eq!(counts(db, &proxies, &read).await[..free], without[..free]);
+    assert_eq!(counts(db, &proxies, &read).await, without);
 
     // Nor does it cost one to learn that a query on the primary has not written.
     if TypeId::of::<D>() == TypeId::of::<Postgres>() {

@@ -8,9 +8,12 @@ use scopepool::postgres::Postgres;
 use scopepool::{ErrorKind, Pool, scope};
 use server_tests::pgbouncer::PgBouncer;
 
-on_each!(a_write_outside_a_scope_is_seen, a_write_that_no_text_shows_is_seen_or_refused);
-on_each!(a_read_of_the_primary_is_no_write: postgres Postgres, diesel Diesel);
-on_each!(a_standby_that_has_just_been_promoted_takes_no_write: postgres Postgres, diesel Diesel);
+on_each!(
+    a_write_outside_a_scope_is_seen,
+    a_write_that_no_text_shows_is_seen_or_refused,
+    a_read_of_the_primary_is_no_write,
+    a_standby_that_has_just_been_promoted_takes_no_write,
+);
 
 const HIDING_PLACES: &str = "SET ROLE app;
     CREATE VIEW noting AS SELECT add_note() AS it;

@@ -8,8 +8,7 @@ use scopepool::sqlite::Sqlite;
 use scopepool::{Error, ErrorKind, Pool, ReplicaState, scope};
 use server_tests::pgbouncer::PgBouncer;
 
-on_each!(no_server_takes_one);
-on_each!(nor_does_a_primary_behind_a_pooler: postgres Postgres, sqlx Sqlx);
+on_each!(no_server_takes_one, nor_does_a_primary_behind_a_pooler,);
 
 const WRITES: [&str; 10] = [
     INSERT,

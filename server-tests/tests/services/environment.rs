@@ -273,15 +273,15 @@ fn what_only_some_drivers_can_do_is_done_or_refused() {
         .is_rejected::<Postgres>();
     process.with("PGSSLCERT", "client.pem").is_refused::<Postgres>("PGSSLCERT: ");
     let pem = "-----BEGIN PRIVATE KEY-----\ns3cr3t\n-----END PRIVATE KEY-----";
-    process.with("PGSSLCERT", pem).with("PGSSLKEY", pem).is_refused::<Postgres>("must name a file");
-    let beyond_sqlx = [
-        ("PGTZ", "Asia/Tokyo"),
-        ("PGTARGETSESSIONATTRS", "read-write"),
-        ("PGCHANNELBINDING", "require"),
-        ("PGHOST", "127.0.0.1,127.0.0.1"),
-        ("PGSSLROOTCERT", ""),
-    ];
-    for (name, value) in beyond_sqlx {
-        process.with(name, value).is_refused::<Sqlx>(name);
+    process.with("PGSSLCERT", pem).with("PGSSLKEY", pem).is_refused::<Postgres>("PGSSLKEY");
+    process.with("PGTZ", "Asia/Tokyo").is_refused::<Sqlx>("PGTZ");
+    for (name, value) in [("PGTARGETSESSIONATTRS", "read-write"), ("PGHOST", "127.0.0.1,127.0.0.1")]
+    {
+        process.with(name, value).connects::<Sqlx>(ANN_IN_SHOP);
     }
+    process
+        .with("DATABASE_URL", "postgres://?ssl=false")
+        .with("PGSSLMODE", "require")
+        .is_rejected::<Sqlx>();
+    process.with("PGCHANNELBINDING", "require").is_rejected::<Sqlx>();
 }

@@ -237,7 +237,7 @@ on_each!(
     it_leaves_the_scope_the_transaction_and_the_session_alone,
     it_is_refused_where_it_cannot_work,
 );
-on_each!(a_transaction_pooler_is_refused: postgres Postgres, sqlx Sqlx);
+on_each!(a_transaction_pooler_is_refused);
 
 type Vault = Box<dyn Fn() -> Ready<Result<Credentials, BoxError>> + Send + Sync>;
 

@@ -8,8 +8,10 @@ use server_tests::postgres::{PASSWORD, PostgresServer, Shutdown, database};
 use server_tests::proxy::Proxy;
 use std::time::Duration;
 
-on_each!(a_listener_that_cannot_subscribe_again_says_why);
-on_each!(a_server_that_grants_every_lock_makes_no_leader: postgres Postgres, diesel Diesel);
+on_each!(
+    a_listener_that_cannot_subscribe_again_says_why,
+    a_server_that_grants_every_lock_makes_no_leader,
+);
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 

@@ -6,10 +6,10 @@
 
 use super::error::{Cause, MySqlError};
 use super::session::{column, select};
+use super::side_connection::SideTurn;
 use super::target::Target;
 use crate::BoxError;
 use crate::driver::{BoxFuture, Remote};
-use crate::drivers::side_connection::SideTurn;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder};
 use std::sync::Arc;

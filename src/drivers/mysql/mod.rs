@@ -27,6 +27,7 @@ mod kill;
 mod methods;
 mod sandbox;
 mod session;
+mod side_connection;
 mod statement;
 mod target;
 mod transaction;

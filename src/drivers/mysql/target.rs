@@ -3,10 +3,10 @@
 use super::catalog::Catalog;
 use super::error::{Cause, MySqlError};
 use super::session::SetUp;
+use super::side_connection::SideConnection;
 use crate::driver::Server;
 use crate::drivers::credentials::{Credentials, CredentialsHook};
 use crate::drivers::password;
-use crate::drivers::side_connection::SideConnection;
 use mysql_async::{Conn, Opts, OptsBuilder};
 use std::fmt;
 use std::sync::Arc;

@@ -5,7 +5,7 @@
 //! [`Effect::TransactionControl`] only when sure, since the pool refuses that.
 
 mod batch;
-#[cfg(any(feature = "postgres", feature = "sqlx"))]
+#[cfg(feature = "postgres")]
 mod calls;
 #[cfg(feature = "postgres")]
 mod copy;
@@ -13,7 +13,7 @@ mod lexer;
 mod mask;
 #[cfg(feature = "mysql")]
 mod mysql;
-#[cfg(any(feature = "postgres", feature = "sqlx"))]
+#[cfg(feature = "postgres")]
 mod postgres;
 #[cfg(feature = "mysql")]
 mod program;
@@ -22,7 +22,7 @@ mod sqlite;
 mod statement;
 #[cfg(test)]
 mod tests;
-#[cfg(any(feature = "postgres", feature = "sqlx"))]
+#[cfg(feature = "postgres")]
 mod traces;
 
 use self::batch::{Batch, Leftover, Role};
@@ -36,7 +36,7 @@ pub(crate) use copy::{Copied, copied};
 pub(crate) use program::{Program, names};
 #[cfg(feature = "postgres")]
 pub(crate) use traces::{Setting, Value, takes_snapshot};
-#[cfg(any(feature = "postgres", feature = "sqlx"))]
+#[cfg(feature = "postgres")]
 pub(crate) use {
     calls::called_functions,
     traces::{
@@ -47,7 +47,7 @@ pub(crate) use {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dialect {
-    #[cfg(any(feature = "postgres", feature = "sqlx"))]
+    #[cfg(feature = "postgres")]
     Postgres,
     #[cfg(feature = "sqlite")]
     Sqlite,
@@ -76,6 +76,8 @@ pub(crate) struct Reading {
     /// PostgreSQL: the result's shape, or a literal's value, is fixed when it is prepared and is
     /// not checked again.
     pub(crate) must_not_cache: bool,
+    /// That is because a literal may stand for the time at which it is read.
+    pub(crate) may_name_time: bool,
     /// MySQL: what runs is not in the text, or runs only on some servers, so it may be DDL.
     pub(crate) is_opaque: bool,
     /// SQLite: one of them needs the database's write lock.
@@ -207,7 +209,7 @@ trait Rules: Default {
 
 pub(crate) fn inspect(sql: &str, dialect: Dialect) -> Reading {
     match dialect {
-        #[cfg(any(feature = "postgres", feature = "sqlx"))]
+        #[cfg(feature = "postgres")]
         Dialect::Postgres => read::<postgres::Postgres>(sql, dialect),
         #[cfg(feature = "sqlite")]
         Dialect::Sqlite => read::<sqlite::Sqlite>(sql, dialect),
@@ -218,7 +220,7 @@ pub(crate) fn inspect(sql: &str, dialect: Dialect) -> Reading {
 
 fn masked(sql: &str, dialect: Dialect) -> String {
     let syntax = match dialect {
-        #[cfg(any(feature = "postgres", feature = "sqlx"))]
+        #[cfg(feature = "postgres")]
         Dialect::Postgres => postgres::Postgres::SYNTAX,
         #[cfg(feature = "sqlite")]
         Dialect::Sqlite => sqlite::Sqlite::SYNTAX,
@@ -239,6 +241,7 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         needs_primary: false,
         is_batch: false,
         must_not_cache: false,
+        may_name_time: false,
         is_opaque: false,
         writes: false,
         reads_id: false,

@@ -114,7 +114,8 @@ impl Rules for Postgres {
         let [earlier, previous, token] = statement.recent;
         if let Token::Text(text) = token {
             // Two strings with only a line end between them are one.
-            reading.must_not_cache |= matches!(previous, Token::Text(_)) || may_name_a_time(text);
+            reading.may_name_time |= matches!(previous, Token::Text(_)) || may_name_a_time(text);
+            reading.must_not_cache |= reading.may_name_time;
         }
         let mut makes_temporary = false;
         if previous.is("into") && statement.head[0].is_any(&["select", "with"]) {

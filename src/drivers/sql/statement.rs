@@ -35,13 +35,13 @@ impl<'a> Statement<'a> {
     }
 
     /// The word after CREATE or DROP, not counting OR REPLACE.
-    #[cfg(any(feature = "postgres", feature = "sqlx", feature = "mysql"))]
+    #[cfg(any(feature = "postgres", feature = "mysql"))]
     pub(super) fn object(&self) -> Token<'a> {
         self.head[if self.head[1].is("or") { 3 } else { 1 }]
     }
 
     /// Whether the latest tokens are the READ ONLY of a transaction's modes.
-    #[cfg(any(feature = "postgres", feature = "sqlx", feature = "mysql"))]
+    #[cfg(any(feature = "postgres", feature = "mysql"))]
     pub(super) fn just_said_read_only(&self) -> bool {
         self.recent[2].is("only")
             && self.recent[1].is("read")
@@ -49,7 +49,7 @@ impl<'a> Statement<'a> {
     }
 
     /// Whether this COMMIT or ROLLBACK, which has ended, begins another transaction.
-    #[cfg(any(feature = "postgres", feature = "sqlx", feature = "mysql"))]
+    #[cfg(any(feature = "postgres", feature = "mysql"))]
     pub(super) fn is_chained(&self) -> bool {
         self.head.windows(2).any(|pair| pair[0].is("and") && pair[1].is("chain"))
     }

@@ -2,7 +2,7 @@ use super::{Dialect, Reading, inspect};
 use crate::driver::Effect::{self, Local, Plain, Session, TransactionControl};
 
 const DIALECTS: &[Dialect] = &[
-    #[cfg(any(feature = "postgres", feature = "sqlx"))]
+    #[cfg(feature = "postgres")]
     Dialect::Postgres,
     #[cfg(feature = "sqlite")]
     Dialect::Sqlite,
@@ -63,7 +63,7 @@ fn ddl_changes_names_in_all_dialects() {
     }
 }
 
-#[cfg(any(feature = "postgres", feature = "sqlx"))]
+#[cfg(feature = "postgres")]
 #[test]
 fn postgres_effects() {
     let cases = [
@@ -111,7 +111,7 @@ fn postgres_effects() {
     assert_effects(Dialect::Postgres, &cases);
 }
 
-#[cfg(any(feature = "postgres", feature = "sqlx"))]
+#[cfg(feature = "postgres")]
 #[test]
 fn postgres_flags() {
     let changes_names = [

@@ -39,6 +39,8 @@ bitflags::bitflags! {
         const LOCKS = 1 << 12;
         /// It reads the value that a sequence last gave to the session.
         const READS_SEQUENCE = 1 << 13;
+        /// It is a COPY TO STDOUT.
+        const COPIES_OUT = 1 << 14;
         /// All that code which cannot be read is taken to do.
         const UNREAD = Self::SETS.bits() | Self::STATE.bits();
     }
@@ -229,6 +231,9 @@ impl Scan<'_> {
                 }
                 Token::Word(_) if token.is("stdin") && verb.is("copy") => {
                     self.traces.traits |= Traits::COPIES_IN;
+                }
+                Token::Word(_) if token.is("stdout") && verb.is("copy") => {
+                    self.traces.traits |= Traits::COPIES_OUT;
                 }
                 Token::Word(_) if token.is("set") && previous.spells(&["pg_settings"]) => {
                     self.traces.traits |= Traits::UNREAD | Traits::RENAMES | Traits::KEEPS;

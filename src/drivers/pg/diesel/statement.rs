@@ -1,0 +1,197 @@
+//! Diesel's query traits, the same on a `Conn` and on a `Handle`.
+
+use super::DieselError;
+use super::captured::{Captured, Resolved};
+use super::connection::{DieselConnection, Row};
+use super::{Diesel, Handle};
+use crate::Conn;
+use crate::driver::{BoxFuture, Effect, Operation};
+use crate::drivers::pg::calls::{check_calls, may_lag};
+use crate::drivers::pg::readings;
+use crate::drivers::pg::tries::Tries;
+use crate::drivers::sql::Reading;
+use diesel::associations::Identifiable;
+use diesel::connection::{Instrumentation, InstrumentationEvent, StrQueryHelper};
+use diesel::pg::Pg;
+use diesel::query_builder::UpdateStatement;
+use diesel::query_builder::{AsChangeset, AsQuery, IntoUpdateTarget, QueryFragment, QueryId};
+use diesel::{QueryResult, Table};
+use diesel_async::methods::LoadQuery;
+use diesel_async::{
+    AsyncConnectionCore, RunQueryDsl, SimpleAsyncConnection, UpdateAndFetchResults,
+};
+use futures::stream::{self, BoxStream};
+use std::sync::Arc;
+
+/// Something that queries run on.
+pub(super) trait Source: Send {
+    fn start(&self, effect: Effect) -> Operation<Diesel>;
+
+    fn may_cache(&self) -> bool {
+        true
+    }
+
+    fn observer(&mut self) -> Option<&mut dyn Instrumentation> {
+        None
+    }
+}
+
+impl Source for Conn<Diesel> {
+    fn start(&self, effect: Effect) -> Operation<Diesel> {
+        self.operation(effect)
+    }
+}
+
+type Step<T> = for<'c> fn(&'c mut DieselConnection, Resolved<'c>) -> BoxFuture<'c, QueryResult<T>>;
+
+async fn send<T: Send + 'static>(
+    source: &mut impl Source,
+    query: QueryResult<Captured>,
+    step: Step<T>,
+) -> QueryResult<T> {
+    let mut query = query?;
+    let reading = readings::read(&query.sql);
+    query.may_cache &= source.may_cache() && !reading.must_not_cache;
+    let observed = source.observer().map(|observer| {
+        observer.on_connection_event(InstrumentationEvent::start_query(&StrQueryHelper::new(
+            &query.sql,
+        )));
+        query.sql.clone()
+    });
+    let mut operation = reading.describe(source.start(reading.effect).for_library(), &query.sql);
+    query.may_cache &= !may_lag(&operation);
+    let query = Arc::new(query);
+    let mut tries = Tries::default();
+    let mut refusal = check_calls(&mut operation, &query.sql, reading).await.err();
+    let result = loop {
+        if let Some(error) = refusal.take() {
+            break Err(error.into());
+        }
+        let query = query.clone();
+        let sent = operation.send(move |raw| Box::pin(attempt(raw, query, reading, step))).await;
+        if let Some(result) = tries.settle(&mut operation, sent) {
+            break result.map_err(Into::into);
+        }
+    };
+    drop(operation);
+    if let Some((observer, sql)) = source.observer().zip(observed) {
+        let sql = StrQueryHelper::new(&sql);
+        observer
+            .on_connection_event(InstrumentationEvent::finish_query(&sql, result.as_ref().err()));
+    }
+    result
+}
+
+async fn attempt<T>(
+    connection: &mut DieselConnection,
+    query: Arc<Captured>,
+    reading: Reading,
+    step: Step<T>,
+) -> Result<T, DieselError> {
+    if connection.io.meaning() == 0 {
+        connection.expect_bare_statements();
+    }
+    connection.empty_outdated_caches();
+    connection.io.expect_statement(reading);
+    let result = match connection.resolve(&query).await {
+        Ok(resolved) => step(connection, resolved).await,
+        Err(error) => Err(error),
+    };
+    if result.is_ok() {
+        connection.excused.remove(&query.sql);
+    }
+    result.map_err(|error| DieselError(connection.explain(error, Some(&query))))
+}
+
+/// Every row is read first. `get_result` drops its stream after one row, and that must not stop
+/// the statement or hide a late error.
+fn load<'c>(
+    connection: &'c mut DieselConnection,
+    query: Resolved<'c>,
+) -> BoxFuture<'c, QueryResult<BoxStream<'static, QueryResult<Row>>>> {
+    Box::pin(async {
+        let rows = connection.rows(query).await?;
+        Ok(Box::pin(stream::iter(rows.into_iter().map(Ok))) as BoxStream<'static, _>)
+    })
+}
+
+fn execute<'c>(
+    connection: &'c mut DieselConnection,
+    query: Resolved<'c>,
+) -> BoxFuture<'c, QueryResult<usize>> {
+    connection.raw.execute_returning_count(query)
+}
+
+fn batch<'c>(
+    connection: &'c mut DieselConnection,
+    Resolved { query, .. }: Resolved<'c>,
+) -> BoxFuture<'c, QueryResult<()>> {
+    Box::pin(connection.raw.batch_execute(&query.sql))
+}
+
+macro_rules! query_traits {
+    ($source:ty) => {
+        impl SimpleAsyncConnection for $source {
+            async fn batch_execute(&mut self, sql: &str) -> QueryResult<()> {
+                send(self, Ok(Captured::text(sql, false)), batch).await
+            }
+        }
+
+        /// Each query joins the ambient transaction. Cancelling one stops it on the server, and
+        /// fails the transaction or savepoint that it is in. Outside a transaction, it may have
+        /// taken effect.
+        impl AsyncConnectionCore for $source {
+            type ExecuteFuture<'conn, 'query> = BoxFuture<'conn, QueryResult<usize>>;
+            type LoadFuture<'conn, 'query> =
+                BoxFuture<'conn, QueryResult<Self::Stream<'conn, 'query>>>;
+            type Stream<'conn, 'query> = BoxStream<'static, QueryResult<Row>>;
+            type Row<'conn, 'query> = Row;
+            type Backend = Pg;
+
+            fn load<'conn, 'query, T>(&'conn mut self, query: T) -> Self::LoadFuture<'conn, 'query>
+            where
+                T: AsQuery + 'query,
+                T::Query: QueryFragment<Pg> + QueryId + 'query,
+            {
+                Box::pin(send(self, Captured::of(&query.as_query()), load))
+            }
+
+            fn execute_returning_count<'conn, 'query, T>(
+                &'conn mut self,
+                query: T,
+            ) -> Self::ExecuteFuture<'conn, 'query>
+            where
+                T: QueryFragment<Pg> + QueryId + 'query,
+            {
+                Box::pin(send(self, Captured::of(&query), execute))
+            }
+        }
+
+        /// Gives `save_changes`.
+        impl<'q, Changes, Output, Target, Filter> UpdateAndFetchResults<Changes, Output> for $source
+        where
+            Changes: Copy + Send + Identifiable<Table = Target> + AsChangeset<Target = Target>,
+            Changes: IntoUpdateTarget<WhereClause = Filter>,
+            Changes::Changeset: Send + 'q,
+            Target: Table<FromClause: Send> + 'q,
+            Filter: Send + 'q,
+            Output: Send + 'static,
+            UpdateStatement<Target, Filter, Changes::Changeset>:
+                AsQuery + LoadQuery<'q, Self, Output>,
+        {
+            fn update_and_fetch<'conn, 'changes>(
+                &'conn mut self,
+                changes: Changes,
+            ) -> BoxFuture<'changes, QueryResult<Output>>
+            where
+                Changes: 'changes,
+                'conn: 'changes,
+            {
+                Box::pin(async move { diesel::update(changes).set(changes).get_result(self).await })
+            }
+        }
+    };
+}
+
+query_traits!(Conn<Diesel>);
+query_traits!(Handle);
