@@ -11,6 +11,7 @@ mod postgres;
 mod recovery;
 mod replicas;
 mod services;
+mod sqlx;
 mod table;
 mod tpcb;
 mod waiters;
@@ -19,12 +20,13 @@ use std::process::ExitCode;
 use table::Report;
 use tokio::runtime::{Builder, Runtime};
 
-const PARTS: [&str; 9] = [
+const PARTS: [&str; 10] = [
     "cycles",
     "instructions",
     "waiters",
     "postgres",
     "delayed",
+    "sqlx",
     "services",
     "replicas",
     "group",
@@ -64,6 +66,7 @@ fn main() -> ExitCode {
             "waiters" => waiters::run(),
             "postgres" => postgres::run(&mut report, false),
             "delayed" => postgres::run(&mut report, true),
+            "sqlx" => sqlx::run(&mut report),
             "services" => services::run(&mut report),
             "replicas" => replicas::run(&mut report),
             "group" => group::run(&mut report),

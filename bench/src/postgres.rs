@@ -35,7 +35,7 @@ async fn read_on(client: &impl GenericClient) {
     client.query_one(&client.prepare_cached(READ).await.unwrap(), &[&any_id()]).await.unwrap();
 }
 
-async fn read_sqlx<'c>(executor: impl sqlx_core::executor::Executor<'c, Database = Pg>) {
+pub async fn read_sqlx<'c>(executor: impl sqlx_core::executor::Executor<'c, Database = Pg>) {
     sqlx_core::query::query::<Pg>(READ).bind(any_id()).fetch_one(executor).await.unwrap();
 }
 
@@ -47,7 +47,7 @@ async fn one_deadpool(pool: Deadpool) {
     read_on(&pool.get().await.unwrap()).await;
 }
 
-async fn one_sqlx(pool: PgPool) {
+pub async fn one_sqlx(pool: PgPool) {
     read_sqlx(&pool).await;
 }
 
@@ -91,7 +91,7 @@ async fn transaction_deadpool(pool: Deadpool) {
     transaction.commit().await.unwrap();
 }
 
-async fn transaction_sqlx(pool: PgPool) {
+pub async fn transaction_sqlx(pool: PgPool) {
     let mut transaction = pool.begin().await.unwrap();
     for _ in 0..3 {
         read_sqlx(&mut *transaction).await;
@@ -99,12 +99,18 @@ async fn transaction_sqlx(pool: PgPool) {
     transaction.commit().await.unwrap();
 }
 
-pub fn run(report: &mut Report, is_delayed: bool) {
+/// A server with the table `accounts`, and a proxy that puts it a millisecond away.
+pub fn start_server() -> (PostgresServer, Proxy) {
     let server = PostgresServer::start();
     server.psql(&format!("CREATE TABLE accounts AS SELECT id, 100::bigint AS cents FROM generate_series(1, {ROWS}) id"));
     server.psql("ALTER TABLE accounts ADD PRIMARY KEY (id); ANALYZE accounts");
     let proxy = Proxy::start(server.port());
     proxy.set_delay(Duration::from_micros(500));
+    (server, proxy)
+}
+
+pub fn run(report: &mut Report, is_delayed: bool) {
+    let (server, proxy) = start_server();
     let url = format!(
         "{}?sslmode=disable",
         if is_delayed { server.url_via(proxy.port()) } else { server.url() }
