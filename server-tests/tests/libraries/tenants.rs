@@ -235,3 +235,27 @@ async fn a_time_in_a_literal_is_read_anew_under_a_guard_and_after_it() {
         assert!(pool.transaction(|| now().fetch_one(&pool)).await.unwrap());
     }
 }
+
+#[tokio::test]
+async fn diesels_hook_gets_no_statement_that_a_tenant_has_cached() {
+    let db = database();
+    let literal = || diesel::select(of_diesel::Cached(r"'\101'::text", Text));
+    let seen = std::sync::Arc::new(std::sync::Mutex::new(Vec::<String>::new()));
+    let kept = seen.clone();
+    let pool =
+        crate::support::builder(Diesel::from_url(&db.url()).unwrap(), 1).on_connect(move |raw| {
+            let kept = kept.clone();
+            Box::pin(async move {
+                let found = literal().get_result(&mut **raw).await?;
+                kept.lock().unwrap().push(found);
+                Ok(())
+            })
+        });
+    let pool = pool.build().unwrap();
+    for _ in 0..2 {
+        let read = pool.run(async |raw| Ok(literal().get_result::<String>(&mut **raw).await?));
+        let old_way = Session::new().set("standard_conforming_strings", "off");
+        assert_eq!(pool.with_session(old_way, read).await.unwrap(), "A");
+    }
+    assert_eq!(seen.lock().unwrap()[..2], [r"\101"; 2]);
+}

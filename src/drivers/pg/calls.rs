@@ -3,6 +3,7 @@
 use super::error::PostgresError;
 use super::rules::{Catalog, Look, Schema, may_reach_code, traces};
 use super::tries::was_not_run;
+use super::wire::OWN;
 use super::{Client, Engine};
 use crate::driver::{Effect, Fault, Operation, Writes};
 use crate::drivers::sql::{Reading, Traits, begins_transaction, runs_code};
@@ -150,7 +151,7 @@ async fn in_savepoint(
     client.batch("SAVEPOINT scopepool_0").await?;
     let answer = text(client, query).await;
     let end = if answer.is_ok() { "" } else { "ROLLBACK TO scopepool_0; " };
-    client.batch(&format!("/* scopepool */ {end}RELEASE scopepool_0")).await?;
+    client.batch(&format!("{OWN}{end}RELEASE scopepool_0")).await?;
     Ok(answer)
 }
 

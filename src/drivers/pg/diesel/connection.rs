@@ -8,7 +8,7 @@ use crate::drivers::pg::error::{Cause, PostgresError};
 use crate::drivers::pg::failure::{Excused, Verdict};
 use crate::drivers::pg::io::Io;
 use crate::drivers::pg::rules::{Cached, Generation};
-use crate::drivers::pg::wire::Status;
+use crate::drivers::pg::wire::{OWN, Status};
 use diesel::connection::{CacheSize, TransactionDepthChange, ValidTransactionManagerStatus};
 use diesel::deserialize::{FromSql, FromSqlRow};
 use diesel::pg::Pg;
@@ -166,7 +166,7 @@ impl DieselConnection {
             return Ok(());
         }
         let query = format!(
-            "/* scopepool */ SELECT '' FROM pg_catalog.unnest('{{{}}}'::oid[]) id \
+            "{OWN}SELECT '' FROM pg_catalog.unnest('{{{}}}'::oid[]) id \
              LEFT JOIN pg_catalog.pg_type t ON t.oid = id \
              WHERE t.oid IS NULL OR pg_catalog.to_regtype(pg_catalog.quote_ident(typname)) <> id",
             types.join(",")
@@ -291,6 +291,8 @@ impl Deref for DieselConnection {
 
 impl DerefMut for DieselConnection {
     fn deref_mut(&mut self) -> &mut AsyncPgConnection {
+        // The pool's hooks come here without `prepare_for_lock`.
+        self.expect_bare_statements();
         self.empty_outdated_caches();
         self.io.expose();
         &mut self.raw
