@@ -89,6 +89,34 @@ async fn options_reach_the_server_and_outlast_the_reset() {
 }
 
 #[tokio::test]
+async fn a_parameter_that_sqlx_ignores_does_not_turn_tls_off() {
+    let server = PostgresServer::start_with_tls(Tls::Offered);
+    for value in ["false", "False", "FALSE", "0"] {
+        let driver = Sqlx::from_url(&format!("{}?ssl={value}", server.url())).unwrap();
+        assert_eq!(ask(driver, ENCRYPTED).await.unwrap(), "true", "{value}");
+    }
+}
+
+#[tokio::test]
+async fn floats_keep_their_digits_where_the_server_would_round_them() {
+    let db = database();
+    db.psql(&format!("alter database {} set extra_float_digits = 0", db.name()));
+    let options = || db.url().parse::<PgConnectOptions>().unwrap();
+    for (options, expected) in [
+        (options(), "0.30000000000000004"),
+        (options().extra_float_digits(3), "0.30000000000000004"),
+        (options().extra_float_digits(None), "0.3"),
+    ] {
+        let pool = pool(Sqlx::from_config(options), 1);
+        // The second comes after a reset.
+        for _ in 0..2 {
+            let sum = query_scalar::<_, String>("select ($1 + 0.2::float8)::text").bind(0.1);
+            assert_eq!(sum.fetch_one(&pool).await.unwrap(), expected);
+        }
+    }
+}
+
+#[tokio::test]
 async fn the_first_host_that_answers_serves() {
     let (server, closed) = (PostgresServer::start(), server_tests::proxy::Proxy::start(1));
     closed.refuse_new();

@@ -1,9 +1,9 @@
 //! One connection: its login, its caches, and keeping sqlx in step with the wire.
 
-use super::endpoint::{Caller, Endpoint, Kind};
+use super::endpoint::{Endpoint, Kind, Parameters};
 use super::error::{SqlxError, failure, is_refusal};
 use super::lendable::Lendable;
-use super::{Canceller, Sqlx};
+use super::{Canceller, Sqlx, startup};
 use crate::drivers::pg::client::{Client, settle};
 use crate::drivers::pg::dial::Versions;
 use crate::drivers::pg::error::{Cause, PostgresError};
@@ -80,8 +80,9 @@ impl Client for SqlxConnection {
     }
 
     async fn open(engine: &Sqlx) -> Result<Self, PostgresError> {
-        let log_in = |startup: Vec<u8>| async move {
-            let (host, io) = engine.dial(&startup).await?;
+        let log_in = |asked: Parameters| async move {
+            let (host, mut io) = engine.dial(&startup::for_login(&asked)).await?;
+            startup::keep_float_digits(&asked, &host, &mut io).await?;
             io.setting_up(host.batch_execute("")).await?;
             Ok((io.versions.clone(), (host, io)))
         };
@@ -208,7 +209,6 @@ impl SqlxConnection {
 
     /// Runs one of the pool's own statements, of which sqlx hears only if it fails.
     async fn bypass(&mut self, sql: &str) -> Result<(), PostgresError> {
-        self.io.guest(|guest| guest.unheard.clear());
         self.io.wire.lock().bypass_guest(sql).map_err(|error| failure(error.into()))?;
         self.has_missed_status = true;
         self.io.mailbox.settled(&self.io.wire).await;
@@ -314,33 +314,21 @@ impl Io {
     }
 }
 
-/// Has sqlx connect to a socket of ours. `log_in` takes the settings for the login, and gives the
+/// Has sqlx connect to a socket of ours. `log_in` takes what sqlx has asked for, and gives the
 /// server's versions.
 async fn connect<T, F: Future<Output = Result<(Versions, T), PostgresError>>>(
     options: PgConnectOptions,
-    log_in: impl FnOnce(Vec<u8>) -> F,
+    log_in: impl FnOnce(Parameters) -> F,
 ) -> Result<(Lendable, Box<dyn Socket>, T), PostgresError> {
     let (endpoint, options) = Endpoint::open(Kind::BEST, options).await.map_err(local)?;
     let serving = async {
         let caller = endpoint.accept().await.map_err(local)?;
-        let (versions, session) = log_in(startup(&caller)).await?;
+        let (versions, session) = log_in(caller.parameters.clone()).await?;
         Ok::<_, PostgresError>((caller.admit(&versions).await.map_err(local)?, session))
     };
     let connecting = Lendable::connect(options).map_err(|error| failure(error).into());
     let ((socket, session), raw) = try_join(serving, connecting).await?;
     Ok((raw, socket, session))
-}
-
-/// The settings that sqlx counts on, for the login.
-fn startup(caller: &Caller) -> Vec<u8> {
-    let is_needed = |(name, value): &(&String, &String)| match name.as_str() {
-        "DateStyle" | "TimeZone" => true,
-        // PgBouncer refuses it, and sqlx's default has made no difference since PostgreSQL 12.
-        "extra_float_digits" => *value != "2",
-        _ => false,
-    };
-    let needed = caller.parameters.iter().filter(is_needed);
-    needed.flat_map(|(name, value)| format!("{name}\0{value}\0").into_bytes()).collect()
 }
 
 fn local(cause: io::Error) -> PostgresError {

@@ -63,11 +63,13 @@ enum Listener {
     Tcp(TcpListener),
 }
 
+/// What a StartupMessage asks for.
+pub(super) type Parameters = HashMap<String, String>;
+
 /// sqlx's connection, which waits for the answer to its login.
 pub(super) struct Caller {
     socket: Box<dyn Socket>,
-    /// What its StartupMessage asks for.
-    pub(super) parameters: HashMap<String, String>,
+    pub(super) parameters: Parameters,
 }
 
 impl Endpoint {

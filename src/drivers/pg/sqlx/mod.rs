@@ -11,6 +11,7 @@ mod error;
 mod executor;
 mod lendable;
 mod loan;
+mod startup;
 mod statement;
 mod url;
 

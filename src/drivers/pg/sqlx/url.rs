@@ -45,7 +45,7 @@ fn translate(text: &str, options: &mut PgConnectOptions) -> Result<String, Strin
             }
             // sqlx does not know it, so it must not lower what would hold without it.
             "ssl"
-                if matches!(value, "false" | "0")
+                if matches!(decode(value).to_ascii_lowercase().as_str(), "false" | "0")
                     || libpq::variable("PGSSLMODE")?.is_some_and(is_strict) => {}
             "ssl-ca" => pairs.push(format!("sslrootcert={value}")),
             key @ ("ssl-mode" | "ssl-root-cert" | "ssl-cert" | "ssl-key") => {

@@ -51,7 +51,7 @@ pub(crate) struct Guest {
     pub(super) copy: Copy,
     /// The request under way is the pool's own, and its answer goes to `unheard`.
     pub(crate) is_bypassed: bool,
-    pub(crate) unheard: Vec<u8>,
+    pub(super) unheard: Vec<u8>,
     /// That answer is the next echo.
     pub(crate) repeats_unheard: bool,
     /// The wire's answers, until the relay takes them.
@@ -142,7 +142,10 @@ impl Wire {
     pub(crate) fn bypass_guest(&mut self, sql: &str) -> io::Result<()> {
         let mut query = BytesMut::new();
         frontend::query(sql, &mut query)?;
-        self.guest.iter_mut().for_each(|guest| guest.is_bypassed = true);
+        if let Some(guest) = &mut self.guest {
+            guest.unheard.clear();
+            guest.is_bypassed = true;
+        }
         self.send(&query).map(drop)
     }
 
