@@ -142,3 +142,38 @@ fn a_transaction_does_not_outlive_the_scope() {
         assert_eq!(db.at_rest(), [1]);
     });
 }
+
+#[test]
+fn a_handle_from_before_a_release_does_not_unpin_the_next() {
+    explore(|| {
+        let db = Db::with_idle_connections(1);
+        let (mut owner, lent) = elastic_owner();
+        let old = db.branch(&lent).finish().unwrap();
+        assert!(owner.enter(|| db.release()).unwrap());
+        let new = db.branch(&lent).spawn();
+        drop(old);
+        let new = new.join().unwrap();
+        assert_eq!(turn(&new, "new").finish(), Ok(1));
+        drop((new, owner));
+        assert_eq!(db.at_rest(), [1]);
+    });
+}
+
+#[test]
+fn a_nested_scope_keeps_its_connection_against_a_siblings_end() {
+    explore(|| {
+        let db = Db::with_idle_connections(1);
+        let (owner, lent) = elastic_owner();
+        let mut nested = Scope::new();
+        let first = lent.enter(|| nested.enter(|| db.query_at("nested", 0).now_or_never()));
+        assert_eq!(first, Some(Ok(1)));
+        let sibling = Task::new(lent.run(db.query_at("sibling", 0))).spawn();
+        let other = db.checkout("other").pending();
+        assert_eq!(sibling.join(), Ok(1));
+        let other = other.pending();
+        drop(nested);
+        assert_eq!(other.finish(), Ok(1));
+        drop(owner);
+        assert_eq!(db.at_rest(), [1]);
+    });
+}

@@ -1,7 +1,9 @@
 //! When a scope ends, a handle that outlives it gets its turn or an error, and the connection
 //! goes back exactly once.
 
+use crate::rt::on_stalling_runtime;
 use crate::support::*;
+use std::time::Duration;
 
 #[test]
 fn against_a_handles_lock() {
@@ -57,5 +59,26 @@ fn against_a_clone_of_its_handle() {
         assert!(matches!(outcome, Ok(1) | Err(Revoked)));
         assert_eq!(db.at_rest(), [1]);
         outcome.is_ok()
+    });
+}
+
+#[test]
+fn the_next_owner_does_not_count_on_the_timer_of_the_last_ones_waiters() {
+    explore(|| {
+        let db = Db::with_idle_connections(1);
+        let (owner, conn) = db.owner();
+        let drive_again =
+            on_stalling_runtime(&|| drop((guard(&conn), turn(&conn, "waiting").pending())));
+        drop(conn);
+        let next = db.hold("next").spawn();
+        drop(owner);
+        let next = next.join().unwrap();
+        let holder = guard(&next);
+        let waiting = turn(&next, "waiting").pending();
+        advance(Duration::from_secs(5));
+        assert_eq!(waiting.finish(), Err(LockTimeout));
+        drop((holder, next));
+        drive_again();
+        assert_eq!(db.at_rest(), [1]);
     });
 }

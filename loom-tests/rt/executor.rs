@@ -4,7 +4,7 @@
 use super::assert_unlocked;
 use super::time::timeout;
 use crate::driver::BoxFuture;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::future::pending;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -20,6 +20,8 @@ thread_local! {
     };
     static IDS_USED: Cell<usize> = const { Cell::new(0) };
     static LIVE_TASKS: Cell<usize> = const { Cell::new(0) };
+    /// While a runtime that will stall is current: the tasks that have been spawned on it.
+    static STALLED: RefCell<Option<Vec<Arc<Background>>>> = const { RefCell::new(None) };
 }
 
 super::local! {
@@ -29,6 +31,7 @@ super::local! {
 pub(super) fn reset() {
     IDS_USED.set(0);
     LIVE_TASKS.set(0);
+    std::mem::forget(STALLED.take());
 }
 
 pub(crate) fn new_task_id() -> Id {
@@ -48,6 +51,15 @@ pub(crate) fn as_task<R>(id: Id, run: impl FnOnce() -> R) -> R {
 
 pub(crate) fn live_tasks() -> usize {
     LIVE_TASKS.get()
+}
+
+/// Runs `work` as on a runtime that nobody drives afterwards. The tasks that it has spawned run only
+/// once the closure that comes back is called.
+pub(crate) fn on_stalling_runtime(work: &dyn Fn()) -> impl FnOnce() + use<> {
+    STALLED.set(Some(Vec::new()));
+    work();
+    let tasks = STALLED.take().unwrap();
+    || tasks.into_iter().for_each(Wake::wake)
 }
 
 #[allow(dead_code, reason = "the builder has methods for them, which no model calls")]
@@ -77,7 +89,11 @@ impl Executor {
         }
         LIVE_TASKS.set(LIVE_TASKS.get() + 1);
         let work = Mutex::new(Some(Box::pin(work) as _));
-        Arc::new(Background { id: new_task_id(), work, is_woken: AtomicBool::new(false) }).wake();
+        let is_woken = AtomicBool::new(false);
+        let task = Arc::new(Background { id: new_task_id(), work, is_woken });
+        if STALLED.with_borrow_mut(|it| it.as_mut().map(|it| it.push(task.clone()))).is_none() {
+            task.wake();
+        }
     }
 
     pub(crate) fn spawn_upkeep(&self, work: impl Future<Output = ()> + Send + 'static) {

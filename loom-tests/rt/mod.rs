@@ -8,7 +8,9 @@ mod executor;
 mod sync;
 mod time;
 
-pub(crate) use executor::{Executor, Home, as_task, live_tasks, new_task_id, task_id};
+pub(crate) use executor::{
+    Executor, Home, as_task, live_tasks, new_task_id, on_stalling_runtime, task_id,
+};
 pub(crate) use std::sync::atomic::Ordering;
 pub(crate) use sync::{
     AtomicBool, AtomicU32, InnerMutex, Local, Mutex, assert_unlocked, on_unlock, unseen,

@@ -231,7 +231,9 @@ fn least_busy<D: Driver>(
     current: Option<Choice>,
     may_queue: bool,
 ) -> Option<usize> {
-    let first = replicas.rotation.fetch_add(1, Ordering::Relaxed).checked_rem(able.len())?;
+    // Only a read's first choice counts, or reads that choose twice would all get one of two.
+    let turn = replicas.rotation.fetch_add(current.is_none().into(), Ordering::Relaxed);
+    let first = turn.checked_rem(able.len())?;
     let loads = able[first..].iter().chain(&able[..first]).filter_map(|&index| {
         let (busy, capacity) = replicas.all[index].pool.load();
         let is_new = current != Some(Choice::Replica(index));

@@ -310,3 +310,13 @@ async fn the_attribute_makes_one() {
     let counts = (joining(&db).await, scope(joining(&db)).await, scope(apart(&db)).await);
     assert_eq!(counts, (0, 1, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_nested_scope_holds_its_connection_between_plain_statements() {
+    let db = pool_of(2);
+    let nested = scope(async {
+        db.query().await.unwrap();
+        in_use(&db)
+    });
+    assert_eq!(elastic(async { (nested.await, in_use(&db)) }).await, (1, 0));
+}
