@@ -1,7 +1,7 @@
 //! An elastic scope pins one connection for all its branches, and keeps none that it does not need.
 
 use crate::Scope;
-use crate::driver::Effect;
+use crate::contract::Effect;
 use crate::support::*;
 use futures::FutureExt;
 

@@ -28,7 +28,7 @@ fn a_stale_hint_does_not_let_a_newcomer_past_a_waiter() {
 
         // Whatever the race left in the hint, one easy checkout reopens the fast path.
         assert_eq!(db.checkout("later").finish(), Ok(1));
-        assert!(db.shared().may_have_idle());
+        assert!(db.primary().may_have_idle());
         assert_eq!(db.at_rest(), [1]);
     });
 }

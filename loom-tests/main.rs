@@ -12,37 +12,20 @@ macro_rules! mount {
 }
 
 mount! {
-    builder = "../src/builder.rs",
-    config = "../src/config/mod.rs",
-    conn = "../src/conn.rs",
-    driver = "../src/driver/mod.rs",
-    error = "../src/error.rs",
-    guard = "../src/guard.rs",
-    lease = "../src/lease/mod.rs",
-    operation = "../src/operation/mod.rs",
-    pool = "../src/pool/mod.rs",
-    replica = "../src/replica/mod.rs",
-    report = "../src/report.rs",
+    api = "../src/api/mod.rs",
+    base = "../src/base/mod.rs",
+    contract = "../src/contract/mod.rs",
+    exec = "../src/exec/mod.rs",
+    route = "../src/route/mod.rs",
     scope = "../src/scope/mod.rs",
-    session = "../src/session.rs",
-    shield = "../src/shield.rs",
-    status = "../src/status.rs",
-    time = "../src/time.rs",
+    server = "../src/server/mod.rs",
     transaction = "../src/transaction/mod.rs",
 }
 
-use builder::Builder;
-use config::{Config, Reset};
-use conn::Conn;
-use driver::{Driver, Isolation, Position};
-use error::{BoxError, Error, ErrorKind};
-use guard::{Guard, OwnedGuard};
-use pool::Pool;
-use report::{Holder, Report, ReportKind};
-use scope::{Lent, Scope, Scoped, isolated};
-use session::Session;
-use status::{GroupStatus, ReplicaState, Snapshot, Status};
-use transaction::Retry;
+use api::{Builder, Pool, PoolGroup};
+use base::{Error, ErrorKind, Status};
+use exec::Conn;
+use scope::Scope;
 
 mod rt;
 mod support;

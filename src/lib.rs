@@ -34,7 +34,7 @@
 //! | Keep room for a health check | [`Builder::reserve`], [`urgent`] |
 //! | Share it with a task | [`lend`] |
 //! | Run transactions | [`Pool::transaction`] |
-//! | Test without committing | [`Pool::sandbox`], [`Builder::sandboxed`] |
+//! | Test without committing | [`Builder::sandboxed`] |
 //! | See inside | [`Pool::snapshot`], [`Builder::on_report`], [`Builder::trace_statements`] |
 //! | Pool something else | [`Driver`] |
 //!
@@ -49,43 +49,51 @@
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod builder;
-mod config;
-#[cfg(feature = "conformance")]
-pub mod conformance;
-mod conn;
-pub mod driver;
-mod drivers;
-mod error;
-mod guard;
-mod integrations;
-mod lease;
-mod operation;
-mod pool;
-mod replica;
-mod report;
+// The layers, from the bottom up. Each imports only those before it.
+mod base;
+
 mod rt;
+
+mod contract;
+
+mod server;
+
 mod scope;
-mod session;
-mod shield;
-mod status;
-mod time;
+
+mod route;
+
+mod exec;
+
+mod api;
+
 mod transaction;
 
-pub use builder::Builder;
-pub use config::{Config, Reset};
-pub use conn::Conn;
-pub use driver::{Driver, Isolation, Position};
-pub use error::{BoxError, Error, ErrorKind};
-pub use guard::{Guard, OwnedGuard};
-pub use pool::tasks::{spawn, watch};
-pub use pool::{Pool, PoolGroup};
-pub use report::{Holder, Report, ReportKind};
-pub use scope::{Lent, Marked, Scope, Scoped, WithSession, elastic, isolated, lend, scope, urgent};
+// These are built on the public API.
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod drivers;
+mod integrations;
+
+/// What a driver implements, and what it builds its statement methods on.
+pub mod driver {
+    pub use crate::api::Companion;
+    pub use crate::contract::*;
+    pub use crate::exec::Operation;
+}
+
+pub use api::{Builder, Pool, PoolGroup};
+pub use base::{
+    BoxError, Config, Error, ErrorKind, GroupStatus, Holder, ReplicaState, Report, ReportKind,
+    Reset, Session, Snapshot, Status, Waiters,
+};
+pub use contract::{Driver, Isolation, Position};
+pub use exec::{Conn, Guard, OwnedGuard};
+pub use scope::{
+    Lent, Marked, Scope, Scoped, WithSession, elastic, isolated, lend, scope, spawn, urgent,
+};
 #[cfg(feature = "macros")]
 pub use scopepool_macros::{scoped, transactional};
-pub use session::Session;
-pub use status::{GroupStatus, ReplicaState, Snapshot, Status, Waiters};
+pub use server::watch;
 pub use transaction::{Retry, Transaction, TransactionBuilder};
 #[allow(unused_imports, unreachable_pub, reason = "each module is behind its feature")]
 pub use {drivers::*, integrations::*};

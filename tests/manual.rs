@@ -33,7 +33,8 @@ fn each_link_leads_to_a_page_and_a_heading() {
         let kept = kept.filter(|c| c.is_alphanumeric() || " -_".contains(*c));
         kept.collect::<String>().replace(' ', "-").to_lowercase()
     };
-    for page in pages().into_iter().chain(["DESIGN.md".to_owned()]) {
+    for page in pages().into_iter().chain(["DESIGN.md", "loom-tests/README.md"].map(str::to_owned))
+    {
         let text = read(&page);
         let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
         for link in links.filter(|link| link.starts_with('#') || link.contains(".md")) {

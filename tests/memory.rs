@@ -60,7 +60,8 @@ fn a_waiter_costs_at_most_128_bytes_which_come_back_after_the_burst() {
     const WAITERS: usize = 100_000;
     let (runtime, pool) = (runtime(), Pool::builder(Free).max_size(1).build().unwrap());
     let _held = runtime.block_on(pool.conn()).unwrap();
-    let mut waiters: Vec<_> = (0..WAITERS).map(|_| Box::pin(scope(pool.conn()))).collect();
+    let mut waiters: Vec<_> =
+        (0..WAITERS).map(|_| Box::pin(scopepool::Scope::new().run(pool.conn()))).collect();
     let queued = measure(|| {
         let (_runtime, mut cx) = (runtime.enter(), Context::from_waker(Waker::noop()));
         assert!(waiters.iter_mut().all(|waiter| waiter.as_mut().poll(&mut cx).is_pending()));

@@ -3,7 +3,7 @@
 //! It is a target of its own, so that the allocator counts nothing else.
 
 use cap::Cap;
-use scopepool::driver::{BoxFuture, Effect, Fault, Remote, Step, Transactional, Usage};
+use scopepool::driver::{BoxFuture, Effect, Fault, Opened, Remote, Step, Transactional, Usage};
 use scopepool::{BoxError, Conn, Driver, Error, Pool, scope};
 use std::alloc::System;
 use std::future::poll_fn;
@@ -56,17 +56,25 @@ impl Driver for Memory {
         Ok(Session { levels: Vec::new(), halves: 0 })
     }
 
-    async fn ping(&self, _: &mut Session) -> io::Result<()> {
-        yield_now().await;
-        Ok(())
+    fn ping(&self, _: &mut Session) -> Option<impl Future<Output = io::Result<()>>> {
+        Some(async move {
+            yield_now().await;
+            Ok(())
+        })
     }
 
-    async fn reset(&self, session: &mut Session, _: Usage) -> io::Result<()> {
-        self.ping(session).await
+    fn reset(
+        &self,
+        session: &mut Session,
+        _: Usage,
+    ) -> Option<impl Future<Output = io::Result<()>>> {
+        self.ping(session)
     }
 
-    fn remote(&self, _: &Session) -> Option<Arc<dyn Remote>> {
-        Some(Arc::new(AlwaysAnswers))
+    fn opened(&self, _: &Session) -> Opened {
+        let mut opened = Opened::default();
+        opened.remote = Some(Arc::new(AlwaysAnswers));
+        opened
     }
 
     fn classify(&self, error: &io::Error) -> Fault {

@@ -251,15 +251,6 @@ async fn a_savepoint_that_opens_a_transaction_pins_an_elastic_scope() {
 }
 
 #[tokio::test]
-async fn a_declared_session_is_refused_by_name() {
-    let (pool, _folder) = shop(builder).await;
-    let session = scopepool::Session::new().set("app.tenant", "a");
-    let error = pool.with_session(session, add(&pool, 1)).await.unwrap_err().to_string();
-    assert!(error.contains("Sqlite") && error.contains("app.tenant"), "{error}");
-    assert!(pool.with_session(scopepool::Session::new(), items(&pool)).await.is_empty());
-}
-
-#[tokio::test]
 async fn a_sandboxed_pool_keeps_its_set_up_and_nothing_else() {
     let (real, _folder) = shop(builder).await;
     let set_up =

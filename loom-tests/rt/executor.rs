@@ -3,7 +3,7 @@
 
 use super::assert_unlocked;
 use super::time::timeout;
-use crate::driver::BoxFuture;
+use crate::contract::BoxFuture;
 use std::cell::{Cell, RefCell};
 use std::future::pending;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -44,6 +44,8 @@ pub(crate) fn wake_later(cx: &mut Context<'_>) {
     loom::thread::yield_now();
 }
 
+pub(crate) async fn yield_now() {}
+
 pub(crate) fn must_yield() -> bool {
     false
 }

@@ -1,6 +1,6 @@
 //! A clock that moves only when a model moves it.
 
-use crate::time::{LATE, Time};
+use crate::base::{LATE, Time};
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::pin;

@@ -2,7 +2,8 @@
 
 use super::server::{Fake, server};
 use super::{Lent, Scope, Task, scope, urgent, violate};
-use crate::driver::{BoxFuture, Effect, Operation};
+use crate::contract::{BoxFuture, Effect};
+use crate::exec::Operation;
 use crate::rt::{self, advance, unseen};
 use crate::{Builder, Conn, ErrorKind, Pool, Status};
 use futures::FutureExt;

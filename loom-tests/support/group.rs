@@ -2,7 +2,7 @@
 
 use super::server::{Fake, server};
 use super::{CHECKOUT_TIMEOUT, Task, id, scope, violate};
-use crate::pool::PoolGroup;
+use crate::PoolGroup;
 use crate::rt::{self, advance, unseen};
 use crate::{Conn, ErrorKind, Pool};
 use futures::FutureExt;

@@ -7,7 +7,7 @@ mod group;
 mod server;
 mod task;
 
-pub(crate) use crate::error::ErrorKind::*;
+pub(crate) use crate::base::ErrorKind::*;
 pub(crate) use crate::rt::advance;
 pub(crate) use crate::scope::{Lent, Scope, lend, scope, urgent};
 pub(crate) use db::{

@@ -1,8 +1,10 @@
 //! A driver whose server the model scripts and inspects. Connections are numbered from 1.
 
 use super::violate;
-use crate::driver::{BoxFuture, Driver, Fault, Remote, Step, Transactional, Usage};
-use crate::error::BoxError;
+use crate::base::BoxError;
+use crate::contract::{
+    BoxFuture, Driver, Fault, Opened, Remote, Return, Step, Transactional, Usage,
+};
 use crate::rt::assert_unlocked;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -128,19 +130,20 @@ impl Driver for Fake {
         })
     }
 
-    async fn reset(&self, connection: &mut Connection, _: Usage) -> Result<(), Failure> {
-        connection.needs_reset = false;
-        Ok(())
+    fn reset(
+        &self,
+        connection: &mut Connection,
+        _: Usage,
+    ) -> Option<impl Future<Output = Result<(), Failure>>> {
+        server(|server| server.needs_reset).then_some(async move {
+            connection.needs_reset = false;
+            Ok(())
+        })
     }
 
-    fn needs_reset(&self, _: Usage) -> bool {
-        server(|server| server.needs_reset)
-    }
-
-    fn on_return(&self, connection: &mut Connection) -> Option<std::time::Duration> {
+    fn on_return(&self, connection: &mut Connection, _: &mut Return) {
         assert_unlocked("the driver was called");
         connection.needs_reset = server(|server| server.needs_reset);
-        None
     }
 
     fn is_closed(&self, connection: &Connection) -> bool {
@@ -151,8 +154,9 @@ impl Driver for Fake {
         server(|server| server.dead.contains(&connection.id))
     }
 
-    fn remote(&self, _: &Connection) -> Option<Arc<dyn Remote>> {
-        server(|server| !server.has_no_remote).then(|| Arc::new(Self) as _)
+    fn opened(&self, _: &Connection) -> Opened {
+        let remote = server(|server| !server.has_no_remote).then(|| Arc::new(Self) as _);
+        Opened { remote, idle_limit: None }
     }
 
     fn classify(&self, failure: &Failure) -> Fault {

@@ -9,7 +9,7 @@ pub use super::managers::ManagerError;
 pub use ::bb8;
 
 use super::managers::{Convert, Custody};
-use crate::driver::Usage;
+use crate::driver::{Return, Usage};
 use crate::{BoxError, Driver};
 use bb8::ManageConnection;
 use std::any::type_name;
@@ -71,13 +71,22 @@ impl<M: ManageConnection> Driver for Bb8<M> {
         Ok(Bb8Connection { raw, custody: Custody::default() })
     }
 
-    async fn ping(&self, connection: &mut Self::Connection) -> Result<(), Self::Error> {
-        connection.custody.refuse_if_in_use()?;
-        self.validate(connection).await
+    fn ping(
+        &self,
+        connection: &mut Self::Connection,
+    ) -> Option<impl Future<Output = Result<(), Self::Error>> + Send> {
+        Some(async move {
+            connection.custody.refuse_if_in_use()?;
+            self.validate(connection).await
+        })
     }
 
-    async fn reset(&self, connection: &mut Self::Connection, _: Usage) -> Result<(), Self::Error> {
-        self.validate(connection).await
+    fn reset(
+        &self,
+        connection: &mut Self::Connection,
+        _: Usage,
+    ) -> Option<impl Future<Output = Result<(), Self::Error>> + Send> {
+        Some(self.validate(connection))
     }
 
     fn is_closed(&self, connection: &Self::Connection) -> bool {
@@ -95,9 +104,11 @@ impl<M: ManageConnection> Driver for Bb8<M> {
     }
 
     // `has_broken` is asked only here, since a manager may say it of any open transaction.
-    fn on_return(&self, connection: &mut Self::Connection) -> Option<Duration> {
+    fn on_return(&self, connection: &mut Self::Connection, returned: &mut Return) {
         connection.custody.note_return();
-        self.manager.has_broken(&mut connection.raw).then_some(Duration::ZERO)
+        if self.manager.has_broken(&mut connection.raw) {
+            returned.retire_within(Duration::ZERO);
+        }
     }
 }
 

@@ -8,7 +8,7 @@ pub use super::managers::ManagerError;
 pub use ::deadpool;
 
 use super::managers::{Convert, Custody};
-use crate::driver::Usage;
+use crate::driver::{Return, Usage};
 use crate::{BoxError, Driver};
 use deadpool::managed::{Manager, Metrics, RecycleError};
 use scopeguard::ScopeGuard;
@@ -16,7 +16,7 @@ use std::any::type_name;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 /// The driver for a deadpool [`Manager`].
 ///
@@ -80,22 +80,33 @@ impl<M: Manager + 'static> Driver for Deadpool<M> {
         })
     }
 
-    async fn ping(&self, connection: &mut Self::Connection) -> Result<(), Self::Error> {
-        connection.custody.refuse_if_in_use()?;
-        // `recycle` may wipe what `on_connect` has set, and no hook follows a ping.
-        if connection.custody.is_set_up() {
-            return Ok(());
-        }
-        // This is no use of the connection, so the metrics go on showing how long it has lain idle.
-        self.recycle(connection).await
+    fn ping(
+        &self,
+        connection: &mut Self::Connection,
+    ) -> Option<impl Future<Output = Result<(), Self::Error>> + Send> {
+        Some(async move {
+            connection.custody.refuse_if_in_use()?;
+            // `recycle` may wipe what `on_connect` has set, and no hook follows a ping.
+            if connection.custody.is_set_up() {
+                return Ok(());
+            }
+            // This is no use of the connection, so the metrics go on showing how long it has lain idle.
+            self.recycle(connection).await
+        })
     }
 
-    async fn reset(&self, connection: &mut Self::Connection, _: Usage) -> Result<(), Self::Error> {
-        self.recycle(connection).await?;
-        let metrics = &mut connection.metrics;
-        metrics.recycle_count = metrics.recycle_count.saturating_add(1);
-        metrics.recycled = Some(Instant::now());
-        Ok(())
+    fn reset(
+        &self,
+        connection: &mut Self::Connection,
+        _: Usage,
+    ) -> Option<impl Future<Output = Result<(), Self::Error>> + Send> {
+        Some(async move {
+            self.recycle(connection).await?;
+            let metrics = &mut connection.metrics;
+            metrics.recycle_count = metrics.recycle_count.saturating_add(1);
+            metrics.recycled = Some(Instant::now());
+            Ok(())
+        })
     }
 
     fn is_closed(&self, connection: &Self::Connection) -> bool {
@@ -112,9 +123,8 @@ impl<M: Manager + 'static> Driver for Deadpool<M> {
         None
     }
 
-    fn on_return(&self, connection: &mut Self::Connection) -> Option<Duration> {
+    fn on_return(&self, connection: &mut Self::Connection, _: &mut Return) {
         connection.custody.note_return();
-        None
     }
 }
 

@@ -2,6 +2,8 @@
 //!
 //! A setting goes back to the value that it replaced, and not to the server's default. An
 //! `on_connect` hook may have chosen that value, and the default role may have more rights.
+//!
+//! Everything is sent again after a rollback of the transaction in which it was sent.
 
 use crate::Session;
 #[cfg(feature = "mysql")]
@@ -56,7 +58,8 @@ impl Declared {
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         self.is_due |= std::mem::take(&mut self.is_suspect) && self.has_settings();
         if self.wanted != *session {
-            (self.wanted, self.is_due) = (session.clone(), true);
+            self.wanted = session.clone();
+            self.is_due = true;
             let settings = session.settings().filter(|(name, _)| gives_meaning(name));
             self.meaning = settings.fold(0, |hash, setting| HASHER.hash_one((hash, setting)));
             #[cfg(feature = "postgres")]
@@ -127,7 +130,8 @@ impl Declared {
 
     /// The server has taken all of the changes.
     pub(super) fn note_applied(&mut self, is_tentative: bool) {
-        (self.is_due, self.is_tentative) = (false, is_tentative);
+        self.is_due = false;
+        self.is_tentative = is_tentative;
         for replaced in &mut self.replaced {
             replaced.is_back |= self.wanted.get(&replaced.undo.name).is_none();
         }
@@ -156,7 +160,9 @@ impl Declared {
     pub(super) fn note_rollback(&mut self) {
         if self.is_tentative {
             self.is_due = true;
-            self.replaced.iter_mut().for_each(|it| it.is_back = false);
+            for replaced in &mut self.replaced {
+                replaced.is_back = false;
+            }
             self.shown.clear();
         }
     }

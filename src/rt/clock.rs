@@ -1,6 +1,6 @@
 //! A pool's clock. It follows tokio's, so paused time works, unless its keeper's time cannot pause.
 
-use crate::time::{LATE, Time};
+use crate::base::{LATE, Time};
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use tokio::time::Instant;
 

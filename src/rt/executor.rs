@@ -1,7 +1,7 @@
 //! Where a pool's background work runs.
 
 use super::stay::{Host, Stay};
-use crate::shield::shielded;
+use crate::base::shielded;
 use futures::future::{Either, select};
 use parking_lot::Mutex;
 use std::pin::pin;
@@ -69,14 +69,18 @@ impl Executor {
     /// Comes before a caller takes a connection or waits for the pool, with no lock held.
     #[inline(always)]
     pub(crate) fn meet_caller(&self) {
-        #[inline(never)]
-        fn meet(executor: &Executor) {
-            let caller = Handle::try_current().map_or(Host::Driven, |it| executor.as_host(&it));
-            executor.stay.meet(caller);
+        if self.stay.is_settled() {
+            return;
         }
-        if !self.stay.is_settled() {
-            meet(self);
+        match Handle::try_current() {
+            Ok(runtime) if self.stay.is_hosted_by(runtime.id()) => {}
+            _ => self.meet_stranger(),
         }
+    }
+
+    #[cold]
+    fn meet_stranger(&self) {
+        self.stay.meet(Handle::try_current().map_or(Host::Driven, |it| self.as_host(&it)));
     }
 
     /// `None` only if the system refuses a thread.
@@ -136,9 +140,11 @@ impl Executor {
 
     /// Unlike the `futures` executor it nests, as when a transaction's body calls a blocking helper.
     pub(crate) fn block_on<F: Future>(&self, future: F) -> F::Output {
-        let (runtime, (parker, unparker)) = (self.handle(), parking::pair());
+        let runtime = self.handle();
+        let (parker, unparker) = parking::pair();
         let _context = runtime.as_ref().map(Handle::enter);
-        let (mut future, waker) = (pin!(coop::unconstrained(future)), Waker::from(unparker));
+        let mut future = pin!(coop::unconstrained(future));
+        let waker = Waker::from(unparker);
         loop {
             match future.as_mut().poll(&mut Context::from_waker(&waker)) {
                 Poll::Ready(output) => return output,

@@ -15,13 +15,13 @@ pub(crate) use mutex::Mutex;
 pub(crate) use mutex::Mutex as InnerMutex;
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 pub(crate) use std::thread_local as local;
-pub(crate) use tokio::task::try_id as task_id;
+pub(crate) use tokio::task::{try_id as task_id, yield_now};
 pub(crate) use tokio::time::timeout;
 
 use std::cell::Cell;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
-use tokio::task::{coop, yield_now};
+use tokio::task::coop;
 
 /// A call to the pool is so much cheaper than I/O that several make one unit of tokio's budget.
 const CALLS_PER_UNIT: u8 = 7;
@@ -36,7 +36,7 @@ pub(crate) fn wake_later(cx: &mut Context<'_>) {
 }
 
 /// Whether the task has used up its budget, so that calls that are always ready starve no worker.
-#[inline(always)]
+#[inline]
 pub(crate) fn must_yield() -> bool {
     // Unlike `get` and `set`, `try_with` is inlined.
     let is_free = FREE_CALLS.try_with(|left| left.get().checked_sub(1).map(|it| left.set(it)));

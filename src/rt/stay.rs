@@ -47,9 +47,15 @@ impl Stay {
         Self { is_settled: is_over.into(), state, leaving: parking_lot::Mutex::new(()) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_settled(&self) -> bool {
         self.is_settled.load(Ordering::Acquire)
+    }
+
+    /// Whether this runtime is the host, and one that may stall.
+    #[inline]
+    pub(super) fn is_hosted_by(&self, runtime: Id) -> bool {
+        matches!(self.state.lock().host, Some(Host::MayStall(host)) if host == runtime)
     }
 
     /// Whether the pool is on a runtime that it may have to leave.
@@ -95,7 +101,8 @@ impl Stay {
             return Err(work);
         }
         let work = Arc::new(Work::new(Some(work)));
-        let (stay, key) = (self.clone(), state.tasks.insert(work.clone()));
+        let stay = self.clone();
+        let key = state.tasks.insert(work.clone());
         drop(state);
         let work = guard(work, move |work| {
             let future = work.lock().take();

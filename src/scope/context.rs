@@ -5,23 +5,24 @@ use super::holdings::Holdings;
 use super::layers::Layer;
 use super::order::Order;
 use super::pins::{self, Nest};
-use crate::pool::{Origin, Remembered};
-use crate::replica::Records;
-use crate::report::Site;
+use super::written::Records;
+use crate::base::Site;
 use crate::rt::{self, Mutex};
-use scopeguard::guard;
-use std::cell::Cell;
+use crate::server::{Label, Origin, Remembered};
+use std::cell::{Cell, RefCell};
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use tokio::task;
 
-const MOST_SPARES: u8 = 32;
+const MOST_SPARES: usize = 32;
+
+type Spares = Vec<Box<Context>>;
 
 rt::local! {
     // Empty between polls, so it needs no destructor, and stays usable while a thread exits.
     static CURRENT: ManuallyDrop<Cell<Option<Box<Context>>>> = const { ManuallyDrop::new(Cell::new(None)) };
-    /// A list of the contexts of scopes that have ended, so that the next ones allocate nothing.
-    static SPARES: Cell<Option<Box<Context>>> = const { Cell::new(None) };
+    /// The contexts of scopes that have ended, so that the next ones allocate nothing.
+    static SPARES: RefCell<Spares> = const { RefCell::new(Vec::new()) };
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -44,7 +45,7 @@ pub(super) enum Role {
 }
 
 #[derive(Default)]
-pub(crate) struct Context {
+pub(super) struct Context {
     pub(super) role: Role,
     /// Where it was made. While another scope has joined it, the two have swapped theirs.
     pub(super) site: Option<Site>,
@@ -61,8 +62,6 @@ pub(crate) struct Context {
     /// The branches that found the task's budget spent.
     pub(super) yielded: Order,
     pub(super) rare: Option<Box<Rare>>,
-    /// While it is a spare: the next one, and how many follow in all.
-    next_spare: (Option<Box<Self>>, u8),
 }
 
 /// What few scopes have, kept apart so that the others end quickly.
@@ -76,26 +75,19 @@ pub(super) struct Rare {
 }
 
 impl Context {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(role: Role, site: Site) -> Box<Self> {
-        let spare = SPARES.try_with(|spares| {
-            let mut spare = spares.take()?;
-            mem::forget(spares.replace(spare.next_spare.0.take()));
-            Some(spare)
-        });
-        let mut context = spare.ok().flatten().unwrap_or_else(Self::allocate);
-        (context.role, context.site) = (role, Some(site));
+        let spare = SPARES.try_with(|spares| spares.borrow_mut().pop());
+        let mut context = spare.ok().flatten().unwrap_or_default();
+        context.role = role;
+        context.site = Some(site);
         context
     }
 
-    /// Out of line, so that the usual path needs no room for a context on its stack.
-    fn allocate() -> Box<Self> {
-        Box::default()
-    }
-
     /// Whether it is neither lent, named, isolated nor in a transaction.
+    #[inline]
     pub(super) fn is_simple(&self) -> bool {
-        self.lent.is_none() & self.ambient.is_none() & self.rare.is_none()
+        self.lent.is_none() && self.ambient.is_none() && self.rare.is_none()
     }
 
     pub(super) fn name(&self) -> Option<Arc<str>> {
@@ -103,7 +95,7 @@ impl Context {
     }
 
     /// `f` must run no foreign code, such as a handle's destructor.
-    #[inline(always)]
+    #[inline]
     pub(super) fn holdings<R>(&mut self, f: impl FnOnce(&mut Holdings) -> R) -> R {
         let mut locked;
         f(match &self.lent {
@@ -115,7 +107,7 @@ impl Context {
         })
     }
 
-    pub(crate) fn records(&mut self) -> Records {
+    pub(super) fn records(&mut self) -> Records {
         // So that the context is not kept as a spare, with these in it.
         self.rare.get_or_insert_default();
         let first = || Arc::new(Mutex::new(Vec::new()));
@@ -132,8 +124,11 @@ impl Context {
 
     #[inline]
     pub(super) fn begin(&mut self, task: Option<task::Id>) {
-        (self.role, self.task, self.not_own) = (Role::Owner, task, 0);
-        (self.own.origin, self.own.task) = (Origin::new_scope(), task);
+        self.role = Role::Owner;
+        self.task = task;
+        self.not_own = 0;
+        self.own.origin = Origin::new_scope();
+        self.own.task = task;
     }
 
     pub(super) fn begin_as(&mut self, role: Role, task: Option<task::Id>) {
@@ -153,15 +148,18 @@ impl Context {
         if mem::replace(&mut self.task, task) != task && self.role == Role::Owner {
             let remembered = task.filter(|_| self.lent.is_some()).map(Remembered::new);
             let handles: Vec<_> = self.holdings(|holdings| {
-                (holdings.task, holdings.remembered) = (task, remembered);
+                holdings.task = task;
+                holdings.remembered = remembered;
                 holdings.handles().cloned().collect()
             });
-            handles.iter().for_each(|handle| handle.moved_to(task));
+            for handle in &handles {
+                handle.moved_to(task);
+            }
         }
     }
 
     /// Gives back what the scope owns.
-    #[inline(always)]
+    #[inline]
     pub(super) fn end(mut self: Box<Self>) {
         if !self.is_simple() || !self.own.others.is_empty() {
             return self.end_fully();
@@ -169,12 +167,15 @@ impl Context {
         if let Some((handle, last_taken)) = self.own.first.vacate() {
             handle.end(last_taken);
         }
-        (self.not_own, self.uses_seen, self.yielded) = (0, 0, Order::default());
-        let Ok(next) = SPARES.try_with(Cell::take) else { return };
-        let count = next.as_ref().map_or(0, |next| next.next_spare.1 + 1);
-        mem::forget(mem::replace(&mut self.next_spare, (next, count)));
-        let first = if count < MOST_SPARES { Some(self) } else { self.next_spare.0.take() };
-        _ = SPARES.try_with(|spares| mem::forget(spares.replace(first)));
+        self.not_own = 0;
+        self.uses_seen = 0;
+        self.yielded = Order::default();
+        _ = SPARES.try_with(|spares| {
+            let mut spares = spares.borrow_mut();
+            if spares.len() < MOST_SPARES {
+                spares.push(self);
+            }
+        });
     }
 
     /// It takes the box, to keep its drop off the usual path.
@@ -184,12 +185,14 @@ impl Context {
                 handle.end(last_taken);
             }
             // Its guests may be waiting for checkouts of their own.
-            self.lent.iter().for_each(|holdings| pins::update(holdings, |_| ()));
+            if let Some(holdings) = &self.lent {
+                pins::update(holdings, |_| ());
+            }
         }
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn swap_current(other: &mut Option<Box<Context>>) {
     // Unlike `with`, `try_with` is inlined. It cannot fail where there is no destructor.
     _ = CURRENT.try_with(|current| {
@@ -198,26 +201,44 @@ pub(super) fn swap_current(other: &mut Option<Box<Context>>) {
     });
 }
 
-/// Runs `f` on the current scope, if `task` has one. Whatever `f` calls sees no scope.
-#[inline(always)]
-pub(crate) fn with<R>(task: Option<task::Id>, f: impl FnOnce(&mut Context) -> R) -> Option<R> {
-    with_any(
-        #[inline(always)]
-        |current| Some(f(current.filter(|context| context.task == task)?)),
-    )
+/// The thread's current scope, of whichever task. Until this is dropped, nothing else sees one.
+pub(super) struct Current(Option<Box<Context>>);
+
+impl Current {
+    #[inline]
+    pub(super) fn take() -> Self {
+        Self(CURRENT.try_with(|current| current.take()).ok().flatten())
+    }
+
+    #[inline]
+    pub(super) fn get(&mut self) -> Option<&mut Context> {
+        self.0.as_deref_mut()
+    }
+
+    #[inline]
+    pub(super) fn of(&mut self, task: Option<task::Id>) -> Option<&mut Context> {
+        self.get().filter(|context| context.task == task)
+    }
 }
 
-#[inline(always)]
-pub(super) fn with_any<R>(f: impl FnOnce(Option<&mut Context>) -> R) -> R {
-    let mut taken = guard(ManuallyDrop::new(None), |mut taken| swap_current(&mut taken));
-    swap_current(&mut taken);
-    f(taken.as_deref_mut())
+impl Drop for Current {
+    #[inline]
+    fn drop(&mut self) {
+        // Whatever ran meanwhile has left none, and this spares a call that would find that out.
+        _ = CURRENT.try_with(|current| mem::forget(current.replace(self.0.take())));
+    }
+}
+
+/// Runs `f` on the current scope, if `task` has one. Whatever `f` calls sees no scope.
+#[inline]
+pub(super) fn with<R>(task: Option<task::Id>, f: impl FnOnce(&mut Context) -> R) -> Option<R> {
+    Current::take().of(task).map(f)
 }
 
 /// If not, the caller is surely in no transaction, of any pool.
 #[inline]
-pub(crate) fn has_ambient() -> bool {
-    with_any(|current| current.is_some_and(|context| context.ambient.is_some()))
+pub(super) fn has_ambient() -> bool {
+    Current::take().get().is_some_and(|context| context.ambient.is_some())
 }
 
 /// Where the innermost scope or transaction was opened.
@@ -227,4 +248,9 @@ pub(crate) fn site() -> Option<Site> {
 
 pub(crate) fn is_scoped() -> bool {
     with(rt::task_id(), |_| ()).is_some()
+}
+
+/// For a call that a library has made. A scope's line stands in for the driver's, if there is one.
+pub(crate) fn library_label() -> Option<Label> {
+    Label::new(None, !is_scoped())
 }

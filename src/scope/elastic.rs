@@ -1,12 +1,20 @@
 //! Asking an elastic scope for a connection: the pinned one, or a checkout for the caller alone.
+//!
+//! That choice never looks at the pool's load. A branch that waits for its own checkout is woken by a
+//! pin, and moves to the pinned connection, which may be the pool's last.
+//!
+//! State is on one connection only. A statement that leaves state asks for the pinned connection
+//! before it runs. A transaction makes its own the pinned one, or fails as a conflict if there is
+//! another.
 
 use super::checkout::{Answer, Taker, owner_ended};
 use super::holdings::Holdings;
 use super::pins::{self, Reason, SharedHoldings, Tie};
-use crate::lease::{AnyHandle, Handle};
-use crate::pool::{Checkout, Who};
-use crate::report::Site;
-use crate::{Conn, Driver, Error, rt};
+use super::{Ticket, layers};
+use crate::base::{Error, Site};
+use crate::contract::Driver;
+use crate::rt;
+use crate::server::{AnyHandle, Checkout, Handle, Who};
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -43,7 +51,8 @@ impl Branch {
         };
         holdings.uses += 1;
         let owner = Who { site, task: holdings.task, origin: holdings.origin };
-        let (number, holdings) = (holdings.uses, shared.clone());
+        let number = holdings.uses;
+        let holdings = shared.clone();
         let tie = reason.map(|reason| Tie { holdings: shared.clone(), pool, reason });
         Ok(Some(Self { holdings, pool, tie, number, has_waited: false, owner }))
     }
@@ -63,8 +72,8 @@ impl Branch {
             Taker::Transaction => self.poll_for_transaction(checkout, cx),
             // As outside any scope, so that the pool can free it from a branch that is not polled.
             _ => checkout
-                .poll_alone(Who::unscoped(self.owner.site, rt::task_id()), cx)
-                .map_ok(|link| Conn::new(Handle::open(checkout.pool, link))),
+                .poll_alone(layers::request(Who::unscoped(self.owner.site, rt::task_id())), cx)
+                .map_ok(|link| Ticket::new(Handle::open(checkout.pool, link))),
         };
         if answer.is_ready() || self.go_on_waiting(cx) {
             return Break(answer);
@@ -78,27 +87,31 @@ impl Branch {
         checkout: &mut Checkout<'_, D>,
         cx: &mut Context<'_>,
     ) -> Answer<D> {
-        let handle = Handle::open(checkout.pool, ready!(checkout.poll_alone(self.owner, cx))?);
+        let link = ready!(checkout.poll_alone(layers::request(self.owner), cx))?;
+        let handle = Handle::open(checkout.pool, link);
         let mut holdings = self.holdings.lock();
         let Holdings { elastic: Some(elastic), is_ended: false, task, .. } = &mut *holdings else {
             drop(holdings);
             return Poll::Ready(Err(owner_ended(self.owner.site)));
         };
-        let (key, task) = (elastic.transactions.insert(Some(handle.clone())), *task);
+        let key = elastic.transactions.insert(Some(handle.clone()));
+        let task = *task;
         drop(holdings);
         if task != self.owner.task {
             handle.moved_to(task);
         }
-        let (holdings, reason) = (self.holdings.clone(), Reason::Transaction(key));
+        let holdings = self.holdings.clone();
+        let reason = Reason::Transaction(key);
         let tie = Tie { holdings, pool: self.pool, reason };
-        Poll::Ready(Ok(Conn::new(handle).tied(Arc::new(tie))))
+        Poll::Ready(Ok(Ticket::new(handle).tied(Some(Arc::new(tie)))))
     }
 
     /// `false` if the scope has ended or has pinned a connection, which may be the pool's last.
     fn go_on_waiting(&mut self, cx: &Context<'_>) -> bool {
         let waker = cx.waker().clone();
         let mut holdings = self.holdings.lock();
-        let (is_held, is_ended) = (holdings.held(self.pool).is_some(), holdings.is_ended);
+        let is_held = holdings.held(self.pool).is_some();
+        let is_ended = holdings.is_ended;
         let Some(elastic) = holdings.elastic.as_mut().filter(|_| !is_ended) else { return false };
         if is_held && elastic.is_pinned(self.pool) {
             let reason = elastic.count(self.pool, false);

@@ -1,7 +1,7 @@
 //! A future or a stream together with its scope.
 
-use super::Visit;
-use crate::Scope;
+use super::{Role, Scope, Visit, context};
+use crate::base::Site;
 use futures::Stream;
 use futures::future::FusedFuture;
 use futures::stream::FusedStream;
@@ -15,10 +15,10 @@ use std::task::{Context, Poll, ready};
 /// The scope checks out on first use, and gives back when `inner` finishes, panics or is dropped.
 /// Inside another scope it joins that one. A task spawned from it inherits nothing: see
 /// [`lend`](crate::lend).
-#[inline(always)]
 #[track_caller]
+#[inline]
 pub fn scope<T>(inner: T) -> Scoped<T> {
-    Scope::new().run(inner)
+    Scoped { inner: Some(inner), scope: Scope { context: None }, unopened: Some(Site::caller()) }
 }
 
 /// Like [`scope`], but with connections of its own even inside another scope or a transaction.
@@ -54,9 +54,19 @@ pub struct Scoped<T> {
     #[pin]
     pub(super) inner: Option<T>,
     pub(super) scope: Scope,
+    /// The line of a [`scope`] that has yet to get its context. With no call in making it, the compiler
+    /// need not copy `inner`.
+    pub(super) unopened: Option<Site>,
 }
 
 impl<T> Scoped<T> {
+    #[cold]
+    fn cancel(self: Pin<&mut Self>) {
+        let mut this = self.project();
+        open(this.scope, this.unopened);
+        this.scope.enter(|| this.inner.set(None));
+    }
+
     /// Polls the inner value. Once it `is_over`, it is dropped and the scope ends.
     #[inline]
     fn poll_with<R>(
@@ -66,6 +76,7 @@ impl<T> Scoped<T> {
     ) -> Poll<Option<R>> {
         let mut this = self.project();
         let Some(inner) = this.inner.as_mut().as_pin_mut() else { return Poll::Ready(None) };
+        open(this.scope, this.unopened);
         let visit = Visit::new(&mut this.scope.context);
         let output = ready!(poll(inner));
         if is_over(&output) {
@@ -76,6 +87,13 @@ impl<T> Scoped<T> {
             }
         }
         Poll::Ready(Some(output))
+    }
+}
+
+#[inline]
+fn open(scope: &mut Scope, unopened: &mut Option<Site>) {
+    if let Some(site) = unopened.take() {
+        scope.context = Some(context::Context::new(Role::Joining, site));
     }
 }
 
@@ -117,13 +135,8 @@ impl<S: Stream> FusedStream for Scoped<S> {
 impl<T> PinnedDrop for Scoped<T> {
     #[inline]
     fn drop(self: Pin<&mut Self>) {
-        #[inline(never)]
-        fn cancel<T>(scope: &mut Scope, mut inner: Pin<&mut Option<T>>) {
-            scope.enter(|| inner.set(None));
-        }
-        let this = self.project();
-        if this.inner.is_some() {
-            cancel(this.scope, this.inner);
+        if self.inner.is_some() {
+            self.cancel();
         }
     }
 }

@@ -2,10 +2,9 @@
 
 use super::order::Order;
 use super::pins::Elastic;
-use crate::lease::AnyHandle;
-use crate::pool::{Origin, Remembered};
-use crate::replica::Records;
-use crate::report::Site;
+use super::written::Records;
+use crate::base::Site;
+use crate::server::{AnyHandle, Origin, Remembered};
 use std::mem;
 use std::sync::Arc;
 use tokio::task;
@@ -44,6 +43,7 @@ impl Entry {
     }
 
     /// Takes out the handle, for the caller to end.
+    #[inline]
     pub(super) fn vacate(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
         self.pool = 0;
         self.take_handle()
@@ -73,7 +73,7 @@ pub(super) struct Holdings {
     pub(super) remembered: Option<Remembered>,
     pub(super) is_ended: bool,
     pub(super) elastic: Option<Box<Elastic>>,
-    /// What it has written to pools that have replicas.
+    /// What it has written to pools whose reads must know that.
     pub(super) written: Option<Records>,
 }
 

@@ -1,7 +1,9 @@
 //! What wrappers have declared: current for each poll as a scope is, but apart from any scope.
 
-use crate::pool::{KeepAlive, Shared};
-use crate::{Driver, Position, Session, rt};
+use crate::base::Session;
+use crate::contract::{Driver, Position};
+use crate::rt;
+use crate::server::{KeepAlive, Request, ServerPool, Who};
 use scopeguard::guard;
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -19,7 +21,8 @@ const MOST_SPAWNERS: usize = 16;
 pub(crate) struct Declared {
     pool: u64,
     pub(crate) session: Option<Session>,
-    pub(crate) on_replica: bool,
+    /// Its work may only read.
+    pub(crate) is_read: bool,
     pub(crate) position: Option<Position>,
     is_urgent: bool,
     /// The tasks that this work has come from, whose writes its reads must see.
@@ -29,7 +32,7 @@ pub(crate) struct Declared {
 }
 
 impl Declared {
-    pub(crate) fn of<D: Driver>(pool: &Arc<Shared<D>>) -> Self {
+    pub(crate) fn of<D: Driver>(pool: &Arc<ServerPool<D>>) -> Self {
         Self { pool: pool.family, _pool: pool.keep_alive(), ..Self::default() }
     }
 
@@ -43,9 +46,9 @@ impl Declared {
             (Some(outer), Some(inner)) => Some(outer.under(inner)),
             (outer, inner) => outer.as_ref().or(inner.as_ref()).cloned(),
         };
-        let (on_replica, position) =
-            (self.on_replica || inner.on_replica, self.position.max(inner.position));
-        Self { session, on_replica, position, ..inner.clone() }
+        let is_read = self.is_read || inner.is_read;
+        let position = self.position.max(inner.position);
+        Self { session, is_read, position, ..inner.clone() }
     }
 }
 
@@ -83,9 +86,9 @@ pub(crate) fn for_hook() -> Declarations {
     handed_on().collect()
 }
 
-/// The same for a spawned task, which is neither urgent nor inside `on_replica`.
+/// The same for a spawned task, which is neither urgent nor kept to reads.
 pub(crate) fn for_spawned() -> Declarations {
-    handed_on().filter(|it| !it.is_urgent).map(|it| Declared { on_replica: false, ..it }).collect()
+    handed_on().filter(|it| !it.is_urgent).map(|it| Declared { is_read: false, ..it }).collect()
 }
 
 fn handed_on() -> impl Iterator<Item = Declared> {
@@ -110,18 +113,22 @@ fn find(all: &Declarations, pool: u64) -> Option<&Declared> {
     all.iter().find(|declared| declared.pool == pool)
 }
 
-/// Reads what the caller is inside, of one pool and its replicas.
-pub(crate) fn read<D: Driver, R>(pool: &Shared<D>, f: impl FnOnce(&Declared) -> R) -> Option<R> {
+/// Reads what the caller is inside, of one pool.
+pub(crate) fn read<D: Driver, R>(
+    pool: &ServerPool<D>,
+    f: impl FnOnce(&Declared) -> R,
+) -> Option<R> {
     find(&all()?, pool.family).map(f)
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn is_urgent() -> bool {
-    #[cold]
-    fn is_own() -> bool {
-        all().is_some()
-    }
-    HAS_URGENT.try_with(Cell::get) == Ok(true) && is_own()
+    HAS_URGENT.try_with(Cell::get) == Ok(true) && all().is_some()
+}
+
+#[inline]
+pub(super) fn request(who: Who) -> Request {
+    Request { who, is_urgent: is_urgent() }
 }
 
 /// Declarations that go on top of whichever are current.
@@ -145,7 +152,8 @@ impl Layer {
     }
 
     pub(super) fn enter(&mut self) {
-        let (task, outer) = (rt::task_id(), replace(None));
+        let task = rt::task_id();
+        let outer = replace(None);
         let all = match &outer {
             Some((owner, outer)) if *owner == task => self.on_top_of(outer),
             _ => self.own.clone(),

@@ -4,16 +4,14 @@ use super::ambient::Ambient;
 use super::context::Context;
 use super::holdings::Holdings;
 use super::layers::{self, Declarations, Layer};
-use super::{Role, context};
-use crate::lease::{Frame, Kind};
-use crate::report::Site;
+use super::{Role, Scope, Scoped, context};
+use crate::base::Site;
 use crate::rt::{self, Mutex};
-use crate::{Scope, Scoped};
 use std::fmt;
 use std::sync::Arc;
 
 /// Lends the current scope, and the transactions and declared sessions that the caller is inside.
-/// [`urgent`](crate::urgent) and [`on_replica`](crate::Pool::on_replica) go along too. If the borrower is
+/// Every [`Marked`](crate::Marked) around the caller goes along too, such as [`urgent`](crate::urgent). If the borrower is
 /// in a tenant's session of its own, the lender's takes its place.
 ///
 /// ```
@@ -23,25 +21,12 @@ use std::sync::Arc;
 /// # Ok(()) }
 /// ```
 ///
-/// Outside a scope there are only the sessions and those two to lend, and the borrower checks out for itself.
+/// Outside a scope there are only the sessions and the marks to lend, and the borrower checks out for itself.
 pub fn lend() -> Lent {
     let scope = context::with(rt::task_id(), |context| (context.lend(), context.ambient.clone()));
     // A scope has its own record of the writes that its reads must see.
     let declared = if scope.is_some() { layers::all() } else { Some(layers::for_hook()) };
     Lent { scope, declared }
-}
-
-/// Lends the sandbox that `frame` is or is in, without the transactions inside that. Otherwise nothing.
-pub(crate) fn lend_sandbox(frame: Arc<Frame>) -> Lent {
-    let mut outward = std::iter::successors(Some(frame), |frame| frame.parent.clone());
-    let Some(sandbox) = outward.find(|frame| frame.kind == Kind::Sandbox) else {
-        return Lent::default();
-    };
-    let mut lent = lend();
-    if let Some((_, Some(ambient))) = &mut lent.scope {
-        *ambient = Arc::new(Ambient::clone(ambient).with_frame(sandbox));
-    }
-    lent
 }
 
 /// A scope on loan, made by [`lend`]. The default value lends nothing.
@@ -75,8 +60,10 @@ impl Lent {
     pub fn scope(&self) -> Scope {
         let mut context = Context::new(Role::Bystander, Site::caller());
         if let Some((holdings, ambient)) = self.scope.clone() {
-            (context.role, context.not_own) = (Role::Guest, u64::MAX);
-            (context.lent, context.ambient) = (Some(holdings), ambient);
+            context.role = Role::Guest;
+            context.not_own = u64::MAX;
+            context.lent = Some(holdings);
+            context.ambient = ambient;
         }
         if let Some(declared) = self.declared.clone() {
             context.rare.get_or_insert_default().layer = Some(Layer::lent(declared));

@@ -1,4 +1,4 @@
-//! Marking work, as urgent or as reads for a replica.
+//! Marking work, as urgent or as reads.
 
 use super::layers::{Declarations, Declared, Layer};
 use futures::Stream;
@@ -19,7 +19,7 @@ pub fn urgent<T>(inner: T) -> Marked<T> {
     Marked::new(Arc::new([Declared::urgent()]), inner)
 }
 
-/// A future or a stream from [`urgent`], [`on_replica`](crate::Pool::on_replica) or
+/// A future or a stream whose uses of a pool are marked, as by [`urgent`] or
 /// [`with_position`](crate::Pool::with_position).
 #[pin_project]
 #[must_use = "it does nothing unless it is polled"]

@@ -5,7 +5,7 @@
 //! task from thread to thread, and two scopes on one thread never meet.
 
 pub(crate) mod ambient;
-pub(crate) mod checkout;
+mod checkout;
 pub(crate) mod context;
 mod elastic;
 mod future;
@@ -17,20 +17,24 @@ mod marked;
 pub(crate) mod order;
 mod pins;
 pub(crate) mod sessions;
+mod spawn;
+mod ticket;
 mod visit;
+mod written;
 
-pub(crate) use checkout::Taker;
+pub(crate) use checkout::{Asker, Asking, Taker, take_idle};
 pub use future::{Scoped, elastic, isolated, scope};
-pub(crate) use lend::lend_sandbox;
 pub use lend::{Lent, lend};
 pub use marked::{Marked, urgent};
 pub(crate) use pins::Tie;
 pub use sessions::WithSession;
+pub use spawn::spawn;
+pub(crate) use ticket::Ticket;
+pub(crate) use written::{Writing, Written};
 
-use crate::report::Site;
+use crate::base::Site;
 use context::{Context, Role};
 use std::fmt;
-use std::mem::ManuallyDrop;
 use std::panic::Location;
 use std::sync::Arc;
 use visit::Visit;
@@ -41,14 +45,14 @@ use visit::Visit;
 /// It owns at most one connection of each pool, checked out on first use. Dropping it gives them
 /// back and revokes every handle to them.
 pub struct Scope {
-    /// `None` once it has ended. `Drop` takes it, so that the usual drop is one comparison.
-    context: ManuallyDrop<Option<Box<Context>>>,
+    /// `None` once it has ended.
+    context: Option<Box<Context>>,
 }
 
 impl Scope {
     /// A scope that joins the one it is entered in, and owns connections if there is none.
-    #[inline(always)]
     #[track_caller]
+    #[inline]
     pub fn new() -> Self {
         Self::of(Context::new(Role::Joining, Site::caller()))
     }
@@ -64,7 +68,7 @@ impl Scope {
     /// It changes nothing in a scope that has been an owner already, or that stands in for a lent one.
     #[must_use]
     pub fn elastic(mut self) -> Self {
-        if let Some(context) = &mut *self.context {
+        if let Some(context) = &mut self.context {
             context.role = match context.role {
                 Role::Joining => Role::Elastic,
                 Role::Isolated => Role::IsolatedElastic,
@@ -78,7 +82,7 @@ impl Scope {
     /// another goes by that one's name.
     #[must_use]
     pub fn named(mut self, name: impl Into<Arc<str>>) -> Self {
-        if let Some(context) = &mut *self.context {
+        if let Some(context) = &mut self.context {
             context.rare.get_or_insert_default().name = Some(name.into());
         }
         self
@@ -87,7 +91,9 @@ impl Scope {
     /// Has it count as opened at this line, for a framework that opens scopes on a user's behalf.
     #[must_use]
     pub fn opened_at(mut self, site: &'static Location<'static>) -> Self {
-        self.context.iter_mut().for_each(|context| context.site = Some(Site(site)));
+        if let Some(context) = &mut self.context {
+            context.site = Some(Site(site));
+        }
         self
     }
 
@@ -95,8 +101,15 @@ impl Scope {
         Self::of(Context::new(Role::Transaction, site))
     }
 
+    #[inline]
     fn of(context: Box<Context>) -> Self {
-        Self { context: ManuallyDrop::new(Some(context)) }
+        Self { context: Some(context) }
+    }
+
+    fn end(&mut self) {
+        if let Some(context) = self.context.take() {
+            context.end();
+        }
     }
 
     /// Runs `f` with this as the current scope.
@@ -106,9 +119,9 @@ impl Scope {
     }
 
     /// Runs a future or a stream in this scope, which ends when that does.
-    #[inline(always)]
+    #[inline]
     pub fn run<T>(self, inner: T) -> Scoped<T> {
-        Scoped { inner: Some(inner), scope: self }
+        Scoped { inner: Some(inner), scope: self, unopened: None }
     }
 
     /// Lends this scope, as [`lend`] does from inside it.
@@ -127,10 +140,9 @@ impl Default for Scope {
 impl Drop for Scope {
     #[inline]
     fn drop(&mut self) {
-        fn end(context: Box<Context>) {
-            context.end();
+        if self.context.is_some() {
+            self.end();
         }
-        self.context.take().into_iter().for_each(end);
     }
 }
 

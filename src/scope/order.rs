@@ -18,7 +18,7 @@ pub(super) struct Order {
 
 /// One branch's place in an [`Order`].
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Rank {
+pub(crate) struct Arrival {
     number: u32,
     /// How many had resumed when it last looked.
     seen: u32,
@@ -26,44 +26,49 @@ pub(crate) struct Rank {
 }
 
 impl Order {
-    pub(super) fn arrive(&mut self) -> Rank {
+    pub(super) fn arrive(&mut self) -> Arrival {
         if self.resumed == self.arrived {
             *self = Self::default();
         }
         let number = self.arrived;
         self.arrived = number.saturating_add(1);
-        Rank { number, seen: u32::MAX, yields: 0 }
+        Arrival { number, seen: u32::MAX, yields: 0 }
     }
 
     /// Whether a branch may go on. If not, it must yield and ask again.
     #[inline]
-    pub(super) fn resume(&mut self, rank: &mut Rank) -> bool {
+    pub(super) fn resume(&mut self, arrival: &mut Arrival) -> bool {
         // If the count stands still, an earlier branch was dropped or is no longer polled.
-        if self.resumed < rank.number && rank.seen != self.resumed && rank.yields < MOST_YIELDS {
-            (rank.seen, rank.yields) = (self.resumed, rank.yields + 1);
+        if self.resumed < arrival.number
+            && arrival.seen != self.resumed
+            && arrival.yields < MOST_YIELDS
+        {
+            arrival.seen = self.resumed;
+            arrival.yields += 1;
             return false;
         }
-        self.resumed = self.resumed.max(rank.number.saturating_add(1)).min(self.arrived);
+        self.resumed = self.resumed.max(arrival.number.saturating_add(1)).min(self.arrived);
         true
     }
 }
 
-/// Yields if the task's budget is spent. `rank` starts as `None`, and is that again when ready.
-#[inline(always)]
-pub(crate) fn poll_budget(rank: &mut Option<Rank>, cx: &mut Context<'_>) -> Poll<()> {
-    if rank.is_none() && !rt::must_yield() { Poll::Ready(()) } else { poll_yield(rank, cx) }
+/// Yields if the task's budget is spent. `arrival` starts as `None`, and is that again when ready.
+#[inline]
+pub(crate) fn poll_budget(arrival: &mut Option<Arrival>, cx: &mut Context<'_>) -> Poll<()> {
+    if arrival.is_none() && !rt::must_yield() { Poll::Ready(()) } else { poll_yield(arrival, cx) }
 }
 
-fn poll_yield(rank: &mut Option<Rank>, cx: &mut Context<'_>) -> Poll<()> {
+fn poll_yield(arrival: &mut Option<Arrival>, cx: &mut Context<'_>) -> Poll<()> {
     let task = rt::task_id();
-    *rank = match *rank {
+    *arrival = match *arrival {
         None => Some(context::with(task, |it| it.yielded.arrive()).unwrap_or_default()),
-        Some(mut rank) => {
-            let must_wait = context::with(task, |it| it.yielded.resume(&mut rank)) == Some(false);
-            must_wait.then_some(rank)
+        Some(mut arrival) => {
+            let must_wait =
+                context::with(task, |it| it.yielded.resume(&mut arrival)) == Some(false);
+            must_wait.then_some(arrival)
         }
     };
-    if rank.is_none() {
+    if arrival.is_none() {
         return Poll::Ready(());
     }
     rt::wake_later(cx);

@@ -2,11 +2,12 @@
 //!
 //! An elastic scope's holdings are always behind their lock. While a pool is *pinned*, the scope
 //! shares one connection of it as any scope does. Each reason is a value that counts until it is
-//! dropped: a [`Tie`] in a `Conn`, or a [`Nest`] in a nested scope.
+//! dropped: a [`Tie`] in a `Conn`, or a [`Nest`] in a nested scope. State sets a pin that lasts. When
+//! the last goes, and the statements that shared the connection have ended, that goes back.
 
 use super::holdings::{Claim, Holdings};
-use crate::lease::AnyHandle;
 use crate::rt::Mutex;
+use crate::server::AnyHandle;
 use slab::Slab;
 use std::collections::BTreeMap;
 use std::mem;
@@ -63,8 +64,10 @@ impl Elastic {
     /// The pinned connection has been given back early.
     pub(super) fn unpin(&mut self, pool: u64) {
         let pins = self.pins(pool);
-        (pins.epoch, pins.has_state) = (pins.epoch.wrapping_add(1), false);
-        (pins.handles, pins.sharers) = (0, 0);
+        pins.epoch = pins.epoch.wrapping_add(1);
+        pins.has_state = false;
+        pins.handles = 0;
+        pins.sharers = 0;
     }
 }
 
@@ -81,7 +84,8 @@ impl Pins {
 /// Runs one event. Then, with the lock released, it gives back what is no longer needed, and wakes
 /// those who need not wait any more.
 pub(super) fn update<R>(shared: &SharedHoldings, event: impl FnOnce(&mut Holdings) -> R) -> R {
-    let (mut unneeded, mut woken) = (Vec::new(), Vec::new());
+    let mut unneeded = Vec::new();
+    let mut woken = Vec::new();
     let mut holdings = shared.lock();
     let result = event(&mut holdings);
     if let Some(mut elastic) = holdings.elastic.take() {
@@ -97,8 +101,12 @@ pub(super) fn update<R>(shared: &SharedHoldings, event: impl FnOnce(&mut Holding
         holdings.elastic = Some(elastic);
     }
     drop(holdings);
-    woken.into_iter().for_each(Waker::wake);
-    unneeded.into_iter().for_each(|(handle, last_taken)| handle.end(last_taken));
+    for waker in woken {
+        waker.wake();
+    }
+    for (handle, last_taken) in unneeded {
+        handle.end(last_taken);
+    }
     result
 }
 
@@ -124,13 +132,13 @@ pub(crate) struct Tie {
 
 impl Tie {
     /// The tie of the handles that are issued inside this one's transaction.
-    pub(crate) fn inside(&self) -> Arc<Self> {
+    pub(super) fn inside(&self) -> Arc<Self> {
         Arc::new(Self { holdings: self.holdings.clone(), pool: self.pool, reason: Reason::Inside })
     }
 
     /// Pins a connection until the scope ends. `false` if it is a transaction's own, and another
     /// has been pinned meanwhile. That one then stays pinned, for the transaction's next attempt.
-    pub(crate) fn pin_for_good(&self, is_it: impl Fn(&Arc<dyn AnyHandle>) -> bool) -> bool {
+    pub(super) fn pin_for_good(&self, is_it: impl Fn(&Arc<dyn AnyHandle>) -> bool) -> bool {
         update(&self.holdings, |holdings| {
             let entry = holdings.entry(self.pool);
             let is_vacant = matches!(entry.claim, Claim::Vacant);
@@ -164,7 +172,9 @@ impl Drop for Tie {
                 Reason::Inside => None,
             }
         });
-        own.into_iter().for_each(|handle| handle.end(None));
+        if let Some(handle) = own {
+            handle.end(None);
+        }
     }
 }
 
@@ -173,7 +183,11 @@ pub(super) struct Nest(SharedHoldings);
 
 impl Nest {
     pub(super) fn new(holdings: &SharedHoldings) -> Self {
-        update(holdings, |it| it.elastic.iter_mut().for_each(|elastic| elastic.nested += 1));
+        update(holdings, |holdings| {
+            if let Some(elastic) = &mut holdings.elastic {
+                elastic.nested += 1;
+            }
+        });
         Self(holdings.clone())
     }
 
@@ -184,6 +198,10 @@ impl Nest {
 
 impl Drop for Nest {
     fn drop(&mut self) {
-        update(&self.0, |it| it.elastic.iter_mut().for_each(|elastic| elastic.nested -= 1));
+        update(&self.0, |holdings| {
+            if let Some(elastic) = &mut holdings.elastic {
+                elastic.nested -= 1;
+            }
+        });
     }
 }

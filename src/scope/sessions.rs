@@ -1,25 +1,32 @@
-//! Declaring a session for a pool.
+//! The declared session that a use of a pool runs in.
+//!
+//! A session belongs to a *turn*: the pool hands it to the driver before each statement, guard, BEGIN
+//! and COMMIT, and an empty one if the caller has none but the connection may have. So nothing depends
+//! on which connection that is, or on a reset. A pool that has never had a session skips all of this.
+//! One that has had a tenant refuses a turn without one.
 
 use super::Marked;
-use super::layers::{self, Declared};
-use crate::pool::{Seen, Shared};
-use crate::report::Site;
-use crate::{Driver, Error, Pool, Session};
+use super::layers;
+use crate::base::{Error, Session, Site};
+use crate::contract::Driver;
+use crate::server::{Seen, ServerPool};
 use futures::Stream;
 use futures::future::FusedFuture;
 use futures::stream::FusedStream;
 use pin_project::pin_project;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
-fn current<D: Driver>(pool: &Shared<D>) -> Option<Session> {
+pub(crate) fn current<D: Driver>(pool: &ServerPool<D>) -> Option<Session> {
     layers::read(pool, |declared| declared.session.clone())?
 }
 
 /// The session that a use of the pool at `site` runs in.
-pub(crate) fn for_use<D: Driver>(pool: &Shared<D>, site: Site) -> Result<Option<Session>, Error> {
+pub(crate) fn for_use<D: Driver>(
+    pool: &ServerPool<D>,
+    site: Site,
+) -> Result<Option<Session>, Error> {
     let session = current(pool);
     let is_required = pool.config.require_session;
     let why = match &session {
@@ -51,48 +58,10 @@ pub(crate) fn for_use<D: Driver>(pool: &Shared<D>, site: Site) -> Result<Option<
     )))
 }
 
-impl<D: Driver> Pool<D> {
-    /// Runs a future or a [`Stream`] so that its every use of this pool has `session`'s settings,
-    /// on whichever connection that runs. Nothing outside it has them.
-    ///
-    /// Inside another, it adds to that one's settings and overrides them. If a setting cannot be
-    /// applied, the statement does not run. Another task has the session only through
-    /// [`spawn`](crate::spawn), [`lend`](crate::lend) or [`session`](Self::session).
-    ///
-    /// If `session` has an [identity](Session), then from this call on the pool and its group refuse
-    /// any use that is in no such session and in no empty one: see
-    /// [`require_session`](crate::Builder::require_session).
-    ///
-    /// It holds no connection, so cancelling it only cancels `inner`.
-    pub fn with_session<T>(&self, session: Session, inner: T) -> WithSession<T> {
-        let seen = if session.has_identity() { Seen::Identity } else { Seen::Declaration };
-        self.shared().history.note(seen);
-        if session.has_identity() {
-            current(self.shared()).inspect(Session::note_tenant_inside);
-        }
-        let mut declared = Declared::of(self.shared());
-        declared.session = Some(session);
-        WithSession(Marked::new(Arc::new([declared]), inner))
-    }
-
-    /// Says that all work is meant to be in a declared session, before the first is made. From now
-    /// on the pool and its group refuse a use outside one, unless
-    /// [`require_session`](crate::Builder::require_session) is `false`. For authors of middleware.
-    pub fn expect_sessions(&self) {
-        self.shared().history.note(Seen::SessionLayer);
-    }
-
-    /// The session that the caller is inside, with the settings of every enclosing
-    /// [`with_session`](Self::with_session).
-    pub fn session(&self) -> Option<Session> {
-        current(self.shared())
-    }
-}
-
-/// A future or a stream that runs in a declared session, from [`Pool::with_session`].
+/// A future or a stream that runs in a declared session, from [`Pool::with_session`](crate::Pool::with_session).
 #[pin_project]
 #[must_use = "a session does nothing unless it is polled"]
-pub struct WithSession<T>(#[pin] Marked<T>);
+pub struct WithSession<T>(#[pin] pub(crate) Marked<T>);
 
 impl<F: Future> Future for WithSession<F> {
     type Output = F::Output;

@@ -1,7 +1,7 @@
 //! Making a scope current for one poll, or joining the one that is.
 
 use super::ambient::Ambient;
-use super::context::{Context, Role, swap_current, with, with_any};
+use super::context::{Context, Current, Role, swap_current, with};
 use super::pins::Nest;
 use crate::rt;
 use tokio::task;
@@ -24,12 +24,13 @@ enum Other {
 }
 
 impl<'a> Visit<'a> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(place: &'a mut Option<Box<Context>>) -> Option<Self> {
-        let (context, task) = (place.as_deref_mut()?, rt::task_id());
+        let context = place.as_deref_mut()?;
+        let task = rt::task_id();
         match context.role {
             Role::Owner if context.task == task => {}
-            Role::Joining if with_any(|outer| outer.is_none()) => context.begin(task),
+            Role::Joining if Current::take().get().is_none() => context.begin(task),
             _ => return Self::in_any_role(place, task),
         }
         swap_current(place);
@@ -37,7 +38,8 @@ impl<'a> Visit<'a> {
     }
 
     fn in_any_role(place: &'a mut Option<Box<Context>>, task: Option<task::Id>) -> Option<Self> {
-        let (context, mut other) = (place.as_deref_mut()?, None);
+        let context = place.as_deref_mut()?;
+        let mut other = None;
         let role = context.role;
         match role {
             Role::Owner => context.move_to(task),
@@ -87,7 +89,7 @@ fn join(inner: &mut Context, outer: &mut Context) -> u64 {
 }
 
 impl Drop for Visit<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         match self.other {
             None => swap_current(self.place),
@@ -108,11 +110,9 @@ fn leave(place: &mut Option<Box<Context>>, other: Other) {
 }
 
 fn part(inner: &mut Option<Box<Context>>, not_own: u64) {
-    with_any(|outer| {
-        if let Some((outer, inner)) = outer.zip(inner.as_deref_mut()) {
-            outer.not_own = not_own;
-            std::mem::swap(&mut inner.site, &mut outer.site);
-            inner.uses_seen = outer.holdings(|holdings| holdings.uses);
-        }
-    });
+    if let Some((outer, inner)) = Current::take().get().zip(inner.as_deref_mut()) {
+        outer.not_own = not_own;
+        std::mem::swap(&mut inner.site, &mut outer.site);
+        inner.uses_seen = outer.holdings(|holdings| holdings.uses);
+    }
 }

@@ -3,13 +3,15 @@
 use super::departure;
 use super::hooks::{Bequest, Due, Hook};
 use super::ledger::{Ledger, Token};
-use super::open::{OpenFrame, Opening};
-use super::{Options, TransactionBuilder};
-use crate::driver::Transactional;
-use crate::lease::{Hooks, Kind, Turn};
-use crate::pool::trace::record_error;
-use crate::scope::{ambient, context, lend_sandbox};
-use crate::{Error, ErrorKind, Lent, Pool, Retry, Scope, replica};
+use super::open::OpenFrame;
+use super::{Options, Retry, TransactionBuilder};
+use crate::api::Pool;
+use crate::base::{Error, ErrorKind};
+use crate::contract::{Isolation, Transactional};
+use crate::exec::Work;
+use crate::route::is_read;
+use crate::scope::{Scope, ambient, context};
+use crate::server::{Duty, Hooks, Turn, record_error};
 use scopeguard::{ScopeGuard, defer};
 use std::future::ready;
 use std::pin::Pin;
@@ -20,23 +22,17 @@ pub(super) struct Attempt<D: Transactional> {
     pub(super) options: Options,
     retry: Retry,
     number: u32,
+    needs_primary: bool,
     ledger: Option<Ledger<D>>,
-    pub(super) is_outermost: bool,
-    /// The checkout exists for this transaction alone.
-    pub(super) is_last: bool,
-    /// Keeps hooks that finish in the background inside the sandbox, if there is one.
-    sandbox: Lent,
+    is_outermost: bool,
+    /// Its scope exists for this transaction alone.
+    pub(super) is_lone: bool,
     pub(super) span: Span,
 }
 
 impl<D: Transactional> Clone for Attempt<D> {
     fn clone(&self) -> Self {
-        Self {
-            pool: self.pool.clone(),
-            sandbox: self.sandbox.clone(),
-            span: self.span.clone(),
-            ..*self
-        }
+        Self { pool: self.pool.clone(), span: self.span.clone(), ..*self }
     }
 }
 
@@ -55,12 +51,6 @@ pub(super) struct Receipt {
     token: Option<Token>,
     /// Nothing of the transaction stays unless it commits.
     rolls_back: bool,
-}
-
-/// Another attempt is to follow. Dropping this says that none will.
-pub(super) struct Again<D: Transactional> {
-    cause: Error,
-    after_rollback: Option<Due<D>>,
 }
 
 impl<T, E: From<Error>> End<T, E> {
@@ -84,7 +74,9 @@ impl<T, E> End<T, E> {
             Self::Failed(_, cause) => ("rolled back", cause.as_ref()),
         };
         span.record("outcome", outcome);
-        error.inspect(|error| record_error(span, error));
+        if let Some(error) = error {
+            record_error(span, error);
+        }
     }
 }
 
@@ -93,18 +85,24 @@ impl<T, E> End<T, E> {
 impl<D: Transactional> Attempt<D> {
     pub(super) fn new(builder: &TransactionBuilder<'_, D>, number: u32) -> Self {
         let TransactionBuilder { pool, options, retry, .. } = *builder;
-        let is_read = pool.shared().prepares_each_turn() && replica::is_read(pool.shared());
-        let options = if is_read { options.for_read(number) } else { options };
-        let frame = ambient::frame(pool.shared().family);
-        let outer = frame.as_ref().map(|outer| outer.kind);
-        let is_real = outer.is_none() && pool.shared().sandbox.is_none();
-        let ledger = builder.ledger.filter(|_| is_real);
-        let is_outermost = outer.is_none_or(|kind| kind == Kind::Sandbox);
-        let is_last = !context::is_scoped();
-        let sandbox = frame.map_or_else(Lent::default, lend_sandbox);
-        let (span, pool) =
-            (pool.shared().transaction_span(is_outermost, number, options.site), pool.clone());
-        Self { pool, options, retry, number, ledger, is_outermost, is_last, sandbox, span }
+        let primary = pool.primary();
+        let is_outermost = ambient::frame(primary.family).is_none();
+        let ledger = builder.ledger.filter(|_| is_outermost && primary.sandbox.is_none());
+        let only_reads = primary.prepares_each_turn() && is_read(primary);
+        // A standby has no serializable transactions.
+        let needs_primary =
+            !options.read_only || options.isolation == Some(Isolation::Serializable);
+        Self {
+            pool: pool.clone(),
+            options: Options { read_only: options.read_only || only_reads, ..options },
+            retry,
+            number,
+            needs_primary,
+            ledger,
+            is_outermost,
+            is_lone: !context::is_scoped(),
+            span: primary.transaction_span(is_outermost, number, options.site),
+        }
     }
 
     pub(super) fn scope(&self) -> Scope {
@@ -120,24 +118,28 @@ impl<D: Transactional> Attempt<D> {
             Err(error) => return never_begun(error),
         };
         defer!(self.abandon(&open));
-        let result = ambient::inside(&open.frame, body).instrument(self.span.clone()).await;
+        let result = open.inside(body).instrument(self.span.clone()).await;
         boxed(|| self.finish(&open, result)).await
     }
 
     pub(super) fn due(&self, hooks: Vec<Hook>) -> Option<Due<D>> {
         let hooks = Some(hooks).filter(|hooks| !hooks.is_empty())?.into();
-        Some(Due { hooks, pool: self.pool.shared().clone(), sandbox: self.sandbox.clone() })
+        Some(Due { hooks, pool: self.pool.primary().clone() })
     }
 
     pub(super) async fn begin(&self) -> Result<OpenFrame<D>, Error> {
         if let Some(ledger) = self.ledger.filter(|_| !self.options.read_only) {
             boxed(|| ledger.prepare(&self.pool, self.options.site)).await?;
         }
-        self.is_last.then(|| replica::Written::mark_lone(self.pool.shared()));
-        let opening = if self.number > 1 { Opening::Retry } else { Opening::FirstAttempt };
-        let open = OpenFrame::begin(self.pool.shared(), self.options, opening).await?;
-        let server = &open.conn.lease().pool;
-        server.replica_index().inspect(|_| server.record_server(&self.span));
+        if self.is_lone {
+            self.pool.servers().mark_scope_as_lone();
+        }
+        let work = Work::Begin { attempt: self.number, needs_primary: self.needs_primary };
+        let open = OpenFrame::begin(self.pool.servers(), self.options, work).await?;
+        let server = &open.outer.lease().pool;
+        if server.duty == Duty::Reads {
+            server.record_server(&self.span);
+        }
         Ok(open)
     }
 
@@ -154,12 +156,13 @@ impl<D: Transactional> Attempt<D> {
         Box::new(match sealed {
             Ok((value, (turn, receipt))) => {
                 // Out of the frame first: once COMMIT is sent, cancelling is no rollback.
-                let (mut hooks, is_real) = (open.close(), open.frame.depth == 1);
+                let mut hooks = open.close();
+                let is_real = open.frame.depth == 1;
                 let bequest = self.bequest(open, &mut hooks);
                 let (teller, answer) = departure::listen(&hooks);
                 let late_end = async move { End::of((), answer.await, is_real, receipt) };
                 let mut hooks = self.hold(hooks, late_end);
-                let answer = open.commit(turn, bequest, &mut hooks, teller, self.is_last).await;
+                let answer = open.commit(turn, bequest, &mut hooks, teller).await;
                 (End::of(value, answer, is_real, receipt), ScopeGuard::into_inner(hooks))
             }
             Err(error) => {
@@ -177,7 +180,7 @@ impl<D: Transactional> Attempt<D> {
     fn bequest(&self, open: &OpenFrame<D>, hooks: &mut Hooks) -> Option<Bequest<D>> {
         let outer = open.frame.parent.clone().filter(|_| !self.is_outermost)?;
         let mut hooks = std::mem::take(hooks);
-        let undo = self.due(Hooks::undoing(&mut hooks));
+        let undo = self.due(hooks.undoing());
         Some(Bequest { hooks, undo, outer })
     }
 
@@ -186,41 +189,41 @@ impl<D: Transactional> Attempt<D> {
         &self,
         ended: Box<(End<T, E>, Hooks)>,
     ) -> Option<Result<T, E>> {
-        let Again { cause, after_rollback } = match self.settle(ended).await {
+        let cause = match self.settle(ended).await {
             (result, None) => return Some(result),
-            (_, Some(again)) => again,
+            (_, Some(cause)) => cause,
         };
-        self.retry.back_off(self.pool.shared(), self.options.site, self.number, &cause).await;
-        drop(after_rollback.map(Due::put_off));
+        self.retry.back_off(self.pool.primary(), self.options.site, self.number, &cause).await;
         None
     }
 
-    /// Asks the ledger about an outcome that is in doubt, and runs the hooks.
+    /// Asks the ledger about an outcome that is in doubt, and runs the hooks. It also returns
+    /// the cause of a failure that calls for another attempt.
     pub(super) async fn settle<T, E: From<Error>>(
         &self,
         ended: Box<(End<T, E>, Hooks)>,
-    ) -> (Result<T, E>, Option<Again<D>>) {
-        let ((mut end, mut hooks), retry, number) = (*ended, self.retry, self.number);
+    ) -> (Result<T, E>, Option<Error>) {
+        let (mut end, mut hooks) = *ended;
+        let retry = self.retry;
+        let number = self.number;
         if let (End::InDoubt(_, error, receipt), Some(_)) = (&end, self.ledger) {
             let held = self.hold(hooks, ready(End::InDoubt((), error.clone(), *receipt)));
             end = boxed(|| self.ask_ledger(end)).await;
             hooks = ScopeGuard::into_inner(held);
         }
         end.record(&self.span);
-        let (result, cause, spared, hooks) = match end {
-            End::Committed(value) => (Ok(value), None, 0, hooks.after_commit),
+        let (result, cause, hooks) = match end {
+            End::Committed(value) => (Ok(value), None, hooks.after_commit),
             End::InDoubt(_, error, _) | End::Unknown(error) => return (Err(error.into()), None),
             End::Failed(error, cause) => {
                 let cause = cause.filter(|cause| self.is_outermost && retry.allows(number, cause));
-                let spared = if cause.is_some() { hooks.after_rollback.len() } else { 0 };
-                (Err(error), cause, spared, hooks.for_rollback(self.is_outermost))
+                (Err(error), cause, hooks.undoing())
             }
         };
-        let mut due = self.due(hooks);
-        if let Some(due) = &mut due {
-            due.run_all_but(spared).await;
+        if let Some(mut due) = self.due(hooks) {
+            due.run().await;
         }
-        (result, cause.map(|cause| Again { cause, after_rollback: due }))
+        (result, cause)
     }
 
     /// Settles an outcome that is in doubt, if there is a ledger and it can say.
@@ -245,12 +248,13 @@ impl<D: Transactional> Attempt<D> {
         let token = match self.ledger.filter(|_| !self.options.read_only) {
             Some(ledger) if open.frame.failure().is_none() => {
                 let record = || ledger.record(&self.pool, self.options.site);
-                Some(ambient::inside(&open.frame, record).await?)
+                Some(open.inside(record).await?)
             }
             _ => None,
         };
         let mut turn = open.last_turn().await?;
-        let (driver, connection) = (&self.pool.shared().driver, &turn.link()?.connection);
+        let driver = &self.pool.primary().driver;
+        let connection = &turn.link()?.connection;
         let receipt = Receipt { token, rolls_back: driver.can_roll_back(connection) };
         Ok((turn, receipt))
     }

@@ -2,9 +2,9 @@
 
 use super::attempt::{Attempt, End};
 use super::open::OpenFrame;
-use crate::driver::Transactional;
-use crate::lease::Hooks;
-use crate::{Error, ErrorKind};
+use crate::base::{Error, ErrorKind};
+use crate::contract::Transactional;
+use crate::server::Hooks;
 use futures::channel::oneshot;
 use scopeguard::{ScopeGuard, guard};
 
@@ -35,7 +35,7 @@ impl<D: Transactional> Attempt<D> {
             Some(cause) => End::<(), ()>::Unknown(cause).record(&self.span),
             None => End::<(), ()>::Failed((), open.frame.failure()).record(&self.span),
         }
-        let Some(due) = self.due(open.close().for_rollback(self.is_outermost)) else { return };
+        let Some(due) = self.due(open.close().undoing()) else { return };
         let frame = open.frame.clone();
         open.abandon(Some(Box::new(guard(due, move |due| {
             if let Some(cause) = frame.unknown_outcome() {
@@ -54,19 +54,19 @@ impl<D: Transactional> Attempt<D> {
     ) -> ScopeGuard<Hooks, impl FnOnce(Hooks) + Send> {
         guard(hooks, move |hooks| {
             if !hooks.is_empty() {
-                self.pool.shared().executor.spawn(self.clone().go_on_alone(hooks, end));
+                self.pool.primary().executor.spawn(self.clone().go_on_alone(hooks, end));
             }
         })
     }
 
-    async fn go_on_alone(self, hooks: Hooks, end: impl Future<Output = End<(), Error>>) {
+    async fn go_on_alone(self, mut hooks: Hooks, end: impl Future<Output = End<(), Error>>) {
         let end = self.ask_ledger(end.await).await;
         end.record(&self.span);
         let due = match end {
             End::Committed(()) => hooks.after_commit,
-            End::Failed(..) => hooks.for_rollback(self.is_outermost),
+            End::Failed(..) => hooks.undoing(),
             End::InDoubt((), error, _) | End::Unknown(error) => {
-                return self.pool.shared().events.hooks_dropped(self.options.site, &error);
+                return self.pool.primary().events.hooks_dropped(self.options.site, &error);
             }
         };
         drop(self.due(due));

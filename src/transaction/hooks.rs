@@ -1,12 +1,11 @@
 //! Work that waits for a transaction's outcome.
 
 use super::outside_transaction;
-use crate::driver::{BoxFuture, Transactional};
-use crate::lease::{Frame, Hooks, Kind};
-use crate::pool::Shared;
-use crate::report::Site;
+use crate::api::Pool;
+use crate::base::{Error, ErrorKind, Site};
+use crate::contract::{BoxFuture, Driver, Transactional};
 use crate::scope::{Marked, ambient, layers};
-use crate::{Driver, Error, ErrorKind, Lent, Pool};
+use crate::server::{Frame, Hooks, ServerPool};
 use futures::FutureExt;
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -35,23 +34,11 @@ impl<D: Transactional> Pool<D> {
         self.add_hook(Box::pin(hook), |hooks| &mut hooks.after_commit)
     }
 
-    /// Runs `hook` once the outermost transaction has rolled back for good: after an error, a panic
-    /// or a cancellation, but not when the outcome is unknown. Otherwise it is like
-    /// [`after_commit`](Self::after_commit).
-    #[track_caller]
-    pub fn after_rollback(
-        &self,
-        hook: impl Future<Output = ()> + Send + 'static,
-    ) -> Result<(), Error> {
-        self.add_hook(Box::pin(hook), |hooks| &mut hooks.after_rollback)
-    }
-
     /// Runs `hook` when the work of the current transaction or savepoint is undone: by its own
     /// rollback, by that of one around it, or before a retry. Use it to clean up an effect outside
     /// the database, in code that cannot know whether its caller has a transaction open.
     ///
-    /// These hooks run newest first, and before those of [`after_rollback`](Self::after_rollback).
-    /// A savepoint's run inside the transaction around it, before the nested call returns. After a
+    /// These hooks run newest first. A savepoint's run inside the transaction around it, before the nested call returns. After a
     /// cancellation or a panic they run in the background once the rollback is over, outside any
     /// transaction. None runs if the outcome is unknown.
     ///
@@ -65,8 +52,7 @@ impl<D: Transactional> Pool<D> {
 
     #[track_caller]
     fn add_hook(&self, hook: Hook, list: fn(&mut Hooks) -> &mut Vec<Hook>) -> Result<(), Error> {
-        let frame =
-            ambient::frame(self.shared().family).filter(|frame| frame.kind != Kind::Sandbox);
+        let frame = ambient::frame(self.primary().family);
         let Some(frame) = frame else { return Err(outside_transaction(Site::caller())) };
         // It runs after any `with_session` in the body has ended, and perhaps in another task.
         let hook = Box::pin(Marked::new(layers::for_hook(), hook));
@@ -79,19 +65,12 @@ impl<D: Transactional> Pool<D> {
 
 impl Hooks {
     pub(super) fn is_empty(&self) -> bool {
-        self.after_commit.is_empty() && self.after_rollback.is_empty() && self.after_undo.is_empty()
+        self.after_commit.is_empty() && self.after_undo.is_empty()
     }
 
     /// Takes out those that undo the frame's work, in the order in which they run.
     pub(super) fn undoing(&mut self) -> Vec<Hook> {
         self.after_undo.drain(..).rev().collect()
-    }
-
-    /// What a rollback runs. It `is_final` if it ends the outermost transaction for good.
-    pub(super) fn for_rollback(mut self, is_final: bool) -> Vec<Hook> {
-        let mut due = self.undoing();
-        due.extend(self.after_rollback.into_iter().filter(|_| is_final));
-        due
     }
 }
 
@@ -114,7 +93,6 @@ impl<D: Driver> Bequest<D> {
         let mut open = self.outer.open.lock();
         let Some((_, outer)) = &mut *open else { return self.undo };
         outer.after_commit.append(&mut self.hooks.after_commit);
-        outer.after_rollback.append(&mut self.hooks.after_rollback);
         outer.after_undo.extend(self.undo.iter_mut().flat_map(|due| due.hooks.drain(..).rev()));
         None
     }
@@ -123,9 +101,7 @@ impl<D: Driver> Bequest<D> {
 /// Hooks whose time has come. Dropping this runs the rest of them in the background.
 pub(super) struct Due<D: Driver> {
     pub(super) hooks: VecDeque<Hook>,
-    pub(super) pool: Arc<Shared<D>>,
-    /// Keeps them inside a sandbox even then.
-    pub(super) sandbox: Lent,
+    pub(super) pool: Arc<ServerPool<D>>,
 }
 
 impl<D: Driver> Due<D> {
@@ -134,13 +110,11 @@ impl<D: Driver> Due<D> {
         self.hooks.drain(..).rev().collect()
     }
 
-    /// Runs them in order, but for the last few.
-    pub(super) async fn run_all_but(&mut self, spared: usize) {
+    /// Runs them in order.
+    pub(super) async fn run(&mut self) {
         poll_fn(|cx| {
             // Each is out of the list while it is polled, so one that panics is not polled again.
-            while self.hooks.len() > spared
-                && let Some(mut hook) = self.hooks.pop_front()
-            {
+            while let Some(mut hook) = self.hooks.pop_front() {
                 if hook.as_mut().poll(cx).is_pending() {
                     self.hooks.push_front(hook);
                     return Poll::Pending;
@@ -156,12 +130,12 @@ impl<D: Driver> Drop for Due<D> {
     fn drop(&mut self) {
         let hooks = std::mem::take(&mut self.hooks);
         if !hooks.is_empty() {
-            self.pool.executor.spawn(self.sandbox.run(async move {
+            self.pool.executor.spawn(async move {
                 for hook in hooks {
                     // One that panics must not take the rest with it.
                     drop(AssertUnwindSafe(hook).catch_unwind().await);
                 }
-            }));
+            });
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Ambient transactions.
+//! Transactions and savepoints, their retries and their hooks.
 
 mod attempt;
 mod departure;
@@ -12,15 +12,12 @@ mod retry;
 pub use owned::Transaction;
 pub use retry::Retry;
 
-use crate::driver::{SqlDriver, Transactional};
-use crate::lease::Kind;
-use crate::pool::Shared;
-use crate::report::Site;
+use crate::api::Pool;
+use crate::base::{Error, Site};
+use crate::contract::{Isolation, SqlDriver, Transactional};
 use crate::scope::ambient;
-use crate::{Driver, Error, Isolation, Pool, Scope};
 use attempt::{Attempt, boxed};
 use ledger::Ledger;
-use open::{OpenFrame, Opening};
 use std::fmt;
 use std::panic::Location;
 
@@ -40,35 +37,6 @@ struct Options {
     read_only: bool,
     read_write: bool,
     deferrable: bool,
-    place: Place,
-}
-
-/// Which server an attempt is for.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Place {
-    Primary,
-    /// The rest are inside `on_replica`, and so read-only.
-    PrimaryOnly,
-    PrimaryIfUp,
-    Replica,
-}
-
-impl Options {
-    /// The options of an attempt inside `on_replica`.
-    fn for_read(self, attempt: u32) -> Self {
-        // A standby has no serializable transactions, and may cancel a long one again and again.
-        let place = match self.read_only && self.isolation != Some(Isolation::Serializable) {
-            true if attempt < 3 || attempt.is_multiple_of(2) => Place::Replica,
-            true => Place::PrimaryIfUp,
-            false => Place::PrimaryOnly,
-        };
-        Self { read_only: true, place, ..self }
-    }
-}
-
-/// Whether the caller is inside a transaction of a pool. A sandbox does not count.
-pub(crate) fn is_open<D: Driver>(pool: &Shared<D>) -> bool {
-    ambient::frame(pool.family).is_some_and(|it| it.kind != Kind::Sandbox && it.handle().is_ok())
 }
 
 impl<D: Transactional> Pool<D> {
@@ -106,39 +74,19 @@ impl<D: Transactional> Pool<D> {
             read_only: false,
             read_write: false,
             deferrable: false,
-            place: Place::Primary,
         };
         TransactionBuilder { pool: self, options, retry: Retry::default(), ledger: None }
     }
 
-    /// Whether the caller is inside a transaction of this pool. A sandbox does not count.
+    /// Whether the caller is inside a transaction of this pool.
     pub fn in_transaction(&self) -> bool {
-        is_open(self.shared())
+        ambient::is_open(self.primary().family)
     }
 
     /// Fails with [`Misuse`](crate::ErrorKind::Misuse) unless [`Self::in_transaction`] is true.
     #[track_caller]
     pub fn require_transaction(&self) -> Result<(), Error> {
         if self.in_transaction() { Ok(()) } else { Err(outside_transaction(Site::caller())) }
-    }
-
-    /// Runs a test so that all it does through this pool is rolled back at the end.
-    ///
-    /// Inside, code behaves as it does in production: a failed statement outside a transaction harms
-    /// no other, and transactions retry and run their hooks. Isolated scopes stay inside. A spawned
-    /// task is outside unless it is given [`lend`](crate::lend), and everything inside shares one
-    /// session. To test a whole service, build a [`sandboxed`](crate::Builder::sandboxed) pool.
-    ///
-    /// It fails if the sandbox cannot be opened, or if the test has committed it behind the pool's
-    /// back. Cancelling rolls back too.
-    #[track_caller]
-    pub fn sandbox<F: Future>(&self, test: F) -> impl Future<Output = Result<F::Output, Error>> {
-        let (options, test) = (self.transaction_with().options, Box::pin(test));
-        Scope::new().opened_at(options.site.0).run(async move {
-            let open = boxed(|| OpenFrame::begin(self.shared(), options, Opening::Sandbox)).await?;
-            let output = ambient::inside(&open.frame, || test).await;
-            boxed(|| open.roll_back()).await.map(|()| output)
-        })
     }
 }
 
@@ -157,7 +105,7 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
 
     /// Allows writes where transactions are read-only by default, as under PostgreSQL's
     /// `default_transaction_read_only`. It does not overrule [`read_only`](Self::read_only), a
-    /// transaction around this one, or `on_replica`.
+    /// transaction around this one, or work that is marked as reads.
     pub fn read_write(mut self) -> Self {
         self.options.read_write = true;
         self

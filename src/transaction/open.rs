@@ -1,18 +1,15 @@
-//! Opening and ending one transaction, savepoint or sandbox.
+//! Opening and ending one transaction or savepoint.
 
+use super::Options;
 use super::departure::Teller;
 use super::hooks::{Bequest, Due};
-use super::{Options, Place};
-use crate::driver::{Effect, Step, Transactional};
-use crate::lease::{
-    Access, AfterRollback, Frame, Hooks, Kind, Needs, Purpose, Turn, frame, statement,
-};
-use crate::pool::{Control, Shared};
-use crate::replica::{Need, Read, Written};
+use crate::base::{Error, ErrorKind, shielded};
+use crate::contract::{Isolation, Step, Transactional};
+use crate::exec::{Ask, Conn, Source, Work, acquire};
+use crate::route::Servers;
 use crate::rt::Mutex;
-use crate::scope::{Taker, checkout, held, sessions};
-use crate::shield::shielded;
-use crate::{Conn, Error, ErrorKind, Isolation, Session};
+use crate::scope::ambient;
+use crate::server::{AfterRollback, Frame, Hooks, StepCalls, Turn, frame, statement};
 use futures::channel::oneshot;
 use std::sync::Arc;
 
@@ -20,76 +17,58 @@ const MAX_DEPTH: u8 = 64;
 
 /// Dropping it rolls back.
 pub(super) struct OpenFrame<D: Transactional> {
-    pub(super) conn: Conn<D>,
+    /// For the calls inside it. It comes before `outer`, whose drop may end the checkout.
+    pub(super) inner: Conn<D>,
+    pub(super) outer: Conn<D>,
     pub(super) frame: Arc<Frame>,
-    /// The declared session of its BEGIN and its COMMIT.
-    session: Option<Session>,
-    access: Access,
-}
-
-/// What opens a frame.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Opening {
-    FirstAttempt,
-    Retry,
-    Sandbox,
+    /// Its COMMIT has the declared session of its BEGIN.
+    commit: Ask<D>,
 }
 
 impl<D: Transactional> OpenFrame<D> {
-    /// Must be called inside a scope.
     pub(super) async fn begin(
-        shared: &Arc<Shared<D>>,
+        servers: &Servers<D>,
         options: Options,
-        opening: Opening,
+        work: Work,
     ) -> Result<Self, Error> {
-        let (site, is_retry) = (options.site, opening == Opening::Retry);
-        let is_sandbox = opening == Opening::Sandbox;
-        let has_session = shared.prepares_each_turn() && !is_sandbox;
-        let session = if has_session { sessions::for_use(shared, site)? } else { None };
-        if !options.read_only {
-            held::wait_to_write(shared).await?;
-        }
-        let (conn, read) = match options.place {
-            Place::Primary => (checkout::conn(shared, site, Taker::Transaction).await?, None),
-            _ => Box::pin(check_out_for_read(shared, options)).await?,
-        };
-        // An owned transaction may be committed in a task that has no scope.
-        Written::current(shared).inspect(|written| conn.lease().set_owner(written));
-        let (shared, access) = (conn.lease().pool.clone(), Access { read, ..Access::default() });
-        let parent = conn.frame(site)?;
-        let (kind, options) = nest(parent.as_deref(), options, is_sandbox)?;
-        let is_real = parent.is_none() && shared.sandbox.is_none();
-        let next = is_real.then_some(Effect::Plain);
-        let needs = Needs { next, session: session.clone(), is_retry, access };
-        let mut turn = conn.lease().take_turn(&parent, site, Purpose::Transaction, needs).await?;
+        let site = options.site;
+        let mut ask = Ask::begin(site, work, !options.read_only);
+        let options = nest(ambient::frame(servers.primary.family).as_deref(), options)?;
+        let mut source = Source::Pool(servers.clone());
+        let mut turn = acquire(&mut source, &mut ask, None).await?;
+        let pool = turn.lease.pool.clone();
+        let parent = ask.frame.take();
+        let is_real = parent.is_none() && pool.sandbox.is_none();
         let depth = turn.depth() + 1;
-        if is_real && shared.driver.in_transaction(&turn.link()?.connection) == Some(true) {
+        if is_real && pool.driver.in_transaction(&turn.link()?.connection) == Some(true) {
             return Err(Error::misuse(format!(
                 "{site} begins a transaction while a raw one is open on the connection. End that one first"
             )));
         }
+        let Some(conn) = source.into_conn() else { return Err(frame::dropped(site)) };
         let level = turn.push_level()?;
-        shared.control.get_or_init(Control::new);
-        turn.link()?.session.open_level(is_retry);
+        pool.step_calls.get_or_init(StepCalls::new);
+        turn.link()?.session.open_level(work.is_retry());
 
         let Options { isolation, read_only, read_write, deferrable, .. } = options;
         let frame = Arc::new(Frame {
-            pool: shared.family,
+            pool: pool.family,
             level,
             depth,
             parent,
-            kind,
             isolation,
             read_only,
             read_write: read_write && !read_only,
             deferrable,
             site,
-            tie: conn.tie.as_ref().map(|tie| tie.inside()),
-            open: Mutex::new(Some((conn.handle.clone(), Hooks::default()))),
+            open: Mutex::new(Some((conn.ticket.handle.clone(), Hooks::default()))),
             poison: Mutex::new(None),
         });
         turn.frame = Some(frame.clone());
-        let (step, open) = (frame.opening_step(), Self { conn, frame, session, access });
+        ask.work = Work::Commit;
+        let inner = Conn { ticket: conn.ticket.inside(frame.clone()), route: conn.route.clone() };
+        let step = frame.opening_step();
+        let open = Self { inner, outer: conn, frame, commit: ask };
         if turn.defer(step) {
             return Ok(open);
         }
@@ -98,18 +77,21 @@ impl<D: Transactional> OpenFrame<D> {
             let result = turn.run_step(step).await;
             (turn, result)
         };
-        statement::run(open.conn.lease(), false, work).await.1?;
+        statement::run(open.outer.lease(), false, work).await.1?;
         Ok(open)
+    }
+
+    /// Calls `body`, and returns its future, as part of it.
+    pub(super) fn inside<F: Future, B: FnOnce() -> F>(
+        &self,
+        body: B,
+    ) -> impl Future<Output = F::Output> + use<D, F, B> {
+        ambient::inside(&self.frame, &self.inner.ticket.tie, body)
     }
 
     /// Waits for the statements before it, and makes sure that the frame may commit.
     pub(super) async fn last_turn(&self) -> Result<Turn<D>, Error> {
-        let frame = Some(self.frame.clone());
-        // Deferred triggers run at the COMMIT.
-        let next = (self.frame.depth == 1).then_some(Effect::Plain);
-        let (lease, session) = (self.conn.lease(), self.session.clone());
-        let needs = Needs { next, session, is_retry: false, access: self.access };
-        let turn = lease.take_turn(&frame, self.frame.site, Purpose::Transaction, needs).await;
+        let turn = self.commit.take_turn(&self.outer, &Some(self.frame.clone()), None).await;
         match self.frame.failure() {
             Some(cause) if cause.kind() == ErrorKind::Conflict => Err(cause),
             Some(cause) => Err(frame::failed(&cause, "the transaction was rolled back")),
@@ -117,8 +99,6 @@ impl<D: Transactional> OpenFrame<D> {
         }
     }
 
-    /// `is_last` says that the connection goes back to the pool straight afterwards.
-    ///
     /// A savepoint's `bequest` is passed on as it is released, whether or not its caller is still
     /// there. If that fails, the hooks that undo its work come back in `hooks`. The `teller` is
     /// likewise used whatever the caller does.
@@ -128,21 +108,20 @@ impl<D: Transactional> OpenFrame<D> {
         bequest: Option<Bequest<D>>,
         hooks: &mut Hooks,
         teller: Option<Teller>,
-        is_last: bool,
     ) -> Result<(), Error> {
         let depth = usize::from(self.frame.depth);
         turn.pop_level(self.frame.level)?;
         if depth == 1 {
-            let (link, driver) = (turn.link()?, &self.conn.lease().pool.driver);
-            if link.session.opaque
+            let link = turn.link()?;
+            let driver = &self.outer.lease().pool.driver;
+            if link.session.has_run_raw_code()
                 && shielded(|| driver.may_have_state(&link.connection)) != Some(false)
             {
                 link.session.record_hidden_state();
             }
             link.session.begin_commit();
-            turn.note_commit()?;
-            if is_last {
-                turn.announce_last_use();
+            if let Some(route) = &self.outer.route {
+                route.note_commit(&mut turn)?;
             }
         }
         if teller.is_some() {
@@ -152,9 +131,9 @@ impl<D: Transactional> OpenFrame<D> {
             let result =
                 turn.step(if depth == 1 { Step::Commit } else { Step::Release { depth } }).await;
             let result = result.and_then(|()| turn.link()).map(|link| {
-                link.session.depth = depth - 1;
+                link.session.close_levels(depth - 1);
                 if depth == 1 {
-                    link.session.keep_transaction_state();
+                    link.session.record_commit();
                 }
             });
             let undo = bequest.and_then(|bequest| bequest.settle(&result));
@@ -164,7 +143,7 @@ impl<D: Transactional> OpenFrame<D> {
             }
             (turn, Ok((result, undo)))
         };
-        let (result, undo) = statement::run(self.conn.lease(), false, work).await.1?;
+        let (result, undo) = statement::run(self.outer.lease(), false, work).await.1?;
         hooks
             .after_undo
             .extend(undo.filter(|_| result.is_err()).into_iter().flat_map(Due::put_off));
@@ -175,7 +154,8 @@ impl<D: Transactional> OpenFrame<D> {
     ///
     /// Fails if some of its work may have been committed behind the pool's back.
     pub(super) async fn roll_back(&self) -> Result<(), Error> {
-        let (lease, (done, unwound)) = (self.conn.lease(), oneshot::channel::<()>());
+        let lease = self.outer.lease();
+        let (done, unwound) = oneshot::channel::<()>();
         let has_hooks = self.frame.open.lock().as_ref().is_some_and(|(_, it)| !it.is_empty());
         match lease.abandon(&self.frame, has_hooks.then(|| Box::new(done) as _)) {
             Some((mut turn, depth)) => {
@@ -194,7 +174,7 @@ impl<D: Transactional> OpenFrame<D> {
 
     /// Rolls back in the background.
     pub(super) fn abandon(&self, then: Option<AfterRollback>) {
-        if let Some((turn, depth)) = self.conn.lease().abandon(&self.frame, then) {
+        if let Some((turn, depth)) = self.outer.lease().abandon(&self.frame, then) {
             turn.clean_up(Some(depth));
         }
     }
@@ -213,34 +193,13 @@ impl<D: Transactional> Drop for OpenFrame<D> {
     }
 }
 
-async fn check_out_for_read<D: Transactional>(
-    shared: &Arc<Shared<D>>,
-    Options { site, place, .. }: Options,
-) -> Result<(Conn<D>, Option<Need>), Error> {
-    let mut read = Read::new(shared);
-    if place == Place::PrimaryIfUp {
-        read.avoid_every_replica();
-    }
-    let conn = match place {
-        Place::PrimaryOnly => checkout::conn(shared, site, Taker::Transaction).await?,
-        _ => read.conn(site, Taker::Transaction, false).await?,
-    };
-    Ok((conn, Some(read.need)))
-}
-
-/// What kind of frame this is, and the options that it really runs under.
-fn nest(
-    parent: Option<&Frame>,
-    asked: Options,
-    is_sandbox: bool,
-) -> Result<(Kind, Options), Error> {
+/// The options that a transaction really runs under.
+fn nest(parent: Option<&Frame>, asked: Options) -> Result<Options, Error> {
+    let Some(outer) = parent else { return Ok(asked) };
     let refuse = |why| Err(Error::misuse(format!("the transaction at {} {why}", asked.site)));
-    if parent.is_some_and(|parent| parent.depth >= MAX_DEPTH) {
+    if outer.depth >= MAX_DEPTH {
         return refuse(format!("is nested too deeply: the limit is {MAX_DEPTH} levels"));
     }
-    let Some(outer) = parent.filter(|parent| parent.kind != Kind::Sandbox) else {
-        return Ok((if is_sandbox { Kind::Sandbox } else { Kind::Transaction }, asked));
-    };
     // The server's default is not known here, so only the weakest level is sure to be met.
     let Frame { isolation, site, .. } = *outer;
     let promised = isolation.unwrap_or(Isolation::ReadCommitted);
@@ -249,6 +208,5 @@ fn nest(
             "asks for {wanted}, which is more than the one around it, begun at {site}, has. Ask for it there"
         ));
     }
-    let options = Options { isolation, read_only: asked.read_only || outer.read_only, ..asked };
-    Ok((if is_sandbox { Kind::Sandbox } else { Kind::Savepoint }, options))
+    Ok(Options { isolation, read_only: asked.read_only || outer.read_only, ..asked })
 }

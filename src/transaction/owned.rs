@@ -1,13 +1,13 @@
 //! A transaction as a value, for code that begins and ends one in separate calls.
 
-use super::TransactionBuilder;
 use super::attempt::{Attempt, boxed};
 use super::open::OpenFrame;
-use crate::driver::Transactional;
-use crate::replica::Written;
-use crate::report::Site;
+use super::{Retry, TransactionBuilder};
+use crate::api::Pool;
+use crate::base::{Error, ErrorKind, Site};
+use crate::contract::Transactional;
+use crate::exec::Conn;
 use crate::scope::{ambient, context};
-use crate::{Conn, Error, ErrorKind, Pool, Retry};
 use std::fmt;
 use tracing::Instrument;
 
@@ -18,8 +18,6 @@ use tracing::Instrument;
 /// `lock_timeout`. It never runs again.
 #[must_use = "a transaction is rolled back unless it is committed"]
 pub struct Transaction<D: Transactional> {
-    // Before `open`, whose drop may end the checkout.
-    conn: Conn<D>,
     open: OpenFrame<D>,
     attempt: Attempt<D>,
 }
@@ -29,15 +27,16 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
     ///
     /// Prefer [`run`](Self::run), which can retry. Cancelling leaves no transaction open.
     pub fn begin(self) -> impl Future<Output = Result<Transaction<D>, Error>> + Send + use<D> {
-        let (pool, options, ledger) = (self.pool.clone(), self.options, self.ledger);
+        let pool = self.pool.clone();
+        let options = self.options;
+        let ledger = self.ledger;
         async move {
             let builder =
                 TransactionBuilder { pool: &pool, options, retry: Retry::never(), ledger };
             let mut attempt = Attempt::new(&builder, 1);
-            attempt.is_last = false;
+            attempt.is_lone = false;
             let open = boxed(|| attempt.begin()).await?;
-            let conn = Conn::of(open.conn.handle.clone(), Some(open.frame.clone()))?;
-            Ok(Transaction { conn, open, attempt })
+            Ok(Transaction { open, attempt })
         }
     }
 }
@@ -45,7 +44,7 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
 impl<D: Transactional> Transaction<D> {
     /// A handle whose calls run in this transaction. It is revoked when that ends.
     pub fn conn(&self) -> &Conn<D> {
-        &self.conn
+        &self.open.inner
     }
 
     /// The pool that it belongs to.
@@ -59,8 +58,9 @@ impl<D: Transactional> Transaction<D> {
     pub async fn run<F: Future>(&self, future: F) -> F::Output {
         let inside = async {
             // The caller may be in a savepoint of it already.
-            let innermost = self.conn.frame(self.open.frame.site).ok().flatten();
-            ambient::inside(innermost.as_ref().unwrap_or(&self.open.frame), || future).await
+            let innermost = self.conn().ticket.frame(self.open.frame.site).ok().flatten();
+            let frame = innermost.as_ref().unwrap_or(&self.open.frame);
+            ambient::inside(frame, &self.conn().ticket.tie, || future).await
         };
         self.attempt.scope().run(inside.instrument(self.attempt.span.clone())).await
     }
@@ -97,17 +97,20 @@ impl<D: Transactional> Transaction<D> {
         let attempt = self.attempt.clone();
         let is_lone = !context::is_scoped();
         let finish = async {
-            is_lone.then(|| Written::mark_lone(attempt.pool.shared()));
+            if is_lone {
+                attempt.pool.servers().mark_scope_as_lone();
+            }
             attempt.finish(&self.open, result).await
         };
         let ended = boxed(|| attempt.scope().run(finish)).await;
         let outer = self.open.frame.parent.clone();
+        let tie = self.conn().ticket.tie.clone();
         // The hooks may need the connection.
         drop(self);
         let settle = || attempt.settle(ended);
         match outer {
             Some(outer) => {
-                attempt.scope().run(async { ambient::inside(&outer, settle).await }).await.0
+                attempt.scope().run(async { ambient::inside(&outer, &tie, settle).await }).await.0
             }
             None => boxed(settle).await.0,
         }

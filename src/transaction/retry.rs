@@ -1,8 +1,8 @@
 //! When and how soon to run again.
 
-use crate::pool::Shared;
-use crate::report::Site;
-use crate::{Driver, Error, ErrorKind};
+use crate::base::{Error, ErrorKind, Site};
+use crate::contract::Driver;
+use crate::server::ServerPool;
 use std::time::Duration;
 
 /// How a transaction runs again after a conflict or a lost connection.
@@ -55,13 +55,13 @@ impl Retry {
 
     pub(super) async fn back_off<D: Driver>(
         &self,
-        shared: &Shared<D>,
+        pool: &ServerPool<D>,
         site: Site,
         attempt: u32,
         cause: &Error,
     ) {
-        shared.events.retrying(site, attempt, cause);
-        shared.executor.sleep(self.pause(attempt)).await;
+        pool.events.retrying(site, attempt, cause);
+        pool.executor.sleep(self.pause(attempt)).await;
     }
 
     pub(super) fn pause(&self, attempt: u32) -> Duration {

@@ -14,8 +14,9 @@ use futures::future::{BoxFuture, Ready, ready};
 use futures::{FutureExt, StreamExt, stream};
 use http_body::Body as _;
 use http_client::Client;
+use scopepool::driver::{Effect, Sessions};
 use scopepool::tower::{KeepScope, ScopeLayer, SessionLayer};
-use scopepool::{Error, ErrorKind, Lent, ReportKind, Session, lend, scoped};
+use scopepool::{Driver, Error, ErrorKind, Lent, Pool, ReportKind, Session, lend, scoped};
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::pin;
@@ -200,22 +201,10 @@ async fn a_request_never_joins_the_scope_that_it_is_polled_in() {
     assert!(in_time(server).await.unwrap().is_empty());
 }
 
-#[tokio::test]
-async fn a_request_stays_inside_a_sandbox() {
-    let mut fixture = Fixture::new(1).await;
-    let db = fixture.db.clone();
-    let test = fixture.db.sandbox(async {
-        call(once(async move { db.transaction(|| write(&db, "request")).await.unwrap() })).await;
-        notes(&fixture.db).await
-    });
-    assert_eq!(in_time(test).await.unwrap(), ["request"]);
-    fixture.assert_rolled_back().await;
-}
-
 /// Answers with the scope that its `call` ran in.
 struct LendsInCall;
 
-impl Service<()> for LendsInCall {
+impl Service<Request<()>> for LendsInCall {
     type Response = Response<()>;
     type Error = Infallible;
     type Future = Ready<Result<Response<()>, Infallible>>;
@@ -224,7 +213,7 @@ impl Service<()> for LendsInCall {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, (): ()) -> Self::Future {
+    fn call(&mut self, _: Request<()>) -> Self::Future {
         ready(Ok(Response::builder().extension(lend()).extension(KeepScope).body(()).unwrap()))
     }
 }
@@ -232,7 +221,7 @@ impl Service<()> for LendsInCall {
 #[tokio::test]
 async fn the_scope_covers_call_itself() {
     let Fixture { db, .. } = &Fixture::new(1).await;
-    let response = ScopeLayer::new().layer(LendsInCall).call(()).await.unwrap();
+    let response = ScopeLayer::new().layer(LendsInCall).call(Request::new(())).await.unwrap();
     let lent = response.extensions().get::<Lent>().unwrap().clone();
     in_time(lent.run(mark_session(db))).await;
     assert_eq!(db.status().in_use, 1);
@@ -249,13 +238,31 @@ async fn the_layer_can_be_elastic() {
     assert!(!is_marked(db).await);
 }
 
+/// It takes any session, which SQLite does not.
+struct Blank;
+
+impl Driver for Blank {
+    type Connection = ();
+    type Error = Infallible;
+
+    async fn connect(&self) -> Result<(), Infallible> {
+        Ok(())
+    }
+}
+
+impl Sessions for Blank {
+    async fn apply_session(&self, (): &mut (), _: &Session, _: Effect) -> Result<(), Infallible> {
+        Ok(())
+    }
+}
+
 #[tokio::test]
 async fn a_requests_session_covers_its_handler_and_its_streamed_body() {
-    async fn outer(State(db): State<Db>, request: Request, next: Next) -> Response {
+    async fn outer(State(db): State<Pool<Blank>>, request: Request, next: Next) -> Response {
         db.with_session(Session::new().role("clerk"), next.run(request)).await
     }
 
-    async fn handler(State(db): State<Db>) -> Body {
+    async fn handler(State(db): State<Pool<Blank>>) -> Body {
         let shown = move || db.session().map(|it| format!("{:?}", Vec::from_iter(it.settings())));
         let before = shown();
         two_chunks(async move {
@@ -264,7 +271,7 @@ async fn a_requests_session_covers_its_handler_and_its_streamed_body() {
         })
     }
 
-    let Fixture { db, .. } = &Fixture::new(1).await;
+    let db = &Pool::builder(Blank).build().unwrap();
     let declare = |request: &Request| Some(Session::new().set("tenant", request.uri().query()?));
     let app = Router::new().route("/", get(handler)).layer(SessionLayer::new(db.clone(), declare));
     let app = app.layer(from_fn_with_state(db.clone(), outer)).with_state(db.clone());
@@ -281,14 +288,14 @@ async fn a_requests_session_covers_its_handler_and_its_streamed_body() {
 
 #[tokio::test]
 async fn a_layer_that_names_no_tenant_covers_no_work_of_a_tenants() {
-    async fn handler(State(db): State<Db>, request: Request) -> Body {
+    async fn handler(State(db): State<Pool<Blank>>, request: Request) -> Body {
         if request.uri().query() == Some("tenant") {
             db.with_session(Session::new().role("clerk"), async {}).await;
         }
         two_chunks(async move { format!("{:?}", db.conn().await.err().map(|it| it.kind())) })
     }
 
-    let Fixture { db, .. } = &Fixture::new(1).await;
+    let db = &Pool::builder(Blank).build().unwrap();
     let layer = SessionLayer::new(db.clone(), |_: &Request| Some(Session::new()));
     let timeout = Session::new().set("lock_timeout", "1s");
     let refused = db.with_session(timeout, db.conn()).await.unwrap_err();

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use futures::{FutureExt, StreamExt, stream};
-use scopepool::driver::{Effect, Step, Transactional};
+use scopepool::driver::{Effect, Sessions, Step, Transactional};
 use scopepool::{Driver, Error, Reset, Session, elastic, isolated, lend};
 use std::convert::Infallible;
 use tokio::join;
@@ -17,7 +17,9 @@ impl Driver for Echo {
     async fn connect(&self) -> Result<String, Infallible> {
         Ok(String::new())
     }
+}
 
+impl Sessions for Echo {
     async fn apply_session(
         &self,
         connection: &mut String,
@@ -141,7 +143,7 @@ async fn a_hook_has_the_session_that_it_was_added_in_even_in_the_background() {
     let commits = || db.with_session(tenant("inner"), async { db.after_commit(hook()) });
     db.with_session(tenant("outer"), db.transaction(commits)).await.unwrap();
     let hangs =
-        || async { db.after_rollback(hook()).map(|()| sleep(secs(9)))?.map(Ok::<_, Error>).await };
+        || async { db.after_undo(hook()).map(|()| sleep(secs(9)))?.map(Ok::<_, Error>).await };
     let cancelled = db.with_session(tenant("outer"), db.transaction(hangs));
     tokio::time::timeout(secs(1), cancelled).await.unwrap_err();
     settle().await;
@@ -180,14 +182,10 @@ async fn require_session_refuses_every_use_outside_one() {
     assert_eq!(db.with_session(Session::new(), seen(&db)).await.unwrap(), "");
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_driver_without_sessions_refuses_by_name_and_shows_no_value() {
-    let db = pool_of(1);
+#[test]
+fn debug_shows_no_value() {
+    let db = echo().build().unwrap();
     let session = Session::new().set("app.token", "hunter2").role("clerk");
-    let query = db.with_session(session.clone(), db.query());
-    let shown = format!("{query:?} {session:?}");
-    let error = assert_fails(query.await, ErrorKind::Misuse);
-    assert_says(&error, &["Fake", "app.token", "role"]);
-    assert!(!format!("{shown} {error:?}").contains("hunter2"));
-    db.with_session(Session::new(), db.query()).await.unwrap();
+    let shown = format!("{:?} {session:?}", db.with_session(session.clone(), ()));
+    assert!(shown.contains("app.token") && !shown.contains("hunter2"), "{shown}");
 }

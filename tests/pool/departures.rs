@@ -71,8 +71,7 @@ async fn hooks_after(db: &Pool<Slow>, is_once: bool, patience: Duration) -> Vec<
     };
     let body = || async {
         db.after_commit(note("committed"))?;
-        db.after_undo(note("undone"))?;
-        db.after_rollback(note("rolled back"))
+        db.after_undo(note("undone"))
     };
     let with = db.transaction_with().retry(Retry::default().backoff(secs(10), secs(10)));
     let with = if is_once { with.exactly_once() } else { with };
@@ -83,7 +82,7 @@ async fn hooks_after(db: &Pool<Slow>, is_once: bool, patience: Duration) -> Vec<
     log.take()
 }
 
-const ROLLED_BACK: [&str; 2] = ["undone", "rolled back"];
+const ROLLED_BACK: [&str; 1] = ["undone"];
 
 #[tokio::test(start_paused = true)]
 async fn they_follow_the_answer_to_commit() {
@@ -107,7 +106,7 @@ async fn they_follow_the_ledger_if_that_answer_is_lost() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_attempt_is_rolled_back_for_good_if_its_caller_leaves_before_the_next() {
+async fn an_attempt_is_undone_once_if_its_caller_leaves_before_the_next() {
     let db = slow(millis(1), Err(Failure::Refused), false);
     assert_eq!(hooks_after(&db, false, secs(1)).await, ROLLED_BACK);
 }

@@ -1,7 +1,10 @@
 //! A driver whose server the test scripts and inspects.
 
 use futures::FutureExt;
-use scopepool::driver::{BoxFuture, Effect, Fault, Operation, Remote, Step, Transactional, Usage};
+use scopepool::driver::Sessions;
+use scopepool::driver::{
+    BoxFuture, Effect, Fault, Opened, Operation, Remote, Step, Transactional, Usage,
+};
 use scopepool::{BoxError, Conn, Driver, Error, Pool};
 use std::future::pending;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -162,15 +165,23 @@ impl Driver for Fake {
         Ok(Session { id, settings: Vec::new(), opened_on: thread::current(), server: self.clone() })
     }
 
-    async fn ping(&self, session: &mut Session) -> Result<(), Failure> {
-        self.answer(Call::Ping).await;
-        session.check_alive()
+    fn ping(&self, session: &mut Session) -> Option<impl Future<Output = Result<(), Failure>>> {
+        Some(async move {
+            self.answer(Call::Ping).await;
+            session.check_alive()
+        })
     }
 
-    async fn reset(&self, session: &mut Session, _: Usage) -> Result<(), Failure> {
-        self.answer(Call::Reset).await;
-        session.settings.clear();
-        session.check_alive()
+    fn reset(
+        &self,
+        session: &mut Session,
+        _: Usage,
+    ) -> Option<impl Future<Output = Result<(), Failure>>> {
+        Some(async move {
+            self.answer(Call::Reset).await;
+            session.settings.clear();
+            session.check_alive()
+        })
     }
 
     async fn close(&self, _session: Session) {
@@ -181,12 +192,11 @@ impl Driver for Fake {
         session.id < self.sockets().closed_below
     }
 
-    fn remote(&self, _: &Session) -> Option<Arc<dyn Remote>> {
-        (!self.script().has_no_remote).then(|| Arc::new(self.clone()) as _)
-    }
-
-    fn idle_limit(&self, _: &Session) -> Option<Duration> {
-        self.script().idle_limit
+    fn opened(&self, _: &Session) -> Opened {
+        let mut opened = Opened::default();
+        opened.remote = (!self.script().has_no_remote).then(|| Arc::new(self.clone()) as _);
+        opened.idle_limit = self.script().idle_limit;
+        opened
     }
 
     fn classify(&self, failure: &Failure) -> Fault {
@@ -195,6 +205,17 @@ impl Driver for Fake {
             Failure::Lost => Fault::Disconnected,
             Failure::Refused | Failure::Cancelled | Failure::Syntax => Fault::Other,
         }
+    }
+}
+
+impl Sessions for Fake {
+    async fn apply_session(
+        &self,
+        session: &mut Session,
+        _: &scopepool::Session,
+        _: Effect,
+    ) -> Result<(), Failure> {
+        session.check_alive()
     }
 }
 

@@ -58,7 +58,6 @@ async fn every_route_is_refused_from_the_moment_that_a_session_is_made() {
     assert_refused(db.on_replica(seen(&db)).await);
     assert_refused(db.idempotent(|| seen(&db)).await);
     assert_refused(db.transaction_with().begin().await);
-    assert_refused(db.sandbox(seen(&db)).await.unwrap());
     db.ready().await.unwrap();
 }
 

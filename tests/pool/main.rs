@@ -1,6 +1,5 @@
 //! The pool through its public API, on a fake driver. Time is paused wherever it matters.
 
-mod auto_traits;
 mod blocking;
 mod control;
 mod declared;

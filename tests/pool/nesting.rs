@@ -57,8 +57,3 @@ fn assert_about_as_big_as_its_body(wrapper: impl Future) {
 fn the_future_of_run_once_is_not_much_bigger_than_its_body() {
     assert_about_as_big_as_its_body(pool_of(1).transaction_with().run_once(big_body()));
 }
-
-#[test]
-fn the_future_of_a_sandbox_is_not_much_bigger_than_its_body() {
-    assert_about_as_big_as_its_body(pool_of(1).sandbox(big_body()));
-}

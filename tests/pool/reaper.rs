@@ -299,7 +299,9 @@ impl scopepool::Driver for SlowToDeclare {
     async fn connect(&self) -> Result<(), Failure> {
         Ok(())
     }
+}
 
+impl scopepool::driver::Sessions for SlowToDeclare {
     async fn apply_session(
         &self,
         (): &mut (),

@@ -3,8 +3,10 @@
 use crate::support::*;
 use futures::FutureExt;
 use scopepool::ReplicaState::{Down, Lagging, Serving};
-use scopepool::driver::{Effect, Fault, Progress, Writes};
-use scopepool::{Driver, Error, PoolGroup, Position};
+use scopepool::driver::{
+    Effect, Fault, Progress, Replicated, Sessions, Step, Transactional, Writes,
+};
+use scopepool::{Driver, Error, PoolGroup, Position, Session};
 use std::sync::{Arc, Mutex};
 use tokio::runtime::Handle;
 
@@ -42,16 +44,26 @@ impl Driver for Server {
         self.answer().map(|_| self.clone())
     }
 
-    fn has_progress(&self) -> bool {
-        true
+    fn classify(&self, _: &Failure) -> Fault {
+        Fault::Disconnected
     }
+}
 
+impl Sessions for Server {
+    async fn apply_session(&self, _: &mut Self, _: &Session, _: Effect) -> Result<(), Failure> {
+        Ok(())
+    }
+}
+
+impl Replicated for Server {
     async fn progress(&self, _: &mut Self) -> Result<Option<Progress>, Failure> {
         self.answer().map(Some)
     }
+}
 
-    fn classify(&self, _: &Failure) -> Fault {
-        Fault::Disconnected
+impl Transactional for Server {
+    async fn step(&self, _: &mut Self, _: Step) -> Result<(), Failure> {
+        Ok(())
     }
 }
 
@@ -121,6 +133,21 @@ async fn a_write_outlasts_the_record_of_its_task() {
         tokio::spawn(scope(async move { run(&db, Writes::Yes).await })).await.unwrap().unwrap();
     }
     assert_eq!((read(&db).await, scope(read(&db)).await), ("primary", "primary"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scope_sees_what_it_wrote_in_a_transaction_that_another_task_commits() {
+    let (builder, primary, _replica) = cluster();
+    let db = &builder.build().unwrap();
+    db.ready().await.unwrap();
+    let transaction = db.transaction_with().begin().await.unwrap();
+    scope(async {
+        transaction.run(run(db, Writes::Yes)).await.unwrap();
+        primary.reach(1, 200);
+        tokio::spawn(transaction.commit()).await.unwrap().unwrap();
+        assert_eq!(read(db).await, "primary");
+    })
+    .await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -206,3 +206,18 @@ fn lock_timeout_does_not_depend_on_the_last_owners_runtime() {
         assert_fails(blocked, ErrorKind::LockTimeout);
     }));
 }
+
+#[test]
+fn a_blocking_task_that_changes_runtimes_takes_the_pool_along() {
+    let change = || {
+        let db = builder(1).checkout_timeout(PATIENT).build().unwrap();
+        let runtimes =
+            [(); 2].map(|()| runtime::Builder::new_current_thread().enable_time().build());
+        runtimes.each_ref().map(|runtime| {
+            let runtime = runtime.as_ref().unwrap();
+            [(); 2].map(|()| runtime.block_on(scope(session_of(&db))).0)
+        })
+    };
+    let outer = runtime_named("outer");
+    assert_eq!(outer.block_on(outer.spawn_blocking(change)).unwrap(), [[0, 0], [1, 1]]);
+}

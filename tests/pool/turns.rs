@@ -179,3 +179,13 @@ async fn a_scope_goes_on_after_its_driver_panics_while_stopping_a_dropped_statem
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn idempotent_sees_a_failure_under_another_of_any_pool() {
+    let (db, other) = (pool_of(1), pool_of(1));
+    db.query().await.unwrap();
+    settle().await;
+    db.driver().kill_silently();
+    let wrapped = || async { other.idempotent(|| async { db.query().await.or(Err(())) }).await };
+    assert_eq!((db.idempotent(wrapped).await, db.status().retries), (Ok(1), 1));
+}

@@ -26,7 +26,6 @@ const ACTIONS: &[(u32, &str, Action)] = &[
     (5, "stream", |actor| statements::stream(actor).boxed()),
     (2, "idempotent", |actor| idempotent(actor).boxed()),
     (30, "transaction", |actor| transactions::transaction(actor).boxed()),
-    (3, "sandbox", |actor| sandbox(actor).boxed()),
     (8, "scope", |actor| in_scope(actor).boxed()),
     (8, "elastic", |actor| in_elastic_scope(actor).boxed()),
     (14, "declare", |actor| declare(actor).boxed()),
@@ -101,18 +100,13 @@ pub async fn isolate<F>(mut actor: Actor, work: impl FnOnce(Actor) -> F) -> Outc
 where
     F: Future<Output = Outcome>,
 {
-    if !actor.is_sandboxed {
-        (actor.tenancy, actor.block) = (None, None);
-    }
+    actor.tenancy = None;
+    actor.block = None;
     scopepool::isolated(async move {
         let _tenancy = actor.enter_scope();
         work(actor).await
     })
     .await
-}
-
-async fn sandbox(actor: Actor) -> Outcome {
-    if actor.block.is_none() { transactions::sandbox(actor).await } else { act(actor).await }
 }
 
 async fn idempotent(actor: Actor) -> Outcome {
@@ -158,8 +152,7 @@ async fn spawn(actor: Actor) -> Outcome {
     let task = if one_in(3) {
         world.spawn_with(|has_session| {
             let declared = if has_session { child.declared } else { Default::default() };
-            let child =
-                Actor { tenancy: None, block: None, is_sandboxed: false, declared, ..child };
+            let child = Actor { tenancy: None, block: None, declared, ..child };
             act_in_turn(child).map(drop)
         })
     } else {

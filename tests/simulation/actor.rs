@@ -73,7 +73,6 @@ pub struct Actor {
     pub block: Option<BlockId>,
     pub handle: Option<Handle>,
     pub declared: Declared,
-    pub is_sandboxed: bool,
     /// Its parent may stop polling it, and then no deadline holds.
     pub may_be_neglected: bool,
     pub depth: usize,
@@ -87,7 +86,6 @@ impl Actor {
             block: None,
             handle: None,
             declared: Declared::default(),
-            is_sandboxed: false,
             may_be_neglected: false,
             depth: 0,
         }

@@ -5,7 +5,10 @@ use crate::deferred::Defers;
 use crate::network::{Connection, Network};
 use crate::server::{DbError, Declared, Reply, Request, SETTINGS, SessionId};
 use crate::verdict::{ensure, trace};
-use scopepool::driver::{BoxFuture, Effect, Fault, Remote, SqlDriver, Step, Transactional, Usage};
+use scopepool::driver::{
+    BoxFuture, Effect, Fault, Opened, Remote, Return, Sessions, SqlDriver, Step, Transactional,
+    Usage,
+};
 use scopepool::{BoxError, Driver, Session};
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,55 +46,20 @@ impl Driver for Faulty {
         Ok(connection)
     }
 
-    async fn ping(&self, connection: &mut Connection) -> Result<(), DbError> {
-        upkeep(connection, Request::Ping).await
-    }
-
-    async fn reset(&self, connection: &mut Connection, _: Usage) -> Result<(), DbError> {
-        upkeep(connection, Request::Reset).await
-    }
-
-    fn needs_reset(&self, _: Usage) -> bool {
-        maybe_panic("needs_reset");
-        true
-    }
-
-    fn expect_reset(&self, _: &mut Connection, _: Usage) {
-        maybe_panic("expect_reset");
-    }
-
-    fn defer_reset(&self, connection: &mut Connection, _: Usage, _: Duration) -> bool {
-        maybe_panic("defer_reset");
-        let (state, id) = (&mut *self.network.state(), connection.id);
-        ensure!(
-            !state.server.has_lasting_state(id),
-            "session {id} has state that should go at once"
-        );
-        let is_deferred = (state.defers == Some(Defers::UntilRequest)
-            || state.wires[id].deferred.has_had_step)
-            && state.wires[id].is_idle()
-            && !state.server.in_transaction(id);
-        if is_deferred {
-            state.wires[id].deferred.reset = true;
-            tokio::spawn(self.network.clone().reset_alone(id));
-        }
-        is_deferred
-    }
-
-    async fn apply_session(
+    fn ping(
         &self,
         connection: &mut Connection,
-        session: &Session,
-        _: Effect,
-    ) -> Result<(), DbError> {
-        connection.call(Request::Declare(declared(session))).await.map(drop)
+    ) -> Option<impl Future<Output = Result<(), DbError>>> {
+        Some(upkeep(connection, Request::Ping))
     }
 
-    fn defer_session(&self, connection: &mut Connection, session: &Session, _: Effect) -> bool {
-        maybe_panic("defer_session");
-        let (state, id) = (self.network.state(), connection.id);
-        let is_known = state.wires[id].is_idle() && !state.wires[id].deferred.reset;
-        is_known && state.server.declared(id) == declared(session)
+    fn reset(
+        &self,
+        connection: &mut Connection,
+        _: Usage,
+    ) -> Option<impl Future<Output = Result<(), DbError>>> {
+        maybe_panic("reset");
+        Some(upkeep(connection, Request::Reset))
     }
 
     async fn close(&self, connection: Connection) {
@@ -126,21 +94,20 @@ impl Driver for Faulty {
         chance::one_in(2).then_some(DbError::Lost)
     }
 
-    fn on_return(&self, _: &mut Connection) -> Option<Duration> {
+    fn on_return(&self, connection: &mut Connection, returned: &mut Return) {
         maybe_panic("on_return");
-        chance::is_faulty().then(|| chance::millis(&[0, 200]))
+        returned.retire_within(chance::is_faulty().then(|| chance::millis(&[0, 200])));
+        returned.defer_reset(true, |_, _| self.defer_reset(connection));
     }
 
-    fn remote(&self, connection: &Connection) -> Option<Arc<dyn Remote>> {
-        maybe_panic("remote");
+    fn opened(&self, connection: &Connection) -> Opened {
+        maybe_panic("opened");
         let is_deaf = self.network.state().refuses_cancels;
         let remote = SideChannel { network: self.network.clone(), id: connection.id, is_deaf };
-        self.abilities.has_remote.then(|| Arc::new(remote) as _)
-    }
-
-    fn idle_limit(&self, _: &Connection) -> Option<Duration> {
-        maybe_panic("idle_limit");
-        self.abilities.idle_limit
+        let mut opened = Opened::default();
+        opened.remote = self.abilities.has_remote.then(|| Arc::new(remote) as _);
+        opened.idle_limit = self.abilities.idle_limit;
+        opened
     }
 
     fn classify(&self, error: &DbError) -> Fault {
@@ -160,6 +127,44 @@ impl Driver for Faulty {
     fn sqlstate(&self, _: &DbError) -> Option<String> {
         maybe_panic("sqlstate");
         None
+    }
+}
+
+impl Faulty {
+    fn defer_reset(&self, connection: &Connection) -> bool {
+        maybe_panic("defer_reset");
+        let (state, id) = (&mut *self.network.state(), connection.id);
+        ensure!(
+            !state.server.has_lasting_state(id),
+            "session {id} has state that should go at once"
+        );
+        let is_deferred = (state.defers == Some(Defers::UntilRequest)
+            || state.wires[id].deferred.has_had_step)
+            && state.wires[id].is_idle()
+            && !state.server.in_transaction(id);
+        if is_deferred {
+            state.wires[id].deferred.reset = true;
+            tokio::spawn(self.network.clone().reset_alone(id));
+        }
+        is_deferred
+    }
+}
+
+impl Sessions for Faulty {
+    async fn apply_session(
+        &self,
+        connection: &mut Connection,
+        session: &Session,
+        _: Effect,
+    ) -> Result<(), DbError> {
+        connection.call(Request::Declare(declared(session))).await.map(drop)
+    }
+
+    fn defer_session(&self, connection: &mut Connection, session: &Session, _: Effect) -> bool {
+        maybe_panic("defer_session");
+        let (state, id) = (self.network.state(), connection.id);
+        let is_known = state.wires[id].is_idle() && !state.wires[id].deferred.reset;
+        is_known && state.server.declared(id) == declared(session)
     }
 }
 

@@ -4,7 +4,7 @@ use crate::server::Row;
 use crate::verdict::ensure;
 use std::collections::BTreeSet;
 
-/// One attempt of a transaction, one savepoint or one sandbox. A parent's is below its children's.
+/// One attempt of a transaction, or one savepoint. A parent's is below its children's.
 pub type BlockId = usize;
 
 /// What a caller may conclude about its work.
@@ -18,13 +18,11 @@ pub enum Told {
 #[derive(Debug)]
 pub struct Block {
     pub parent: Option<BlockId>,
-    pub is_sandbox: bool,
     /// `NotDone` until its body returns `Ok`.
     pub told: Told,
     pub has_dropped_statement: bool,
     /// Its caller got `Err` from this very attempt.
-    pub owes_rollback_hooks: bool,
-    pub was_retried: bool,
+    pub owes_undo_hooks: bool,
 }
 
 #[derive(Debug)]
@@ -50,14 +48,12 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn open_block(&mut self, parent: Option<BlockId>, is_sandbox: bool) -> BlockId {
+    pub fn open_block(&mut self, parent: Option<BlockId>) -> BlockId {
         self.blocks.push(Block {
             parent,
-            is_sandbox,
             told: Told::NotDone,
             has_dropped_statement: false,
-            owes_rollback_hooks: false,
-            was_retried: false,
+            owes_undo_hooks: false,
         });
         self.blocks.len() - 1
     }
@@ -65,11 +61,6 @@ impl Journal {
     /// The block and those around it.
     pub fn outward(&self, block: Option<BlockId>) -> impl Iterator<Item = BlockId> {
         std::iter::successors(block, |&block| self.blocks[block].parent)
-    }
-
-    /// Like `outward`, up to the user's outermost transaction.
-    fn within_transaction(&self, block: Option<BlockId>) -> impl Iterator<Item = BlockId> {
-        self.outward(block).take_while(|&block| !self.blocks[block].is_sandbox)
     }
 
     pub fn audit(&self, rows: &BTreeSet<Row>) {
@@ -94,25 +85,25 @@ impl Journal {
         let mut kept = vec![false; self.blocks.len()];
         let by_rows = rows.iter().flat_map(|&row| self.outward(self.writes[row].block));
         let hooks = self.hooks.iter().filter(|hook| hook.is_after_commit && hook.has_run);
-        let by_hooks = hooks.flat_map(|hook| self.within_transaction(Some(hook.block)));
+        let by_hooks = hooks.flat_map(|hook| self.outward(Some(hook.block)));
         by_rows.chain(by_hooks).for_each(|block| kept[block] = true);
         for (id, block) in self.blocks.iter().enumerate() {
-            let parent = self.within_transaction(block.parent).next();
+            let parent = block.parent;
             kept[id] |= block.told == Told::Done && parent.is_none_or(|parent| kept[parent]);
         }
         kept
     }
 
     fn audit_hook(&self, hook: &Hook, kept: &[bool]) {
-        let id = self.within_transaction(Some(hook.block)).last().unwrap();
+        let id = self.outward(Some(hook.block)).last().unwrap();
         let transaction = &self.blocks[id];
         if hook.is_after_commit {
             let is_due = transaction.told == Told::Done && kept[hook.block];
             ensure!(hook.has_run || !is_due, "{hook:?} was skipped");
         } else if hook.has_run {
-            ensure!(!kept[id] && !transaction.was_retried, "{hook:?} ran for {transaction:?}");
+            ensure!(!kept[hook.block], "{hook:?} ran for {transaction:?}");
         } else {
-            ensure!(!self.blocks[hook.block].owes_rollback_hooks, "{hook:?} was skipped");
+            ensure!(!self.blocks[hook.block].owes_undo_hooks, "{hook:?} was skipped");
         }
     }
 }

@@ -9,6 +9,7 @@ use scopepool::driver::{Effect, Step};
 use scopepool::{Builder, Error, ErrorKind, Pool, scope};
 use std::panic::AssertUnwindSafe;
 use std::time::Duration;
+use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
 const fn ms(millis: u64) -> Duration {
@@ -139,16 +140,16 @@ async fn a_sandbox_keeps_the_work_of_a_statement_that_merely_found_no_row() {
         }
         None
     };
-    let pool = scripted(script).build().unwrap();
+    let pool = scripted(script).runtime(Handle::current()).sandboxed().build().unwrap();
     let send = async |verb| {
         let statement = request(verb, 1, true);
         pool.operation(Effect::Plain).send(|raw| Box::pin(raw.call(statement))).await
     };
-    let test = pool.sandbox(async {
+    scope(async {
         send(Verb::SelectNothing).await.unwrap_err();
         send(Verb::Insert).await.unwrap();
-    });
-    test.await.unwrap();
+    })
+    .await;
     assert_eq!(rollbacks.try_recv().ok(), None);
 }
 
@@ -157,8 +158,8 @@ async fn a_hook_that_panics_in_the_background_does_not_stop_the_next() {
     let pool = scripted(|_| None).build().unwrap();
     let (announce, announced) = tokio::sync::oneshot::channel();
     let transaction = pool.transaction_with().run_once(async {
-        pool.after_rollback(async { plant_panic("the first hook") })?;
-        pool.after_rollback(async { _ = announce.send(()) })?;
+        pool.after_undo(async { _ = announce.send(()) })?;
+        pool.after_undo(async { plant_panic("the hook that runs first") })?;
         std::future::pending::<Result<(), Error>>().await
     });
     assert!(timeout(ms(200), transaction).await.is_err());

@@ -53,7 +53,7 @@ pub struct Statement {
     pub verb: Verb,
     pub row: Row,
     pub owner: OwnerId,
-    /// The outermost transaction or sandbox.
+    /// The outermost transaction.
     pub transaction: Option<usize>,
     pub declared: Declared,
     /// It was asked for after its elastic scope had left state, and so must run on that session.

@@ -1,4 +1,4 @@
-//! Transactions, savepoints, sandboxes and hooks, each noted in the journal.
+//! Transactions, savepoints and hooks, each noted in the journal.
 
 use crate::actions::{act_in_turn, isolate};
 use crate::actor::{Actor, Failure, Outcome};
@@ -32,7 +32,7 @@ pub async fn transaction(actor: Actor) -> Outcome {
         |row: &usize| journal.outward(journal.writes[*row].block).any(|it| it == block);
     let is_confirmed = actor.block.is_some() || !unconfirmed.iter().any(is_in_block);
     ensure!(result.is_err() || is_confirmed, "block {block} is not on the standby");
-    let is_outermost = actor.block.is_none_or(|parent| journal.blocks[parent].is_sandbox);
+    let is_outermost = actor.block.is_none();
     let block = &mut journal.blocks[block];
     match &result {
         Ok(()) => {
@@ -42,7 +42,7 @@ pub async fn transaction(actor: Actor) -> Outcome {
         Err(Failure::Pool(error)) if error.kind() == ErrorKind::OutcomeUnknown => {}
         // After a retry, the last attempt may have failed before its body began.
         Err(_) => {
-            (block.told, block.owes_rollback_hooks) = (Told::NotDone, runs_once && is_outermost);
+            (block.told, block.owes_undo_hooks) = (Told::NotDone, runs_once && is_outermost);
         }
     }
     result
@@ -51,11 +51,10 @@ pub async fn transaction(actor: Actor) -> Outcome {
 async fn attempt(mut actor: Actor, latest: &Mutex<Option<BlockId>>) -> Outcome {
     let _tenancy = actor.enter_scope();
     let world = actor.world.clone();
-    let block = world.books().journal.open_block(actor.block, false);
+    let block = world.books().journal.open_block(actor.block);
     trace!("block {block} begins in {:?}", actor.block);
     if let Some(earlier) = latest.lock().unwrap().replace(block) {
-        let earlier = &mut world.books().journal.blocks[earlier];
-        (earlier.told, earlier.was_retried) = (Told::NotDone, true);
+        world.books().journal.blocks[earlier].told = Told::NotDone;
     }
     actor.block = Some(block);
     ensure!(world.pool.in_transaction(), "block {block} is not in a transaction");
@@ -76,7 +75,7 @@ async fn attempt(mut actor: Actor, latest: &Mutex<Option<BlockId>>) -> Outcome {
 
 fn add_hook(actor: &Actor, block: BlockId) -> Outcome {
     let (world, is_after_commit) = (actor.world.clone(), fastrand::bool());
-    let uses_pool = !actor.is_sandboxed && one_in(4);
+    let uses_pool = one_in(4);
     let declared = actor.declared;
     let index = world.books().journal.hooks.len();
     let hook = async move {
@@ -92,19 +91,7 @@ fn add_hook(actor: &Actor, block: BlockId) -> Outcome {
         }
     };
     let pool = &actor.world.pool;
-    if is_after_commit { pool.after_commit(hook) } else { pool.after_rollback(hook) }?;
+    if is_after_commit { pool.after_commit(hook) } else { pool.after_undo(hook) }?;
     actor.world.books().journal.hooks.push(Hook { block, is_after_commit, has_run: false });
     Ok(())
-}
-
-pub async fn sandbox(mut actor: Actor) -> Outcome {
-    let world = actor.world.clone();
-    let test = async move {
-        let _tenancy = actor.enter_scope();
-        actor.block = Some(actor.world.books().journal.open_block(None, true));
-        actor.is_sandboxed = true;
-        _ = act_in_turn(actor.clone()).await;
-        act_in_turn(actor).await
-    };
-    world.pool.sandbox(test).await?
 }

@@ -8,7 +8,7 @@ use diesel::row::{Field, NamedRow};
 use diesel::sql_types::{Text, Untyped};
 use diesel_async::{RunQueryDsl, SimpleAsyncConnection};
 use scopepool::diesel::Diesel;
-use scopepool::driver::SqlDriver;
+use scopepool::driver::{Sessions, SqlDriver};
 use scopepool::postgres::Postgres;
 use scopepool::postgres::tokio_postgres::Row;
 use scopepool::postgres::tokio_postgres::types::{FromSql, Kind, ToSql, Type};
@@ -49,7 +49,7 @@ impl Request<'_> {
     }
 }
 
-pub trait Client: SqlDriver + Sized {
+pub trait Client: SqlDriver + Sessions + Sized {
     /// Whether its library decodes a row by what it has looked up about the types.
     const READS_TYPES: bool;
 

@@ -138,10 +138,9 @@ async fn a_sandboxed_pool_sees_them_and_commits_none() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn they_roll_back_with_a_sandbox_or_a_transaction_around_them() {
+async fn they_roll_back_with_a_transaction_around_them() {
     let db = database();
     let pool = one(&db);
-    assert_eq!(pool.sandbox(async { migrate(&pool, &[USERS, POSTS]) }).await.unwrap(), Ok(2));
     let undone = pool.transaction(|| async {
         assert_eq!(migrate(&pool, &[USERS, POSTS]), Ok(2));
         Err::<(), _>(diesel::result::Error::RollbackTransaction)

@@ -110,16 +110,19 @@ impl Driver for Wrapper {
         self.0.connect().await
     }
 
-    async fn ping(&self, connection: &mut RedisConnection) -> Result<(), RedisError> {
-        self.0.ping(connection).await
+    fn ping(
+        &self,
+        connection: &mut RedisConnection,
+    ) -> Option<impl Future<Output = Result<(), RedisError>>> {
+        self.0.ping(connection)
     }
 
-    async fn reset(
+    fn reset(
         &self,
         connection: &mut RedisConnection,
         usage: Usage,
-    ) -> Result<(), RedisError> {
-        self.0.reset(connection, usage).await
+    ) -> Option<impl Future<Output = Result<(), RedisError>>> {
+        self.0.reset(connection, usage)
     }
 }
 

@@ -5,7 +5,7 @@ use diesel::serialize::{IsNull, Output};
 use diesel::sql_types::Text;
 use diesel_async::{RunQueryDsl, SimpleAsyncConnection};
 use scopepool::diesel::Diesel;
-use scopepool::driver::SqlDriver;
+use scopepool::driver::{Replicated, SqlDriver};
 use scopepool::postgres::Postgres;
 use scopepool::postgres::tokio_postgres::types::{self, ToSql, Type};
 use scopepool::sqlx::Sqlx;
@@ -49,7 +49,7 @@ impl From<diesel::result::Error> for Told {
     }
 }
 
-pub trait Client: SqlDriver + Clone + std::fmt::Debug {
+pub trait Client: SqlDriver + Replicated + Clone + std::fmt::Debug {
     fn at(url: &str) -> Result<Self, Error>;
 
     async fn batch(pool: &Pool<Self>, sql: &str) -> Result<(), Told>;

@@ -3,7 +3,7 @@
 use crate::client::{Client, Told};
 use crate::events::Events;
 use crate::{HASTY, builder, pool, until};
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use scopepool::postgres::Postgres;
 use scopepool::sqlx::Sqlx;
 use scopepool::{Error, ErrorKind, Pool, scope};
@@ -113,7 +113,7 @@ async fn a_statement_behind_a_failed_reset_goes_to_another_connection<D: Client>
         D::batch(&pool, RECORD).await?;
         Err::<(), Told>(Error::new(ErrorKind::Config, "the body gives up").into())
     };
-    for way in 0..5 {
+    for way in 0..4 {
         D::it(&pool, BACKEND).await.unwrap();
         D::batch(&pool, SABOTAGE).await.unwrap();
         let once = pool.transaction_with();
@@ -121,12 +121,11 @@ async fn a_statement_behind_a_failed_reset_goes_to_another_connection<D: Client>
             0 => D::batch(&pool, RECORD).await.unwrap(),
             1 => drop(scope(D::it(&pool, cached)).await.unwrap()),
             2 => once.run_once(D::batch(&pool, RECORD)).await.unwrap(),
-            3 => {
+            _ => {
                 let body =
                     async { pool.transaction(undone).await.or(D::batch(&pool, RECORD).await) };
                 once.run_once(body).await.unwrap();
             }
-            _ => pool.sandbox(D::batch(&pool, RECORD)).await.unwrap().unwrap(),
         }
     }
     assert_eq!((database.psql(SEEN).as_str(), pool.status().retries), ("4MB 4MB 4MB 4MB", 0));
@@ -303,19 +302,6 @@ async fn streams_copies_and_large_messages_carry_it_too() {
         assert_eq!(copy.finish().await.unwrap(), 1);
     }
     assert_eq!(database.psql(SEEN), "4MB 4MB 4MB 4MB");
-}
-
-#[tokio::test]
-async fn the_last_owners_notifications_do_not_reach_the_next() {
-    let database = furnished();
-    let pool = pool::<Postgres>(&database.url());
-    meddle(&pool, "LISTEN old").await;
-    let mut raw = pool.conn().await.unwrap().detach().await.unwrap();
-    let mut heard = raw.notifications();
-    // This blocks the runtime, so the reset is not sent meanwhile.
-    database.psql("NOTIFY old");
-    raw.batch_execute("LISTEN new; NOTIFY new").await.unwrap();
-    assert_eq!(heard.next().await.unwrap().channel(), "new");
 }
 
 #[tokio::test]

@@ -227,21 +227,21 @@ async fn a_setting_that_fails_is_named_and_nothing_runs<D: Client>() {
 
 async fn a_failure_stays_inside_its_savepoint<D: Client>() {
     let database = with_notes();
+    let body = async |pool: &Pool<D>| {
+        let bad = || {
+            let session = tenant("a").role("no_such_role");
+            pool.with_session(session, pool.transaction(|| D::it(pool, NOTES)))
+        };
+        bad().await.unwrap_err();
+        D::batch(pool, "INSERT INTO notes VALUES ('a', 'a2')").await?;
+        bad().await.unwrap_err();
+        notes_of(pool, "a").await
+    };
+    let sandboxed = builder::<D>(&database.url()).sandboxed().build().unwrap();
+    assert_eq!(body(&sandboxed).await.unwrap(), "a1,a2");
+    sandboxed.close().await;
     let pool = pool::<D>(&database.url());
-    let bad = || {
-        pool.with_session(
-            tenant("a").role("no_such_role"),
-            pool.transaction(|| D::it(&pool, NOTES)),
-        )
-    };
-    let body = || async {
-        bad().await.unwrap_err();
-        D::batch(&pool, "INSERT INTO notes VALUES ('a', 'a2')").await?;
-        bad().await.unwrap_err();
-        notes_of(&pool, "a").await
-    };
-    assert_eq!(pool.sandbox(body()).await.unwrap().unwrap(), "a1,a2");
-    assert_eq!(pool.transaction(body).await.unwrap(), "a1,a2");
+    assert_eq!(pool.transaction(|| body(&pool)).await.unwrap(), "a1,a2");
     assert_eq!(database.psql("SELECT count(*) FROM notes"), "3");
 }
 

@@ -40,7 +40,6 @@ async fn write<D: Client>(
     };
     pool.after_commit(note("committed"))?;
     pool.after_undo(note("undone"))?;
-    pool.after_rollback(note("rolled back"))?;
     D::batch(pool, &format!("INSERT INTO items VALUES ({id})")).await
 }
 
@@ -73,7 +72,7 @@ async fn the_hooks_run_though_the_caller_is_dropped_during_commit<D: Client>() {
         .await;
         let mut ran = Vec::new();
         while lines.recv_many(&mut ran, 3).await > 0 {}
-        assert_eq!(ran, if id > 0 { &["committed"][..] } else { &["undone", "rolled back"] });
+        assert_eq!(ran, if id > 0 { ["committed"] } else { ["undone"] });
     }
     assert_eq!(database.psql("SELECT array_agg(id ORDER BY id) FROM items"), "{1,2,3}");
 }
@@ -97,7 +96,7 @@ async fn a_lone_statement_whose_reply_is_lost_has_an_unknown_outcome<D: Client>(
     until(&url, "count(*) = 3 FROM items").await;
 
     let trap = lose_reply("SELECT 4");
-    pool.idempotent_any(|| D::batch(&pool, "SELECT 4")).await.unwrap();
+    pool.idempotent(|| D::batch(&pool, "SELECT 4")).await.unwrap();
     assert!(trap.has_sprung());
 
     // The ledger's look at its table comes before BEGIN, so the transaction simply runs again.

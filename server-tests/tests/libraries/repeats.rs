@@ -1,4 +1,4 @@
-//! `idempotent_any`, with each library's own error.
+//! `idempotent`, with each library's own error.
 
 use crate::one;
 use crate::support::{pool, raise, shop};
@@ -23,7 +23,7 @@ async fn sqlx_runs_again_after_a_loss_and_a_conflict() {
     let pool = one(&db);
     let task = tokio::spawn(async move {
         let call = || query_scalar::<_, i64>("select flaky()").fetch_one(&pool);
-        let result: sqlx::Result<i64> = pool.idempotent_any(call).await;
+        let result: sqlx::Result<i64> = pool.idempotent(call).await;
         (result.unwrap(), pool.status().retries)
     });
     assert_eq!(task.await.unwrap(), (3, 2));
@@ -35,7 +35,7 @@ async fn diesel_does_too() {
     db.psql(FLAKY);
     let pool = pool(Diesel::from_url(&db.url()).unwrap(), 1);
     let call = || async { pool.handle().batch_execute("select flaky()").await };
-    let result: diesel::QueryResult<()> = pool.idempotent_any(call).await;
+    let result: diesel::QueryResult<()> = pool.idempotent(call).await;
     assert_eq!((result, pool.status().retries), (Ok(()), 2));
 }
 
@@ -43,12 +43,12 @@ async fn diesel_does_too() {
 async fn other_failures_come_back_at_once_as_they_are() {
     let db = shop();
     let (pool, other) = (one(&db), one(&db));
-    let wrong = pool.idempotent_any(|| pool.execute("select 1 / 0")).await.unwrap_err();
+    let wrong = pool.idempotent(|| pool.execute("select 1 / 0")).await.unwrap_err();
     assert_eq!(wrong.as_database_error().unwrap().code().unwrap(), "22012");
-    let own = pool.idempotent_any(|| async { Err::<(), _>("mine") });
+    let own = pool.idempotent(|| async { Err::<(), _>("mine") });
     assert_eq!(own.await, Err("mine"));
     let conflict = |on| Executor::execute(on, AssertSqlSafe(raise("40001")));
-    pool.idempotent_any(|| conflict(&other)).await.unwrap_err();
-    pool.transaction_with().run_once(pool.idempotent_any(|| conflict(&pool))).await.unwrap_err();
+    pool.idempotent(|| conflict(&other)).await.unwrap_err();
+    pool.transaction_with().run_once(pool.idempotent(|| conflict(&pool))).await.unwrap_err();
     assert_eq!(pool.status().retries, 0);
 }

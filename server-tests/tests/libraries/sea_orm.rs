@@ -125,7 +125,7 @@ async fn its_closure_is_ambient_and_its_options_reach_the_server() {
 #[tokio::test]
 async fn they_join_sessions_and_both_sandboxes() {
     let db = shop();
-    let (pool, sandboxed) = (one(&db), builder(&db, 1).sandboxed().build().unwrap());
+    let sandboxed = builder(&db, 1).sandboxed().build().unwrap();
     let work = async |pool: &scopepool::Pool<_>| {
         add(pool, 1).await?;
         let transaction = TransactionTrait::begin(pool).await?;
@@ -136,10 +136,6 @@ async fn they_join_sessions_and_both_sandboxes() {
     };
     let (session, expected) =
         (Session::new().set("app.tenant", "acme"), Ok(("acme".to_owned(), 2)));
-    assert_eq!(
-        pool.sandbox(pool.with_session(session.clone(), work(&pool))).await.unwrap(),
-        expected
-    );
     assert_eq!(sandboxed.with_session(session, work(&sandboxed)).await, expected);
     assert_eq!(ids(&db), "");
 }

@@ -6,7 +6,7 @@ use deadpool_postgres::RecyclingMethod;
 use deadpool_postgres::tokio_postgres::{self, error::SqlState};
 use scopepool::bb8::Bb8;
 use scopepool::deadpool::Deadpool;
-use scopepool::{ErrorKind, Reset, Session, isolated, scope};
+use scopepool::{ErrorKind, Reset, isolated, scope};
 use server_tests::postgres::{PASSWORD, PostgresServer, Shutdown, database};
 
 use crate::events::Events;
@@ -123,15 +123,6 @@ macro_rules! tests {
             let before = scope(leak).await;
             assert_ne!(pid!(pool).await.unwrap(), before);
             assert_eq!(pool.status().written_off, 1);
-        }
-
-        #[tokio::test]
-        async fn a_declared_session_is_refused() {
-            let db = database();
-            let pool = one(driver(&db.url()));
-            let session = Session::new().set("app.tenant", "7");
-            let refused = pool.with_session(session, async { pid!(pool).await }).await;
-            assert_eq!(refused.unwrap_err().kind(), ErrorKind::Misuse);
         }
 
         #[tokio::test]

@@ -71,7 +71,9 @@ async fn a_role_holds_only_inside() {
             Ok::<_, Error>(())
         };
         both().await.unwrap();
-        pool.sandbox(both()).await.unwrap().unwrap();
+        let undone = pool.transaction_with().begin().await.unwrap();
+        undone.run(both()).await.unwrap();
+        undone.rollback().await.unwrap();
         assert_eq!(text(&pool, "SELECT count(*) FROM items").await, "1", "SET ROLE has committed");
         pool.execute("DELETE FROM items", ()).await.unwrap();
     }

@@ -99,7 +99,7 @@ async fn nothing_that_has_been_committed_is_reported_as_rolled_back() {
         let undone = Arc::new(AtomicU32::new(0));
         let result = pool.transaction(|| async {
             let undone = undone.clone();
-            pool.after_rollback(async move { _ = undone.fetch_add(1, Relaxed) })?;
+            pool.after_undo(async move { _ = undone.fetch_add(1, Relaxed) })?;
             add(&pool, 1).await?;
             pool.transaction(|| pool.batch_execute(sql)).await
         });

@@ -201,16 +201,16 @@ async fn an_unscoped_handle_cannot_write_around_a_transaction() {
 
 #[tokio::test]
 async fn parallel_sandboxes_see_their_own_rows_and_leave_none() {
-    let (_, database) = fresh();
-    let pool = builder(&database.url()).max_size(2).build().unwrap();
+    let (pool, database) = fresh();
     let both_have_committed = Barrier::new(2);
     let test = async |id| {
+        let pool = builder(&database.url()).sandboxed().build().unwrap();
         pool.transaction(|| add(&pool, id)).await.unwrap();
         add(&pool, id).await.unwrap_err();
         both_have_committed.wait().await;
         items(&pool).await
     };
-    let seen = tokio::try_join!(pool.sandbox(test(1)), pool.sandbox(test(2))).unwrap();
+    let seen = tokio::join!(test(1), test(2));
     assert_eq!(seen, ("1".to_owned(), "2".to_owned()));
     assert_eq!(items(&pool).await, "");
 }

@@ -132,13 +132,12 @@ async fn only_a_plain_session_is_replaced_when_it_is_lost() {
 }
 
 #[tokio::test]
-async fn a_detached_connection_listens_while_the_pool_goes_on() {
+async fn a_detached_connection_keeps_its_session_while_the_pool_goes_on() {
     let (pool, _database) = fresh();
-    let mut listener = pool.conn().await.unwrap().detach().await.unwrap();
-    let mut notifications = listener.notifications();
-    listener.batch_execute("LISTEN news").await.unwrap();
-    pool.batch_execute("NOTIFY news, 'hello'").await.unwrap();
-    assert_eq!(notifications.next().await.unwrap().payload(), "hello");
+    let detached = pool.conn().await.unwrap().detach().await.unwrap();
+    detached.batch_execute("SELECT pg_advisory_lock(7)").await.unwrap();
+    let is_free = pool.query_one("SELECT pg_try_advisory_xact_lock(7)", &[]).await.unwrap();
+    assert!(!is_free.get::<_, bool>(0));
 }
 
 #[test]

@@ -3,13 +3,13 @@
 use diesel_async::{RunQueryDsl, SimpleAsyncConnection};
 use futures::TryStreamExt;
 use scopepool::diesel::Diesel;
-use scopepool::driver::SqlDriver;
+use scopepool::driver::{Replicated, SqlDriver};
 use scopepool::postgres::Postgres;
 use scopepool::sqlx::Sqlx;
 use scopepool::{Conn, Error, ErrorKind, Pool};
 use sqlx::{AssertSqlSafe, Executor};
 
-pub trait Client: SqlDriver + Clone {
+pub trait Client: SqlDriver + Replicated + Clone {
     fn at(url: &str) -> Self;
 
     fn batch(pool: &Pool<Self>, sql: &str) -> impl Future<Output = Result<(), Error>> + Send;

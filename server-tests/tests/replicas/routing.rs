@@ -53,6 +53,7 @@ async fn reads_go_to_a_replica_in_every_wrapper<D: Client>() {
     for (case, port) in on_replica.into_iter().enumerate() {
         assert!(cluster.is_standby(port.unwrap()), "case {case}");
     }
+    let sandboxed = cluster.builder::<D>().sandboxed().build().unwrap();
     let on_primary = [
         here().await,
         read_only().run(here).await,
@@ -60,7 +61,7 @@ async fn reads_go_to_a_replica_in_every_wrapper<D: Client>() {
         db.transaction(|| db.on_replica(read_only().run(here))).await,
         db.on_replica(db.transaction(here)).await,
         db.on_replica(read_only().isolation(Isolation::Serializable).run(here)).await,
-        db.sandbox(db.on_replica(here())).await.unwrap(),
+        sandboxed.on_replica(D::it(&sandboxed, PORT)).await,
         scope(async { db.on_replica(here()).await.and(here().await) }).await,
     ];
     assert_eq!(on_primary.map(Result::unwrap), [primary; 8]);

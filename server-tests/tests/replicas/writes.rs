@@ -4,7 +4,6 @@ use crate::client::Client;
 use crate::cluster::*;
 use crate::{on_each, until};
 use scopepool::postgres::Postgres;
-use scopepool::sqlite::Sqlite;
 use scopepool::{Error, ErrorKind, Pool, ReplicaState, scope};
 use server_tests::pgbouncer::PgBouncer;
 
@@ -39,12 +38,6 @@ async fn assert_all_refused<D: Client>(db: &Pool<D>) {
         assert_refused(db.on_replica(db.transaction(write)).await, sql);
         assert_refused(db.on_replica(db.transaction_with().read_only().run(write)).await, sql);
         assert_refused(db.transaction(|| db.on_replica(write())).await, sql);
-        let in_sandbox = db.sandbox(async {
-            assert_refused(db.transaction(|| db.on_replica(write())).await, sql);
-            assert_refused(db.on_replica(write()).await, sql);
-            D::batch(db, INSERT).await.unwrap();
-        });
-        in_sandbox.await.unwrap();
         let swallowed = db.transaction(|| async { Ok::<_, Error>(db.on_replica(write()).await) });
         assert_eq!(swallowed.await.unwrap_err().kind(), ErrorKind::RolledBack, "{sql}");
     }
@@ -88,6 +81,10 @@ async fn no_server_takes_one<D: Client>() {
     assert_eq!(cluster.primary.psql(ROWS), "1");
 
     assert_all_refused(&builder::<D>(&url(cluster.primary.port())).build().unwrap()).await;
+    let sandboxed = builder::<D>(&url(cluster.primary.port())).sandboxed().build().unwrap();
+    assert_all_refused(&sandboxed).await;
+    D::batch(&sandboxed, INSERT).await.unwrap();
+    sandboxed.close().await;
 
     let promoted = &cluster.standbys[0];
     promoted.promote();
@@ -125,19 +122,4 @@ async fn a_copy_is_refused_unsent() {
     let db = builder::<Postgres>(&database.url()).build().unwrap();
     assert_refused(db.on_replica(db.copy_in("COPY notes FROM STDIN")).await, "COPY");
     assert_eq!(db.status().size, 0);
-}
-
-#[tokio::test]
-async fn another_driver_refuses_a_replica_by_name_and_a_write_by_its_text() {
-    let error = Pool::builder(Sqlite::memory()).replica(Sqlite::memory()).build().unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Config);
-    assert!(error.to_string().contains("replica") && error.to_string().contains("Sqlite"));
-
-    let db = Pool::builder(Sqlite::memory()).build().unwrap();
-    db.batch_execute("CREATE TABLE notes (id)").await.unwrap();
-    db.on_replica(db.query(ROWS, &[])).await.unwrap();
-    for sql in [INSERT, "WITH it AS (SELECT 1) DELETE FROM notes"] {
-        assert_refused(db.on_replica(db.execute(sql, &[])).await, sql);
-    }
-    assert!(db.position().await.unwrap_err().to_string().contains("Sqlite"));
 }

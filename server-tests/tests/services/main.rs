@@ -12,7 +12,7 @@ mod listener;
 mod sql;
 mod trust;
 
-use scopepool::driver::SqlDriver;
+use scopepool::driver::{Sessions, SqlDriver};
 use scopepool::leader::LockBuilder;
 use scopepool::listen::ListenerBuilder;
 use scopepool::{Builder, Error, Pool};
@@ -24,7 +24,7 @@ const OTHERS: &str = "FROM pg_stat_activity WHERE datname = current_database() \
                       AND backend_type = 'client backend' AND pid <> pg_backend_pid()";
 
 /// The calls that the three drivers have under the same names.
-trait Service: SqlDriver + Clone + std::fmt::Debug {
+trait Service: SqlDriver + Sessions + Clone + std::fmt::Debug {
     fn at(url: &str) -> Self;
     fn from_env() -> Result<Self, Error>;
     fn listener(pool: &Pool<Self>) -> ListenerBuilder;

@@ -1,11 +1,11 @@
-//! After-commit and after-rollback hooks.
+//! After-commit and undo hooks.
 
 use crate::{Backend, add, give_up, items, kind, on_both};
 use futures::FutureExt;
 use scopepool::{Error, ErrorKind, Pool};
 use tokio::sync::mpsc;
 
-on_both!(commit_hooks_run_in_order_outside, rollback_hooks_run_on_error_and_cancellation);
+on_both!(commit_hooks_run_in_order_outside, undo_hooks_run_on_error_and_cancellation);
 
 /// Adds a hook of each kind, and records which ran.
 pub struct Log(mpsc::UnboundedSender<String>, std::sync::Mutex<mpsc::UnboundedReceiver<String>>);
@@ -22,7 +22,7 @@ impl Log {
             async move { sender.send(line).unwrap() }
         };
         pool.after_commit(note("committed"))?;
-        pool.after_rollback(note("rolled back"))
+        pool.after_undo(note("undone"))
     }
 
     /// What ran, once every hook has run or been dropped.
@@ -40,7 +40,7 @@ async fn commit_hooks_run_in_order_outside<D: Backend>(pool: &Pool<D>) {
     assert_eq!(kind(log.hook(pool, "outside")), ErrorKind::Misuse);
     let outer = pool.transaction(|| async {
         log.hook(pool, "first")?;
-        pool.transaction(|| async { log.hook(pool, "undone").and(give_up::<()>()) })
+        pool.transaction(|| async { log.hook(pool, "savepoint").and(give_up::<()>()) })
             .await
             .unwrap_err();
         pool.transaction(|| async { log.hook(pool, "kept") }).await?;
@@ -51,10 +51,10 @@ async fn commit_hooks_run_in_order_outside<D: Backend>(pool: &Pool<D>) {
     });
     outer.await.unwrap();
     assert_eq!(items(pool).await, [1]);
-    assert_eq!(log.lines().await, ["first committed", "kept committed"]);
+    assert_eq!(log.lines().await, ["savepoint undone", "first committed", "kept committed"]);
 }
 
-async fn rollback_hooks_run_on_error_and_cancellation<D: Backend>(pool: &Pool<D>) {
+async fn undo_hooks_run_on_error_and_cancellation<D: Backend>(pool: &Pool<D>) {
     let (log, begun) = (Log::new(), tokio::sync::Notify::new());
     pool.transaction(|| async { log.hook(pool, "failed").and(give_up::<()>()) }).await.unwrap_err();
     let endless = pool.transaction(|| async {
@@ -63,5 +63,5 @@ async fn rollback_hooks_run_on_error_and_cancellation<D: Backend>(pool: &Pool<D>
         std::future::pending::<Result<(), Error>>().await
     });
     futures::future::select(endless.boxed(), begun.notified().boxed()).await;
-    assert_eq!(log.lines().await, ["failed rolled back", "cancelled rolled back"]);
+    assert_eq!(log.lines().await, ["failed undone", "cancelled undone"]);
 }

@@ -17,7 +17,7 @@ use scopepool::{Error, ErrorKind, Pool};
 use std::any::Any;
 
 /// A database with a table `items`, and the statements that differ between servers.
-trait Backend: SqlDriver + Clone {
+trait Backend: SqlDriver + Clone + Clone {
     /// Runs until it is stopped.
     const ENDLESS: &str;
 
@@ -76,6 +76,11 @@ async fn with_pool<D: Backend>(case: impl AsyncFnOnce(&Pool<D>)) {
 }
 
 /// Makes a test for each database out of each generic case.
+/// A sandboxed pool on the same database.
+fn sandboxed<D: Backend>(pool: &Pool<D>) -> Pool<D> {
+    Pool::builder(pool.driver().clone()).sandboxed().build().unwrap()
+}
+
 macro_rules! on_both {
     ($($case:ident),* $(,)?) => {$(
         mod $case {

@@ -38,7 +38,7 @@ async fn rolling_back_and_dropping_undo_it<D: Backend>(pool: &Pool<D>) {
         assert_eq!(items(pool).await, NONE);
     })
     .await;
-    assert_eq!(log.lines().await, ["asked rolled back", "dropped rolled back"]);
+    assert_eq!(log.lines().await, ["asked undone", "dropped undone"]);
     assert_eq!(pool.status().leaks, 0);
 }
 

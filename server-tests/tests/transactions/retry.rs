@@ -29,7 +29,7 @@ async fn the_outermost_block_runs_again_however_the_error_was_wrapped<D: Backend
     });
     outer.await.unwrap();
     assert_eq!((items(pool).await, pool.status().retries), (vec![3], 2));
-    assert_eq!(log.lines().await, ["3 committed"]);
+    assert_eq!(log.lines().await, ["1 undone", "2 undone", "3 committed"]);
 }
 
 async fn the_policy_bounds_the_attempts<D: Backend>(pool: &Pool<D>) {

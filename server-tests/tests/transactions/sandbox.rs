@@ -1,15 +1,16 @@
-//! The sandbox for users' tests.
+//! A sandboxed pool, for users' tests.
 
 use crate::hooks::Log;
-use crate::{Backend, NONE, Postgres, add, give_up, items, kind, on_both, with_pool};
-use scopepool::{Error, ErrorKind, Isolation, Pool, isolated, lend};
+use crate::{Backend, NONE, Postgres, add, give_up, items, kind, on_both, sandboxed, with_pool};
+use scopepool::{Error, ErrorKind, Isolation, Pool, isolated};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-on_both!(code_behaves_as_in_production, isolated_scopes_and_borrowers_stay_inside);
+on_both!(code_behaves_as_in_production, isolated_scopes_and_tasks_stay_inside);
 
-async fn code_behaves_as_in_production<D: Backend>(pool: &Pool<D>) {
+async fn code_behaves_as_in_production<D: Backend>(real: &Pool<D>) {
+    let pool = &sandboxed(real);
     let (log, has_met_conflict) = (Log::new(), AtomicBool::new(false));
-    let test = pool.sandbox(async {
+    let test = async {
         assert!(!pool.in_transaction() && !pool.release()?);
         add(pool, 1).await?;
         assert_eq!(kind(add(pool, 1).await), ErrorKind::Statement);
@@ -28,24 +29,25 @@ async fn code_behaves_as_in_production<D: Backend>(pool: &Pool<D>) {
         .await
         .unwrap_err();
         Ok::<_, Error>(items(pool).await)
-    });
-    assert_eq!(test.await.unwrap().unwrap(), [1, 2]);
-    assert_eq!(log.lines().await, ["first committed", "second rolled back"]);
-    assert_eq!(items(pool).await, NONE);
+    };
+    assert_eq!(test.await.unwrap(), [1, 2]);
+    assert_eq!(log.lines().await, ["first undone", "first committed", "second undone"]);
+    pool.close().await;
+    assert_eq!(items(real).await, NONE);
 }
 
-async fn isolated_scopes_and_borrowers_stay_inside<D: Backend>(pool: &Pool<D>) {
-    let test = pool.sandbox(async {
+async fn isolated_scopes_and_tasks_stay_inside<D: Backend>(real: &Pool<D>) {
+    let pool = &sandboxed(real);
+    let test = async {
         isolated(pool.transaction(|| add(pool, 1))).await?;
-        pool.transaction(|| isolated(add(pool, 2))).await?;
+        isolated(add(pool, 2)).await?;
         let child = pool.clone();
-        let borrower =
-            lend().run(async move { isolated(child.transaction(|| add(&child, 3))).await });
-        tokio::spawn(borrower).await.unwrap()?;
+        tokio::spawn(async move { child.transaction(|| add(&child, 3)).await }).await.unwrap()?;
         Ok::<_, Error>(items(pool).await)
-    });
-    assert_eq!(test.await.unwrap().unwrap(), [1, 2, 3]);
-    assert_eq!(items(pool).await, NONE);
+    };
+    assert_eq!(test.await.unwrap(), [1, 2, 3]);
+    pool.close().await;
+    assert_eq!(items(real).await, NONE);
 }
 
 #[tokio::test]
@@ -53,11 +55,12 @@ async fn parallel_sandboxes_see_only_their_own_rows() {
     with_pool::<Postgres>(async |pool| {
         let both_wrote = tokio::sync::Barrier::new(2);
         let test = async |id| {
+            let pool = &sandboxed(pool);
             pool.transaction(|| add(pool, id)).await.unwrap();
             both_wrote.wait().await;
             items(pool).await
         };
-        let (one, two) = tokio::try_join!(pool.sandbox(test(1)), pool.sandbox(test(2))).unwrap();
+        let (one, two) = tokio::join!(test(1), test(2));
         assert_eq!((one, two, items(pool).await), (vec![1], vec![2], vec![]));
     })
     .await;

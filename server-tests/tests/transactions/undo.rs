@@ -43,7 +43,6 @@ async fn a_savepoints_run_as_it_rolls_back<D: Backend>(pool: &Pool<D>) {
     let failing = || async {
         removed.upload(pool, "first")?;
         removed.upload(pool, "second")?;
-        pool.after_rollback(removed.note("rolled back"))?;
         give_up::<()>()
     };
     let outer = pool.transaction(|| async {
@@ -55,7 +54,7 @@ async fn a_savepoints_run_as_it_rolls_back<D: Backend>(pool: &Pool<D>) {
     outer.await.unwrap();
     assert_eq!((removed.take(), items(pool).await), (vec![], vec![1]));
     pool.transaction(failing).await.unwrap_err();
-    assert_eq!(removed.take(), ["second", "first", "rolled back"]);
+    assert_eq!(removed.take(), ["second", "first"]);
 }
 
 async fn a_released_savepoints_share_the_outer_fate<D: Backend>(pool: &Pool<D>) {
@@ -78,7 +77,6 @@ async fn each_retried_attempt_runs_its_own<D: Backend>(pool: &Pool<D>) {
         let number = attempts.fetch_add(1, Relaxed);
         assert_eq!(removed.take(), if number == 0 { vec![] } else { vec!["inner", "outer"] });
         removed.upload(pool, "outer")?;
-        pool.after_rollback(removed.note("rolled back"))?;
         pool.transaction(|| async {
             removed.upload(pool, "inner")?;
             if number < 2 { D::conflict(pool).await } else { Ok(()) }
@@ -112,7 +110,8 @@ async fn a_cancellation_runs_every_levels<D: Backend>(pool: &Pool<D>) {
     assert_eq!(levels, [1, 2]);
 }
 
-async fn a_sandbox_keeps_them_inside<D: Backend>(pool: &Pool<D>) {
+async fn a_sandbox_keeps_them_inside<D: Backend>(real: &Pool<D>) {
+    let pool = &crate::sandboxed(real);
     let test = async {
         let ((done, is_done), later) = (tokio::sync::oneshot::channel(), pool.clone());
         let outer = pool.transaction_with().begin().await?;
@@ -123,8 +122,9 @@ async fn a_sandbox_keeps_them_inside<D: Backend>(pool: &Pool<D>) {
         is_done.await.unwrap()?;
         Ok::<_, Error>(items(pool).await)
     };
-    assert_eq!(pool.sandbox(test).await.unwrap().unwrap(), [1]);
-    assert_eq!(items(pool).await, crate::NONE);
+    assert_eq!(test.await.unwrap(), [1]);
+    pool.close().await;
+    assert_eq!(items(real).await, crate::NONE);
 }
 
 async fn an_owned_savepoints_run_in_the_transaction_around_it<D: Backend>(pool: &Pool<D>) {

@@ -39,7 +39,8 @@ impl Custody {
 
     pub(crate) fn note_return(&mut self) {
         self.is_in_doubt |= std::mem::take(&mut self.has_failed);
-        (*self.is_lent.get_mut(), *self.is_in_use.get_mut()) = (false, false);
+        *self.is_lent.get_mut() = false;
+        *self.is_in_use.get_mut() = false;
     }
 
     pub(crate) fn note_passed_check(&mut self) {

@@ -68,7 +68,9 @@ impl Catalog {
     pub(super) fn note_change(&self) {
         let mut known = self.0.lock();
         known.changes += 1;
-        known.databases.values_mut().for_each(|entry| entry.facts = None);
+        for entry in known.databases.values_mut() {
+            entry.facts = None;
+        }
     }
 
     /// Whether a rollback undoes any write that the account could make.
@@ -137,7 +139,9 @@ impl Catalog {
                 facts => facts?,
             };
             let mut known = self.0.lock();
-            others.into_iter().for_each(|name| _ = known.databases.entry(name).or_default());
+            for name in others {
+                known.databases.entry(name).or_default();
+            }
             let is_database = |name: &String| known.databases.contains_key(name);
             facts.qualifiers.retain(|name| is_database(name) || is_database(&name.to_lowercase()));
             if known.changes != changes {

@@ -154,7 +154,9 @@ impl MySqlConnection {
         if answer.get("echo") != token {
             return Err(Cause::OutOfStep.into());
         }
-        (self.custody, self.may_have_state, self.are_counts_stale) = (Custody::Driver, true, true);
+        self.custody = Custody::Driver;
+        self.may_have_state = true;
+        self.are_counts_stale = true;
         self.owner.has_lost_diagnostics = true;
         self.name_changes += 1;
         if is_in_doubt { self.judge(answer) } else { Ok(()) }
@@ -216,7 +218,8 @@ impl MySqlConnection {
         self.are_counts_stale |= reading.is_opaque
             || reading.changes_names
             || reading.effect == Effect::TransactionControl;
-        (self.owner.has_run, self.owner.has_lost_diagnostics) = (true, false);
+        self.owner.has_run = true;
+        self.owner.has_lost_diagnostics = false;
         self.set_in_batch(reading.is_batch && !reading.only_reads && self.open.is_none());
         let result = self.exchange(requests).await;
         self.set_in_batch(false);
@@ -241,7 +244,9 @@ impl MySqlConnection {
     ) -> Result<(), MySqlError> {
         let may_commit =
             reading.effect != Effect::Plain && !error.is_some_and(MySqlError::is_deadlock);
-        self.open.iter_mut().for_each(|open| open.is_in_doubt |= may_commit || error.is_none());
+        if let Some(open) = &mut self.open {
+            open.is_in_doubt |= may_commit || error.is_none();
+        }
         if self.is_in_doubt() { self.settle().await } else { self.check_rollback().await }
     }
 
@@ -309,7 +314,8 @@ impl MySqlConnection {
                 if undone.changed_settings && prepares != self.prepares && !usage.is_plain() {
                     return Err(Cause::CannotReset(galera::ONLY_A_LOGIN).into());
                 }
-                (self.prepares, self.counts) = (prepares, undone.counts);
+                self.prepares = prepares;
+                self.counts = undone.counts;
                 self.name_changes += u64::from(undone.changed_settings);
             }
         }
@@ -371,12 +377,13 @@ impl DerefMut for MySqlConnection {
         if self.is_unusable() {
             self.hang_up();
         } else {
-            (self.custody, self.called_at) = (Custody::Borrower, Instant::now());
+            self.custody = Custody::Borrower;
+            self.called_at = Instant::now();
             self.owner.has_run = true;
             if let Some(open) = &mut self.open {
                 let keeps_writes = self.owner.keeps_writes || !self.catalog.all_roll_back();
-                (open.is_in_doubt, open.may_keep_writes) =
-                    (true, open.may_keep_writes || keeps_writes);
+                open.is_in_doubt = true;
+                open.may_keep_writes = open.may_keep_writes || keeps_writes;
             }
         }
         &mut self.raw

@@ -41,7 +41,10 @@ pub use mysql_async;
 
 use super::sql::{Dialect, inspect};
 use super::{buffers, credentials};
-use crate::driver::{Effect, Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{
+    Effect, Fault, Occasion, Opened, Return, Server, Sessions, SqlDriver, Step, Transactional,
+    Usage,
+};
 use crate::{BoxError, Driver, Error, ErrorKind, Session};
 use connection::Owner;
 use error::Cause;
@@ -51,7 +54,6 @@ use mysql_async::{Opts, OptsBuilder, Row};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 use target::Target;
 
 /// The driver for MySQL and MariaDB.
@@ -125,59 +127,38 @@ impl Driver for MySql {
         Ok(connection)
     }
 
-    async fn ping(&self, connection: &mut MySqlConnection) -> Result<(), MySqlError> {
-        connection.exchange(async |raw| raw.ping().await).await
+    fn ping(
+        &self,
+        connection: &mut MySqlConnection,
+    ) -> Option<impl Future<Output = Result<(), MySqlError>> + Send> {
+        Some(connection.exchange(async |raw| raw.ping().await))
     }
 
-    async fn reset(
+    fn reset(
         &self,
         connection: &mut MySqlConnection,
         usage: Usage,
-    ) -> Result<(), MySqlError> {
-        connection.reset_session(&self.target.set_up, usage).await
+    ) -> Option<impl Future<Output = Result<(), MySqlError>> + Send> {
+        Some(connection.reset_session(&self.target.set_up, usage))
     }
 
-    async fn apply_session(
+    fn prepare(
         &self,
         connection: &mut MySqlConnection,
-        session: &Session,
-        next: Effect,
-    ) -> Result<(), MySqlError> {
-        connection.apply_session(session, next).await
+        occasion: Occasion,
+    ) -> Option<impl Future<Output = Result<(), MySqlError>> + Send> {
+        let Occasion::Replacement(earlier) = occasion else { return None };
+        Some(check_replacement(connection, earlier))
     }
 
-    fn defer_session(
-        &self,
-        connection: &mut MySqlConnection,
-        session: &Session,
-        next: Effect,
-    ) -> bool {
-        let is_ready = matches!(connection.declare(session), Ok(false));
-        if is_ready {
-            connection.declared.expect(next);
-        }
-        is_ready
+    fn opened(&self, connection: &MySqlConnection) -> Opened {
+        let remote = connection.killer.clone().map(|killer| killer as _);
+        Opened { remote, idle_limit: connection.baseline.wait_timeout }
     }
 
-    async fn check_replacement(
-        &self,
-        connection: &mut MySqlConnection,
-        earlier: Usage,
-    ) -> Result<(), MySqlError> {
-        // Asked afresh, since another client may have just made the program.
-        let database = connection.baseline.database.clone();
-        let facts = connection.exchange(async |raw| Facts::read(raw, database.as_deref()).await);
-        let facts = facts.await?;
-        let may_have = !earlier.only_reads() || Facts::has_state_from_calls([&facts].into_iter());
-        match facts.state_from_writes.filter(|_| may_have) {
-            Some(why) => Err(Cause::HiddenState(why).into()),
-            None => Ok(()),
-        }
-    }
-
-    fn on_return(&self, connection: &mut MySqlConnection) -> Option<Duration> {
+    fn on_return(&self, connection: &mut MySqlConnection, returned: &mut Return) {
         connection.owner = Owner::default();
-        buffers::life_left(connection.largest_message)
+        returned.retire_within(buffers::life_left(connection.largest_message));
     }
 
     /// `SLEEP`, `BENCHMARK` and `GET_LOCK` answer a KILL with a value, and no error.
@@ -215,14 +196,6 @@ impl Driver for MySql {
         open.may_keep_writes.then(|| Cause::PerhapsNotUndone.into())
     }
 
-    fn remote(&self, connection: &MySqlConnection) -> Option<Arc<dyn Remote>> {
-        Some(connection.killer.clone()?)
-    }
-
-    fn idle_limit(&self, connection: &MySqlConnection) -> Option<Duration> {
-        connection.baseline.wait_timeout
-    }
-
     fn server(&self) -> Server {
         self.target.server()
     }
@@ -233,6 +206,46 @@ impl Driver for MySql {
 
     fn sqlstate(&self, error: &MySqlError) -> Option<String> {
         error.sqlstate().map(str::to_owned)
+    }
+}
+
+/// Fails if a trigger or a function may have left state on the connection that was lost.
+async fn check_replacement(
+    connection: &mut MySqlConnection,
+    earlier: Usage,
+) -> Result<(), MySqlError> {
+    // Asked afresh, since another client may have just made the program.
+    let database = connection.baseline.database.clone();
+    let facts = connection.exchange(async |raw| Facts::read(raw, database.as_deref()).await);
+    let facts = facts.await?;
+    let may_have = !earlier.only_reads() || Facts::has_state_from_calls([&facts].into_iter());
+    match facts.state_from_writes.filter(|_| may_have) {
+        Some(why) => Err(Cause::HiddenState(why).into()),
+        None => Ok(()),
+    }
+}
+
+impl Sessions for MySql {
+    async fn apply_session(
+        &self,
+        connection: &mut MySqlConnection,
+        session: &Session,
+        next: Effect,
+    ) -> Result<(), MySqlError> {
+        connection.apply_session(session, next).await
+    }
+
+    fn defer_session(
+        &self,
+        connection: &mut MySqlConnection,
+        session: &Session,
+        next: Effect,
+    ) -> bool {
+        let is_ready = matches!(connection.declare(session), Ok(false));
+        if is_ready {
+            connection.declared.expect(next);
+        }
+        is_ready
     }
 }
 

@@ -237,7 +237,9 @@ pub(super) fn quote(name: &str) -> String {
 /// Runs a query for one row. The limit overrides a session's `sql_select_limit`.
 pub(super) async fn select(raw: &mut Conn, sql: &str) -> Result<Row, MySqlError> {
     let mut rows = Rows::new(Keep::First);
-    raw.query_first(format!("{sql} LIMIT 1")).await?.into_iter().for_each(|row| rows.push(row));
+    if let Some(row) = raw.query_first(format!("{sql} LIMIT 1")).await? {
+        rows.push(row);
+    }
     Ok(rows.exactly_one().map_err(Cause::RowCount)?)
 }
 

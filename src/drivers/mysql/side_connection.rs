@@ -1,7 +1,6 @@
 //! The one connection beyond `max_size`, from which a driver stops statements on the others.
 
 use parking_lot::Mutex;
-use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, Weak};
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 
@@ -16,10 +15,6 @@ impl<C> Default for SideConnection<C> {
         Self(Mutex::default())
     }
 }
-
-// The connection is out of its place while it is used, so a panic cannot leave it there half used.
-impl<C> UnwindSafe for SideConnection<C> {}
-impl<C> RefUnwindSafe for SideConnection<C> {}
 
 impl<C> SideConnection<C> {
     pub(super) async fn turn(&self) -> SideTurn<C> {

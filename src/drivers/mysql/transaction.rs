@@ -158,12 +158,17 @@ impl MySqlConnection {
         let is_open = self.in_transaction() == Some(true);
         let is_autocommit = status_has(self, StatusFlags::SERVER_STATUS_AUTOCOMMIT) == Some(true);
         match now.fate(&self.counts, is_open, is_autocommit) {
-            Fate::StillOpen => self.open.iter_mut().for_each(|open| open.is_in_doubt = false),
+            Fate::StillOpen => {
+                if let Some(open) = &mut self.open {
+                    open.is_in_doubt = false;
+                }
+            }
             Fate::RolledBack if now.has_kept_writes => return Err(Cause::NotUndone.into()),
             Fate::RolledBack => self.open = None,
             Fate::Unknown => return Err(Cause::CommittedEarly.into()),
         }
-        (self.counts, self.are_counts_stale) = (now, false);
+        self.counts = now;
+        self.are_counts_stale = false;
         Ok(())
     }
 

@@ -3,11 +3,10 @@
 use super::declare::NOTHING;
 use super::{Client, Engine, calls, client, rules};
 use crate::driver::{
-    Effect, Fault, Progress, Remote, Server, SqlDriver, Step, Transactional, Usage,
+    Effect, Fault, Occasion, Opened, Progress, Replicated, Return, Server, Sessions, SqlDriver,
+    Step, Transactional, Usage,
 };
 use crate::{Driver, Session};
-use std::sync::Arc;
-use std::time::Duration;
 
 impl<C: Client> Driver for Engine<C> {
     type Connection = C;
@@ -23,63 +22,56 @@ impl<C: Client> Driver for Engine<C> {
         Ok(client)
     }
 
-    async fn ping(&self, client: &mut C) -> Result<(), C::Error> {
-        client.catch_up().await.map_err(C::wrap)?;
-        // An empty query is answered even in a failed transaction.
-        client.batch("").await.map_err(C::wrap)?;
-        client.io().forget_warning();
-        Ok(())
+    fn ping(&self, client: &mut C) -> Option<impl Future<Output = Result<(), C::Error>> + Send> {
+        Some(async {
+            client.catch_up().await.map_err(C::wrap)?;
+            // An empty query is answered even in a failed transaction.
+            client.batch("").await.map_err(C::wrap)?;
+            client.io().forget_warning();
+            Ok(())
+        })
     }
 
-    async fn reset(&self, client: &mut C, usage: Usage) -> Result<(), C::Error> {
-        client::reset(client, usage).await.map_err(C::wrap)?;
-        if client.io().wants_catalog() {
-            calls::refresh(self, client).await.map_err(C::wrap)?;
-        }
-        client.io_mut().end_reset();
-        Ok(())
-    }
-
-    fn needs_reset(&self, usage: Usage) -> bool {
-        self.has_sessions() || !usage.is_plain()
-    }
-
-    fn defer_reset(&self, client: &mut C, usage: Usage, timeout: Duration) -> bool {
-        let is_deferred = client.io_mut().defer_reset(usage, timeout);
-        if is_deferred {
-            client::forget_owner(client);
-        }
-        is_deferred
-    }
-
-    async fn apply_session(
+    fn reset(
         &self,
         client: &mut C,
-        session: &Session,
-        _: Effect,
-    ) -> Result<(), C::Error> {
-        client::settle(client).await.map_err(C::wrap)?;
-        if client.io().must_begin_first(session) {
-            client.batch(NOTHING).await.map_err(C::wrap)?;
-        }
-        client.io_mut().declare(session).map_err(C::wrap)
+        usage: Usage,
+    ) -> Option<impl Future<Output = Result<(), C::Error>> + Send> {
+        // This is built at each return and seldom run, so its large parts are boxed.
+        (self.has_sessions() || !usage.is_plain()).then_some(async move {
+            Box::pin(client::reset(client, usage)).await.map_err(C::wrap)?;
+            if client.io().wants_catalog() {
+                Box::pin(calls::refresh(self, client)).await.map_err(C::wrap)?;
+            }
+            client.io_mut().end_reset();
+            Ok(())
+        })
     }
 
-    fn defer_session(&self, client: &mut C, session: &Session, _: Effect) -> bool {
-        client.io_mut().defer_session(session)
+    fn prepare(
+        &self,
+        client: &mut C,
+        occasion: Occasion,
+    ) -> Option<impl Future<Output = Result<(), C::Error>> + Send> {
+        (occasion == Occasion::Lock).then_some(async {
+            client.io_mut().seen.note_opening();
+            client.prepare_for_lock().await.map_err(C::wrap)
+        })
     }
 
-    async fn prepare_for_lock(&self, client: &mut C) -> Result<(), C::Error> {
-        client.io_mut().seen.note_opening();
-        client.prepare_for_lock().await.map_err(C::wrap)
+    fn opened(&self, client: &C) -> Opened {
+        Opened { remote: Some(client.io().remote()), idle_limit: None }
     }
 
-    fn may_have_state(&self, client: &C) -> bool {
-        client.io().may_have_state()
-    }
-
-    fn on_return(&self, client: &mut C) -> Option<Duration> {
-        client.io_mut().on_return()
+    fn on_return(&self, client: &mut C, returned: &mut Return) {
+        returned.retire_within(client.io_mut().on_return());
+        returned.defer_reset(client.io().may_have_state(), |usage, timeout| {
+            let is_deferred = client.io_mut().defer_reset(usage, timeout);
+            if is_deferred {
+                client::forget_owner(client);
+            }
+            is_deferred
+        });
     }
 
     async fn close(&self, client: C) {
@@ -108,14 +100,43 @@ impl<C: Client> Driver for Engine<C> {
         verdict.or_else(|| client.review(error?)).map(C::wrap)
     }
 
-    fn remote(&self, client: &C) -> Option<Arc<dyn Remote>> {
-        Some(client.io().remote())
+    fn server(&self) -> Server {
+        self.target.server()
     }
 
-    fn has_progress(&self) -> bool {
-        true
+    fn classify(&self, error: &C::Error) -> Fault {
+        C::cause(error).fault(self.is_writer())
     }
 
+    fn sqlstate(&self, error: &C::Error) -> Option<String> {
+        C::cause(error).sqlstate().map(str::to_owned)
+    }
+}
+
+impl<C: Client> Sessions for Engine<C> {
+    async fn apply_session(
+        &self,
+        client: &mut C,
+        session: &Session,
+        _: Effect,
+    ) -> Result<(), C::Error> {
+        client::settle(client).await.map_err(C::wrap)?;
+        if client.io().must_begin_first(session) {
+            client.batch(NOTHING).await.map_err(C::wrap)?;
+        }
+        client.io_mut().declare(session).map_err(C::wrap)
+    }
+
+    fn defer_session(&self, client: &mut C, session: &Session, _: Effect) -> bool {
+        client.io_mut().defer_session(session)
+    }
+
+    fn read_only_session(&self) -> Option<Session> {
+        Some(rules::settings::read_only_session())
+    }
+}
+
+impl<C: Client> Replicated for Engine<C> {
     async fn progress(&self, client: &mut C) -> Result<Option<Progress>, C::Error> {
         let text = calls::text(client, rules::PROGRESS).await.map_err(C::wrap)?;
         Ok(rules::read_progress(&text))
@@ -132,22 +153,6 @@ impl<C: Client> Driver for Engine<C> {
     fn has_written(&self, client: &mut C) -> bool {
         client.io().has_written()
     }
-
-    fn read_only_session(&self) -> Option<Session> {
-        Some(rules::settings::read_only_session())
-    }
-
-    fn server(&self) -> Server {
-        self.target.server()
-    }
-
-    fn classify(&self, error: &C::Error) -> Fault {
-        C::cause(error).fault(self.is_writer())
-    }
-
-    fn sqlstate(&self, error: &C::Error) -> Option<String> {
-        C::cause(error).sqlstate().map(str::to_owned)
-    }
 }
 
 impl<C: Client> Transactional for Engine<C> {
@@ -162,6 +167,10 @@ impl<C: Client> Transactional for Engine<C> {
     /// The server's last word may be out of date, so this knows only the end of the pool's.
     fn in_transaction(&self, client: &C) -> Option<bool> {
         (!client.io().in_transaction).then_some(false)
+    }
+
+    fn may_have_state(&self, client: &C) -> bool {
+        client.io().may_have_state()
     }
 }
 

@@ -10,7 +10,6 @@ use super::wire::Pooler;
 use crate::drivers::credentials::{self, Credentials, CredentialsHook};
 use crate::{BoxError, Error, ErrorKind};
 use std::fmt;
-use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tokio_postgres::error::DbError;
@@ -93,7 +92,8 @@ impl<C: Client> Engine<C> {
         let dialled = self.target.dial(login, startup).await.map_err(Cause::Dial)?;
         self.is_writer.fetch_or(dialled.writable, Ordering::Relaxed);
         let mut wire = dialled.wire.lock();
-        (wire.schema, wire.is_replica) = (self.schema.clone(), self.is_replica);
+        wire.schema = self.schema.clone();
+        wire.is_replica = self.is_replica;
         wire.pooler = match self.transaction_pooling {
             Some(is_pooling) => is_pooling.then_some(Pooler::Transaction),
             None => dialled.is_proxied.then_some(Pooler::Unknown),
@@ -135,7 +135,3 @@ impl<C: Client> fmt::Debug for Engine<C> {
         f.debug_struct(C::NAME).field("target", &self.target).finish_non_exhaustive()
     }
 }
-
-// A panic in a hook only fails that connect, or loses that notice.
-impl<C: Client> UnwindSafe for Engine<C> {}
-impl<C: Client> RefUnwindSafe for Engine<C> {}

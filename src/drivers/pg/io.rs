@@ -186,7 +186,8 @@ impl Io {
     pub(super) fn expose(&self) {
         self.is_exposed.store(true, Ordering::Relaxed);
         let mut wire = self.wire.lock();
-        (wire.may_ask_again, wire.is_exposed) = (false, true);
+        wire.may_ask_again = false;
+        wire.is_exposed = true;
     }
 
     /// Says that the next request is one of the driver's statements, which is sent again if it was
@@ -194,7 +195,8 @@ impl Io {
     pub(super) fn expect_statement(&mut self, reading: Reading) {
         self.seen.note(reading);
         let mut wire = self.wire.lock();
-        (wire.may_ask_again, wire.is_exposed) = (true, false);
+        wire.may_ask_again = true;
+        wire.is_exposed = false;
     }
 
     /// Whether the server has answered all that was asked, so that its last word still holds.
@@ -291,7 +293,8 @@ impl Io {
         };
         (wire.steps, wire.refusal, wire.watch) = Default::default();
         wire.forget_owner();
-        (wire.is_rollback_next, wire.is_resetting) = (!sql.is_empty(), true);
+        wire.is_rollback_next = !sql.is_empty();
+        wire.is_resetting = true;
         sql
     }
 
@@ -313,9 +316,9 @@ impl Io {
     }
 
     fn end_ownership(&mut self) {
-        (self.in_transaction, self.wants_catalog) = (false, false);
+        self.in_transaction = false;
+        self.wants_catalog = false;
         *self.is_exposed.get_mut() = false;
-        self.mailbox.listener.lock().take();
     }
 }
 

@@ -3,6 +3,14 @@
 //! The engine dials and logs in (`dial`), and stays between the client and the server (`wire`). So it
 //! resets sessions, applies declared ones and follows transactions alike for all three. A [`Client`]
 //! only encodes statements, decodes their results and keeps its caches.
+//!
+//! sqlx takes no stream of ours, so it connects to a socket in the same process, and gets no password:
+//!
+//! ```text
+//!  sqlx ── local socket ── relay ── wire ── TLS ── server
+//! ```
+//!
+//! A socket hook in sqlx would replace `sqlx/endpoint.rs` and `wire/relay.rs`.
 
 mod calls;
 mod canceller;

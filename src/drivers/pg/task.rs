@@ -3,7 +3,7 @@
 use super::dial::Connection;
 use super::wire::SharedWire;
 use futures::FutureExt;
-use futures::channel::{mpsc, oneshot};
+use futures::channel::oneshot;
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use std::future::poll_fn;
@@ -14,8 +14,8 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 use tokio::time::{Sleep, sleep};
+use tokio_postgres::AsyncMessage;
 use tokio_postgres::error::{DbError, Severity};
-use tokio_postgres::{AsyncMessage, Notification};
 
 /// How often the task looks at a deferred reset.
 const TICK: Duration = Duration::from_millis(20);
@@ -29,7 +29,6 @@ pub(super) struct Mailbox {
     is_ticking: AtomicBool,
     /// Who waits until the client has nothing left to send, and nothing unanswered.
     settling: Mutex<Option<oneshot::Sender<()>>>,
-    pub(super) listener: Mutex<Option<mpsc::UnboundedSender<Notification>>>,
     /// The client's own error, once the task has ended with one.
     pub(super) ending: OnceLock<Arc<tokio_postgres::Error>>,
 }
@@ -81,11 +80,6 @@ impl Task {
     pub(super) async fn run(mut self) {
         while let Some(message) = poll_fn(|cx| self.poll_message(cx)).await {
             match message {
-                Ok(AsyncMessage::Notification(notification)) => {
-                    if let Some(listener) = &*self.mailbox.listener.lock() {
-                        drop(listener.unbounded_send(notification));
-                    }
-                }
                 Ok(AsyncMessage::Notice(notice)) => announce(&notice, self.on_notice.as_ref()),
                 Ok(_) => {}
                 Err(error) => return drop(self.mailbox.ending.set(Arc::new(error))),
@@ -135,10 +129,11 @@ impl Drop for Task {
         wire.heard.end();
         // A guest that was never served would wait for ever.
         wire.relay = None;
-        wire.guest.iter_mut().for_each(|guest| guest.socket = None);
+        if let Some(guest) = &mut wire.guest {
+            guest.socket = None;
+        }
         drop(wire);
         self.mailbox.settling.lock().take();
-        self.mailbox.listener.lock().take();
     }
 }
 

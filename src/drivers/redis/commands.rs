@@ -68,7 +68,8 @@ impl Marks {
         if is_any(name, &["watch"]) {
             self.watched = true;
         } else if is_any(name, &["multi"]) {
-            (self.began, self.in_multi) = (true, true);
+            self.began = true;
+            self.in_multi = true;
         } else if is_any(name, &["exec", "discard"]) {
             self.in_multi = false;
         } else if is_any(name, &["select"]) {

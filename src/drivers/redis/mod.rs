@@ -14,7 +14,7 @@ pub use connection::RedisConnection;
 pub use error::pool_error;
 
 use super::{buffers, password};
-use crate::driver::{Fault, Remote, Server, Usage};
+use crate::driver::{Fault, Opened, Return, Server, Usage};
 use crate::{Driver, Error, ErrorKind};
 use ::redis::{Client, ConnectionAddr, RedisError};
 use std::fmt;
@@ -93,24 +93,27 @@ impl Driver for Redis {
         Ok(connection)
     }
 
-    async fn ping(&self, connection: &mut RedisConnection) -> Result<(), RedisError> {
-        connection.check().await
+    fn ping(
+        &self,
+        connection: &mut RedisConnection,
+    ) -> Option<impl Future<Output = Result<(), RedisError>> + Send> {
+        Some(connection.check())
     }
 
-    async fn reset(&self, connection: &mut RedisConnection, _: Usage) -> Result<(), RedisError> {
-        connection.reset(&self.client).await
+    fn reset(
+        &self,
+        connection: &mut RedisConnection,
+        usage: Usage,
+    ) -> Option<impl Future<Output = Result<(), RedisError>> + Send> {
+        (!usage.is_plain()).then_some(connection.reset(&self.client))
     }
 
-    fn needs_reset(&self, usage: Usage) -> bool {
-        !usage.is_plain()
-    }
-
-    fn on_return(&self, connection: &mut RedisConnection) -> Option<Duration> {
+    fn on_return(&self, connection: &mut RedisConnection, returned: &mut Return) {
         connection.is_used = false;
         if connection.is_demoted && self.is_writer.load(Ordering::Relaxed) {
-            return Some(Duration::ZERO);
+            returned.retire_within(Duration::ZERO);
         }
-        buffers::life_left(connection.largest_message)
+        returned.retire_within(buffers::life_left(connection.largest_message));
     }
 
     async fn close(&self, connection: RedisConnection) {
@@ -121,8 +124,8 @@ impl Driver for Redis {
         connection.line.is_closed()
     }
 
-    fn remote(&self, connection: &RedisConnection) -> Option<Arc<dyn Remote>> {
-        Some(Arc::new(Arc::downgrade(&connection.line)))
+    fn opened(&self, connection: &RedisConnection) -> Opened {
+        Opened { remote: Some(Arc::new(Arc::downgrade(&connection.line))), idle_limit: None }
     }
 
     fn server(&self) -> Server {

@@ -135,7 +135,8 @@ impl<'a> Lexer<'a> {
                 [b'/', b'*', b'!', ..] | [b'/', b'*', b'M', b'!', ..] if mysql => {
                     self.take_through(b"!");
                     self.take_while(|byte| byte.is_ascii_digit());
-                    (self.in_executable_comment, self.met_executable_comment) = (true, true);
+                    self.in_executable_comment = true;
+                    self.met_executable_comment = true;
                 }
                 [b'*', b'/', ..] if self.in_executable_comment => {
                     self.take(2);

@@ -291,14 +291,17 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         if !is_separator {
             reading.is_opaque |= lexer.met_executable_comment;
             reading.only_reads &= !reading.is_opaque;
-            (reading.only_sets, reading.makes_id) = (!batch.is_whole(), batch.has_made_id);
+            reading.only_sets = !batch.is_whole();
+            reading.makes_id = batch.has_made_id;
             // SQLite's SAVEPOINT can begin one.
             if batch.leaves_transaction_open() {
                 reading.raise(Effect::Session);
             }
             return reading;
         }
-        (rules, statement, is_explained) = (R::default(), Statement::default(), false);
+        rules = R::default();
+        statement = Statement::default();
+        is_explained = false;
     }
 }
 

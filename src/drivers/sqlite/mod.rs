@@ -19,12 +19,11 @@ pub use row::{Column, Row};
 pub use rusqlite;
 
 use super::sql::{Dialect, inspect};
-use crate::driver::{Fault, Remote, Server, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{Fault, Opened, Server, SqlDriver, Step, Transactional, Usage};
 use crate::{Driver, Error, ErrorKind};
 use database::Database;
 use rusqlite::{ErrorCode, OptionalExtension};
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 /// The SQLite driver. Clones open the same database.
@@ -83,18 +82,21 @@ impl Driver for Sqlite {
         SqliteConnection::open(self.0.clone()).await
     }
 
-    async fn ping(&self, connection: &mut SqliteConnection) -> rusqlite::Result<()> {
-        connection.call(|_| Ok(())).await
+    fn ping(
+        &self,
+        connection: &mut SqliteConnection,
+    ) -> Option<impl Future<Output = rusqlite::Result<()>> + Send> {
+        Some(async { connection.call(|_| Ok(())).await })
     }
 
-    /// SQLite has no reset, and opening is cheap.
-    async fn reset(&self, connection: &mut SqliteConnection, _: Usage) -> rusqlite::Result<()> {
-        connection.reopen().await
-    }
-
-    /// A query leaves nothing. A write leaves its rowid and its counts, which no call clears.
-    fn needs_reset(&self, usage: Usage) -> bool {
-        !usage.only_reads()
+    /// SQLite has no reset, and opening is cheap. A query leaves nothing. A write leaves its rowid and
+    /// its counts, which no call clears.
+    fn reset(
+        &self,
+        connection: &mut SqliteConnection,
+        usage: Usage,
+    ) -> Option<impl Future<Output = rusqlite::Result<()>> + Send> {
+        (!usage.only_reads()).then_some(async { connection.reopen().await })
     }
 
     async fn wait_to_write(&self) -> rusqlite::Result<()> {
@@ -109,8 +111,8 @@ impl Driver for Sqlite {
         connection.is_closed()
     }
 
-    fn remote(&self, connection: &SqliteConnection) -> Option<Arc<dyn Remote>> {
-        Some(connection.remote())
+    fn opened(&self, connection: &SqliteConnection) -> Opened {
+        Opened { remote: Some(connection.remote()), idle_limit: None }
     }
 
     fn server(&self) -> Server {

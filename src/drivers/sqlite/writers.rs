@@ -59,7 +59,8 @@ impl State {
     }
 
     fn let_out(&mut self, now: Instant) {
-        (self.expected, self.turns_since) = (Some(now + ARRIVE_WITHIN), 0);
+        self.expected = Some(now + ARRIVE_WITHIN);
+        self.turns_since = 0;
     }
 }
 
@@ -153,8 +154,8 @@ impl Drop for WriteTurn {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         if state.inner.front() == Some(&self.1) {
-            (state.moved, state.turns_since) =
-                (Some(Instant::now()), state.turns_since.saturating_add(1));
+            state.moved = Some(Instant::now());
+            state.turns_since = state.turns_since.saturating_add(1);
         }
         state.inner.retain(|&ticket| ticket != self.1);
         self.0.changed.notify_all();

@@ -8,16 +8,14 @@
 //! let app: Router = Router::new().route("/orders", get(orders)).layer(ScopeLayer::new().elastic().named());
 //! ```
 
-mod named;
 mod session;
 
-pub use named::{NamedScopeLayer, NamedScopeService};
 pub use session::{SessionBody, SessionFuture, SessionLayer, SessionService};
 pub use {http, http_body, tower_layer, tower_service};
 
 use super::in_scope::InScope;
 use crate::Scope;
-use http::Response;
+use http::{Request, Response};
 use http_body::{Body, Frame, SizeHint};
 use pin_project::pin_project;
 use std::fmt;
@@ -35,6 +33,7 @@ use tower_service::Service;
 #[non_exhaustive]
 pub struct ScopeLayer {
     is_elastic: bool,
+    is_named: bool,
     site: &'static Location<'static>,
 }
 
@@ -49,7 +48,7 @@ impl ScopeLayer {
     /// Makes the layer. It serves every pool.
     #[track_caller]
     pub fn new() -> Self {
-        Self { is_elastic: false, site: Location::caller() }
+        Self { is_elastic: false, is_named: false, site: Location::caller() }
     }
 
     /// Makes the scopes [`elastic`](crate::elastic), so that a request holds a connection only
@@ -59,8 +58,19 @@ impl ScopeLayer {
         Self { is_elastic: true, ..self }
     }
 
-    fn scope(self) -> Scope {
-        let scope = Scope::isolated().opened_at(self.site);
+    /// Has timeouts, reports and snapshots show each request's method and path, as in
+    /// `GET /orders/7`. The query is left out, and a path is cut at 200 characters.
+    #[must_use]
+    pub fn named(self) -> Self {
+        Self { is_named: true, ..self }
+    }
+
+    fn scope<B>(self, request: &Request<B>) -> Scope {
+        let mut scope = Scope::isolated().opened_at(self.site);
+        if self.is_named {
+            let (method, path) = (request.method().as_str(), request.uri().path());
+            scope = scope.named(format!("{method:.20} {path:.200}"));
+        }
         if self.is_elastic { scope.elastic() } else { scope }
     }
 }
@@ -98,19 +108,9 @@ pub struct ScopeService<S> {
     layer: ScopeLayer,
 }
 
-impl<S> ScopeService<S> {
-    fn call_in<Request>(&mut self, mut scope: Scope, request: Request) -> ResponseFuture<S::Future>
-    where
-        S: Service<Request>,
-    {
-        let future = scope.enter(|| self.inner.call(request));
-        ResponseFuture(InScope::new(Some(scope), future))
-    }
-}
-
-impl<S, Request, B> Service<Request> for ScopeService<S>
+impl<S, In, B> Service<Request<In>> for ScopeService<S>
 where
-    S: Service<Request, Response = Response<B>>,
+    S: Service<Request<In>, Response = Response<B>>,
 {
     type Response = Response<ResponseBody<B>>;
     type Error = S::Error;
@@ -120,8 +120,10 @@ where
         self.inner.poll_ready(cx)
     }
 
-    fn call(&mut self, request: Request) -> Self::Future {
-        self.call_in(self.layer.scope(), request)
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let mut scope = self.layer.scope(&request);
+        let future = scope.enter(|| self.inner.call(request));
+        ResponseFuture(InScope::new(Some(scope), future))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Declaring a request's session, for its handler and for its body.
 
-use crate::scope::layers;
-use crate::{Driver, Pool, Position, Session};
+use crate::driver::Sessions;
+use crate::{Pool, Position, Session};
 use futures::{FutureExt, future};
 use http::Response;
 use http_body::{Body, Frame, SizeHint};
@@ -33,12 +33,12 @@ use tower_service::Service;
 /// }))
 /// # }
 /// ```
-pub struct SessionLayer<D: Driver, F> {
+pub struct SessionLayer<D: Sessions, F> {
     pool: Pool<D>,
     declare: F,
 }
 
-impl<D: Driver, F> SessionLayer<D, F> {
+impl<D: Sessions, F> SessionLayer<D, F> {
     /// `declare` makes a request's session. With `None` the layer adds none, and the request cannot
     /// use the pool. Give one that is for no tenant an empty [`Session`].
     ///
@@ -52,13 +52,13 @@ impl<D: Driver, F> SessionLayer<D, F> {
     }
 }
 
-impl<D: Driver, F: Clone> Clone for SessionLayer<D, F> {
+impl<D: Sessions, F: Clone> Clone for SessionLayer<D, F> {
     fn clone(&self) -> Self {
         Self { pool: self.pool.clone(), declare: self.declare.clone() }
     }
 }
 
-impl<D: Driver, F: Clone, S> Layer<S> for SessionLayer<D, F> {
+impl<D: Sessions, F: Clone, S> Layer<S> for SessionLayer<D, F> {
     type Service = SessionService<D, F, S>;
 
     fn layer(&self, inner: S) -> Self::Service {
@@ -67,12 +67,12 @@ impl<D: Driver, F: Clone, S> Layer<S> for SessionLayer<D, F> {
 }
 
 /// The service that [`SessionLayer`] makes.
-pub struct SessionService<D: Driver, F, S> {
+pub struct SessionService<D: Sessions, F, S> {
     layer: SessionLayer<D, F>,
     inner: S,
 }
 
-impl<D: Driver, F: Clone, S: Clone> Clone for SessionService<D, F, S> {
+impl<D: Sessions, F: Clone, S: Clone> Clone for SessionService<D, F, S> {
     fn clone(&self) -> Self {
         self.layer.layer(self.inner.clone())
     }
@@ -80,7 +80,7 @@ impl<D: Driver, F: Clone, S: Clone> Clone for SessionService<D, F, S> {
 
 impl<D, F, S, Request, B> Service<Request> for SessionService<D, F, S>
 where
-    D: Driver,
+    D: Sessions,
     F: Fn(&Request) -> Option<Session>,
     S: Service<Request, Response = Response<B>>,
 {
@@ -103,7 +103,7 @@ where
 
 type Declared<D> = Option<(Pool<D>, Option<Session>, Option<Position>)>;
 
-fn within<D: Driver, R>(declared: &Declared<D>, f: impl FnOnce() -> R) -> R {
+fn within<D: Sessions, R>(declared: &Declared<D>, f: impl FnOnce() -> R) -> R {
     let Some((pool, session, position)) = declared else { return f() };
     let call = future::lazy(|_| f());
     let call = match position {
@@ -120,14 +120,14 @@ fn within<D: Driver, R>(declared: &Declared<D>, f: impl FnOnce() -> R) -> R {
 /// The future of [`SessionService`]. Cancelling it only cancels the inner one.
 #[pin_project]
 #[must_use = "a session does nothing unless it is polled"]
-pub struct SessionFuture<D: Driver, F> {
+pub struct SessionFuture<D: Sessions, F> {
     #[pin]
     future: F,
     pool: Pool<D>,
     declared: Declared<D>,
 }
 
-impl<D: Driver, F, B, E> Future for SessionFuture<D, F>
+impl<D: Sessions, F, B, E> Future for SessionFuture<D, F>
 where
     F: Future<Output = Result<Response<B>, E>>,
 {
@@ -139,7 +139,7 @@ where
         let (response, whole) = ready!(within(this.declared, poll));
         // The tenant's own session has ended, and the body must not go on as nobody's.
         let session = whole.filter(|session| !session.lacks_its_tenant());
-        let position = layers::read(this.pool.shared(), |declared| declared.position).flatten();
+        let position = this.pool.given_position();
         let declared = Some((this.pool.clone(), session, position));
         Poll::Ready(Ok(response?.map(|body| SessionBody { body, declared })))
     }
@@ -147,13 +147,13 @@ where
 
 /// The body of a response from [`SessionService`], which is polled in the request's session.
 #[pin_project]
-pub struct SessionBody<D: Driver, B> {
+pub struct SessionBody<D: Sessions, B> {
     #[pin]
     body: B,
     declared: Declared<D>,
 }
 
-impl<D: Driver, B: Body> Body for SessionBody<D, B> {
+impl<D: Sessions, B: Body> Body for SessionBody<D, B> {
     type Data = B::Data;
     type Error = B::Error;
 
@@ -175,31 +175,31 @@ impl<D: Driver, B: Body> Body for SessionBody<D, B> {
 }
 
 /// Middleware that answers by itself, as for CORS, needs an empty body of the inner type.
-impl<D: Driver, B: Default> Default for SessionBody<D, B> {
+impl<D: Sessions, B: Default> Default for SessionBody<D, B> {
     fn default() -> Self {
         Self { body: B::default(), declared: None }
     }
 }
 
-impl<D: Driver, F> fmt::Debug for SessionLayer<D, F> {
+impl<D: Sessions, F> fmt::Debug for SessionLayer<D, F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SessionLayer").field("pool", &self.pool).finish_non_exhaustive()
     }
 }
 
-impl<D: Driver, F, S: fmt::Debug> fmt::Debug for SessionService<D, F, S> {
+impl<D: Sessions, F, S: fmt::Debug> fmt::Debug for SessionService<D, F, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SessionService").field("inner", &self.inner).finish_non_exhaustive()
     }
 }
 
-impl<D: Driver, F> fmt::Debug for SessionFuture<D, F> {
+impl<D: Sessions, F> fmt::Debug for SessionFuture<D, F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SessionFuture").finish_non_exhaustive()
     }
 }
 
-impl<D: Driver, B> fmt::Debug for SessionBody<D, B> {
+impl<D: Sessions, B> fmt::Debug for SessionBody<D, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SessionBody").finish_non_exhaustive()
     }

@@ -4,12 +4,13 @@
 //! committed. The primary key lets only one of the two commit, on whichever node and in whichever
 //! order they arrive, so the row that exists afterwards is the answer and stays the answer.
 
-use crate::driver::{BoxFuture, Effect, Operation, SqlDriver};
-use crate::operation::Source;
-use crate::pool::Shared;
-use crate::report::Site;
-use crate::{Driver, Error, ErrorKind, Pool, Retry, isolated};
-use std::sync::Arc;
+use super::Retry;
+use crate::api::Pool;
+use crate::base::{Error, ErrorKind, Site};
+use crate::contract::{BoxFuture, Driver, Effect, SqlDriver};
+use crate::exec::{Operation, Source};
+use crate::route::Servers;
+use crate::scope::isolated;
 use std::time::Duration;
 use uuid::Uuid;
 
@@ -60,32 +61,33 @@ impl<D: SqlDriver> Ledger<D> {
 impl<D: Driver> Ledger<D> {
     /// Makes sure that the table exists, and has it pruned now and then. Runs before BEGIN.
     pub(super) async fn prepare(&self, pool: &Pool<D>, site: Site) -> Result<(), Error> {
-        let shared = pool.shared();
-        if shared.ledger_due.lock().is_none() {
-            self.create(shared, site).await?;
+        let servers = pool.servers();
+        let primary = pool.primary();
+        if primary.ledger_due.lock().is_none() {
+            self.create(servers, site).await?;
         }
-        let now = shared.clock.now();
-        let mut due = shared.ledger_due.lock();
+        let now = primary.clock.now();
+        let mut due = primary.ledger_due.lock();
         if due.is_none_or(|due| due <= now) {
             *due = Some(now + PRUNE_EVERY);
             drop(due);
-            let prune = self.prune(shared.clone(), site);
+            let prune = self.prune(servers.clone(), site);
             // If it fails, the next one makes up for it.
-            shared.executor.spawn(async move { drop(prune.await) });
+            primary.executor.spawn(async move { drop(prune.await) });
         }
         Ok(())
     }
 
     /// Looks before it creates, so that a role which may not create tables can use one made for it.
-    async fn create(&self, shared: &Arc<Shared<D>>, site: Site) -> Result<(), Error> {
+    async fn create(&self, servers: &Servers<D>, site: Site) -> Result<(), Error> {
         let select = format!("SELECT committed FROM {TABLE} WHERE token = '' AND written_at = 0");
-        let probe = || send(shared, site, self.query, select.clone());
+        let probe = || send(servers, site, self.query, select.clone());
         match probe().await {
             Err(error) if error.kind() == ErrorKind::Statement => {}
             found => return found.map(drop),
         }
         let create = format!("CREATE TABLE IF NOT EXISTS {TABLE} ({COLUMNS})");
-        let created = send(shared, site, self.execute, create).await;
+        let created = send(servers, site, self.execute, create).await;
         // Creating fails if another does so at the same moment, and then the table is there anyway.
         let found = probe().await.map(drop).map_err(|missing| created.err().unwrap_or(missing));
         let words = format!("exactly_once() cannot use the table {TABLE}");
@@ -95,10 +97,10 @@ impl<D: Driver> Ledger<D> {
     /// Writes a new token in the ambient transaction.
     pub(super) async fn record(&self, pool: &Pool<D>, site: Site) -> Result<Token, Error> {
         let token = Uuid::new_v4().simple();
-        let written = send(pool.shared(), site, self.execute, self.insert(&token, true)).await;
+        let written = send(pool.servers(), site, self.execute, self.insert(&token, true)).await;
         if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::Statement) {
             // The table may have been dropped.
-            *pool.shared().ledger_due.lock() = None;
+            *pool.primary().ledger_due.lock() = None;
         }
         written.map(|_| token)
     }
@@ -110,36 +112,38 @@ impl<D: Driver> Ledger<D> {
         token: Option<Token>,
         site: Site,
     ) -> Option<bool> {
-        let (shared, Some(token)) = (pool.shared(), token) else { return Some(false) };
+        let Some(token) = token else { return Some(false) };
+        let servers = pool.servers();
+        let primary = pool.primary();
         let ask = async {
             let mut attempt = 1;
             loop {
                 // In a scope of its own, since the caller's may have lost its session for good.
-                match isolated(self.fence(shared, &token, site)).await {
+                match isolated(self.fence(servers, &token, site)).await {
                     Ok(Some(committed)) => return Some(committed),
                     Err(error) if error.kind() == ErrorKind::Closed => return None,
-                    _ => shared.executor.sleep(Retry::default().pause(attempt)).await,
+                    _ => primary.executor.sleep(Retry::default().pause(attempt)).await,
                 }
                 attempt += 1;
             }
         };
-        shared.executor.timeout(RESOLVE_WITHIN, ask).await.flatten()
+        primary.executor.timeout(RESOLVE_WITHIN, ask).await.flatten()
     }
 
     async fn fence(
         &self,
-        shared: &Arc<Shared<D>>,
+        servers: &Servers<D>,
         token: &Token,
         site: Site,
     ) -> Result<Option<bool>, Error> {
-        if send(shared, site, self.execute, self.insert(token, false)).await.is_ok() {
+        if send(servers, site, self.execute, self.insert(token, false)).await.is_ok() {
             return Ok(Some(false));
         }
         let sql = format!("SELECT committed FROM {TABLE} WHERE token = '{token}'");
-        let committed = send(shared, site, self.query, sql).await?.map(|committed| committed != 0);
+        let committed = send(servers, site, self.query, sql).await?.map(|committed| committed != 0);
         if committed == Some(true) {
             // The row shows only that this node has it. A standby that confirms a later write has it too.
-            send(shared, site, self.execute, self.insert(&Uuid::new_v4().simple(), false)).await?;
+            send(servers, site, self.execute, self.insert(&Uuid::new_v4().simple(), false)).await?;
         }
         Ok(committed)
     }
@@ -151,14 +155,14 @@ impl<D: Driver> Ledger<D> {
 }
 
 fn send<D: Driver>(
-    shared: &Arc<Shared<D>>,
+    servers: &Servers<D>,
     site: Site,
     runner: Runner<D>,
     sql: String,
 ) -> impl Future<Output = Result<Option<i64>, Error>> + Send + use<D> {
     // A declared role may have no right to the table, and a search path may hide it.
     let mut operation =
-        Operation::new(Source::Pool(shared.clone()), Effect::Plain, site).internal();
+        Operation::new(Source::Pool(servers.clone()), Effect::Plain, site).internal();
     async move {
         // Whatever became of this statement, it leaves no doubt about the user's transaction.
         operation

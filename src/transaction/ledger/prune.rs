@@ -4,10 +4,9 @@
 //! DELETE is held to a short range of the primary key.
 
 use super::{Ledger, TABLE, send};
-use crate::pool::Shared;
-use crate::report::Site;
-use crate::{Driver, Error};
-use std::sync::Arc;
+use crate::base::{Error, Site};
+use crate::contract::Driver;
+use crate::route::Servers;
 use std::time::Duration;
 
 /// Far longer than `RESOLVE_WITHIN`, so that no token is pruned while someone may ask for it.
@@ -17,7 +16,7 @@ const BATCH: i64 = 1000;
 
 impl<D: Driver> Ledger<D> {
     /// Halves the range of tokens until each part holds no more than a batch.
-    pub(super) async fn prune(self, shared: Arc<Shared<D>>, site: Site) -> Result<(), Error> {
+    pub(super) async fn prune(self, servers: Servers<D>, site: Site) -> Result<(), Error> {
         let mut ranges = vec![(u128::MIN, u128::MAX)];
         while let Some((first, last)) = ranges.pop() {
             let range = condition(first, last);
@@ -25,7 +24,7 @@ impl<D: Driver> Ledger<D> {
                 "SELECT count(*) FROM (SELECT 1 AS one FROM {TABLE} WHERE {range} LIMIT {}) AS part",
                 BATCH + 1
             );
-            match send(&shared, site, self.query, count).await? {
+            match send(&servers, site, self.query, count).await? {
                 Some(0) => {}
                 Some(rows) if rows > BATCH && first < last => {
                     let middle = first.midpoint(last);
@@ -34,7 +33,7 @@ impl<D: Driver> Ledger<D> {
                 _ => {
                     let old = format!("written_at < {} - {}", self.unix_time, KEEP_FOR.as_secs());
                     let delete = format!("DELETE FROM {TABLE} WHERE {range} AND {old}");
-                    send(&shared, site, self.execute, delete).await?;
+                    send(&servers, site, self.execute, delete).await?;
                 }
             }
         }

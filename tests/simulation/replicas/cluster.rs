@@ -58,11 +58,17 @@ impl Nodes {
         self.all[self.primary].log.contains(&row)
     }
 
+    /// Whether a node has nothing that the primary lacks. After a promotion, it may.
+    pub fn follows(&self, id: NodeId) -> bool {
+        self.all[self.primary].log.starts_with(&self.all[id].log)
+    }
+
     /// Has a standby replay up to `most` rows.
     pub fn replay(&mut self, id: NodeId, most: usize) {
         let primary = self.all[self.primary].clone();
+        let follows = self.follows(id);
         let node = &mut self.all[id];
-        if primary.instance.is_some() && node.instance.is_some() && !node.is_stalled {
+        if follows && primary.instance.is_some() && node.instance.is_some() && !node.is_stalled {
             let end = primary.log.len().min(node.log.len().saturating_add(most));
             node.log = primary.log[..end].to_vec();
             node.timeline = primary.timeline;
@@ -79,28 +85,22 @@ impl Nodes {
         }
     }
 
+    /// A node that has parted from the primary is rewound first.
     pub fn start(&mut self, id: NodeId) {
+        while !self.follows(id) {
+            self.stop(id);
+        }
         trace!("node {id} is up");
         self.starts += 1;
         self.all[id].instance.get_or_insert(self.starts);
     }
 
-    /// The primary dies, and what the standby lacks is lost. A node that had more is rewound.
+    /// The primary dies, and what the standby lacks is lost. Another that has more goes on serving that.
     pub fn promote(&mut self, id: NodeId) {
         trace!("node {id} is promoted, with {:?}", self.all[id].log);
-        let Node { log, timeline, .. } = &self.all[self.primary];
-        let timeline = timeline + 1;
-        let kept = self.all[id].log.len();
-        assert!(log.starts_with(&self.all[id].log));
+        self.all[id].timeline = self.all[self.primary].timeline + 1;
         self.stop(self.primary);
         self.primary = id;
-        self.all[id].timeline = timeline;
-        for other in 0..self.all.len() {
-            if self.all[other].log.len() > kept {
-                self.stop(other);
-                self.all[other].log.truncate(kept);
-            }
-        }
     }
 
     pub fn heal(&mut self) {

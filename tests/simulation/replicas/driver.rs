@@ -4,7 +4,9 @@ use super::cluster::{Cluster, NodeId, Row};
 use crate::chance;
 use crate::server::DbError;
 use crate::verdict::{ensure, trace};
-use scopepool::driver::{Effect, Fault, Progress, Step, Transactional, Usage};
+use scopepool::driver::{
+    Effect, Fault, Progress, Replicated, Sessions, Step, Transactional, Usage,
+};
 use scopepool::{Driver, Session};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -161,18 +163,27 @@ impl Driver for Address {
         })
     }
 
-    async fn ping(&self, connection: &mut Connection) -> Result<(), DbError> {
-        connection.round_trip(|_| Ok(())).await
+    fn ping(
+        &self,
+        connection: &mut Connection,
+    ) -> Option<impl Future<Output = Result<(), DbError>>> {
+        Some(async move { connection.round_trip(|_| Ok(())).await })
     }
 
-    async fn reset(&self, connection: &mut Connection, _: Usage) -> Result<(), DbError> {
-        let reset = connection.round_trip(|it| {
-            it.roll_back_to(0);
-            it.settings.clear();
-            it.is_declared_read_only = false;
-            Ok(())
-        });
-        reset.await
+    fn reset(
+        &self,
+        connection: &mut Connection,
+        _: Usage,
+    ) -> Option<impl Future<Output = Result<(), DbError>>> {
+        Some(async move {
+            let reset = connection.round_trip(|it| {
+                it.roll_back_to(0);
+                it.settings.clear();
+                it.is_declared_read_only = false;
+                Ok(())
+            });
+            reset.await
+        })
     }
 
     fn classify(&self, error: &DbError) -> Fault {
@@ -183,7 +194,9 @@ impl Driver for Address {
             _ => Fault::Other,
         }
     }
+}
 
+impl Sessions for Address {
     async fn apply_session(
         &self,
         connection: &mut Connection,
@@ -198,11 +211,9 @@ impl Driver for Address {
     fn read_only_session(&self) -> Option<Session> {
         Some(Session::new().set(READ_ONLY, "on"))
     }
+}
 
-    fn has_progress(&self) -> bool {
-        true
-    }
-
+impl Replicated for Address {
     async fn progress(&self, connection: &mut Connection) -> Result<Option<Progress>, DbError> {
         connection.round_trip(|it| Ok(Some(self.cluster.nodes().progress(it.node)))).await
     }

@@ -99,7 +99,11 @@ async fn make_trouble(cluster: Cluster) {
                 nodes.start(id);
             }
             3 => nodes.all[id].is_stalled = true,
-            4 if id != nodes.primary && nodes.all[id].instance.is_some() => nodes.promote(id),
+            4 | 5
+                if id != nodes.primary && nodes.all[id].instance.is_some() && nodes.follows(id) =>
+            {
+                nodes.promote(id)
+            }
             _ => nodes.heal(),
         }
     }

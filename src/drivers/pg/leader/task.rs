@@ -2,6 +2,8 @@
 //!
 //! The server ends the session one timeout after the last statement that it got. The holder's
 //! deadline is half a timeout after it *sent* the last that was answered, so it always comes first.
+//!
+//! A new holder cannot tell how the last term ended, so it waits one timeout.
 
 use super::tenure::{Moment, Renewer, Tenure};
 use crate::driver::Companion;

@@ -65,7 +65,9 @@ impl Cache {
 
     pub(super) fn clear(&mut self) {
         self.lasting.clear();
-        self.temporary.iter_mut().for_each(LruCache::clear);
+        if let Some(temporary) = &mut self.temporary {
+            temporary.clear();
+        }
     }
 
     pub(super) fn is_of(&self, generation: Generation) -> bool {

@@ -6,14 +6,10 @@ use crate::drivers::pg;
 use crate::drivers::pg::error::{Cause, PostgresError};
 use crate::drivers::pg::io::Io;
 use crate::drivers::sql::Reading;
-use futures::channel::mpsc;
-use futures::{Stream, StreamExt};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Context, Poll};
-use tokio_postgres::{Client, Notification};
+use tokio_postgres::Client;
 
 /// One PostgreSQL connection. It dereferences to a [`tokio_postgres::Client`].
 pub struct PostgresConnection {
@@ -85,17 +81,6 @@ impl PostgresConnection {
         self.io.canceller()
     }
 
-    /// What `LISTEN` receives from now on. Use it on a [detached](crate::Conn::detach) connection.
-    ///
-    /// The stream ends when the connection closes or is reset, or when this is called again.
-    /// Notifications queue without limit until they are read.
-    pub fn notifications(&mut self) -> Notifications {
-        let (sender, receiver) = mpsc::unbounded();
-        let mut listener = self.io.mailbox.listener.lock();
-        *listener = Some(sender).filter(|_| !self.io.heard.is_ended());
-        Notifications(receiver)
-    }
-
     /// Prepares a statement and puts it in the cache.
     pub(super) async fn learn(&mut self, sql: String) -> Result<(), PostgresError> {
         self.io.seen.note_opening();
@@ -160,17 +145,5 @@ impl DerefMut for PostgresConnection {
 impl fmt::Debug for PostgresConnection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PostgresConnection").finish_non_exhaustive()
-    }
-}
-
-/// The stream of [`PostgresConnection::notifications`].
-#[derive(Debug)]
-pub struct Notifications(mpsc::UnboundedReceiver<Notification>);
-
-impl Stream for Notifications {
-    type Item = Notification;
-
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Notification>> {
-        self.0.poll_next_unpin(cx)
     }
 }

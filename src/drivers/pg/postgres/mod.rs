@@ -18,7 +18,7 @@ pub use super::engine::Engine;
 pub use super::error::PostgresError;
 pub use crate::drivers::credentials::Credentials;
 pub use binary_copy::{BinaryCopyIn, BinaryCopyOut};
-pub use connection::{Notifications, PostgresConnection};
+pub use connection::PostgresConnection;
 pub use stream::{CopyIn, CopyOut, RowStream};
 pub use tokio_postgres;
 

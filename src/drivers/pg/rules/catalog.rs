@@ -153,7 +153,8 @@ impl Look {
     }
 
     pub(crate) fn give_up(&mut self) {
-        (self.catalog.is_hidden, self.stage) = (true, Stage::Done);
+        self.catalog.is_hidden = true;
+        self.stage = Stage::Done;
     }
 
     pub(crate) fn finish(self) -> Catalog {

@@ -44,7 +44,8 @@ pub(crate) fn read_progress(text: &str) -> Option<Progress> {
     progress.is_standby = standby == 1;
     // The two servers' clocks may differ.
     progress.age = Duration::from_millis(age.try_into().unwrap_or(0));
-    (progress.cluster, progress.instance) = (cluster as u64, started as u64);
+    progress.cluster = cluster as u64;
+    progress.instance = started as u64;
     Some(progress)
 }
 

@@ -282,7 +282,8 @@ impl SqlxConnection {
         // An answer of the wire's own may be due to the old one.
         self.catch_up().await?;
         self.io.wire.lock().replace_guest(socket).map_err(local)?;
-        (self.raw, self.counts_pools) = (Some(raw), false);
+        self.raw = Some(raw);
+        self.counts_pools = false;
         self.io.mailbox.wake();
         Ok(())
     }
@@ -301,7 +302,8 @@ impl Io {
     fn host(&self, relay: Relay) {
         let mut wire = self.wire.lock();
         if !self.heard.is_ended() {
-            (wire.guest, wire.relay) = (Some(Guest::default()), Some(Box::new(relay)));
+            wire.guest = Some(Guest::default());
+            wire.relay = Some(Box::new(relay));
         }
         drop(wire);
         self.mailbox.wake();

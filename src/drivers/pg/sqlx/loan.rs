@@ -1,4 +1,7 @@
 //! Lending a guard's connection to one of sqlx's transactions, until that has been dropped.
+//!
+//! That tells nobody of its drop, so a task keeps the guard until the connection is back. The scope may
+//! have ended by then, so such a guard counts as leaked only once `guard_grace` has run out.
 
 use super::lendable::{GIVE_UP_AFTER, Lendable};
 use super::{Sqlx, SqlxConnection};

@@ -218,7 +218,8 @@ async fn attempt<T>(
         false => connection.io.cache_key(query.sql.as_str()),
     };
     if let Some(key) = key {
-        (query.sql, query.statement) = (AssertSqlSafe(key).into_sql_str(), None);
+        query.sql = AssertSqlSafe(key).into_sql_str();
+        query.statement = None;
     }
     connection.io.expect_statement(shared.reading);
     let error = match step(connection.raw().map_err(SqlxError)?, query, &shared).await {

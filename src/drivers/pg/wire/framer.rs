@@ -26,7 +26,8 @@ pub(super) fn split_off_run<'a>(tag: u8, bytes: &mut &'a [u8]) -> (&'a [u8], usi
         && let length @ HEADER.. = (u32::from_be_bytes(*length) as usize).saturating_add(1)
         && let Some(after) = rest.get(length..)
     {
-        (rest, longest) = (after, longest.max(length));
+        rest = after;
+        longest = longest.max(length);
     }
     let run = &bytes[..bytes.len() - rest.len()];
     *bytes = rest;
@@ -47,7 +48,8 @@ impl Framer {
     #[inline]
     fn next_header(&mut self, bytes: &mut &[u8]) -> Option<[u8; HEADER]> {
         if let (0, Some((header, rest))) = (self.filled, bytes.split_first_chunk()) {
-            (self.header, *bytes) = (*header, rest);
+            self.header = *header;
+            *bytes = rest;
         } else {
             while self.filled < HEADER {
                 self.header[self.filled] = *bytes.split_off_first()?;

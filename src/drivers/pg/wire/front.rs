@@ -333,7 +333,8 @@ impl Wire {
         let list = pieces.list;
         if !list.is_empty() {
             let front = self.front.get_or_insert_default();
-            (front.after_steps, front.has_commit) = (list, has_commit);
+            front.after_steps = list;
+            front.has_commit = has_commit;
         }
         Ok(())
     }
@@ -379,7 +380,9 @@ impl Wire {
 
     /// Some of a front's pieces have failed or were skipped, so nothing is taken from them.
     pub(super) fn doubt_pieces(&mut self) {
-        (self.planned_under, self.may_be_quiet, self.has_own_sequences) = (None, true, false);
+        self.planned_under = None;
+        self.may_be_quiet = true;
+        self.has_own_sequences = false;
         self.declared.doubt();
     }
 

@@ -8,6 +8,14 @@
 //!   the rows of the one before.
 //! - It rolls back two levels when a nested `begin` fails or is cancelled. Later statements would
 //!   run outside the transaction that their caller still holds.
+//!
+//! | sqlx | So the wire |
+//! |---|---|
+//! | Changes its count of transactions only by a query | Answers such a query itself, with an *echo* |
+//! | Does not count the answer to a COPY | Sends the ReadyForQuery behind more padding than the socket holds. Only a reader that still waits gets that far, and a request that comes first ends the connection |
+//! | Rolls back two levels when a nested `begin` fails | Knows that sequence, and refuses what follows. Under `Acquire::begin` sqlx counts a spare level, so that its `commit` still sends something to refuse |
+//! | Never forgets what a type consists of | Gives the session to a new guest at each generation of the schema |
+//! | Alone can make a `PgDatabaseError` | Sends the pool's own statements past it, and repeats their answer to it if that is an error |
 
 use super::framer::Framer;
 use super::receive::Route;

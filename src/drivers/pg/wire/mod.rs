@@ -10,6 +10,45 @@
 //! under `lock()` and `run` too.
 //!
 //! [`Wire`] is a plain state machine, and [`Tap`] does its I/O.
+//!
+//! # The front
+//!
+//! ```text
+//!  BEGIN  RESET ALL .. END    set_config ..  DISCARD PLANS  BEGIN  END    BEGIN  SAVEPOINT    Bind  Execute  Sync
+//!  └───── the reset ─────┘    └──────────── the settings ────────────┘    └── the steps ─┘    └── the carrier ──┘
+//! ```
+//!
+//! - **The reset has a transaction of its own**, or a failing request, its *carrier*, would undo it.
+//! - **Settings are committed by themselves**, with the BEGIN last, so that one that fails leaves no
+//!   transaction open. Inside a transaction they follow the steps, and go as SET commands if a query
+//!   would take the snapshot too soon. While a rollback could undo them, a request waits for the
+//!   answers before it.
+//! - **Behind a pooler they are local**, and a lone carrier gets a BEGIN in front and an END behind.
+//!   The client hears only the last ReadyForQuery, and so also of a commit that fails.
+//! - **A reset that failed ends the connection.**
+//! - **"Not run" needs a ReadyForQuery.** A proxy that gives up sends an error too, while the carrier
+//!   runs on.
+//! - **The status is the server's.** Before a step, the driver waits for the answers that are due.
+//!   After `lock()` or `run` it also has the I/O task empty the client's queue, or BEGIN could go
+//!   before a request that the guard left there.
+//! - **The connection's task keeps the time**, so a reset is sent alone after 40 to 60 ms whether its
+//!   connection is idle, granted or lent.
+//! - **A deferred reset leaves out two things that it can rule out.** The server reports a change of
+//!   the session's user. And the wire sees a `PREPARE`.
+//!
+//! # What it reads
+//!
+//! It looks the names in a request up in the driver's copy of the catalog (`rules/catalog.rs`). That
+//! says what each function's source does, and which triggers, views and the like lead to it.
+//!
+//! | It finds | It does |
+//! |---|---|
+//! | State that would stay behind a pooler, or a change to a declared setting | Sends a syntax error in the request's place, which quotes the reason (`text.rs`) |
+//! | Code that may change a setting without naming it | Has the server check the declared values in front of the next request |
+//! | Other settings than the server's plans were made under | Discards those, or between two tenants has the server show that no function could be folded into one. A setting that an owner changes stands as a number (`own_settings.rs`) |
+//! | DDL | Starts a new *generation* of the schema, as every 30 s do. Caches and the catalog hold for one |
+//! | A named statement, behind a pooler | Parses it again, unnamed, in front of each Bind (`statements.rs`) |
+//! | A tag or an idle status that ends the pool's transaction | Fails that, as rolled back or as unknown (`watch.rs`) |
 
 mod framer;
 mod front;
@@ -267,7 +306,9 @@ impl Wire {
     /// The session is as it was after the login.
     pub(super) fn mark_clean(&mut self) {
         self.forget_owner();
-        (self.is_used, self.has_new_user, self.is_resetting) = (false, false, false);
+        self.is_used = false;
+        self.has_new_user = false;
+        self.is_resetting = false;
         if !std::mem::replace(&mut self.is_set_up, true) {
             self.note_no_plans();
         }

@@ -95,7 +95,8 @@ impl OwnSettings {
     pub(super) fn note_reset(&mut self) {
         self.values.clear();
         self.uncommitted.clear();
-        (self.key, self.meaning) = (0, 0);
+        self.key = 0;
+        self.meaning = 0;
     }
 
     fn scramble(&mut self, name: &str) {

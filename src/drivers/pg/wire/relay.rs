@@ -160,7 +160,8 @@ impl Relay {
             return Ok(false);
         }
         script::reply(READY_FOR_QUERY_TAG, &[wire.heard.status() as u8], &mut self.replies);
-        (guest.copy, self.padded) = (Copy::None, 0);
+        guest.copy = Copy::None;
+        self.padded = 0;
         Ok(true)
     }
 }

@@ -160,7 +160,9 @@ impl Wire {
         let is_active = self.awaited.back().is_some_and(|last| *last != Request::Passive);
         let opens_copy = tag == SYNC && self.is_mid_request && is_active && self.is_copy_next;
         if opens_copy {
-            (tag, self.is_copy_next, self.is_in_copy) = (FLUSH, false, true);
+            tag = FLUSH;
+            self.is_copy_next = false;
+            self.is_in_copy = true;
         }
         let is_own = || tag == QUERY && self.head.starts_with(OWN.as_bytes());
         if self.witness.is_watching() && !is_own() {
@@ -189,14 +191,16 @@ impl Wire {
     /// Comes before the first message of a request that runs anything, and sends its front.
     fn activate(&mut self, text: Option<&Text>) -> io::Result<()> {
         self.awaited.pop_back_if(|_| self.is_mid_request);
-        (self.is_mid_request, self.is_used) = (true, true);
+        self.is_mid_request = true;
+        self.is_used = true;
         let is_resetting = matches!(self.reset, Reset::Owed { .. });
         if is_resetting {
             self.send_reset(None);
         }
         self.may_ask_again &= self.outgoing.tag() != QUERY;
         self.send_front(text, is_resetting)?;
-        (self.is_rollback_next, self.may_ask_again) = (false, false);
+        self.is_rollback_next = false;
+        self.may_ask_again = false;
         // sqlx parses an unnamed statement in one request and binds it in the next, and a front
         // between them replaces it.
         let is_replaced = || self.front.is_some() && self.bound_name().is_empty();

@@ -105,7 +105,8 @@ impl Server {
 
     fn ready(&mut self) {
         self.say(self.own_requests == 0, b'Z', b"I");
-        (self.is_skipping, self.own_requests) = (false, self.own_requests.saturating_sub(1));
+        self.is_skipping = false;
+        self.own_requests = self.own_requests.saturating_sub(1);
     }
 
     fn run(&mut self, sql: String) -> bool {
@@ -375,7 +376,8 @@ fn the_drivers_copy_has_one_answer_even_if_it_fails_early() {
     for seed in 0..50 {
         let mut rig = Rig::new(seed);
         rig.exchange(&simple("client")).unwrap();
-        (rig.wire.lock().is_copy_next, rig.server().refuses) = (true, Some("client copy"));
+        rig.wire.lock().is_copy_next = true;
+        rig.server().refuses = Some("client copy");
         rig.exchange(&extended("client copy")).unwrap();
         assert_eq!(rig.wire.lock().unanswered(), 1, "the first Sync became a Flush");
         rig.exchange(&[message(b'f', b"\0"), message(b'S', b"")].concat()).unwrap();
@@ -414,7 +416,8 @@ fn a_length_too_short_to_be_one_counts_as_an_empty_body() {
 fn replies_in_any_order_never_pass_for_a_reset() {
     for seed in 0..2000 {
         let (mut random, mut wire) = (Rng::with_seed(seed), Wire::default());
-        (wire.is_logged_in, wire.is_used) = (true, true);
+        wire.is_logged_in = true;
+        wire.is_used = true;
         wire.rehearse(&reset_statements([].into_iter())).unwrap();
         wire.awaited.clear();
         assert!(wire.defer_reset(TIMEOUT));

@@ -214,7 +214,8 @@ impl Scan<'_> {
             let is_first = matches!(previous, Token::Nothing | Token::Symbol(b';'))
                 || (is_body && previous.is_any(&["begin", "then", "else", "loop", "atomic"]));
             if is_first {
-                (verb, object) = (token, object_of(lexer.clone()));
+                verb = token;
+                object = object_of(lexer.clone());
                 is_running = is_body || token == Token::Symbol(b'(') || token.is_any(RUNS_CODE);
                 awaits_code = token.is("do");
                 self.statement(token, lexer.clone(), is_body);
@@ -277,7 +278,8 @@ impl Scan<'_> {
                 Token::Symbol(b'(') if is_running => self.call(previous, lexer.clone()),
                 _ => {}
             }
-            (earlier, previous) = (previous, token);
+            earlier = previous;
+            previous = token;
         }
     }
 
@@ -446,7 +448,9 @@ fn literal_arguments(rest: Lexer<'_>) -> [Token<'_>; 3] {
         match token {
             Token::Symbol(b')') if depth == 0 => return arguments,
             Token::Symbol(b',') if depth == 0 => {
-                (number, length, is_cast) = (number + 1, 0, false);
+                number += 1;
+                length = 0;
+                is_cast = false;
                 continue;
             }
             Token::Symbol(b'(' | b'[') => depth += 1,

@@ -1,0 +1,119 @@
+//! Reading from replicas.
+
+use super::{Builder, Pool};
+use crate::base::{Error, ErrorKind, Site, Status};
+use crate::contract::{Driver, Effect, Position, Progress, Replicated, Sessions, Writes};
+use crate::exec::{Operation, Source};
+use crate::route::{ReplicaDrivers, Servers};
+use crate::scope::{Marked, ambient, layers};
+use crate::server::Seen;
+use std::sync::Arc;
+
+impl<D: Replicated> Builder<D> {
+    /// Adds a server for [`Pool::on_replica`]. Call it once for each, with a driver that names that
+    /// one server.
+    ///
+    /// Each gets a pool of its own, with the same settings and hooks. One more connection to each
+    /// server, the primary too, asks how far it has come. A [`sandboxed`](Self::sandboxed) pool
+    /// leaves its replicas out, since they could not see its data.
+    pub fn replica(mut self, driver: D) -> Self {
+        let new = || {
+            ReplicaDrivers::new(|pool| Box::pin(ask_progress(Servers::only(pool), Site::caller())))
+        };
+        self.replicas.get_or_insert_with(new).add(driver);
+        self
+    }
+}
+
+impl<D: Sessions> Pool<D> {
+    /// Runs a future or a [`Stream`](futures::Stream) whose statements and read-only transactions
+    /// on this pool go to the least busy [replica](crate::Builder::replica).
+    ///
+    /// The primary serves instead inside one of its transactions, when no replica has replayed the
+    /// caller's own writes, when none is up, and when a statement needs it, as for an advisory lock.
+    /// A read that dies with its server runs again on another. A write is a
+    /// [`Misuse`](crate::ErrorKind::Misuse) error, also in a pool that has no replicas.
+    ///
+    /// [`lend`](crate::lend) takes it along, and [`spawn`](crate::spawn) does not.
+    ///
+    /// It opens no scope and holds no connection, so cancelling it only cancels `inner`.
+    pub fn on_replica<T>(&self, inner: T) -> Marked<T> {
+        self.primary().history.note(Seen::Declaration);
+        let mut declared = layers::Declared::of(self.primary());
+        declared.is_read = true;
+        Marked::new(Arc::new([declared]), inner)
+    }
+}
+
+impl<D: Driver> Pool<D> {
+    /// Runs a future or a [`Stream`](futures::Stream) whose reads inside
+    /// [`on_replica`](Self::on_replica) see all that was committed before `position`. `None` asks
+    /// for nothing.
+    ///
+    /// Cancelling it only cancels `inner`.
+    pub fn with_position<T>(&self, position: impl Into<Option<Position>>, inner: T) -> Marked<T> {
+        let mut declared = layers::Declared::of(self.primary());
+        declared.position = position.into();
+        Marked::new(Arc::new([declared]), inner)
+    }
+
+    /// The position that the caller has been given.
+    #[cfg(feature = "tower")]
+    pub(crate) fn given_position(&self) -> Option<Position> {
+        layers::read(self.primary(), |declared| declared.position)?
+    }
+
+    /// Each replica's counts, state and lag, in the order in which they were added.
+    pub fn replica_status(&self) -> Vec<Status> {
+        self.servers().replica_status()
+    }
+}
+
+impl<D: Replicated> Pool<D> {
+    /// What a later request must pass to [`with_position`](Self::with_position), to see this
+    /// scope's writes and those whose position it was given. It costs at most one round trip.
+    ///
+    /// In a scope that has done neither, it is `None` and costs nothing. Outside a scope, or in a
+    /// pool with no replicas, it is the primary's position now. Cancelling it changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`Misuse`](crate::ErrorKind::Misuse) inside a transaction. Otherwise those of a statement.
+    #[track_caller]
+    pub fn position(
+        &self,
+    ) -> impl Future<Output = Result<Option<Position>, Error>> + Send + use<D> {
+        let servers = self.servers().clone();
+        let site = Site::caller();
+        async move {
+            let primary = &servers.primary;
+            if ambient::is_open(primary.family) {
+                return Err(Error::misuse(format!(
+                    "{site} asks for a position inside a transaction, whose writes have none until it commits. Ask after it"
+                )));
+            }
+            let given = layers::read(primary, |declared| declared.position).flatten();
+            if let Some(own) = servers.known_position() {
+                return Ok(given.max(own));
+            }
+            let answer = ask_progress(servers.clone(), site).await?;
+            if answer.is_standby {
+                let name = &primary.config.name;
+                let words = format!(
+                    "pool {name:?} leads to a standby, whose position may be behind the writes"
+                );
+                return Err(Error::new(ErrorKind::ReadOnly, words));
+            }
+            Ok(given.max(Some(answer.position)))
+        }
+    }
+}
+
+/// Asks the primary, on the current scope's connection if there is one.
+async fn ask_progress<D: Replicated>(servers: Servers<D>, site: Site) -> Result<Progress, Error> {
+    let driver = servers.primary.driver.clone();
+    let mut operation = Operation::new(Source::Pool(servers), Effect::Plain, site).internal();
+    operation.mark_writes(Writes::No);
+    let step = operation.send(|raw| Box::pin(async move { driver.progress(raw).await }));
+    step.await?.ok_or_else(|| Error::new(ErrorKind::Statement, "the server gave no position"))
+}

@@ -1,0 +1,277 @@
+//! Whose turn it is on one lent connection, as a plain state machine.
+//!
+//! Each open transaction or savepoint is a level, and only callers at the innermost get turns.
+
+use super::statement::{Answer, Parked};
+use super::waiters::Waiters;
+use super::{Ending, Frame, Hold, Purpose, Witness};
+use crate::base::{Error, Site};
+use crate::contract::Driver;
+use crate::server::pool::Stamp;
+use crate::server::{Link, Remembered, SessionState, Who};
+use std::sync::Arc;
+use std::task::Waker;
+
+/// Names a transaction or savepoint. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Level(u64);
+
+impl Level {
+    /// Outside any transaction.
+    pub(super) const BASE: Self = Self(0);
+
+    pub(super) fn of(frame: &Option<Arc<Frame>>) -> Self {
+        frame.as_ref().map_or(Self::BASE, |frame| frame.level)
+    }
+}
+
+/// What a lease had when it ended.
+pub(super) struct Ended<D: Driver> {
+    pub(super) link: Option<Box<Link<D>>>,
+    /// Who has the turn, and will surrender the connection.
+    pub(super) holder: Option<Hold>,
+    pub(super) stamp: Stamp,
+    /// To be dropped outside the lock.
+    _loss: Option<Box<Loss>>,
+}
+
+impl<D: Driver> Ended<D> {
+    /// Where the guard was taken that has the turn, if that is expected to come back late.
+    pub(super) fn loan(&self) -> Option<Site> {
+        self.holder.filter(|hold| hold.purpose == Purpose::Loan).map(|hold| hold.site)
+    }
+}
+
+/// How a lease came to lose a connection.
+pub(super) struct Loss {
+    pub(super) cause: Error,
+    /// As it was at the loss.
+    pub(super) session: SessionState,
+    pub(super) owner: Who,
+    /// That of the connection which was lost.
+    pub(super) stamp: Stamp,
+    pub(super) _task: Option<Remembered>,
+}
+
+impl Loss {
+    pub(super) fn new(cause: Error, session: SessionState, owner: Who, stamp: Stamp) -> Box<Self> {
+        Box::new(Self { cause, session, owner, stamp, _task: owner.task.map(Remembered::new) })
+    }
+}
+
+/// Something to drop once an abandoned level has been rolled back, or found committed.
+pub(crate) type AfterRollback = Box<dyn Send>;
+
+pub(super) struct State<D: Driver> {
+    /// `None` while someone has the turn, and after a loss until a turn fetches another.
+    pub(super) link: Option<Box<Link<D>>>,
+    pub(super) holder: Option<Hold>,
+    pub(super) stamp: Stamp,
+    pub(super) ending: Option<Ending>,
+    /// Goes up whenever anything moves.
+    pub(super) progress: u64,
+    /// Names the latest turn.
+    pub(super) turn: u64,
+    pub(super) levels: Vec<(Level, Hold)>,
+    /// A level has ended from outside, and nobody gets the turn until it has been rolled back.
+    pub(super) must_unwind: bool,
+    /// The frames of such levels, until the turn that rolls them back has ended.
+    pub(super) abandoned: Vec<(Arc<Frame>, Option<AfterRollback>)>,
+    /// It ended in a transaction that raw code may have committed, which nobody will ask about.
+    pub(super) has_ended_in_doubt: bool,
+    /// `None` until this owner has had someone wait.
+    pub(super) waiters: Option<Box<Waiters>>,
+    /// Names the waiters' timer while it runs. Each owner has its own, since runtimes may differ.
+    pub(super) timer: Option<u64>,
+    pub(super) loss: Option<Box<Loss>>,
+    /// The turn's statement, between two polls.
+    pub(super) parked: Option<Parked>,
+    /// The statement has been woken since its last poll began.
+    pub(super) is_woken: bool,
+    /// For each turn whose statement was taken over, where its caller will find the result.
+    pub(super) taken_over: Vec<(u64, Answer)>,
+    pub(super) last_taken_over: u64,
+    /// The checkout, if any, in which a turn may have left state.
+    pub(super) has_state_under: Option<Stamp>,
+    /// They hear of the turn's end.
+    pub(super) witnesses: Vec<Box<dyn Witness<D>>>,
+    /// For the caller to wake once it has released the lock.
+    pub(super) woken: Vec<Waker>,
+}
+
+impl<D: Driver> State<D> {
+    pub(super) fn new() -> Self {
+        Self {
+            link: None,
+            holder: None,
+            stamp: Stamp::default(),
+            ending: Some(Ending::ScopeEnded),
+            progress: 0,
+            turn: 0,
+            levels: Vec::new(),
+            must_unwind: false,
+            abandoned: Vec::new(),
+            has_ended_in_doubt: false,
+            waiters: None,
+            timer: None,
+            loss: None,
+            parked: None,
+            is_woken: false,
+            taken_over: Vec::new(),
+            last_taken_over: 0,
+            has_state_under: None,
+            witnesses: Vec::new(),
+            woken: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn open(&mut self, link: Box<Link<D>>) {
+        self.stamp = link.stamp;
+        self.ending = None;
+        self.store(Some(link));
+    }
+
+    /// Whether a turn that ends has nothing to do but to leave the connection here.
+    pub(super) fn is_simple(&self) -> bool {
+        self.ending.is_none()
+            && self.waiters.is_none()
+            && self.abandoned.is_empty()
+            && self.witnesses.is_empty()
+    }
+
+    /// Whether nobody waits, and no transaction is open.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.waiters.as_ref().is_none_or(|waiters| waiters.is_empty()) && self.levels.is_empty()
+    }
+
+    pub(super) fn top(&self) -> Level {
+        self.levels.last().map_or(Level::BASE, |(level, _)| *level)
+    }
+
+    /// Takes the connection if it is here and there is nobody to consider.
+    pub(super) fn take_at_once(&mut self, hold: Hold) -> Option<Box<Link<D>>> {
+        let is_free = self.link.is_some() && self.waiters.is_none() && self.levels.is_empty();
+        if is_free { self.take(hold) } else { None }
+    }
+
+    /// Whether a caller that arrived as number `arrival` may have the turn now.
+    pub(super) fn may_take(&self, level: Level, arrival: u64) -> Result<bool, Ending> {
+        self.ending.map_or(Ok(()), Err)?;
+        if level != self.top() {
+            let is_open = level == Level::BASE || self.levels.iter().any(|(it, _)| *it == level);
+            return if is_open { Ok(false) } else { Err(Ending::FrameEnded) };
+        }
+        let next = self.waiters.as_ref().and_then(|waiters| waiters.next(level));
+        Ok(self.holder.is_none() && next.is_none_or(|(seat, _)| seat.arrival >= arrival))
+    }
+
+    pub(super) fn take(&mut self, hold: Hold) -> Option<Box<Link<D>>> {
+        self.set_holder(hold);
+        self.turn = self.progress;
+        self.is_woken = false;
+        self.link.take()
+    }
+
+    pub(super) fn set_holder(&mut self, hold: Hold) {
+        self.holder = Some(hold);
+        self.progress += 1;
+    }
+
+    #[inline]
+    pub(super) fn store(&mut self, link: Option<Box<Link<D>>>) {
+        self.link = link;
+        self.holder = None;
+        self.progress += 1;
+    }
+
+    /// Ends a turn. Returns the connection if the lease has ended, so that it goes back to the pool.
+    pub(super) fn put_back(&mut self, link: Option<Box<Link<D>>>) -> Option<Box<Link<D>>> {
+        if self.ending.is_some() && !self.must_unwind {
+            self.holder = None;
+            return link;
+        }
+        self.store(link);
+        self.offer();
+        None
+    }
+
+    /// Wakes whoever is next, if the turn is free.
+    pub(super) fn offer(&mut self) {
+        let top = self.top();
+        let is_free = self.holder.is_none() && !self.must_unwind;
+        if let Some(waiters) = self.waiters.as_mut().filter(|_| is_free) {
+            self.progress += 1;
+            waiters.offer(top, &mut self.woken);
+        }
+    }
+
+    /// Opens a level inside `parent`, unless that has ended. Only the turn's holder may call it.
+    pub(super) fn push_level(&mut self, parent: Level, hold: Hold) -> Option<Level> {
+        (self.ending.is_none() && self.top() == parent).then(|| {
+            self.progress += 1;
+            self.levels.push((Level(self.progress), hold));
+            Level(self.progress)
+        })
+    }
+
+    /// Ends a level and those inside it, and returns whether it was open. The caller has the turn,
+    /// and finishes the transaction itself.
+    pub(super) fn pop_level(&mut self, level: Level) -> bool {
+        let Some(index) = self.levels.iter().position(|(open, _)| *open == level) else {
+            return false;
+        };
+        self.levels.truncate(index);
+        self.wake_abandoned();
+        if let Some(waiters) = &mut self.waiters {
+            waiters.turn_away(level, &mut self.woken);
+        }
+        true
+    }
+
+    /// If a level was abandoned and the turn is free, takes it to roll back to the depth returned.
+    /// Whatever frees the turn or abandons a level must call this before it releases the lock.
+    pub(super) fn unwind(&mut self, hold: Hold) -> Option<(Option<Box<Link<D>>>, usize)> {
+        let is_due = self.holder.is_none() && std::mem::take(&mut self.must_unwind);
+        is_due.then(|| (self.take(hold), self.levels.len()))
+    }
+
+    /// Takes the abandoned frames, if no turn is left that could roll them back. Call it after
+    /// [`unwind`](Self::unwind), and drop them outside the lock.
+    pub(super) fn take_unwound(&mut self) -> Vec<(Arc<Frame>, Option<AfterRollback>)> {
+        if self.holder.is_none() { std::mem::take(&mut self.abandoned) } else { Vec::new() }
+    }
+
+    /// Ends a lease that has nothing to clear away.
+    pub(super) fn end_at_once(&mut self) -> Option<Box<Link<D>>> {
+        if self.waiters.is_some() || !self.levels.is_empty() || self.loss.is_some() {
+            return None;
+        }
+        let link = self.link.take()?;
+        self.ending = Some(Ending::ScopeEnded);
+        Some(link)
+    }
+
+    /// `None` if it has ended before.
+    pub(super) fn end(&mut self, ending: Ending) -> Option<Ended<D>> {
+        if self.ending.is_some() {
+            return None;
+        }
+        self.ending = Some(ending);
+        self.timer = None;
+        // The reset rolls back too, but tells nobody what it has found.
+        self.must_unwind &= self.abandoned.iter().any(|(_, then)| then.is_some());
+        let is_locked =
+            self.holder.is_some_and(|it| matches!(it.purpose, Purpose::Lock | Purpose::Loan));
+        self.has_ended_in_doubt = !self.levels.is_empty()
+            && self.link.as_ref().map_or(is_locked, |link| link.session.is_unverified());
+        self.levels.clear();
+        self.wake_abandoned();
+        if let Some(mut waiters) = self.waiters.take() {
+            waiters.turn_away(Level::BASE, &mut self.woken);
+        }
+        let link = self.link.take();
+        let _loss = self.loss.take();
+        Some(Ended { link, holder: self.holder, stamp: self.stamp, _loss })
+    }
+}

@@ -1,0 +1,26 @@
+//! The connections to one server: a pool of them, and the lease of one that is lent.
+//!
+//! The two halves name each other, since a slot points to its lease for the reaper, and a lease gives
+//! its connection back. Neither knows of scopes, or of any other server. What they must know of a
+//! caller comes in a [`Request`] or in [`Needs`], and what others must hear goes to an [`Observer`] or
+//! a [`Witness`].
+
+mod calls;
+mod lease;
+mod pool;
+mod session_state;
+
+pub(crate) use calls::{SessionCalls, StepCalls};
+pub(crate) use lease::{
+    Access, AfterRollback, AnyHandle, Condition, Frame, Handle, Hold, Hooks, Lease, Needs, Purpose,
+    Turn, Witness, frame, statement,
+};
+pub use pool::tasks::watch;
+pub(crate) use pool::trace::{StatementTrace, record_error};
+pub(crate) use pool::{
+    Checkout, ConnectionHook, Duty, Group, History, Host, KeepAlive, Label, Link, Listing,
+    Observer, Origin, Remembered, ReportHook, Request, Sandbox, Seen, ServerPool, Setup, Who,
+    next_id, tasks,
+};
+pub(crate) use session_state::Uncommitted;
+use session_state::{ExtraLevel, SessionState};
