@@ -1,6 +1,6 @@
 //! The cost of the pool itself.
 
-use crate::peers::{Bb8, Deadpool, Fastpool, Floor, Mobc, Scopepool, Subject};
+use crate::peers::{Asyncband, Bb8, Deadpool, Floor, Mobc, Scopepool, Subject};
 use crate::table::{Contender, Report, percentile};
 use crate::two_workers;
 use futures::future::try_join_all;
@@ -58,7 +58,7 @@ macro_rules! every_pool {
     ($measure:ident($($argument:expr),*)) => {
         vec![
             $measure::<Scopepool>($($argument),*),
-            $measure::<Fastpool>($($argument),*),
+            $measure::<Asyncband>($($argument),*),
             $measure::<Deadpool>($($argument),*),
             $measure::<Bb8>($($argument),*),
             $measure::<Mobc>($($argument),*),

@@ -1,7 +1,7 @@
 //! Instructions for each cycle, counted by callgrind on one thread, so that noise plays no part.
 
 use crate::cycles::{ALONE, CROWD, Load, STATEMENT, contender, one_thread};
-use crate::peers::{Bb8, Deadpool, Fastpool, Floor, Mobc, Scopepool, Subject};
+use crate::peers::{Asyncband, Bb8, Deadpool, Floor, Mobc, Scopepool, Subject};
 use crate::{every_pool, group};
 use std::process::Command;
 

@@ -3,8 +3,6 @@
 //! scopepool has its defaults, but for a longer checkout timeout. The peers have theirs, with every
 //! optional check on checkout switched off.
 
-#![expect(deprecated, reason = "fastpool is no longer maintained, but it is the fastest peer")]
-
 use scopepool::driver::Effect;
 use std::convert::Infallible;
 use std::hint::black_box;
@@ -167,7 +165,7 @@ peer!(Mobc, "mobc", |size| Self::builder()
     .get_timeout(None)
     .build(Nothing));
 
-impl fastpool::ManageObject for Nothing {
+impl asyncband::pool::ManageObject for Nothing {
     type Object = u64;
     type Error = Infallible;
 
@@ -178,15 +176,15 @@ impl fastpool::ManageObject for Nothing {
     async fn is_recyclable(
         &self,
         _: &mut u64,
-        _: &fastpool::ObjectStatus,
+        _: &asyncband::pool::ObjectStatus,
     ) -> Result<(), Infallible> {
         Ok(())
     }
 }
 
-pub type Fastpool = Arc<fastpool::bounded::Pool<Nothing>>;
-peer!(Fastpool, "fastpool", |size| fastpool::bounded::Pool::new(
-    fastpool::bounded::PoolConfig::new(size),
+pub type Asyncband = Arc<asyncband::pool::bounded::Pool<Nothing>>;
+peer!(Asyncband, "asyncband", |size| asyncband::pool::bounded::Pool::new(
+    asyncband::pool::bounded::PoolConfig::new(size),
     Nothing
 ));
 

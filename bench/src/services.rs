@@ -4,9 +4,10 @@ use crate::postgres::{SIZE, busy, light};
 use crate::table::{Contender, Report};
 use crate::two_workers;
 use futures::future::{join_all, join3};
+use scopepool::driver::Sessions;
 use scopepool::postgres::Postgres;
 use scopepool::sqlx::Sqlx;
-use scopepool::{Driver, Pool, Session, elastic};
+use scopepool::{Pool, Session, elastic};
 use server_tests::postgres::PostgresServer;
 use server_tests::proxy::Proxy;
 use sqlx_core::query::query;
@@ -34,7 +35,7 @@ trait Db: Clone + Send + Sync + 'static {
         F: Future<Output = ()> + Send;
 }
 
-fn declare<D: Driver, F: Future>(
+fn declare<D: Sessions, F: Future>(
     pool: &Pool<D>,
     tenant: String,
     work: F,
