@@ -33,6 +33,7 @@
 //! | Cap many pools together | [`PoolGroup`] |
 //! | Keep room for a health check | [`Builder::reserve`], [`urgent`] |
 //! | Share it with a task | [`lend`] |
+//! | Take it along to an actor | `SendScoped`, in the module of each framework |
 //! | Run transactions | [`Pool::transaction`] |
 //! | Test without committing | [`Builder::sandboxed`] |
 //! | See inside | [`Pool::snapshot`], [`Builder::on_report`], [`Builder::trace_statements`] |
@@ -83,11 +84,13 @@ pub mod driver {
 
 pub use api::{Builder, Pool, PoolGroup};
 pub use base::{
-    BoxError, Config, Error, ErrorKind, GroupStatus, Holder, ReplicaState, Report, ReportKind,
-    Reset, Session, Snapshot, Status, Waiters,
+    BoxError, Config, Error, ErrorKind, GroupStatus, Holder, HolderState, ReplicaState, Report,
+    ReportKind, Reset, Session, Snapshot, Status, Waiters,
 };
 pub use contract::{Driver, Isolation, Position};
 pub use exec::{Conn, Guard, OwnedGuard};
+#[cfg(any(feature = "actix", feature = "kameo", feature = "ractor"))]
+use scope::errand;
 pub use scope::{
     Lent, Marked, Scope, Scoped, WithSession, elastic, isolated, lend, scope, spawn, urgent,
 };

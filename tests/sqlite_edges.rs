@@ -266,3 +266,44 @@ async fn a_sandboxed_pool_keeps_its_set_up_and_nothing_else() {
     assert_eq!(pool.query_one(shown, &[]).await.unwrap().get::<String>(0).unwrap(), "kept1");
     assert_eq!((items(&pool).await, items(&real).await), (vec![1], vec![]));
 }
+
+#[tokio::test]
+async fn branches_that_would_change_each_others_results_are_refused() {
+    let (pool, _folder) = shop(builder).await;
+    let insert = "INSERT INTO items VALUES (1)";
+    let programs: [&[&str]; 4] = [
+        &["PRAGMA foreign_keys = OFF", insert],
+        &["BEGIN", insert, "COMMIT"],
+        &[insert, "SELECT last_insert_rowid()"],
+        &[insert, "SELECT changes()"],
+    ];
+    let branch = async |program: &[&str]| {
+        let conn = pool.conn().await?;
+        for sql in program {
+            // A call on a blocking thread may be over before its first poll.
+            tokio::task::yield_now().await;
+            conn.batch_execute(sql).await?;
+        }
+        Ok::<_, Error>(())
+    };
+    for program in programs {
+        let both = scope(async { tokio::try_join!(branch(program), branch(program)) });
+        assert_eq!(both.await.expect_err(program[0]).kind(), ErrorKind::Misuse, "{program:?}");
+        scope(async { branch(program).await.and(branch(program).await) }).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_read_beside_a_transaction_by_hand_is_outside_it_and_both_are_shown() {
+    let (pool, _folder) = shop(builder).await;
+    scope(async {
+        let transaction = pool.transaction_with().begin().await.unwrap();
+        transaction.run(add(&pool, 1)).await.unwrap();
+        assert_eq!(items(&pool).await, [0; 0]);
+        let holder = pool.snapshot().holders.remove(0);
+        assert_eq!(holder.state, Some(scopepool::HolderState::IdleInTransaction));
+        assert_eq!(holder.statement.as_deref(), Some("INSERT INTO items VALUES (?)"));
+        transaction.commit().await.unwrap();
+    })
+    .await;
+}

@@ -54,6 +54,9 @@ impl<D: Driver> Pool<D> {
 
     /// A handle to the current scope's connection, which is checked out if this is its first use.
     ///
+    /// While a guard, a stream or a transaction by hand has that connection, this takes it once it is free
+    /// or a second checkout, whichever comes first, unless the scope has state there.
+    ///
     /// Outside any scope, each call is a checkout of its own. Waiters are served strictly in the
     /// order in which they asked, [`urgent`](crate::urgent) ones first, and fail after `checkout_timeout`.
     ///
@@ -80,7 +83,7 @@ impl<D: Driver> Pool<D> {
     pub fn lock_owned(&self) -> impl Future<Output = Result<OwnedGuard<D>, Error>> + Send + use<D> {
         let servers = self.servers().clone();
         let site = Site::caller();
-        async move { crate::exec::conn(&servers, site).await?.into_guard(site).await }
+        async move { crate::exec::conn(&servers, site).await?.into_guard(site, false).await }
     }
 
     /// Starts a statement on the current scope's connection, or on a checkout for it alone. For

@@ -13,7 +13,8 @@ pub type BoxError = Box<dyn StdError + Send + Sync>;
 pub enum ErrorKind {
     /// A setting or a connection string is wrong.
     Config,
-    /// The checkout timed out because every connection was in use.
+    /// The checkout timed out because every connection was in use. Or it was a second checkout, and
+    /// every holder was waiting for one.
     Busy,
     /// The checkout timed out because no connection could be opened.
     Unreachable,
@@ -98,6 +99,22 @@ impl Error {
         Self::new(ErrorKind::Misuse, message)
     }
 
+    /// For a checkout that has failed so that others can go on.
+    pub(crate) fn deadlock(message: String) -> Self {
+        let source = Some(Deadlock.into());
+        Self(Arc::new(Inner {
+            kind: ErrorKind::Busy,
+            message,
+            code: None,
+            source,
+            will_recur: false,
+        }))
+    }
+
+    pub(crate) fn is_deadlock(&self) -> bool {
+        self.driver_error::<Deadlock>().is_some()
+    }
+
     pub(crate) fn from_driver(
         kind: ErrorKind,
         context: &str,
@@ -147,6 +164,17 @@ impl Error {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
+
+#[derive(Debug)]
+struct Deadlock;
+
+impl fmt::Display for Deadlock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("every holder waits for another connection")
+    }
+}
+
+impl StdError for Deadlock {}
 
 fn causes<'a>(
     first: &'a (dyn StdError + 'static),

@@ -12,7 +12,7 @@ pub(crate) use config::with_settings;
 pub use config::{Config, Reset};
 pub use error::{BoxError, Error, ErrorKind};
 pub(crate) use report::Site;
-pub use report::{Holder, Report, ReportKind};
+pub use report::{Holder, HolderState, Report, ReportKind};
 pub use session::Session;
 pub(crate) use shield::shielded;
 pub use status::{GroupStatus, ReplicaState, Snapshot, Status, Waiters};

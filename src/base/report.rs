@@ -25,12 +25,56 @@ pub struct Holder {
     pub age: Duration,
     /// Whether a scope owns the connection, rather than a bare handle.
     pub scoped: bool,
+    /// What its connection is doing. A [`Snapshot`](crate::Snapshot)'s holders have this and the next two,
+    /// and so does the report of a long hold.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    pub state: Option<HolderState>,
+    /// The server's id for the session: PostgreSQL's `pid`, or MySQL's `CONNECTION_ID()`.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    pub backend: Option<u64>,
+    /// The statement that it runs, or else ran last, without its values. A long one is cut short.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    pub statement: Option<String>,
     /// The site is a driver's, and the label says more.
     #[cfg_attr(feature = "serde", serde(skip))]
     pub(crate) hides_site: bool,
 }
 
+/// What a [`Holder`]'s connection is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
+#[non_exhaustive]
+pub enum HolderState {
+    /// A statement is under way, or a guard has a connection that the pool cannot see into.
+    Running,
+    /// The server has said so, which it is asked once a statement has been silent for 2 s.
+    WaitingForLock,
+    /// Nothing is under way, and a transaction is open.
+    IdleInTransaction,
+    /// Nothing is under way.
+    Idle,
+}
+
+impl fmt::Display for HolderState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Running => "running",
+            Self::WaitingForLock => "waiting for a lock",
+            Self::IdleInTransaction => "idle in transaction",
+            Self::Idle => "idle",
+        })
+    }
+}
+
 impl Holder {
+    /// What is known of its connection, each part after a comma.
+    pub(crate) fn activity(&self) -> String {
+        let state = self.state.map(|state| format!(", {state}"));
+        let backend = self.backend.map(|backend| format!(", backend {backend}"));
+        let statement = self.statement.as_ref().map(|statement| format!(", {statement:?}"));
+        [state, backend, statement].into_iter().flatten().collect()
+    }
+
     pub(crate) fn place(&self) -> String {
         place(self.site, self.label.as_deref(), self.hides_site)
     }
@@ -56,7 +100,8 @@ impl fmt::Display for Holder {
             Some(task) => write!(f, "task {task}")?,
             None => f.write_str("no task")?,
         }
-        write!(f, ", held for {:.1?}{})", self.age, if self.scoped { "" } else { ", unscoped" })
+        let unscoped = if self.scoped { "" } else { ", unscoped" };
+        write!(f, ", held for {:.1?}{unscoped}{})", self.age, self.activity())
     }
 }
 
@@ -74,6 +119,12 @@ pub enum ReportKind {
     Unused,
     /// A connection has been held for long.
     LongHold,
+    /// A loan was used outside a transaction that its lender had begun since, or one that was made in a
+    /// transaction was dropped unused.
+    LoanMissed,
+    /// A guard or a stream waited for an answer that would never come, over a dead network or for a
+    /// lock of its own caller's.
+    Stuck,
 }
 
 /// A leak or a long hold, as given to [`Builder::on_report`](crate::Builder::on_report).
@@ -84,7 +135,7 @@ pub struct Report {
     pub kind: ReportKind,
     /// Who had the connection.
     pub holder: Holder,
-    /// Where the leaked guard, or the scope's latest handle, was taken.
+    /// Where the guard or the scope's latest handle was taken, or the loan was made.
     pub taken_at: Option<&'static Location<'static>>,
     /// Whether the pool took the connection back.
     pub revoked: bool,
@@ -98,10 +149,13 @@ impl fmt::Display for Report {
             ReportKind::TaskFinished => "a task finished without giving its connection back",
             ReportKind::Unused => "an unscoped handle lay unused while others waited",
             ReportKind::LongHold => "a connection has been held for long",
+            ReportKind::LoanMissed => "a loan did not carry its lender's transaction",
+            ReportKind::Stuck => "a guard or a stream waited for an answer that could not come",
         })?;
         write!(f, ": checked out at {}", self.holder)?;
         if let Some(site) = self.taken_at.filter(|site| *site != self.holder.site) {
-            write!(f, ", last taken at {}", Site(site))?;
+            let verb = if self.kind == ReportKind::LoanMissed { "lent" } else { "last taken" };
+            write!(f, ", {verb} at {}", Site(site))?;
         }
         f.write_str(if self.revoked { "; the pool reclaims it" } else { "; it is left alone" })
     }

@@ -211,7 +211,13 @@ impl fmt::Display for Snapshot {
         for (state, holders) in [("holds", &self.holders), ("written off", &self.written_off)] {
             for holder @ Holder { task, age, .. } in holders {
                 let task = task.map_or("-".to_owned(), |task| task.to_string());
-                row(state, "1", &format!("{age:.1?}"), &task, &holder.place())?;
+                row(
+                    state,
+                    "1",
+                    &format!("{age:.1?}"),
+                    &task,
+                    &(holder.place() + &holder.activity()),
+                )?;
             }
         }
         self.waiters.iter().try_for_each(|waiters @ Waiters { count, age, .. }| {

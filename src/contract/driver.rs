@@ -100,6 +100,21 @@ pub trait Driver: Send + Sync + 'static {
         None
     }
 
+    /// Whether code under `lock()` or `run` may have left something in the session that outlasts any open
+    /// transaction. It must do no I/O.
+    ///
+    /// After `true` the owner keeps to this connection: it gets no other in its place or beside it, and
+    /// an elastic scope is pinned.
+    fn may_have_state(&self, connection: &Self::Connection) -> bool {
+        true
+    }
+
+    /// A count that goes up when such code has surely left something, so that the pool can keep it from
+    /// the scope's other handles. It must do no I/O.
+    fn state_changes(&self, connection: &Self::Connection) -> Option<u64> {
+        None
+    }
+
     /// What it connects to, for [traces](crate::Builder::trace_statements). It is asked once.
     fn server(&self) -> Server {
         Server::new("other_sql")

@@ -149,15 +149,6 @@ pub trait Transactional: Driver {
         true
     }
 
-    /// Whether code under `lock()` or `run` may have left something in the session that outlasts the
-    /// open transaction. It is asked before COMMIT, and must do no I/O.
-    ///
-    /// After `true` the owner gets no other connection in place of this one.
-    fn may_have_state(&self, connection: &Self::Connection) -> bool {
-        let _ = connection;
-        true
-    }
-
     /// Whether [`Step::ResetSession`] goes back to the session as it was at BEGIN. If not, the pool
     /// runs its `on_connect` hook again afterwards, inside the transaction.
     fn resets_to_begin(&self) -> bool {

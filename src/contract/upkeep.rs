@@ -1,6 +1,6 @@
 //! What a driver and the pool tell each other as a connection opens, is readied and comes back.
 
-use super::{BoxFuture, Usage};
+use super::{Activity, BoxFuture, Side, Usage};
 use crate::base::BoxError;
 use std::fmt;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ impl fmt::Debug for Opened {
     }
 }
 
-/// Reaches a connection from outside. The pool runs both calls under a deadline.
+/// Reaches a connection from outside. The pool runs each future under a deadline.
 pub trait Remote: Send + Sync + 'static {
     /// Asks the server to stop whatever the connection is running, if anything.
     ///
@@ -34,6 +34,22 @@ pub trait Remote: Send + Sync + 'static {
 
     /// Ends the session, so that the server frees its locks.
     fn cut(&self) -> BoxFuture<'_, ()>;
+
+    /// What the connection is doing. It is asked several times a second, and must do no I/O.
+    fn activity(&self) -> Activity {
+        Activity::default()
+    }
+
+    /// The owner's latest statement, without its values, for a [`Snapshot`](crate::Snapshot).
+    fn statement(&self) -> Option<String> {
+        None
+    }
+
+    /// Opens another connection to the same server, from which the watchdog looks into a silent
+    /// statement. It fails if the address now leads to a server that could not tell of this session.
+    fn open_side(&self) -> BoxFuture<'_, Result<Box<dyn Side>, BoxError>> {
+        Box::pin(async { Err("this driver has no side connections".into()) })
+    }
 }
 
 /// What a connection is [prepared](super::Driver::prepare) for.

@@ -10,6 +10,8 @@ mod credentials;
 pub mod deadpool;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 mod declared;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "redis"))]
+mod defaults;
 #[cfg(any(feature = "bb8", feature = "deadpool"))]
 mod managers;
 #[cfg(feature = "mysql")]

@@ -4,9 +4,10 @@
 //! 2. The server, for such a read.
 //! 3. The checkout, unless the caller or its scope has a connection.
 //! 4. The transaction that the call belongs to.
-//! 5. The pin, if it may leave state in an elastic scope.
-//! 6. The turn, with the connection made ready.
-//! 7. The route's last look.
+//! 5. A second checkout instead, if the scope's connection is held by hand and that comes first.
+//! 6. The pin, if it may leave state in an elastic scope.
+//! 7. The turn, with the connection made ready.
+//! 8. The route's last look.
 
 use super::read::Reading;
 use super::{Caller, Conn, Facts, Source, StateUse};
@@ -14,8 +15,11 @@ use crate::base::{Error, Session, Site};
 use crate::contract::{Driver, Effect, Writes};
 use crate::route::{Intent, Servers, is_read};
 use crate::rt;
-use crate::scope::{Asker, Asking, Taker, ambient, context, held, layers, sessions, take_idle};
-use crate::server::{Access, Frame, Hold, Needs, Purpose, ServerPool, Turn};
+use crate::scope::{
+    Arrived, Asker, Asking, Second, Taker, adopt, ambient, context, held, layers, sessions,
+    take_idle,
+};
+use crate::server::{Access, Frame, Hold, Needs, Purpose, ServerPool, Turn, User};
 use std::sync::Arc;
 
 /// What a turn is wanted for.
@@ -25,11 +29,14 @@ pub(crate) enum Work {
     Handle,
     Statement,
     Lock,
+    /// A guard that has a handle of its own, and looks for state as it is dropped.
+    OwnedLock,
     Detach,
     Begin {
         attempt: u32,
         /// Only the primary has what it asks for, even if it only reads.
         needs_primary: bool,
+        is_by_hand: bool,
     },
     Commit,
 }
@@ -51,6 +58,10 @@ pub(crate) struct Ask<D: Driver> {
     /// As of its first turn.
     session: Option<Session>,
     pub(super) reading: Option<Box<Reading<D>>>,
+    /// It was started on a user's handle, and means that connection.
+    pub(super) is_on_handle: bool,
+    /// It has had to wait for the lease's turns from this one on.
+    pub(super) waited_from: u64,
 }
 
 /// Gets a turn, with the connection ready for use. It uses the one that was `kept`, if it can.
@@ -67,9 +78,13 @@ pub(crate) async fn acquire<D: Driver>(
         }
         if let Source::Pool(servers) = source {
             let conn = ask.check_out(servers).await?;
-            *source = if conn.ticket.is_alone() { Source::Own(conn) } else { Source::Conn(conn) };
+            *source = Source::of(conn);
         }
         let Some(conn) = source.conn() else { continue };
+        if ask.facts.leaves_state() && ask.work == Work::Statement {
+            // If the scope has state elsewhere, this stays with its handle or its transaction.
+            adopt(&conn.ticket.handle);
+        }
         if kept.is_none() {
             ask.label(conn);
             if let Some(turn) = ask.take_free_turn(conn) {
@@ -77,9 +92,11 @@ pub(crate) async fn acquire<D: Driver>(
             }
         }
         ask.frame = conn.ticket.frame(ask.site)?;
-        match Box::pin(ask.take_turn(conn, &ask.frame, kept.take())).await {
+        match Box::pin(ask.wait(source, kept.take())).await {
+            Ok(Some(turn)) => return Ok(turn),
+            Ok(None) => {}
             Err(error) if ask.moves_on(source, &error) => source.start_over(),
-            turn => return turn,
+            Err(error) => return Err(error),
         }
     }
 }
@@ -100,7 +117,11 @@ pub(crate) fn conn<D: Driver>(
             Some(ticket) => ticket,
             None => Asking::new(&servers.primary, asker).await?,
         };
-        Ok(Conn { ticket, route: None })
+        if ticket.arrival == Arrived::First {
+            return Ok(Conn::new(ticket, None, Some(User::first(site))));
+        }
+        let (conn, is_held) = Conn::admit(ticket, None, site);
+        if is_held { Box::pin(conn_beside(servers, site, conn)).await } else { Ok(conn) }
     }
 }
 
@@ -110,13 +131,44 @@ async fn conn_with_declarations<D: Driver>(
 ) -> Result<Conn<D>, Error> {
     let mut ask = Ask::new(site, Work::Handle, Effect::Plain, Writes::No);
     ask.read_declarations(&Source::Pool(servers.clone()))?;
-    ask.check_out(servers).await
+    let Conn { ticket, route, .. } = ask.check_out(servers).await?;
+    let (conn, is_held) = Conn::admit(ticket, route, site);
+    if is_held { Box::pin(conn_beside(servers, site, conn)).await } else { Ok(conn) }
+}
+
+/// The same connection once it is free, or else a second checkout.
+async fn conn_beside<D: Driver>(
+    servers: &Servers<D>,
+    site: Site,
+    conn: Conn<D>,
+) -> Result<Conn<D>, Error> {
+    let mut ask = Ask::new(site, Work::Handle, Effect::Plain, Writes::No);
+    ask.frame = conn.ticket.frame.clone();
+    // With no second checkout to be had, it is the handle's calls that wait.
+    if !ask.may_pass(&conn) || Second::new(&conn.lease().pool, ask.asker()).is_none() {
+        return Ok(conn);
+    }
+    let mut source = Source::Conn(conn);
+    drop(ask.turn_or_second(&mut source).await?);
+    match source.into_conn() {
+        Some(conn) => Ok(conn),
+        None => Box::pin(conn_with_declarations(servers, site)).await,
+    }
 }
 
 impl<D: Driver> Ask<D> {
     pub(super) fn new(site: Site, work: Work, effect: Effect, writes: Writes) -> Self {
         let facts = Facts::new(effect, writes);
-        Self { site, work, facts, frame: None, session: None, reading: None }
+        Self {
+            site,
+            work,
+            facts,
+            frame: None,
+            session: None,
+            reading: None,
+            is_on_handle: false,
+            waited_from: u64::MAX,
+        }
     }
 
     /// For the BEGIN of a transaction, which `is_writer` unless it is read-only.
@@ -148,8 +200,8 @@ impl<D: Driver> Ask<D> {
     async fn check_out(&mut self, servers: &Servers<D>) -> Result<Conn<D>, Error> {
         let primary = &servers.primary;
         self.frame = ambient::frame(primary.family);
-        let is_library = self.facts.caller == Caller::Library;
-        let asker = Asker { site: self.site, taker: self.taker(), is_library };
+        self.waited_from = u64::MAX;
+        let asker = self.asker();
         let ticket = match &self.reading {
             Some(reading) => Box::pin(reading.read.ticket(asker)).await?,
             None => {
@@ -162,7 +214,7 @@ impl<D: Driver> Ask<D> {
                 }
             }
         };
-        Ok(Conn { ticket, route: servers.route(self.work != Work::Statement) })
+        Ok(Conn::new(ticket, servers.route(self.work != Work::Statement), None))
     }
 
     /// A writer waits for as long as the driver says, unless it has its connection already.
@@ -173,9 +225,19 @@ impl<D: Driver> Ask<D> {
             && !held::has_connection(pool)
     }
 
+    #[inline]
+    pub(super) fn asker(&self) -> Asker {
+        Asker {
+            site: self.site,
+            taker: self.taker(),
+            is_library: self.facts.caller == Caller::Library,
+        }
+    }
+
     fn taker(&self) -> Taker {
         match self.work {
-            Work::Handle | Work::Lock | Work::Detach => Taker::User,
+            Work::Handle | Work::Lock | Work::OwnedLock | Work::Detach => Taker::User,
+            Work::Begin { is_by_hand: true, .. } => Taker::ByHand,
             Work::Begin { .. } | Work::Commit => Taker::Transaction,
             Work::Statement if self.facts.state == StateUse::Reads => Taker::ReadsState,
             Work::Statement if self.facts.leaves_state() => Taker::LeavesState,
@@ -191,24 +253,45 @@ impl<D: Driver> Ask<D> {
         }
     }
 
-    fn hold(&self, frame: Option<&Frame>) -> Hold {
+    pub(super) fn hold(&self, conn: &Conn<D>, frame: Option<&Frame>) -> Hold {
         let purpose = match self.work {
-            Work::Statement => Purpose::Statement,
-            Work::Handle | Work::Lock | Work::Detach => Purpose::Lock,
+            Work::Handle | Work::Statement => Purpose::Statement,
+            Work::Lock | Work::OwnedLock | Work::Detach => Purpose::Lock,
+            Work::Begin { is_by_hand: true, .. } => Purpose::ByHand,
             Work::Begin { .. } | Work::Commit => Purpose::Transaction,
         };
         let depth = frame.map_or(0, |frame| frame.depth);
-        Hold { site: self.site, task: rt::task_id(), purpose, depth }
+        Hold { site: self.site, task: rt::task_id(), purpose, depth, user: conn.number() }
     }
 
-    /// The last four steps, where none has anything to do.
+    /// The last five steps, where none has anything to do.
     #[inline]
     fn take_free_turn(&mut self, conn: &Conn<D>) -> Option<Turn<D>> {
-        let hold = self.hold(None);
+        let hold = self.hold(conn, None);
         let link =
             conn.ticket.is_simple().then(|| conn.lease().try_take(hold, self.facts.effect))??;
         self.frame = None;
         Some(Turn::new(conn.lease(), Some(link), None, hold))
+    }
+
+    /// The last four steps. `None` if `source` has changed, and the caller must go on with that.
+    async fn wait(
+        &mut self,
+        source: &mut Source<D>,
+        mut kept: Option<Turn<D>>,
+    ) -> Result<Option<Turn<D>>, Error> {
+        if let (None, Some(conn)) = (&kept, source.conn()) {
+            match conn.lease().free_turn(&self.frame, self.hold(conn, self.frame.as_deref())) {
+                Ok(turn) => kept = Some(turn),
+                Err(ahead) => self.waited_from = self.waited_from.min(ahead),
+            }
+            if kept.is_none() && self.may_pass(conn) {
+                let Some(turn) = self.turn_or_second(source).await? else { return Ok(None) };
+                kept = Some(turn);
+            }
+        }
+        let Some(conn) = source.conn() else { return Ok(None) };
+        self.take_turn(conn, &self.frame, kept).await.map(Some)
     }
 
     /// The last three steps.
@@ -223,7 +306,7 @@ impl<D: Driver> Ask<D> {
         self.check_server(&lease.pool, frame)?;
         self.check_transaction_control(&lease.pool, frame)?;
         let leaves_state = facts.leaves_state() && self.work != Work::Detach;
-        if leaves_state {
+        if leaves_state && (self.work != Work::OwnedLock || frame.is_some()) {
             conn.ticket.pin_for_good(frame, self.site)?;
         }
         let needs = self.needs(&lease.pool, frame.as_deref());
@@ -233,7 +316,7 @@ impl<D: Driver> Ask<D> {
         };
         let mut turn = match kept {
             Some(turn) => turn,
-            None => lease.take_turn(frame, self.hold(frame.as_deref()), &needs).await?,
+            None => lease.take_turn(frame, self.hold(conn, frame.as_deref()), &needs).await?,
         };
         if let Some(route) = &conn.route {
             let read = self.reading.as_ref().map(|reading| &reading.read);

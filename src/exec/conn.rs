@@ -1,14 +1,14 @@
 //! The handle to a checked-out connection.
 
 use super::{Ask, Guard, Operation, OwnedGuard, Source, Work, acquire};
-use crate::base::{Error, Site};
+use crate::base::{Error, Site, shielded};
 use crate::contract::{Driver, Effect, Writes};
 use crate::route::Route;
-use crate::scope::{Ticket, held, order};
-use crate::server::{Hold, Lease, Purpose, Turn};
+use crate::scope::{Arrived, Ticket, held, order};
+use crate::server::{Hold, Lease, Link, Purpose, User, frame};
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// A revocable handle to a checked-out connection.
 ///
@@ -16,15 +16,46 @@ use std::sync::Arc;
 /// from a scope or a transaction fails with [`Revoked`](crate::ErrorKind::Revoked) once that has ended. Outside any
 /// scope, the connection goes back when the last clone is dropped.
 ///
+/// Two handles from one scope share a connection too. If they are used side by side, as in `join!`, and what
+/// one has set, begun, locked or inserted could change the other's result, a call fails with
+/// [`Misuse`](crate::ErrorKind::Misuse).
+///
 /// Reach the connection through a driver's statement methods or [`run`](Self::run), where the pool
 /// sees errors and can retry. [`lock`](Self::lock) is for what neither fits.
 pub struct Conn<D: Driver> {
     pub(crate) ticket: Ticket<D>,
     /// Only in a pool of several servers.
     pub(crate) route: Option<Arc<Route<D>>>,
+    /// `None` in those that the pool makes for itself.
+    pub(super) user: Option<User>,
+    /// Made when it first leaves state, so that the connection's marks can tell when it has gone.
+    pub(super) life: OnceLock<Arc<()>>,
 }
 
 impl<D: Driver> Conn<D> {
+    #[inline]
+    pub(crate) fn new(ticket: Ticket<D>, route: Option<Arc<Route<D>>>, user: Option<User>) -> Self {
+        Self { ticket, route, user, life: OnceLock::new() }
+    }
+
+    /// A user's handle. Also says whether another holds its connection by hand.
+    pub(super) fn admit(
+        ticket: Ticket<D>,
+        route: Option<Arc<Route<D>>>,
+        site: Site,
+    ) -> (Self, bool) {
+        let (user, is_held) = match ticket.arrival {
+            Arrived::First => (User::first(site), false),
+            arrival => ticket.lease().admit(site, arrival == Arrived::Together),
+        };
+        (Self::new(ticket, route, Some(user)), is_held)
+    }
+
+    #[inline]
+    pub(super) fn number(&self) -> u64 {
+        self.user.map_or(0, |user| user.number)
+    }
+
     /// Runs one operation on the driver's connection: `conn.run(async |raw| ..)`.
     ///
     /// Unlike under [`lock`](Self::lock), the pool sees the error, so a transaction can be retried.
@@ -44,14 +75,17 @@ impl<D: Driver> Conn<D> {
     /// Starts a statement on this connection. For authors of drivers.
     #[track_caller]
     pub fn operation(&self, effect: Effect) -> Operation<D> {
+        if effect != Effect::Plain {
+            self.life.get_or_init(Arc::default);
+        }
         Operation::new(Source::Conn(self.clone()), effect, Site::caller())
     }
 
     /// Waits for a turn, and gives exclusive access to the driver's connection.
     ///
     /// The pool cannot see what is done under a guard. It does not retry on errors there, and the
-    /// session no longer counts as plain. Other calls on this connection wait until the guard is
-    /// dropped, and fail after `lock_timeout`.
+    /// session no longer counts as plain. Calls on this handle and its clones wait until the guard is
+    /// dropped, and fail after `lock_timeout`. The scope's other calls may take a second checkout.
     ///
     /// Cancelling gives up the place in line, and nothing else.
     #[track_caller]
@@ -64,12 +98,21 @@ impl<D: Driver> Conn<D> {
     /// Cancelling gives up the place in line, and drops the handle.
     #[track_caller]
     pub fn lock_owned(self) -> impl Future<Output = Result<OwnedGuard<D>, Error>> + Send {
-        self.into_guard(Site::caller())
+        self.into_guard(Site::caller(), true)
     }
 
-    pub(crate) async fn into_guard(self, site: Site) -> Result<OwnedGuard<D>, Error> {
-        let link = self.lock_at(site).await?.link.take();
-        Ok(OwnedGuard { conn: self, link })
+    /// Unless it `is_users`, the guard may be of another connection.
+    pub(crate) async fn into_guard(
+        self,
+        site: Site,
+        is_users: bool,
+    ) -> Result<OwnedGuard<D>, Error> {
+        let mut arrival = None;
+        poll_fn(move |cx| order::poll_budget(&mut arrival, cx)).await;
+        match self.try_lock(site) {
+            Some(link) => Ok(OwnedGuard { conn: self, link: Some(link) }),
+            None => Box::pin(self.wait_for_lock(site, Work::OwnedLock, is_users)).await,
+        }
     }
 
     #[expect(clippy::manual_async_fn, reason = "an async fn's body cannot be marked inline")]
@@ -78,24 +121,49 @@ impl<D: Driver> Conn<D> {
         async move {
             let mut arrival = None;
             poll_fn(move |cx| order::poll_budget(&mut arrival, cx)).await;
-            let lease = self.lease();
-            let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0 };
-            let free =
-                if self.ticket.is_simple() { lease.try_take(hold, Effect::Unknown) } else { None };
-            let mut link = match free {
-                Some(link) => link,
+            let link = match self.try_lock(site) {
+                Some(link) => Some(link),
                 None => {
-                    Box::pin(self.turn(site, Work::Lock, Writes::Perhaps)).await?.into_link()?
+                    Box::pin(self.clone().wait_for_lock(site, Work::Lock, true)).await?.link.take()
                 }
             };
-            link.session.record(Effect::Unknown);
-            Ok(Guard { lease: self.lease(), link: Some(link) })
+            Ok(Guard { lease: self.lease(), link })
         }
     }
 
-    async fn turn(&self, site: Site, work: Work, writes: Writes) -> Result<Turn<D>, Error> {
-        let mut ask = Ask::new(site, work, Effect::Unknown, writes);
-        acquire(&mut Source::Conn(self.clone()), &mut ask, None).await
+    /// Takes the connection if it is free, and nothing that another call has left needs a look.
+    #[inline(always)]
+    fn try_lock(&self, site: Site) -> Option<Box<Link<D>>> {
+        let lease = self.lease();
+        let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0, user: self.number() };
+        let mut link = self.ticket.is_simple().then(|| lease.try_take(hold, Effect::Unknown))??;
+        let is_counted = || lease.pool.driver.state_changes(&link.connection).is_some();
+        if link.session.has_marks() || shielded(is_counted) != Some(false) {
+            lease.put_back(Some(link));
+            return None;
+        } else if link.session.has_run_raw_code() {
+            lease.reconsider_state(&link);
+        }
+        link.session.record(Effect::Unknown);
+        Some(link)
+    }
+
+    async fn wait_for_lock(
+        self,
+        site: Site,
+        work: Work,
+        is_users: bool,
+    ) -> Result<OwnedGuard<D>, Error> {
+        let mut ask = Ask::new(site, work, Effect::Unknown, Writes::Perhaps);
+        ask.is_on_handle = is_users;
+        let mut source = Source::Conn(self);
+        let mut turn = acquire(&mut source, &mut ask, None).await?;
+        turn.reconsider_state();
+        let link = turn.link()?;
+        source.conn().map_or(Ok(()), |conn| ask.meet_siblings(conn, link, &mut 0))?;
+        link.session.record(Effect::Unknown);
+        let conn = source.into_conn().ok_or_else(|| frame::dropped(site))?;
+        Ok(OwnedGuard { link: Some(turn.into_link()?), conn })
     }
 
     /// Takes the connection out of the pool for good, as for `LISTEN`, and frees its place.
@@ -110,7 +178,9 @@ impl<D: Driver> Conn<D> {
                 let message = format!("{site} detaches a connection inside a transaction");
                 return Err(Error::misuse(message));
             }
-            let connection = self.turn(site, Work::Detach, Writes::No).await?.detach()?;
+            let mut ask = Ask::new(site, Work::Detach, Effect::Unknown, Writes::No);
+            let connection =
+                acquire(&mut Source::Conn(self.clone()), &mut ask, None).await?.detach()?;
             held::forget(&self.ticket.handle);
             Ok(connection)
         }
@@ -123,7 +193,8 @@ impl<D: Driver> Conn<D> {
 
 impl<D: Driver> Clone for Conn<D> {
     fn clone(&self) -> Self {
-        Self { ticket: self.ticket.clone(), route: self.route.clone() }
+        let Self { ticket, route, user, life } = self;
+        Self { ticket: ticket.clone(), route: route.clone(), user: *user, life: life.clone() }
     }
 }
 

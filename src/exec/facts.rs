@@ -1,7 +1,7 @@
 //! What a driver has said of a statement.
 
 use crate::base::{Error, Site};
-use crate::contract::{Effect, Writes};
+use crate::contract::{Effect, Leftovers, StateChange, Writes};
 
 #[derive(Clone, Copy)]
 pub(super) struct Facts {
@@ -14,6 +14,8 @@ pub(super) struct Facts {
     pub(super) needs_primary: bool,
     /// It is one of the writers that the driver holds back.
     pub(super) is_writer: bool,
+    pub(super) change: StateChange,
+    pub(super) leftovers: Leftovers,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,6 +47,8 @@ impl Facts {
             has_hidden_state: false,
             needs_primary: false,
             is_writer: false,
+            change: StateChange::of(effect),
+            leftovers: Leftovers::default(),
         }
     }
 

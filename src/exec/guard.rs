@@ -1,6 +1,7 @@
 //! Exclusive access to a driver's connection.
 
 use super::Conn;
+use crate::base::Site;
 use crate::contract::Driver;
 use crate::server::{Lease, Link};
 use std::fmt;
@@ -13,7 +14,7 @@ const HELD: &str = "a guard has its connection until it is dropped";
 #[must_use = "the lock is released as soon as the guard is dropped"]
 pub struct Guard<'a, D: Driver> {
     pub(super) lease: &'a Arc<Lease<D>>,
-    /// `None` only during `drop`, and once an [`OwnedGuard`] has it.
+    /// `None` only during `drop`.
     pub(super) link: Option<Box<Link<D>>>,
 }
 
@@ -25,7 +26,7 @@ pub struct Guard<'a, D: Driver> {
 #[must_use = "the lock is released as soon as the guard is dropped"]
 pub struct OwnedGuard<D: Driver> {
     pub(super) conn: Conn<D>,
-    /// `None` only during `drop`.
+    /// `None` only during `drop`, and once a [`Guard`] has it.
     pub(super) link: Option<Box<Link<D>>>,
 }
 
@@ -34,6 +35,13 @@ impl<D: Driver> OwnedGuard<D> {
     /// its scope. The pool then reports it only if `guard_grace` runs out. For authors of drivers.
     pub fn expect_late_drop(guard: &Self) {
         guard.conn.lease().expect_late_return();
+    }
+
+    /// A call for when that user is done, after which nobody takes a second checkout for its sake.
+    #[cfg(feature = "sqlx")]
+    pub(crate) fn when_done(guard: &Self) -> impl FnOnce() + use<D> {
+        let lease = guard.conn.lease().clone();
+        move || lease.expect_return_soon()
     }
 }
 
@@ -48,7 +56,13 @@ impl<D: Driver> Drop for Guard<'_, D> {
 
 impl<D: Driver> Drop for OwnedGuard<D> {
     fn drop(&mut self) {
-        self.conn.lease().put_back(self.link.take());
+        let Some(link) = self.link.take() else { return };
+        let (lease, ticket) = (self.conn.lease(), &self.conn.ticket);
+        if ticket.tie.is_some() && link.may_have_state(&lease.pool) {
+            // It can fail only in a transaction, where the guard was pinned at once.
+            drop(ticket.pin_for_good(&None, Site::caller()));
+        }
+        lease.put_back(Some(link));
     }
 }
 

@@ -8,6 +8,8 @@ pub(crate) mod failures;
 mod guard;
 mod operation;
 mod read;
+mod second;
+mod siblings;
 mod source;
 
 pub(crate) use acquire::{Ask, Work, acquire, conn};

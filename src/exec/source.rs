@@ -15,6 +15,11 @@ pub(crate) enum Source<D: Driver> {
 }
 
 impl<D: Driver> Source<D> {
+    #[inline]
+    pub(super) fn of(conn: Conn<D>) -> Self {
+        if conn.ticket.is_alone() { Self::Own(conn) } else { Self::Conn(conn) }
+    }
+
     pub(super) fn conn(&self) -> Option<&Conn<D>> {
         match self {
             Self::Pool(_) => None,

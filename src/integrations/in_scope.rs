@@ -26,6 +26,12 @@ impl<T, S: BorrowMut<Scope>> InScope<T, S> {
         self.inner.as_ref()
     }
 
+    /// Before its first poll.
+    #[cfg(feature = "actix")]
+    pub(super) fn set_scope(self: Pin<&mut Self>, scope: Option<S>) {
+        *self.project().scope = scope;
+    }
+
     /// Runs `f` in the scope. `None` once it is finished.
     pub(super) fn enter<R>(self: Pin<&mut Self>, f: impl FnOnce(Pin<&mut T>) -> R) -> Option<R> {
         let this = self.project();

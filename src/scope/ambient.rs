@@ -15,6 +15,8 @@ pub(super) struct Ambient {
     frames: Vec<Open>,
     /// The scopes that cannot end before this isolated one does.
     pub(super) enclosing: Vec<Origin>,
+    /// Their transactions.
+    pub(super) left: Vec<Arc<Frame>>,
 }
 
 #[derive(Clone)]
@@ -28,7 +30,7 @@ impl Ambient {
     /// An isolated scope leaves its caller's transactions.
     pub(super) fn isolated_from(outer: &mut context::Context) -> Arc<Self> {
         let mut ambient = outer.ambient.as_deref().cloned().unwrap_or_default();
-        ambient.frames.clear();
+        ambient.left.extend(ambient.frames.drain(..).map(|open| open.frame));
         ambient.enclosing.push(outer.holdings(|holdings| holdings.origin));
         Arc::new(ambient)
     }
@@ -37,6 +39,11 @@ impl Ambient {
         self.frames.retain(|outer| outer.frame.pool != open.frame.pool);
         self.frames.push(open);
         self
+    }
+
+    /// The innermost frame of each pool.
+    pub(super) fn frames(&self) -> impl DoubleEndedIterator<Item = &Arc<Frame>> {
+        self.frames.iter().map(|open| &open.frame)
     }
 
     pub(super) fn open(&self, pool: u64) -> Option<&Open> {

@@ -9,11 +9,12 @@ use super::context::{Context, Current};
 use super::elastic::Branch;
 use super::holdings::Claim;
 use super::order::{Arrival, Order, poll_budget};
-use super::{Ticket, context, layers};
+use super::second::Behind;
+use super::{Arrived, Ticket, context, layers, loans};
 use crate::base::{Error, ErrorKind, Site};
-use crate::contract::Driver;
+use crate::contract::{BoxFuture, Driver};
 use crate::rt;
-use crate::server::{AnyHandle, Checkout, Handle, Label, ServerPool, Who};
+use crate::server::{AnyHandle, Checkout, Handle, Label, Priority, ServerPool, Who};
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -25,6 +26,8 @@ pub(crate) enum Taker {
     User,
     /// The rest cannot leak it. Only an elastic scope tells them apart.
     Transaction,
+    /// A transaction that its caller ends by hand.
+    ByHand,
     Statement,
     /// A statement that leaves state in the session.
     LeavesState,
@@ -73,8 +76,17 @@ pub(crate) struct Asking<'a, D: Driver> {
     is_first: bool,
     /// Its place among the branches that yielded, and later among those that wait.
     arrival: Option<Arrival>,
+    /// `None` in a scope that is neither lent nor isolated.
+    rare: Option<Box<Rare>>,
+}
+
+struct Rare {
     /// Only in an elastic scope.
-    branch: Option<Box<Branch>>,
+    branch: Option<Branch>,
+    /// Only if its callers hold a connection of the pool.
+    behind: Option<Behind>,
+    /// A borrower's wait for a transaction that its loan is not part of.
+    gate: Option<BoxFuture<'static, Result<(), Error>>>,
 }
 
 pub(super) type Answer<D> = Poll<Result<Ticket<D>, Error>>;
@@ -82,7 +94,7 @@ pub(super) type Answer<D> = Poll<Result<Ticket<D>, Error>>;
 impl<'a, D: Driver> Asking<'a, D> {
     #[inline]
     pub(crate) fn new(pool: &'a Arc<ServerPool<D>>, asker: Asker) -> Self {
-        Self { checkout: Checkout::new(pool), asker, is_first: true, arrival: None, branch: None }
+        Self { checkout: Checkout::new(pool), asker, is_first: true, arrival: None, rare: None }
     }
 }
 
@@ -132,45 +144,91 @@ impl<D: Driver> Asking<'_, D> {
         if let Some(Open { frame, tie }) =
             context.ambient.as_ref().and_then(|it| it.open(pool.family))
         {
-            let ticket = Ticket::of(frame.handle()?)?.tied(tie.clone());
+            let ticket = Ticket::of(frame.handle()?, Arrived::Later)?.tied(tie.clone());
             return Poll::Ready(Ok(Ticket { frame: Some(frame.clone()), ..ticket }));
         }
-        if context.lent.is_some() {
-            self.poll_lent(context, cx)
+        if context.is_simple() {
+            self.poll_shared(context, Priority::ORDINARY, cx)
         } else {
-            self.poll_shared(context, cx)
+            self.poll_unusual(context, cx)
         }
     }
 
     /// An elastic scope counts as lent.
-    fn poll_lent(&mut self, context: &mut Context, cx: &mut task::Context<'_>) -> Answer<D> {
-        if let (None, Some(holdings)) = (&self.branch, &context.lent) {
-            let branch =
-                Branch::new(holdings, self.checkout.pool.id, self.asker.site, self.asker.taker)?;
-            self.branch = branch.map(Box::new);
-        }
-        if let Some(branch) = &mut self.branch
-            && let Break(answer) = branch.poll(&mut self.checkout, self.asker.taker, cx)
+    fn poll_unusual(&mut self, context: &mut Context, cx: &mut task::Context<'_>) -> Answer<D> {
+        let pool = self.checkout.pool;
+        let mut rare = self.rare.take().unwrap_or_else(|| {
+            let gate = loans::gate(context, pool, self.asker.site);
+            Box::new(Rare { branch: None, behind: Behind::callers(context, pool), gate })
+        });
+        let answer = self.poll_rare(&mut rare, context, cx);
+        if let (Poll::Ready(Ok(ticket)), Some(behind)) = (&answer, &rare.behind)
+            && ticket.arrival == Arrived::First
         {
-            return answer;
+            behind.note_on(ticket.lease());
         }
-        let answer = self.poll_shared(context, cx);
-        let Some(branch) = &mut self.branch else { return answer };
-        branch.announce();
-        answer.map_ok(|ticket| ticket.tied(branch.take_tie()))
+        self.rare = Some(rare);
+        answer
+    }
+
+    fn poll_rare(
+        &mut self,
+        rare: &mut Rare,
+        context: &mut Context,
+        cx: &mut task::Context<'_>,
+    ) -> Answer<D> {
+        let Asker { site, taker, .. } = self.asker;
+        if let Some(gate) = &mut rare.gate {
+            let passed = ready!(gate.as_mut().poll(cx));
+            rare.gate = None;
+            passed?;
+        }
+        let pool = self.checkout.pool.id;
+        if let (None, Some(holdings)) = (&rare.branch, &context.lent) {
+            if let Some(nest) = context.nest().upgrade() {
+                nest.pin(pool);
+            }
+            rare.branch = Branch::new(holdings, pool, site, taker)?;
+        }
+        let held = rare.behind.as_ref().map_or(Priority::ORDINARY, |behind| behind.priority);
+        let own =
+            rare.branch.as_mut().map(|branch| branch.poll(&mut self.checkout, taker, held, cx));
+        let answer = match own {
+            Some(Break(answer)) => answer,
+            Some(Continue(())) | None => {
+                let answer = self.poll_shared(context, held, cx);
+                if let Some(branch) = &rare.branch {
+                    branch.announce();
+                }
+                answer.map_ok(|ticket| ticket.tied(rare.branch.as_mut().and_then(Branch::take_tie)))
+            }
+        };
+        if let Some(behind) = rare.behind.as_mut().filter(|_| answer.is_pending()) {
+            behind.block(self.checkout.pool, site);
+        }
+        answer
     }
 
     /// Takes the one connection that the scope's branches share.
     #[inline(always)]
-    fn poll_shared(&mut self, context: &mut Context, cx: &mut task::Context<'_>) -> Answer<D> {
+    fn poll_shared(
+        &mut self,
+        context: &mut Context,
+        held: Priority,
+        cx: &mut task::Context<'_>,
+    ) -> Answer<D> {
         let pool = self.checkout.pool;
         let (who, sibling) = match self.look(context) {
             Continue(asked) => asked,
-            Break(Ok(Some(handle))) => return Poll::Ready(Ticket::of(handle)),
+            Break(Ok(Some(handle))) => {
+                let arrival =
+                    if self.arrival.is_some() { Arrived::Together } else { Arrived::Later };
+                return Poll::Ready(Ticket::of(handle, arrival));
+            }
             Break(Ok(None)) => return yield_now(cx),
             Break(Err(error)) => return Poll::Ready(Err(error)),
         };
-        let link = match self.checkout.poll(layers::request(who), sibling, cx) {
+        let link = match self.checkout.poll(layers::request(who).holding(held), sibling, cx) {
             Poll::Ready(Ok(link)) => link,
             Poll::Ready(Err(error)) => {
                 let claim = sibling.map_or(Claim::Vacant, Claim::Waiting);

@@ -3,6 +3,7 @@
 use super::ambient::Ambient;
 use super::holdings::Holdings;
 use super::layers::Layer;
+use super::loans::{Lender, Loan};
 use super::order::Order;
 use super::pins::{self, Nest};
 use super::written::Records;
@@ -11,7 +12,7 @@ use crate::rt::{self, Mutex};
 use crate::server::{Label, Origin, Remembered};
 use std::cell::{Cell, RefCell};
 use std::mem::{self, ManuallyDrop};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use tokio::task;
 
 const MOST_SPARES: usize = 32;
@@ -70,7 +71,16 @@ pub(super) struct Rare {
     /// In a stand-in: the declarations that were lent with the scope.
     pub(super) layer: Option<Layer>,
     /// In an ordinary scope that has joined an elastic one.
-    pub(super) nest: Option<Nest>,
+    pub(super) nest: Option<Arc<Nest>>,
+    /// In an elastic scope or its stand-in: the outermost ordinary scope that the caller is inside.
+    pub(super) nested_in: Weak<Nest>,
+    /// Once it has been lent by hand.
+    pub(super) lender: Option<Arc<Lender>>,
+    /// In a stand-in: the loan that it has come from.
+    pub(super) loan: Option<Arc<Loan>>,
+    /// It stands in for one who has asked an actor.
+    #[cfg(any(feature = "actix", feature = "kameo", feature = "ractor"))]
+    pub(super) is_asked: bool,
     pub(super) name: Option<Arc<str>>,
 }
 
@@ -139,6 +149,10 @@ impl Context {
         }
     }
 
+    pub(super) fn nest(&self) -> Weak<Nest> {
+        self.rare.as_ref().map(|rare| rare.nested_in.clone()).unwrap_or_default()
+    }
+
     pub(super) fn lent_layer(&mut self) -> Option<&mut Layer> {
         self.rare.as_mut()?.layer.as_mut()
     }
@@ -147,10 +161,10 @@ impl Context {
     pub(super) fn move_to(&mut self, task: Option<task::Id>) {
         if mem::replace(&mut self.task, task) != task && self.role == Role::Owner {
             let remembered = task.filter(|_| self.lent.is_some()).map(Remembered::new);
-            let handles: Vec<_> = self.holdings(|holdings| {
+            let handles = self.holdings(|holdings| {
                 holdings.task = task;
                 holdings.remembered = remembered;
-                holdings.handles().cloned().collect()
+                holdings.handles()
             });
             for handle in &handles {
                 handle.moved_to(task);
@@ -186,7 +200,7 @@ impl Context {
             }
             // Its guests may be waiting for checkouts of their own.
             if let Some(holdings) = &self.lent {
-                pins::update(holdings, |_| ());
+                pins::wake_all(holdings);
             }
         }
     }

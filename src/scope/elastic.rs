@@ -14,7 +14,7 @@ use super::{Ticket, layers};
 use crate::base::{Error, Site};
 use crate::contract::Driver;
 use crate::rt;
-use crate::server::{AnyHandle, Checkout, Handle, Who};
+use crate::server::{AnyHandle, Checkout, Handle, Priority, Who};
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -43,11 +43,12 @@ impl Branch {
         let Holdings { elastic: Some(elastic), is_ended: false, .. } = &mut *holdings else {
             return Ok(None);
         };
+        elastic.has_begun_by_hand |= taker == Taker::ByHand;
         let reason = match taker {
             Taker::User | Taker::LeavesState => Some(elastic.count(pool, true)),
             _ if elastic.is_pinned(pool) => Some(elastic.count(pool, false)),
             Taker::ReadsState => return Err(not_pinned(site)),
-            Taker::Statement | Taker::Transaction => None,
+            Taker::Statement | Taker::Transaction | Taker::ByHand => None,
         };
         holdings.uses += 1;
         let owner = Who { site, task: holdings.task, origin: holdings.origin };
@@ -62,6 +63,7 @@ impl Branch {
         &mut self,
         checkout: &mut Checkout<'_, D>,
         taker: Taker,
+        held: Priority,
         cx: &mut Context<'_>,
     ) -> ControlFlow<Answer<D>> {
         // The scope's end may have freed the very connection that it waited for.
@@ -69,10 +71,13 @@ impl Branch {
             return Continue(());
         }
         let answer = match taker {
-            Taker::Transaction => self.poll_for_transaction(checkout, cx),
+            Taker::Transaction | Taker::ByHand => self.poll_for_transaction(checkout, held, cx),
             // As outside any scope, so that the pool can free it from a branch that is not polled.
             _ => checkout
-                .poll_alone(layers::request(Who::unscoped(self.owner.site, rt::task_id())), cx)
+                .poll_alone(
+                    layers::request(Who::unscoped(self.owner.site, rt::task_id())).holding(held),
+                    cx,
+                )
                 .map_ok(|link| Ticket::new(Handle::open(checkout.pool, link))),
         };
         if answer.is_ready() || self.go_on_waiting(cx) {
@@ -85,9 +90,10 @@ impl Branch {
     fn poll_for_transaction<D: Driver>(
         &self,
         checkout: &mut Checkout<'_, D>,
+        held: Priority,
         cx: &mut Context<'_>,
     ) -> Answer<D> {
-        let link = ready!(checkout.poll_alone(layers::request(self.owner), cx))?;
+        let link = ready!(checkout.poll_alone(layers::request(self.owner).holding(held), cx))?;
         let handle = Handle::open(checkout.pool, link);
         let mut holdings = self.holdings.lock();
         let Holdings { elastic: Some(elastic), is_ended: false, task, .. } = &mut *holdings else {
@@ -126,7 +132,7 @@ impl Branch {
 
     /// Tells the waiting branches of any connection that has been pinned just now.
     pub(super) fn announce(&self) {
-        pins::update(&self.holdings, |_| ());
+        pins::update(&self.holdings, self.pool, |_| ());
     }
 
     /// The tie for the scope's connection, which the caller has got.
@@ -138,10 +144,10 @@ impl Branch {
 impl Drop for Branch {
     fn drop(&mut self) {
         if self.has_waited {
-            let mut holdings = self.holdings.lock();
-            let pins = holdings.elastic.as_mut().map(|elastic| elastic.pins(self.pool));
-            let waker = pins.and_then(|pins| pins.waiting.remove(&self.number));
-            drop((holdings, waker));
+            let leave = |it: &mut Holdings| {
+                it.elastic.as_mut()?.pins(self.pool).waiting.remove(&self.number)
+            };
+            drop(pins::update(&self.holdings, self.pool, leave));
         }
     }
 }

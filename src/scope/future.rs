@@ -10,7 +10,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-/// Runs a future or a [`Stream`] in a scope, which owns at most one connection of each pool.
+/// Runs a future or a [`Stream`] in a scope, whose calls share one connection of each pool.
 ///
 /// The scope checks out on first use, and gives back when `inner` finishes, panics or is dropped.
 /// Inside another scope it joins that one. A task spawned from it inherits nothing: see
@@ -23,7 +23,8 @@ pub fn scope<T>(inner: T) -> Scoped<T> {
 
 /// Like [`scope`], but with connections of its own even inside another scope or a transaction.
 ///
-/// The caller's connection stays checked out meanwhile, so the pool needs room for both.
+/// The caller's connection stays checked out meanwhile. So its checkout of that pool is a second one: it
+/// goes ahead of first ones, and the pool keeps room for such from then on.
 #[track_caller]
 pub fn isolated<T>(inner: T) -> Scoped<T> {
     Scope::isolated().run(inner)
@@ -35,8 +36,9 @@ pub fn isolated<T>(inner: T) -> Scoped<T> {
 /// |---|---|
 /// | A plain statement | A checkout for it alone, so `join!` branches run side by side |
 /// | A transaction | One for the transaction |
-/// | A live [`Conn`](crate::Conn), or a nested ordinary scope | Pinned for that long, and shared by whatever starts meanwhile |
+/// | A live [`Conn`](crate::Conn), or a nested ordinary scope that has used the pool | Pinned for that long, and shared by whatever starts meanwhile |
 /// | A statement that leaves state, `lock()` or `run` | Pinned until the scope ends |
+/// | An [`OwnedGuard`](crate::OwnedGuard) | Pinned while it lives, and longer unless the driver knows that it has left no state |
 /// | A statement that reads what an earlier one left, such as `lastval()` | Refused unless one is pinned |
 ///
 /// Inside another scope it joins that one, and behaves as that does.

@@ -20,6 +20,15 @@ pub(crate) fn has_connection<D: Driver>(pool: &ServerPool<D>) -> bool {
     context::with(rt::task_id(), is_held) == Some(true)
 }
 
+/// Whether this is the connection that the current scope's calls share.
+pub(crate) fn is_scopes<D: Driver>(handle: &Handle<D>) -> bool {
+    let pool = handle.lease.pool.id;
+    let is_it = |context: &mut Context| {
+        context.holdings(|it| it.held(pool).is_some_and(|it| handle.is(it.0)))
+    };
+    context::with(rt::task_id(), is_it) == Some(true)
+}
+
 /// Gives back the current scope's connection, if it has one that no caller of its has used.
 pub(crate) fn release<D: Driver>(pool: &ServerPool<D>, site: Site) -> Result<bool, Error> {
     let refuse =

@@ -6,7 +6,7 @@ use super::written::Records;
 use crate::base::Site;
 use crate::server::{AnyHandle, Origin, Remembered};
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use tokio::task;
 
 /// What a scope has of one pool.
@@ -46,12 +46,6 @@ impl Entry {
     #[inline]
     pub(super) fn vacate(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
         self.pool = 0;
-        self.take_handle()
-    }
-
-    /// Like [`vacate`](Self::vacate), but the entry stays this pool's.
-    #[inline]
-    pub(super) fn take_handle(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
         let last_taken = self.last_taken.take();
         match mem::take(&mut self.claim) {
             Claim::Held(handle) => Some((handle, last_taken)),
@@ -62,9 +56,11 @@ impl Entry {
 
 #[derive(Default)]
 pub(super) struct Holdings {
-    /// Most scopes use one pool. Entries are never reordered, so an index can stand for a pool.
+    /// Most scopes use one pool. Entries are never reordered, so an index can stand for a connection.
     pub(super) first: Entry,
     pub(super) others: Vec<Entry>,
+    /// The checkouts that it has beside those, each for as long as a handle to it lives.
+    pub(super) seconds: Vec<Weak<dyn AnyHandle>>,
     pub(super) uses: u64,
     pub(super) origin: Origin,
     /// The task of the owner, not of a guest.
@@ -82,9 +78,17 @@ impl Holdings {
         std::iter::once(&self.first).chain(&self.others)
     }
 
-    pub(super) fn handles(&self) -> impl Iterator<Item = &Arc<dyn AnyHandle>> {
+    /// The caller must drop them outside the lock.
+    pub(super) fn handles(&self) -> Vec<Arc<dyn AnyHandle>> {
         let transactions = self.elastic.iter().flat_map(|elastic| &elastic.transactions);
-        self.entries().filter_map(Entry::handle).chain(transactions.flat_map(|(_, own)| own))
+        let own =
+            self.entries().filter_map(Entry::handle).chain(transactions.flat_map(|(_, own)| own));
+        own.cloned().chain(self.seconds.iter().filter_map(Weak::upgrade)).collect()
+    }
+
+    pub(super) fn add_second(&mut self, handle: &Arc<dyn AnyHandle>) {
+        self.seconds.retain(|second| second.strong_count() > 0);
+        self.seconds.push(Arc::downgrade(handle));
     }
 
     /// The handle that the scope has of a pool, and that entry's bit.
@@ -95,7 +99,7 @@ impl Holdings {
 
     #[inline]
     pub(super) fn entry(&mut self, pool: u64) -> &mut Entry {
-        if self.first.pool != pool && self.first.pool != 0 {
+        if self.first.pool != pool && (self.first.pool != 0 || !self.others.is_empty()) {
             return self.other_entry(pool);
         }
         self.first.pool = pool;
@@ -103,10 +107,14 @@ impl Holdings {
     }
 
     fn other_entry(&mut self, pool: u64) -> &mut Entry {
-        match self.others.iter().position(|entry| entry.pool == pool) {
-            Some(index) => &mut self.others[index],
-            None => self.others.push_mut(Entry { pool, ..Entry::default() }),
-        }
+        let find = |pool| self.entries().position(|entry| entry.pool == pool);
+        let entry = match find(pool).or_else(|| find(0)) {
+            Some(0) => &mut self.first,
+            Some(index) => &mut self.others[index - 1],
+            None => self.others.push_mut(Entry::default()),
+        };
+        entry.pool = pool;
+        entry
     }
 
     /// Updates a nested scope's set of connections that others have used, a bit for each entry.
@@ -124,6 +132,10 @@ impl Holdings {
     pub(super) fn drain(&mut self) -> Option<(Arc<dyn AnyHandle>, Option<Site>)> {
         self.is_ended = true;
         self.remembered = None;
+        if let Some(second) = std::iter::from_fn(|| self.seconds.pop()).find_map(|it| it.upgrade())
+        {
+            return Some((second, None));
+        }
         let mut transactions = self.elastic.iter_mut().flat_map(|it| &mut it.transactions);
         if let Some(handle) = transactions.find_map(|(_, own)| own.take()) {
             return Some((handle, None));

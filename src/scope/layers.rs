@@ -3,7 +3,7 @@
 use crate::base::Session;
 use crate::contract::{Driver, Position};
 use crate::rt;
-use crate::server::{KeepAlive, Request, ServerPool, Who};
+use crate::server::{KeepAlive, Priority, Request, ServerPool, Who};
 use scopeguard::guard;
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -128,7 +128,7 @@ pub(crate) fn is_urgent() -> bool {
 
 #[inline]
 pub(super) fn request(who: Who) -> Request {
-    Request { who, is_urgent: is_urgent() }
+    Request { who, priority: Priority::new(is_urgent()) }
 }
 
 /// Declarations that go on top of whichever are current.

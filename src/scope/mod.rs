@@ -8,14 +8,18 @@ pub(crate) mod ambient;
 mod checkout;
 pub(crate) mod context;
 mod elastic;
+#[cfg(any(feature = "actix", feature = "kameo", feature = "ractor"))]
+pub(crate) mod errand;
 mod future;
 pub(crate) mod held;
 mod holdings;
 pub(crate) mod layers;
 mod lend;
+pub(crate) mod loans;
 mod marked;
 pub(crate) mod order;
 mod pins;
+mod second;
 pub(crate) mod sessions;
 mod spawn;
 mod ticket;
@@ -27,9 +31,10 @@ pub use future::{Scoped, elastic, isolated, scope};
 pub use lend::{Lent, lend};
 pub use marked::{Marked, urgent};
 pub(crate) use pins::Tie;
+pub(crate) use second::{Second, adopt};
 pub use sessions::WithSession;
 pub use spawn::spawn;
-pub(crate) use ticket::Ticket;
+pub(crate) use ticket::{Arrived, Ticket};
 pub(crate) use written::{Writing, Written};
 
 use crate::base::Site;
@@ -42,7 +47,7 @@ use visit::Visit;
 /// An owner of connections, for code that [`scope`] does not fit: a hand-written future, an
 /// actor's state, or a blocking thread.
 ///
-/// It owns at most one connection of each pool, checked out on first use. Dropping it gives them
+/// Its calls share one connection of each pool, checked out on first use. Dropping it gives them
 /// back and revokes every handle to them.
 pub struct Scope {
     /// `None` once it has ended.
@@ -125,8 +130,10 @@ impl Scope {
     }
 
     /// Lends this scope, as [`lend`] does from inside it.
+    #[track_caller]
     pub fn lend(&mut self) -> Lent {
-        self.enter(lend)
+        let _visit = Visit::new(&mut self.context);
+        lend()
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! An elastic scope's holdings are always behind their lock. While a pool is *pinned*, the scope
 //! shares one connection of it as any scope does. Each reason is a value that counts until it is
-//! dropped: a [`Tie`] in a `Conn`, or a [`Nest`] in a nested scope. State sets a pin that lasts. When
+//! dropped: a [`Tie`], in a `Conn` or in the [`Nest`] of a nested scope. State sets a pin that lasts. When
 //! the last goes, and the statements that shared the connection have ended, that goes back.
 
 use super::holdings::{Claim, Holdings};
@@ -18,9 +18,12 @@ pub(super) type SharedHoldings = Arc<Mutex<Holdings>>;
 
 #[derive(Default)]
 pub(super) struct Elastic {
-    /// How many ordinary scopes are running inside it. They pin every pool.
-    nested: usize,
-    pools: Vec<Pins>,
+    /// Only those that have a pin, a sharer or a waiter.
+    pools: BTreeMap<u64, Pins>,
+    /// The latest that any of them has had.
+    epoch: u64,
+    /// It has begun a transaction by hand, beside which its caller may ask again.
+    pub(super) has_begun_by_hand: bool,
     /// The checkouts of transactions that began while nothing was pinned. The scope's end revokes
     /// them. A place is empty once its checkout has become the pinned one.
     pub(super) transactions: Slab<Option<Arc<dyn AnyHandle>>>,
@@ -28,9 +31,8 @@ pub(super) struct Elastic {
 
 #[derive(Default)]
 pub(super) struct Pins {
-    pool: u64,
-    /// Goes up at `release()`, which voids the ties so far.
-    epoch: u32,
+    /// Changes at `release()`, which voids the ties so far.
+    epoch: u64,
     /// How many live handles pin it.
     handles: usize,
     /// How many statements and transactions began on the pinned connection. They keep it for
@@ -44,14 +46,19 @@ pub(super) struct Pins {
 
 impl Elastic {
     pub(super) fn pins(&mut self, pool: u64) -> &mut Pins {
-        match self.pools.iter().position(|pins| pins.pool == pool) {
-            Some(index) => &mut self.pools[index],
-            None => self.pools.push_mut(Pins { pool, ..Pins::default() }),
-        }
+        self.pools.entry(pool).or_insert_with(|| {
+            self.epoch += 1;
+            Pins { epoch: self.epoch, ..Pins::default() }
+        })
     }
 
-    pub(super) fn is_pinned(&mut self, pool: u64) -> bool {
-        self.nested > 0 || self.pins(pool).is_pinned()
+    pub(super) fn is_pinned(&self, pool: u64) -> bool {
+        self.pools.get(&pool).is_some_and(Pins::is_pinned)
+    }
+
+    /// Its connection has state, and stays until the scope ends.
+    pub(super) fn keep(&mut self, pool: u64) {
+        self.pins(pool).has_state = true;
     }
 
     /// Counts one more reason to hold a connection. It must go into a [`Tie`].
@@ -63,11 +70,11 @@ impl Elastic {
 
     /// The pinned connection has been given back early.
     pub(super) fn unpin(&mut self, pool: u64) {
-        let pins = self.pins(pool);
-        pins.epoch = pins.epoch.wrapping_add(1);
-        pins.has_state = false;
-        pins.handles = 0;
-        pins.sharers = 0;
+        if let Some(Pins { waiting, .. }) =
+            self.pools.remove(&pool).filter(|it| !it.waiting.is_empty())
+        {
+            self.pins(pool).waiting = waiting;
+        }
     }
 }
 
@@ -81,33 +88,50 @@ impl Pins {
     }
 }
 
-/// Runs one event. Then, with the lock released, it gives back what is no longer needed, and wakes
-/// those who need not wait any more.
-pub(super) fn update<R>(shared: &SharedHoldings, event: impl FnOnce(&mut Holdings) -> R) -> R {
-    let mut unneeded = Vec::new();
-    let mut woken = Vec::new();
+/// Runs one event that concerns a pool. Then, with the lock released, it gives back a connection that
+/// is no longer needed, or wakes those who need not wait any more.
+pub(super) fn update<R>(
+    shared: &SharedHoldings,
+    pool: u64,
+    event: impl FnOnce(&mut Holdings) -> R,
+) -> R {
+    let mut unneeded = None;
+    let mut woken = BTreeMap::new();
     let mut holdings = shared.lock();
     let result = event(&mut holdings);
-    if let Some(mut elastic) = holdings.elastic.take() {
-        let is_ended = holdings.is_ended;
-        for pins in &mut elastic.pools {
-            let is_pinned = elastic.nested > 0 || pins.is_pinned();
-            if is_ended || (is_pinned && holdings.held(pins.pool).is_some()) {
-                woken.extend(mem::take(&mut pins.waiting).into_values());
-            } else if !is_pinned && pins.sharers == 0 {
-                unneeded.extend(holdings.entry(pins.pool).take_handle());
+    let is_held = holdings.held(pool).is_some();
+    if let Some(elastic) = &mut holdings.elastic
+        && let Some(pins) = elastic.pools.get_mut(&pool)
+    {
+        if pins.is_pinned() && is_held {
+            woken = mem::take(&mut pins.waiting);
+        } else if !pins.is_pinned() && pins.sharers == 0 {
+            // So that a scope which visits many pools keeps nothing of those that it has left.
+            if pins.waiting.is_empty() {
+                elastic.pools.remove(&pool);
             }
+            unneeded = holdings.entry(pool).vacate();
         }
-        holdings.elastic = Some(elastic);
     }
+    drop(holdings);
+    for waker in woken.into_values() {
+        waker.wake();
+    }
+    if let Some((handle, last_taken)) = unneeded {
+        handle.end(last_taken);
+    }
+    result
+}
+
+/// Tells those who wait that their scope has ended.
+pub(super) fn wake_all(shared: &SharedHoldings) {
+    let mut holdings = shared.lock();
+    let pools = holdings.elastic.iter_mut().flat_map(|elastic| elastic.pools.values_mut());
+    let woken = Vec::from_iter(pools.flat_map(|pins| mem::take(&mut pins.waiting).into_values()));
     drop(holdings);
     for waker in woken {
         waker.wake();
     }
-    for (handle, last_taken) in unneeded {
-        handle.end(last_taken);
-    }
-    result
 }
 
 /// What a `Conn` is to its elastic scope.
@@ -115,7 +139,7 @@ pub(super) fn update<R>(shared: &SharedHoldings, event: impl FnOnce(&mut Holding
 pub(super) enum Reason {
     Counted {
         pins_it: bool,
-        epoch: u32,
+        epoch: u64,
     },
     /// The key of a transaction's own checkout.
     Transaction(usize),
@@ -139,7 +163,7 @@ impl Tie {
     /// Pins a connection until the scope ends. `false` if it is a transaction's own, and another
     /// has been pinned meanwhile. That one then stays pinned, for the transaction's next attempt.
     pub(super) fn pin_for_good(&self, is_it: impl Fn(&Arc<dyn AnyHandle>) -> bool) -> bool {
-        update(&self.holdings, |holdings| {
+        update(&self.holdings, self.pool, |holdings| {
             let entry = holdings.entry(self.pool);
             let is_vacant = matches!(entry.claim, Claim::Vacant);
             let is_pinned = entry.handle().is_some_and(&is_it);
@@ -160,11 +184,12 @@ impl Tie {
 
 impl Drop for Tie {
     fn drop(&mut self) {
-        let own = update(&self.holdings, |holdings| {
+        let own = update(&self.holdings, self.pool, |holdings| {
             let elastic = holdings.elastic.as_mut()?;
             match self.reason {
                 Reason::Counted { pins_it, epoch } => {
-                    let pins = Some(elastic.pins(self.pool)).filter(|pins| pins.epoch == epoch)?;
+                    let pins =
+                        elastic.pools.get_mut(&self.pool).filter(|pins| pins.epoch == epoch)?;
                     *pins.count(pins_it) -= 1;
                     None
                 }
@@ -178,30 +203,29 @@ impl Drop for Tie {
     }
 }
 
-/// Pins an elastic scope for an ordinary one that has joined it.
-pub(super) struct Nest(SharedHoldings);
+/// Pins the pools that an ordinary scope uses, for as long as it runs inside an elastic one.
+pub(super) struct Nest {
+    holdings: SharedHoldings,
+    ties: Mutex<BTreeMap<u64, Tie>>,
+}
 
 impl Nest {
-    pub(super) fn new(holdings: &SharedHoldings) -> Self {
-        update(holdings, |holdings| {
-            if let Some(elastic) = &mut holdings.elastic {
-                elastic.nested += 1;
-            }
-        });
-        Self(holdings.clone())
+    pub(super) fn new(holdings: &SharedHoldings) -> Arc<Self> {
+        Arc::new(Self { holdings: holdings.clone(), ties: Mutex::new(BTreeMap::new()) })
     }
 
     pub(super) fn is_in(&self, holdings: &SharedHoldings) -> bool {
-        Arc::ptr_eq(&self.0, holdings)
+        Arc::ptr_eq(&self.holdings, holdings)
     }
-}
 
-impl Drop for Nest {
-    fn drop(&mut self) {
-        update(&self.0, |holdings| {
-            if let Some(elastic) = &mut holdings.elastic {
-                elastic.nested -= 1;
-            }
-        });
+    /// Anew each time, since `release()` may have voided the last tie.
+    pub(super) fn pin(&self, pool: u64) {
+        let count =
+            |it: &mut Holdings| it.elastic.as_mut().map(|elastic| elastic.count(pool, true));
+        if let Some(reason) = update(&self.holdings, pool, count) {
+            let tie = Tie { holdings: self.holdings.clone(), pool, reason };
+            let earlier = self.ties.lock().insert(pool, tie);
+            drop(earlier);
+        }
     }
 }

@@ -11,13 +11,24 @@ pub(crate) struct Ticket<D: Driver> {
     pub(crate) handle: Arc<Handle<D>>,
     /// The transaction that it was issued in.
     pub(crate) frame: Option<Arc<Frame>>,
+    pub(crate) arrival: Arrived,
     /// Only in an elastic scope. Last, so that the scope does not take `handle` for a leak.
     pub(crate) tie: Option<Arc<Tie>>,
 }
 
+/// How its taker came to the connection.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Arrived {
+    /// It has checked it out.
+    First,
+    /// It has waited for that checkout too.
+    Together,
+    Later,
+}
+
 impl<D: Driver> Ticket<D> {
     pub(super) fn new(handle: Arc<Handle<D>>) -> Self {
-        Self { handle, frame: None, tie: None }
+        Self { handle, frame: None, arrival: Arrived::First, tie: None }
     }
 
     pub(super) fn tied(self, tie: Option<Arc<Tie>>) -> Self {
@@ -25,15 +36,16 @@ impl<D: Driver> Ticket<D> {
     }
 
     /// From what a scope or a frame keeps under the id of this driver's pool.
-    pub(super) fn of(handle: Arc<dyn AnyHandle>) -> Result<Self, Error> {
+    pub(super) fn of(handle: Arc<dyn AnyHandle>, arrival: Arrived) -> Result<Self, Error> {
         let mixed_up = || Error::new(ErrorKind::Misuse, "the handle belongs to another pool");
-        Handle::downcast(handle).map(Self::new).ok_or_else(mixed_up)
+        let handle = Handle::downcast(handle).ok_or_else(mixed_up)?;
+        Ok(Self { handle, frame: None, arrival, tie: None })
     }
 
     /// For the calls inside a transaction that has been begun with this one.
     pub(crate) fn inside(&self, frame: Arc<Frame>) -> Self {
         let tie = self.tie.as_ref().map(|tie| tie.inside());
-        Self { handle: self.handle.clone(), frame: Some(frame), tie }
+        Self { handle: self.handle.clone(), frame: Some(frame), arrival: Arrived::Later, tie }
     }
 
     pub(crate) fn lease(&self) -> &Arc<Lease<D>> {
@@ -88,6 +100,7 @@ impl<D: Driver> Ticket<D> {
 
 impl<D: Driver> Clone for Ticket<D> {
     fn clone(&self) -> Self {
-        Self { handle: self.handle.clone(), frame: self.frame.clone(), tie: self.tie.clone() }
+        let Self { handle, frame, arrival, tie } = self;
+        Self { handle: handle.clone(), frame: frame.clone(), arrival: *arrival, tie: tie.clone() }
     }
 }

@@ -4,6 +4,7 @@ use super::ambient::Ambient;
 use super::context::{Context, Current, Role, swap_current, with};
 use super::pins::Nest;
 use crate::rt;
+use std::sync::{Arc, Weak};
 use tokio::task;
 
 /// Keeps a scope current until it is dropped.
@@ -60,6 +61,11 @@ impl<'a> Visit<'a> {
                 }
             }
         }
+        if role == Role::Bystander
+            && let Some(loan) = context.rare.as_ref().and_then(|rare| rare.loan.as_ref())
+        {
+            loan.note_run();
+        }
         if let Some(layer) = context.lent_layer() {
             layer.enter();
         }
@@ -75,13 +81,13 @@ fn join(inner: &mut Context, outer: &mut Context) -> u64 {
         holdings.mark_used_since(inner.uses_seen, &mut inner.not_own);
         holdings.elastic.is_some()
     });
-    if let Some(holdings) =
-        outer.lent.as_ref().filter(|_| is_elastic && inner.role == Role::Joining)
-    {
+    let is_outermost =
+        is_elastic && inner.role == Role::Joining && outer.nest().strong_count() == 0;
+    if let Some(holdings) = outer.lent.as_ref().filter(|_| is_outermost) {
         let nest = &mut inner.rare.get_or_insert_default().nest;
-        if !nest.as_ref().is_some_and(|nest| nest.is_in(holdings)) {
-            *nest = Some(Nest::new(holdings));
-        }
+        nest.take_if(|nest| !nest.is_in(holdings));
+        let nest = nest.get_or_insert_with(|| Nest::new(holdings));
+        outer.rare.get_or_insert_default().nested_in = Arc::downgrade(nest);
     }
     std::mem::swap(&mut inner.site, &mut outer.site);
     let not_own = outer.not_own | inner.not_own;
@@ -112,6 +118,12 @@ fn leave(place: &mut Option<Box<Context>>, other: Other) {
 fn part(inner: &mut Option<Box<Context>>, not_own: u64) {
     if let Some((outer, inner)) = Current::take().get().zip(inner.as_deref_mut()) {
         outer.not_own = not_own;
+        if let (Some(nest), Some(outer)) =
+            (inner.rare.as_ref().and_then(|it| it.nest.as_ref()), &mut outer.rare)
+            && outer.nested_in.as_ptr() == Arc::as_ptr(nest)
+        {
+            outer.nested_in = Weak::new();
+        }
         std::mem::swap(&mut inner.site, &mut outer.site);
         inner.uses_seen = outer.holdings(|holdings| holdings.uses);
     }

@@ -12,15 +12,17 @@ mod session_state;
 
 pub(crate) use calls::{SessionCalls, StepCalls};
 pub(crate) use lease::{
-    Access, AfterRollback, AnyHandle, Condition, Frame, Handle, Hold, Hooks, Lease, Needs, Purpose,
-    Turn, Witness, frame, statement,
+    Access, Act, AfterRollback, AnyHandle, Callers, Condition, Frame, Handle, Hold, Hooks, Lease,
+    Marks, Needs, Passage, Purpose, Reporter, Turn, User, Witness, frame, statement,
 };
+#[cfg(any(feature = "actix", feature = "kameo", feature = "ractor"))]
+pub(crate) use pool::Serving;
 pub use pool::tasks::watch;
 pub(crate) use pool::trace::{StatementTrace, record_error};
 pub(crate) use pool::{
-    Checkout, ConnectionHook, Duty, Group, History, Host, KeepAlive, Label, Link, Listing,
-    Observer, Origin, Remembered, ReportHook, Request, Sandbox, Seen, ServerPool, Setup, Who,
-    next_id, tasks,
+    Blocked, Checkout, ConnectionHook, Duty, Group, History, Host, KeepAlive, Label, Link, Listing,
+    Observer, Origin, Priority, Remembered, ReportHook, Request, Sandbox, Seen, ServerPool, Setup,
+    Undelivered, Who, next_id, tasks,
 };
 pub(crate) use session_state::Uncommitted;
 use session_state::{ExtraLevel, SessionState};

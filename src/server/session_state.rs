@@ -25,6 +25,10 @@ pub(crate) struct SessionState {
     uncommitted: Uncommitted,
     /// The driver is finding out whether the turn writes.
     is_watched: bool,
+    /// A statement has left state, by its text or by the driver's word.
+    has_left_state: bool,
+    /// The link's marks are this owner's.
+    has_marks: bool,
 }
 
 /// What the owner has done, from least to most.
@@ -115,6 +119,7 @@ impl SessionState {
         }
         self.activity = Activity::NotPlain;
         self.usage.changed = true;
+        self.has_left_state |= matches!(effect, Effect::Session | Effect::TransactionControl);
         if effect == Effect::Session || !self.in_transaction() {
             self.record_state();
         }
@@ -136,6 +141,7 @@ impl SessionState {
     /// A statement may have left state that its text does not show.
     pub(crate) fn record_hidden_state(&mut self) {
         self.activity = Activity::NotPlain;
+        self.has_left_state = true;
         self.record_state();
     }
 
@@ -193,6 +199,27 @@ impl SessionState {
         self.is_stateful() && !self.usage.is_plain()
     }
 
+    pub(super) fn has_left_state(&self) -> bool {
+        self.has_left_state
+    }
+
+    /// Whether it has no state even if raw code is taken to have left some.
+    #[inline]
+    pub(super) fn is_surely_stateless(&self) -> bool {
+        !self.has_left_state & !self.has_run_raw_code()
+    }
+
+    #[inline]
+    pub(crate) fn has_marks(&self) -> bool {
+        self.has_marks
+    }
+
+    /// Returns whether it had any before.
+    pub(super) fn begin_marks(&mut self) -> bool {
+        std::mem::replace(&mut self.has_marks, true)
+    }
+
+    #[inline]
     pub(crate) fn has_run_raw_code(&self) -> bool {
         self.raw_code != RawCode::Never
     }

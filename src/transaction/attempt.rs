@@ -27,6 +27,7 @@ pub(super) struct Attempt<D: Transactional> {
     is_outermost: bool,
     /// Its scope exists for this transaction alone.
     pub(super) is_lone: bool,
+    pub(super) is_by_hand: bool,
     pub(super) span: Span,
 }
 
@@ -101,6 +102,7 @@ impl<D: Transactional> Attempt<D> {
             ledger,
             is_outermost,
             is_lone: !context::is_scoped(),
+            is_by_hand: false,
             span: primary.transaction_span(is_outermost, number, options.site),
         }
     }
@@ -134,7 +136,8 @@ impl<D: Transactional> Attempt<D> {
         if self.is_lone {
             self.pool.servers().mark_scope_as_lone();
         }
-        let work = Work::Begin { attempt: self.number, needs_primary: self.needs_primary };
+        let Self { number: attempt, needs_primary, is_by_hand, .. } = *self;
+        let work = Work::Begin { attempt, needs_primary, is_by_hand };
         let open = OpenFrame::begin(self.pool.servers(), self.options, work).await?;
         let server = &open.outer.lease().pool;
         if server.duty == Duty::Reads {

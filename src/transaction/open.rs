@@ -8,7 +8,8 @@ use crate::contract::{Isolation, Step, Transactional};
 use crate::exec::{Ask, Conn, Source, Work, acquire};
 use crate::route::Servers;
 use crate::rt::Mutex;
-use crate::scope::ambient;
+use crate::scope::loans::{self, Announced};
+use crate::scope::{ambient, held};
 use crate::server::{AfterRollback, Frame, Hooks, StepCalls, Turn, frame, statement};
 use futures::channel::oneshot;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ pub(super) struct OpenFrame<D: Transactional> {
     pub(super) frame: Arc<Frame>,
     /// Its COMMIT has the declared session of its BEGIN.
     commit: Ask<D>,
+    _announced: Option<Announced>,
 }
 
 impl<D: Transactional> OpenFrame<D> {
@@ -46,7 +48,15 @@ impl<D: Transactional> OpenFrame<D> {
             )));
         }
         let Some(conn) = source.into_conn() else { return Err(frame::dropped(site)) };
+        let is_by_hand = matches!(work, Work::Begin { is_by_hand: true, .. });
+        if is_by_hand {
+            turn.reconsider_state();
+        }
         let level = turn.push_level()?;
+        let ticket = &conn.ticket;
+        let is_apart = || is_by_hand || ticket.tie.is_some() || !held::is_scopes(&ticket.handle);
+        let _announced =
+            (depth == 1).then(|| loans::announce(&ticket.handle, site, is_apart)).flatten();
         pool.step_calls.get_or_init(StepCalls::new);
         turn.link()?.session.open_level(work.is_retry());
 
@@ -66,9 +76,9 @@ impl<D: Transactional> OpenFrame<D> {
         });
         turn.frame = Some(frame.clone());
         ask.work = Work::Commit;
-        let inner = Conn { ticket: conn.ticket.inside(frame.clone()), route: conn.route.clone() };
+        let inner = Conn::new(conn.ticket.inside(frame.clone()), conn.route.clone(), None);
         let step = frame.opening_step();
-        let open = Self { inner, outer: conn, frame, commit: ask };
+        let open = Self { inner, outer: conn, frame, commit: ask, _announced };
         if turn.defer(step) {
             return Ok(open);
         }

@@ -14,8 +14,8 @@ use tracing::Instrument;
 /// An open transaction or savepoint, from [`TransactionBuilder::begin`]. Dropping it rolls it back.
 ///
 /// It is not ambient: only calls on [`conn`](Self::conn) and inside [`run`](Self::run) join it. It
-/// has its scope's connection until it ends, so that scope's other calls wait, and fail after
-/// `lock_timeout`. It never runs again.
+/// has its scope's connection until it ends, so that scope's other calls take a second checkout. Those
+/// that need state on the first wait, and fail after `lock_timeout`. It never runs again.
 #[must_use = "a transaction is rolled back unless it is committed"]
 pub struct Transaction<D: Transactional> {
     open: OpenFrame<D>,
@@ -35,6 +35,7 @@ impl<D: Transactional> TransactionBuilder<'_, D> {
                 TransactionBuilder { pool: &pool, options, retry: Retry::never(), ledger };
             let mut attempt = Attempt::new(&builder, 1);
             attempt.is_lone = false;
+            attempt.is_by_hand = true;
             let open = boxed(|| attempt.begin()).await?;
             Ok(Transaction { open, attempt })
         }

@@ -8,7 +8,7 @@ use actix::fut::wrap_future;
 use actix::prelude::*;
 use actor_suite::{FORMS, Form, Job, Kept, Worker};
 use fixture::*;
-use scopepool::actix::{ActorScope, ScopeExt};
+use scopepool::actix::{ActorScope, ScopeExt, SendScoped, accept_scoped};
 use scopepool::{Error, scoped};
 use tokio::sync::oneshot;
 
@@ -31,6 +31,8 @@ impl Runner {
 impl Actor for Runner {
     type Context = Context<Self>;
 }
+
+accept_scoped!(Runner);
 
 impl Supervised for Runner {
     fn restarting(&mut self, _: &mut Context<Self>) {
@@ -60,6 +62,8 @@ messages! {
     Atomic(Db) -> bool;
     Wrapped(Db) -> bool;
     Elastic(Db) -> bool;
+    Bare(Db) -> bool;
+    Hidden(Db) -> bool;
 }
 
 impl Handler<PerMessage> for Runner {
@@ -157,6 +161,22 @@ impl Handler<Elastic> for Runner {
     }
 }
 
+impl Handler<Bare> for Runner {
+    type Result = ResponseFuture<bool>;
+
+    fn handle(&mut self, Bare(db): Bare, _: &mut Context<Self>) -> Self::Result {
+        Box::pin(keeps_its_session(db))
+    }
+}
+
+impl Handler<Hidden> for Runner {
+    type Result = AtomicResponse<Self, bool>;
+
+    fn handle(&mut self, Hidden(db): Hidden, _: &mut Context<Self>) -> Self::Result {
+        AtomicResponse::new(keeps_its_session(db).into_actor(self).boxed_local())
+    }
+}
+
 #[derive(Clone)]
 struct Address(Addr<Runner>, Form);
 
@@ -179,6 +199,27 @@ impl Worker for Address {
 
     fn kill(&self) {
         self.0.do_send(Stop);
+    }
+
+    async fn tell_scoped(&self, job: Job) {
+        match self.1 {
+            Form::PerMessage => self.0.do_send_scoped(PerMessage(job)),
+            Form::Attribute => self.0.do_send_scoped(Attribute(job)),
+            Form::ForLife => self.0.do_send_scoped(ForLife(job)),
+        }
+    }
+
+    async fn ask_scoped<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Option<T> {
+        let (job, result) = Job::new(work);
+        let answer = match self.1 {
+            Form::PerMessage => self.0.send_scoped(PerMessage(job)).await,
+            Form::Attribute => self.0.send_scoped(Attribute(job)).await,
+            Form::ForLife => self.0.send_scoped(ForLife(job)).await,
+        };
+        answer.ok().and(result.await.ok())
     }
 }
 
@@ -312,5 +353,24 @@ fn a_handler_or_a_whole_life_can_be_elastic() {
         let worker = Address(runner, Form::ForLife);
         assert!(worker.with_db(db, is_elastic).await);
         assert!(worker.with_db(db, |db| async move { is_marked(&db).await }).await);
+    }));
+}
+
+#[test]
+fn each_kind_of_response_gets_the_senders_scope_or_is_refused() {
+    Address::block_on(in_time(async {
+        let (Fixture { db, .. }, runner) = (&Fixture::new(1).await, Runner::new().start());
+        macro_rules! leaves_its_mark {
+            ($($message:ident),*) => {$(
+                let body = || async { Ok::<_, Error>(runner.send_scoped($message(db.clone())).await.unwrap() && is_marked(db).await) };
+                assert!(db.transaction(body).await.unwrap(), stringify!($message));
+            )*};
+        }
+        leaves_its_mark!(Plain, Bare, Atomic, Wrapped);
+        let body =
+            || async { Ok::<_, Error>(runner.send_scoped(Hidden(db.clone())).await.unwrap_err()) };
+        let error = db.transaction(body).await.unwrap_err();
+        assert!(error.to_string().contains("Put #[scoped] on the handler"), "{error}");
+        assert_eq!(runner.send_scoped(Restarts).await, Ok(0));
     }));
 }

@@ -8,7 +8,7 @@ use actor_suite::{Form, Job, Kept, Worker};
 use fixture::*;
 use kameo::error::Infallible;
 use kameo::prelude::*;
-use scopepool::kameo::scope_messages;
+use scopepool::kameo::{SendScoped, accept_scoped, scope_messages};
 use scopepool::{Error, Scope, scoped};
 use std::ops::ControlFlow;
 
@@ -30,6 +30,8 @@ macro_rules! runner {
 
             $($items)*
         }
+
+        accept_scoped!($name);
 
         impl Message<Job> for $name {
             type Reply = ();
@@ -58,33 +60,68 @@ runner!(Survivor { life: Scope = Scope::isolated() } [] {
     }
 });
 
-impl Worker for Recipient<Job> {
+#[derive(Clone)]
+enum Address {
+    PerMessage(ActorRef<PerMessage>),
+    Attribute(ActorRef<Attribute>),
+    ForLife(ActorRef<ForLife>),
+    /// It takes no scope.
+    Other(Recipient<Job>),
+}
+
+macro_rules! on_actor {
+    ($address:expr, $actor:ident => $call:expr, $other:pat => $otherwise:expr) => {
+        match $address {
+            Address::PerMessage($actor) => $call,
+            Address::Attribute($actor) => $call,
+            Address::ForLife($actor) => $call,
+            Address::Other($other) => $otherwise,
+        }
+    };
+}
+
+impl Worker for Address {
     fn block_on(test: impl Future<Output = ()>) {
         tokio::runtime::Runtime::new().unwrap().block_on(test);
     }
 
     async fn start(form: Form) -> Self {
         match form {
-            Form::PerMessage => PerMessage::spawn(()).recipient(),
-            Form::Attribute => Attribute::spawn(()).recipient(),
-            Form::ForLife => ForLife::spawn(()).recipient(),
+            Form::PerMessage => Self::PerMessage(PerMessage::spawn(())),
+            Form::Attribute => Self::Attribute(Attribute::spawn(())),
+            Form::ForLife => Self::ForLife(ForLife::spawn(())),
         }
     }
 
     fn tell(&self, job: Job) {
-        assert!(Recipient::tell(self, job).try_send().is_ok());
+        assert!(
+            on_actor!(self, it => it.tell(job).try_send(), it => it.tell(job).try_send()).is_ok()
+        );
     }
 
     fn kill(&self) {
-        Recipient::kill(self);
+        on_actor!(self, it => it.kill(), it => it.kill());
+    }
+
+    async fn tell_scoped(&self, job: Job) {
+        assert!(on_actor!(self, it => it.tell_scoped(job).await, _ => unreachable!()).is_ok());
+    }
+
+    async fn ask_scoped<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Option<T> {
+        let (job, result) = Job::new(work);
+        on_actor!(self, it => it.ask_scoped(job).await.ok(), _ => unreachable!())
+            .and(result.await.ok())
     }
 }
 
-actor_suite!(Recipient<Job>);
+actor_suite!(Address);
 
 async fn restart_rolls_back<A: Actor<Args = ()> + Message<Job>>() {
     let (mut fixture, parent) = (Fixture::new(1).await, PerMessage::spawn(()));
-    let child = A::supervise(&parent, ()).spawn().await.recipient::<Job>();
+    let child = Address::Other(A::supervise(&parent, ()).spawn().await.recipient());
     child.ask(panic_in_transaction(fixture.db.clone())).await.unwrap_err();
 
     fixture.assert_rolled_back().await;
@@ -101,7 +138,8 @@ async fn a_supervised_restart_rolls_back() {
 #[tokio::test]
 async fn an_actor_that_survives_a_panic_keeps_its_session_until_it_releases_it() {
     in_time(async {
-        let (mut fixture, actor) = (Fixture::new(1).await, Survivor::spawn(()).recipient::<Job>());
+        let (mut fixture, actor) =
+            (Fixture::new(1).await, Address::Other(Survivor::spawn(()).recipient()));
         actor.with_db(&fixture.db, |db| async move { mark_session(&db).await }).await;
         actor.ask(panic_in_transaction(fixture.db.clone())).await.unwrap_err();
 
@@ -120,7 +158,7 @@ async fn an_actor_that_is_run_inside_a_transaction_stays_out_of_it() {
     let caller = db.transaction(|| async {
         write(db, "uncommitted").await?;
         let prepared = PerMessage::prepare();
-        let actor = prepared.actor_ref().clone().recipient::<Job>();
+        let actor = Address::Other(prepared.actor_ref().clone().recipient());
         tokio::select! {
             _ = prepared.run(()) => panic!("the actor stopped"),
             seen = actor.with_db(db, |db| async move { notes(&db).await }) => Ok::<_, Error>(seen),
@@ -132,7 +170,38 @@ async fn an_actor_that_is_run_inside_a_transaction_stays_out_of_it() {
 #[tokio::test]
 async fn each_message_can_be_elastic() {
     let (Fixture { db, .. }, actor) =
-        (&Fixture::new(1).await, Elastic::spawn(()).recipient::<Job>());
+        (&Fixture::new(1).await, Address::Other(Elastic::spawn(()).recipient()));
     assert!(in_time(actor.with_db(db, is_elastic)).await);
     assert!(!actor.with_db(db, |db| async move { is_marked(&db).await }).await);
+}
+
+/// A generic actor, whose handler fails.
+struct Refuser<T>(T);
+
+impl<T: Send + 'static> Actor for Refuser<T> {
+    type Args = Self;
+    type Error = Infallible;
+
+    async fn on_start(refuser: Self, _: ActorRef<Self>) -> Result<Self, Infallible> {
+        Ok(refuser)
+    }
+}
+
+accept_scoped!([T: Send + 'static] Refuser<T>);
+
+impl<T: Send + 'static> Message<u8> for Refuser<T> {
+    type Reply = Result<(), u8>;
+
+    async fn handle(&mut self, number: u8, _: &mut Context<Self, Self::Reply>) -> Self::Reply {
+        Err(number)
+    }
+}
+
+#[tokio::test]
+async fn errors_are_those_of_ask_and_tell() {
+    let actor = Refuser::spawn(Refuser(()));
+    assert_eq!(actor.ask_scoped(1).await, Err(SendError::HandlerError(1)));
+    actor.tell_scoped(2).await.unwrap();
+    in_time(actor.wait_for_shutdown()).await;
+    assert_eq!(actor.ask_scoped(3).await, Err(SendError::ActorNotRunning(3)));
 }

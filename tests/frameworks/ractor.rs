@@ -6,8 +6,10 @@ mod fixture;
 
 use actor_suite::{FORMS, Form, Job, Kept, Worker};
 use fixture::*;
-use ractor::{Actor, ActorCell, ActorProcessingErr, ActorRef, SupervisionEvent};
-use scopepool::ractor::ScopedActor;
+use ractor::{
+    Actor, ActorCell, ActorProcessingErr, ActorRef, MessagingErr, RpcReplyPort, SupervisionEvent,
+};
+use scopepool::ractor::{ScopedActor, SendScoped};
 use scopepool::{Error, scoped};
 use tokio::sync::mpsc;
 
@@ -61,6 +63,8 @@ async fn spawn(form: Form, pre_start: Option<Job>) -> ActorRef<Job> {
 }
 
 impl Worker for ActorRef<Job> {
+    const CARRYING: &[Form] = &[Form::PerMessage, Form::ForLife];
+
     fn block_on(test: impl Future<Output = ()>) {
         tokio::runtime::Runtime::new().unwrap().block_on(test);
     }
@@ -75,6 +79,18 @@ impl Worker for ActorRef<Job> {
 
     fn kill(&self) {
         ActorCell::kill(self);
+    }
+
+    async fn tell_scoped(&self, job: Job) {
+        self.cast_scoped(job).unwrap();
+    }
+
+    async fn ask_scoped<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Option<T> {
+        let job = |port: RpcReplyPort<T>| Job::new(async { port.send(work.await).is_ok() }).0;
+        self.call_scoped(job, None).await.ok()?.success_or(()).ok()
     }
 }
 
@@ -235,4 +251,22 @@ async fn each_message_or_a_whole_life_can_be_elastic() {
         assert!(in_time(actor.with_db(db, is_elastic)).await);
         assert_eq!(actor.with_db(db, |db| async move { is_marked(&db).await }).await, keeps_state);
     }
+}
+
+#[tokio::test]
+async fn an_actor_without_the_wrapper_is_sent_nothing() {
+    let bare = spawn(Form::Attribute, None).await;
+    in_time(bare.ask(async {})).await.unwrap();
+    let (job, has_run) = Job::new(async {});
+    assert!(matches!(bare.cast_scoped(job), Err(MessagingErr::InvalidActorType)));
+    has_run.await.unwrap_err();
+}
+
+#[tokio::test]
+async fn the_handler_runs_in_the_senders_span() {
+    use tracing::Instrument;
+    let _default = tracing::subscriber::set_default(tracing_subscriber::registry());
+    let (actor, span) = (spawn(Form::PerMessage, None).await, tracing::info_span!("order"));
+    let inside = actor.ask_scoped(async { tracing::Span::current().id() }).instrument(span.clone());
+    assert_eq!(in_time(inside).await.unwrap(), span.id());
 }

@@ -154,7 +154,7 @@ async fn a_snapshot_prints_holders_and_waiters_as_a_table() {
     let table = [
         "pool \"orders\": 1 of 1 connections in use, 3 waiting",
         "STATE        COUNT      AGE     TASK  CALL SITE",
-        &format!("holds            1     3.5s        -  {holds}"),
+        &format!("holds            1     3.5s        -  {holds}, idle"),
         &format!("waits            3     1.5s        -  {waits}\n"),
     ];
     assert_eq!(db.snapshot().to_string(), table.join("\n"));

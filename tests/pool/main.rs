@@ -11,6 +11,7 @@ mod fake;
 mod group;
 mod identities;
 mod lending;
+mod loans;
 #[cfg(feature = "macros")]
 mod macros;
 #[cfg(feature = "metrics")]
@@ -18,12 +19,14 @@ mod metrics;
 mod nesting;
 mod overlap;
 mod ownership;
+mod pins;
 mod queue;
 mod reaper;
 mod replicas;
 mod reserve;
 mod runtimes;
 mod scaling;
+mod seconds;
 #[cfg(feature = "serde")]
 mod serde;
 mod sessions;
@@ -33,3 +36,4 @@ mod stalls;
 mod support;
 mod turns;
 mod upkeep;
+mod watchdog;

@@ -28,7 +28,15 @@ fn scripted(mut script: impl FnMut(&Request) -> Option<Fate> + Send + 'static) -
 
 fn request(verb: Verb, row: Row, in_transaction: bool) -> Request {
     let (transaction, declared) = (in_transaction.then_some(0), [None; 2]);
-    Request::Statement(Statement { verb, row, owner: 0, transaction, declared, is_pinned: false })
+    Request::Statement(Statement {
+        verb,
+        row,
+        owner: 0,
+        transaction,
+        declared,
+        is_pinned: false,
+        is_lone: true,
+    })
 }
 
 async fn insert(pool: &Pool<Faulty>, row: Row) -> Result<(), Error> {

@@ -82,8 +82,6 @@ async fn work(world: &Arc<World>) {
 /// A short `checkout_timeout` may need several tries to outlast the backoff and the connects.
 async fn regains_capacity(world: &World) -> bool {
     let max_size = world.pool.status().max_size;
-    // Only urgent work can have all of a pool with a reserve.
-    let (ordinary, urgent) = (0..max_size - world.config.reserve, 0..world.config.reserve);
     for _ in 0..50 {
         let everyone = Barrier::new(max_size);
         let hold = || async {
@@ -92,11 +90,9 @@ async fn regains_capacity(world: &World) -> bool {
             world.check();
             conn.is_ok()
         };
-        let served = tokio::join!(
-            join_all(ordinary.clone().map(|_| scopepool::isolated(hold()))),
-            join_all(urgent.clone().map(|_| scopepool::urgent(scopepool::isolated(hold())))),
-        );
-        if !served.0.contains(&false) && !served.1.contains(&false) {
+        // Only urgent work can have all of a pool that keeps room.
+        let holders = (0..max_size).map(|_| scopepool::urgent(scopepool::isolated(hold())));
+        if !join_all(holders).await.contains(&false) {
             return true;
         }
         sleep(Duration::from_millis(30)).await;

@@ -58,6 +58,8 @@ pub struct Statement {
     pub declared: Declared,
     /// It was asked for after its elastic scope had left state, and so must run on that session.
     pub is_pinned: bool,
+    /// It is a call on the pool that keeps nothing open.
+    pub is_lone: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -106,7 +108,16 @@ pub struct Owner {
     /// It holds only a session that it has left state in, and may use any other meanwhile.
     pub is_elastic: bool,
     pub has_detached: bool,
+    /// It has taken a guard or opened a stream before it had state, so it may have second checkouts. State that
+    /// is left through a handle or a stream may then stay with that.
+    pub may_ask_twice: bool,
     pub state_in: Option<SessionId>,
+}
+
+impl Owner {
+    fn may_roam(&self) -> bool {
+        self.is_elastic || self.may_ask_twice
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -172,9 +183,9 @@ impl Server {
     pub fn check_owner(&mut self, id: SessionId, statement: Statement) {
         let (session, owner) = (self.sessions.entry(id).or_default(), statement.owner);
         if session.owners.last() != Some(&owner) {
-            let holds = |it: &Owner| it.is_holding && (!it.is_elastic || it.state_in == Some(id));
+            let holds = |it: &Owner| it.is_holding && (!it.may_roam() || it.state_in == Some(id));
             let is_taken = session.owners.last().is_some_and(|&last| holds(&self.owners[last]));
-            let is_back = session.owners.contains(&owner) && !self.owners[owner].is_elastic;
+            let is_back = session.owners.contains(&owner) && !self.owners[owner].may_roam();
             ensure!(
                 !is_back && (!is_taken || self.has_reaper_struck),
                 "session {id} has two owners: {statement:?} came after {:?}",
@@ -183,7 +194,9 @@ impl Server {
             session.owners.push(owner);
         }
         let owner = &self.owners[owner];
-        let may_be_elsewhere = owner.has_detached || (owner.is_elastic && !statement.is_pinned);
+        let may_be_elsewhere = owner.has_detached
+            || (owner.may_roam() && !statement.is_pinned)
+            || (owner.may_ask_twice && !statement.is_lone);
         ensure!(
             may_be_elsewhere || owner.state_in.is_none_or(|home| home == id),
             "{statement:?} silently lost its session's state"
@@ -300,8 +313,10 @@ impl Server {
                 Verb::Insert => self.change(id, Change::Row(statement.row)),
                 Verb::InsertAndSet => {
                     session.setting = Some(statement.owner);
-                    if session.transaction.is_none() {
-                        self.owners[statement.owner].state_in = Some(id);
+                    let owner = &mut self.owners[statement.owner];
+                    if session.transaction.is_none() && (statement.is_lone || !owner.may_ask_twice)
+                    {
+                        owner.state_in = Some(id);
                     }
                     self.change(id, Change::Row(statement.row));
                 }

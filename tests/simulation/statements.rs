@@ -25,6 +25,7 @@ struct Planned {
     /// That of the handle, if it goes through one.
     owner: Option<OwnerId>,
     is_pinned: bool,
+    is_lone: bool,
 }
 
 impl Planned {
@@ -40,7 +41,13 @@ impl Planned {
         // A transaction that began earlier has a connection of its own.
         let is_pinned =
             block.is_none() && (owner.is_some() || actor.tenancy.as_ref().is_some_and(has_state));
-        Self { actor: actor.clone(), verb, row, block, owner, is_pinned }
+        Self { actor: actor.clone(), verb, row, block, owner, is_pinned, is_lone: owner.is_none() }
+    }
+
+    /// Its caller keeps the connection, and may ask again meanwhile.
+    fn held_by_hand(self) -> Self {
+        note_hold(&self.actor, self.owner.unwrap_or_else(|| self.actor.owner()));
+        Self { is_lone: false, ..self }
     }
 
     async fn send(self, connection: &mut Connection) -> Reply {
@@ -50,8 +57,9 @@ impl Planned {
             journal.outward(self.block).last()
         };
         let owner = self.owner.unwrap_or_else(|| self.actor.owner());
-        let (Self { verb, row, is_pinned, .. }, declared) = (self.clone(), self.actor.declared);
-        let statement = Statement { verb, row, owner, transaction, declared, is_pinned };
+        let (Self { verb, row, is_pinned, is_lone, .. }, declared) =
+            (self.clone(), self.actor.declared);
+        let statement = Statement { verb, row, owner, transaction, declared, is_pinned, is_lone };
         connection.call(Request::Statement(statement)).await
     }
 
@@ -68,6 +76,11 @@ impl Planned {
         ensure!(told != Told::Done || !is_unconfirmed, "row {} is not on the standby", self.row);
         self.actor.world.books().journal.writes[self.row].told = told;
     }
+}
+
+fn note_hold(actor: &Actor, owner: OwnerId) {
+    let owner = &mut actor.world.network.state().server.owners[owner];
+    owner.may_ask_twice |= owner.state_in.is_none();
 }
 
 fn was_not_reset<T>(result: &Result<T, Error>) -> bool {
@@ -146,7 +159,7 @@ pub async fn send(actor: &Actor) -> Result<(), Error> {
 
 pub async fn stream(actor: Actor) -> Outcome {
     let (planned, mut operation) = start(&actor);
-    run_step(&planned, &mut operation).await?;
+    run_step(&planned.held_by_hand(), &mut operation).await?;
     operation.keep_streaming()?;
     if one_in(3) {
         act(actor.clone()).await?;
@@ -168,6 +181,8 @@ pub async fn check_out(actor: &Actor) -> Result<Handle, Error> {
     // If a sibling was served and gave the connection up, this became a second checkout.
     let began_again = actor.tenancy.as_ref().is_some_and(|scope| scope.owner() != asker)
         || actor.world.network.state().server.owners[asker].has_detached;
+    // Beside a guard, it goes on waiting for that connection after its second checkout has timed out.
+    let began_again = began_again || actor.world.network.state().server.owners[asker].may_ask_twice;
     ensure!(
         actor.may_be_neglected || began_again || waited <= limit + TIMER_SLACK,
         "a checkout waited {waited:?}, past its {limit:?}"
@@ -180,6 +195,7 @@ pub async fn lock(actor: Actor) -> Outcome {
         Some(handle) => handle.clone(),
         None => check_out(&actor).await?,
     };
+    note_hold(&actor, handle.owner);
     let mut guard = handle.conn.lock().await?;
     let planned = Planned::new(&actor, random_verb(), Some(&handle));
     let result = planned.clone().send(&mut guard).await.map_err(|error| match error {

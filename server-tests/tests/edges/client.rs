@@ -9,7 +9,7 @@ use scopepool::driver::{Replicated, SqlDriver};
 use scopepool::postgres::Postgres;
 use scopepool::postgres::tokio_postgres::types::{self, ToSql, Type};
 use scopepool::sqlx::Sqlx;
-use scopepool::{BoxError, Error, ErrorKind, Pool};
+use scopepool::{BoxError, Conn, Error, ErrorKind, Pool};
 use sqlx::postgres::{PgArgumentBuffer, PgTypeInfo};
 use sqlx::{AssertSqlSafe, Executor, Row};
 use std::io::Write;
@@ -54,6 +54,9 @@ pub trait Client: SqlDriver + Replicated + Clone + std::fmt::Debug {
 
     async fn batch(pool: &Pool<Self>, sql: &str) -> Result<(), Told>;
 
+    /// The same on a handle.
+    async fn batch_on(conn: &Conn<Self>, sql: &str) -> Result<(), Error>;
+
     /// The column `it` of the one row, by a statement that the library may cache.
     async fn it(pool: &Pool<Self>, sql: &'static str) -> Result<String, Told>;
 
@@ -95,6 +98,10 @@ impl Client for Postgres {
         Ok(pool.batch_execute(sql).await?)
     }
 
+    async fn batch_on(conn: &Conn<Self>, sql: &str) -> Result<(), Error> {
+        conn.batch_execute(sql).await
+    }
+
     async fn it(pool: &Pool<Self>, sql: &'static str) -> Result<String, Told> {
         Ok(pool.query_one(sql, &[]).await?.get("it"))
     }
@@ -128,6 +135,13 @@ impl Client for Sqlx {
 
     async fn batch(pool: &Pool<Self>, sql: &str) -> Result<(), Told> {
         Ok(pool.execute(AssertSqlSafe(sql)).await.map(drop)?)
+    }
+
+    async fn batch_on(conn: &Conn<Self>, sql: &str) -> Result<(), Error> {
+        let done = conn.execute(AssertSqlSafe(sql)).await;
+        done.map(drop).map_err(|error| {
+            scopepool::sqlx::pool_error(&error).unwrap_or_else(|| panic!("{error}")).clone()
+        })
     }
 
     async fn it(pool: &Pool<Self>, sql: &'static str) -> Result<String, Told> {
@@ -190,6 +204,13 @@ impl Client for Diesel {
 
     async fn batch(pool: &Pool<Self>, sql: &str) -> Result<(), Told> {
         Ok(pool.handle().batch_execute(sql).await?)
+    }
+
+    async fn batch_on(conn: &Conn<Self>, sql: &str) -> Result<(), Error> {
+        let done = conn.clone().batch_execute(sql).await;
+        done.map_err(|error| {
+            scopepool::diesel::pool_error(&error).unwrap_or_else(|| panic!("{error}")).clone()
+        })
     }
 
     async fn it(pool: &Pool<Self>, sql: &'static str) -> Result<String, Told> {

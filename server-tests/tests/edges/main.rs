@@ -28,11 +28,13 @@ mod runtimes;
 mod sandboxed;
 mod session_costs;
 mod sessions;
+mod siblings;
 mod slow_resets;
 mod tenants;
 mod tls;
 mod unheard;
 mod urls;
+mod watchdog;
 
 use client::Client;
 use scopepool::{Builder, Pool};

@@ -17,6 +17,7 @@ mod streams;
 mod support;
 mod tenants;
 mod traces;
+mod twice;
 
 use scopepool::sqlx::Sqlx;
 use scopepool::{Builder, Pool};

@@ -46,7 +46,7 @@ async fn a_holder_has_its_innermost_scopes_line_and_its_span() {
 
     let (later, line) = (scope(async { pool.execute(ENDLESS).await }), line!());
     let table = while_it_runs(&pool, &db, later).await;
-    assert_has(&table, &format!("sites.rs:{line}\n"));
+    assert_has(&table, &format!("sites.rs:{line}, running"));
 }
 
 #[tokio::test]
@@ -74,5 +74,5 @@ async fn diesels_queries_and_transactions_are_named_too() {
 
     let line = line!() + 1;
     let transaction = handle.transaction(async |conn| conn.batch_execute(ENDLESS).await);
-    assert_has(&while_it_runs(&pool, &db, transaction).await, &format!("sites.rs:{line}\n"));
+    assert_has(&while_it_runs(&pool, &db, transaction).await, &format!("sites.rs:{line}, running"));
 }

@@ -27,6 +27,7 @@ mod transactions;
 #[path = "../common/transfers.rs"]
 mod transfers;
 mod unseen_commits;
+mod watchdog;
 
 use database::Database;
 use scopepool::mysql::MySql;

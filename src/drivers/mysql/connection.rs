@@ -223,6 +223,11 @@ impl MySqlConnection {
         self.set_in_batch(reading.is_batch && !reading.only_reads && self.open.is_none());
         let result = self.exchange(requests).await;
         self.set_in_batch(false);
+        if let Some(killer) = &self.killer {
+            // The pool knows of its own, and ends those by other calls.
+            let is_raw = self.open.is_none() && self.in_transaction() == Some(true);
+            killer.in_transaction.store(is_raw, Ordering::Relaxed);
+        }
         // The type of a variable, and many settings, are fixed in a statement as it is prepared.
         self.name_changes += u64::from(reading.effect > Effect::Local || reading.changes_names);
         if reading.effect == Effect::TransactionControl && reading.changes_names {
@@ -287,7 +292,17 @@ impl MySqlConnection {
         known: (Reading, Reach),
     ) -> Result<(), MySqlError> {
         self.largest_message = self.largest_message.max(sql.len());
+        self.note_request(sql, sql.len());
         self.statement(known, async |raw| raw.query_drop(sql).await).await
+    }
+
+    /// For the watchdog and a snapshot. An empty text says that none is known.
+    pub(super) fn note_request(&self, sql: &str, size: usize) {
+        if let Some(killer) = &self.killer {
+            killer.latest.note(sql);
+            killer.request_size.store(size as u64, Ordering::Relaxed);
+            killer.in_transaction.store(false, Ordering::Relaxed);
+        }
     }
 
     fn set_in_batch(&self, is_in_batch: bool) {
@@ -378,6 +393,7 @@ impl DerefMut for MySqlConnection {
             self.hang_up();
         } else {
             self.custody = Custody::Borrower;
+            self.note_request("", 0);
             self.called_at = Instant::now();
             self.owner.has_run = true;
             if let Some(open) = &mut self.open {

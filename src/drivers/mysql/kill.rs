@@ -5,15 +5,19 @@
 //! server.
 
 use super::error::{Cause, MySqlError};
+use super::inquiry::Inquirer;
 use super::session::{column, select};
 use super::side_connection::SideTurn;
 use super::target::Target;
 use crate::BoxError;
-use crate::driver::{BoxFuture, Remote};
+use crate::driver::{Activity, BoxFuture, Remote, Side};
+use crate::drivers::sql::Dialect;
+use crate::drivers::sql::latest::Latest;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 /// `UUID_SHORT` holds the server's id and the second it started. The tail of `UUID` is its hardware
 /// address and a number that it drew at random. If either moves on, the worst is a KILL not sent.
@@ -34,6 +38,10 @@ pub(super) struct Killer {
     /// Several statements are running outside a transaction. `KILL QUERY` ends only one of them, and
     /// if that one takes it as success, as `SLEEP` does, the rest run and commit.
     pub(super) is_in_batch: AtomicBool,
+    pub(super) latest: Latest,
+    /// The size of that statement, with its values.
+    pub(super) request_size: AtomicU64,
+    pub(super) in_transaction: AtomicBool,
 }
 
 impl Killer {
@@ -49,6 +57,9 @@ impl Killer {
             is_cut: AtomicBool::new(false),
             is_resetting: AtomicBool::new(false),
             is_in_batch: AtomicBool::new(false),
+            latest: Latest::default(),
+            request_size: AtomicU64::new(0),
+            in_transaction: AtomicBool::new(false),
         }))
     }
 
@@ -63,14 +74,14 @@ impl Killer {
         scopeguard::guard(self, |killer| killer.is_resetting.store(false, Ordering::Release))
     }
 
-    async fn kill(&self) -> Result<(), MySqlError> {
+    /// A side connection to the session's own server.
+    async fn reach(&self) -> Result<Inquirer, MySqlError> {
         let mut turn = self.target.side.turn().await;
         if let Some(mut side) = turn.inherit()
             && side.opts().user() == self.login.user()
-            && matches!(self.kill_from(&mut side).await, Ok(true))
+            && identify(&mut side).await.is_ok_and(|server| server.as_ref() == Some(&self.server))
         {
-            leave(turn, side).await;
-            return Ok(());
+            return Ok(Inquirer { side, turn });
         }
         // The password may have been rotated, but only the same user may kill without a privilege.
         let current = self.target.current_opts().await.ok();
@@ -82,31 +93,29 @@ impl Killer {
         let mut elsewhere = Vec::new();
         for _ in 0..ATTEMPTS {
             let mut side = self.target.connect(opts.clone()).await?;
-            if self.kill_from(&mut side).await? {
-                leave(turn, side).await;
-                return Ok(());
+            if identify(&mut side).await?.as_ref() == Some(&self.server) {
+                return Ok(Inquirer { side, turn });
             }
             elsewhere.push(side);
         }
         Err(Cause::NodeNotReached.into())
     }
 
-    /// `false` if `side` has reached another server.
-    async fn kill_from(&self, side: &mut Conn) -> Result<bool, MySqlError> {
-        if identify(side).await?.as_ref() != Some(&self.server) {
-            return Ok(false);
-        }
+    async fn kill(&self) -> Result<(), MySqlError> {
+        let Inquirer { mut side, turn } = self.reach().await?;
         self.is_cut.fetch_or(self.is_in_batch.load(Ordering::Acquire), Ordering::AcqRel);
         let what = if self.is_cut() { "CONNECTION" } else { "QUERY" };
         match side.query_drop(format!("KILL {what} {}", self.id)).await {
-            Err(mysql_async::Error::Server(error)) if error.code == NO_SUCH_THREAD => Ok(true),
-            result => Ok(result.map(|()| true)?),
+            Err(mysql_async::Error::Server(error)) if error.code == NO_SUCH_THREAD => {}
+            result => result?,
         }
+        leave(turn, side).await;
+        Ok(())
     }
 }
 
 /// The turn lasts until the side connection is closed, or left to the next.
-async fn leave(mut turn: SideTurn<Conn>, side: Conn) {
+pub(super) async fn leave(mut turn: SideTurn<Conn>, side: Conn) {
     if let Some(side) = turn.pass_on(side) {
         drop(side.disconnect().await);
     }
@@ -138,5 +147,24 @@ impl Remote for Killer {
                 tracing::debug!(%error, id = self.id, "could not end a MySQL session");
             }
         })
+    }
+
+    /// mysql_async shows nothing of its socket, so the traffic is unknown.
+    fn activity(&self) -> Activity {
+        Activity {
+            in_flight: self.request_size.load(Ordering::Relaxed),
+            in_transaction: self.in_transaction.load(Ordering::Relaxed).then_some(true),
+            backend: Some(self.id.into()),
+            server: BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.server),
+            ..Activity::default()
+        }
+    }
+
+    fn statement(&self) -> Option<String> {
+        self.latest.show(Dialect::MySql)
+    }
+
+    fn open_side(&self) -> BoxFuture<'_, Result<Box<dyn Side>, BoxError>> {
+        Box::pin(async { Ok(Box::new(self.reach().await?) as _) })
     }
 }

@@ -23,6 +23,7 @@ mod ending;
 mod error;
 mod facts;
 mod galera;
+mod inquiry;
 mod kill;
 mod methods;
 mod sandbox;
@@ -158,6 +159,7 @@ impl Driver for MySql {
 
     fn on_return(&self, connection: &mut MySqlConnection, returned: &mut Return) {
         connection.owner = Owner::default();
+        connection.note_request("", 0);
         returned.retire_within(buffers::life_left(connection.largest_message));
     }
 

@@ -33,6 +33,7 @@ pub(super) async fn fetch(
         text.splice(..0, format!("/* {} */ ", connection.name_changes).bytes());
     }
     let mut largest = text.len().max(values.iter().map(size).sum());
+    connection.note_request(sql, largest);
     let mut id = 0;
     let requests = async |raw: &mut Conn| {
         let statement = raw.prep(text).await?;

@@ -6,7 +6,7 @@ use super::session::SetUp;
 use super::side_connection::SideConnection;
 use crate::driver::Server;
 use crate::drivers::credentials::{Credentials, CredentialsHook};
-use crate::drivers::password;
+use crate::drivers::{defaults, password};
 use mysql_async::{Conn, Opts, OptsBuilder};
 use std::fmt;
 use std::sync::Arc;
@@ -48,7 +48,12 @@ impl Target {
         let set_up = SetUp::new(opts.clone());
         // The resolver does not take the brackets that a URL puts around an IPv6 address.
         let host = opts.ip_or_hostname().trim_matches(['[', ']']).to_owned();
+        let keepalive = opts.tcp_keepalive().unwrap_or(defaults::KEEPALIVE_IDLE);
+        let mut attributes = opts.connect_attributes().cloned().unwrap_or_default();
+        attributes.entry("program_name".to_owned()).or_insert_with(defaults::application_name);
         let bare = OptsBuilder::from_opts(opts)
+            .tcp_keepalive(Some(keepalive))
+            .connect_attributes(attributes)
             .ip_or_hostname(host)
             .after_connect(|_| Box::pin(async { Ok(()) }))
             .init(Vec::<String>::new())

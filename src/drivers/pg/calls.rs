@@ -1,11 +1,12 @@
 //! Telling the pool when a statement reaches code that may write, or change the session.
 
+use super::client::settle;
 use super::error::PostgresError;
 use super::rules::{Catalog, Look, Schema, may_reach_code, traces};
 use super::tries::was_not_run;
-use super::wire::OWN;
+use super::wire::{OWN, Status};
 use super::{Client, Engine};
-use crate::driver::{Effect, Fault, Operation, Writes};
+use crate::driver::{Effect, Fault, Kept, Operation, StateChange, Writes};
 use crate::drivers::sql::{Reading, Traits, begins_transaction, runs_code};
 use crate::{Error, ErrorKind};
 use std::sync::Arc;
@@ -71,6 +72,16 @@ pub(super) async fn check_calls<C: Client>(
     }
     if reached.contains(Traits::LOCKS) {
         operation.mark_for_primary();
+    }
+    // A function in C shows nothing, and is let through: most are like `uuid_generate_v4`.
+    let may_keep = reached.intersects(Traits::KEEPS | Traits::LINGERS | Traits::EVALUATES);
+    let is_local = reached.contains(Traits::SETS) && !reached.contains(Traits::STATE);
+    if reading.change.leaves.is_none() && (is_local || may_keep) {
+        operation.mark_change(StateChange {
+            leaves: Some(Kept::Other),
+            is_local,
+            ..reading.change
+        });
     }
     // Any greater effect says already that it changes the session.
     let is_hidden =
@@ -162,11 +173,8 @@ fn lacks_catalog(error: &Error) -> bool {
 }
 
 /// Reads the catalog between two owners, for code that the driver's statement methods do not see.
-pub(super) async fn refresh<C: Client>(
-    engine: &Engine<C>,
-    client: &mut C,
-) -> Result<(), PostgresError> {
-    let schema = &engine.schema;
+pub(super) async fn refresh(client: &mut impl Client) -> Result<(), PostgresError> {
+    let schema = client.io().schema.clone();
     if !schema.is_due() {
         return Ok(());
     }
@@ -175,10 +183,23 @@ pub(super) async fn refresh<C: Client>(
     while let Some(query) = look.question() {
         match text(client, &query).await {
             Ok(answer) => look.answer(&answer),
-            Err(error) if error.fault(engine.is_writer()) == Fault::Other => look.give_up(),
+            Err(error) if error.fault(true) == Fault::Other => look.give_up(),
             Err(error) => return Err(error),
         }
     }
     schema.keep(look, names);
     client.batch("ROLLBACK").await
+}
+
+/// Finds out whether such code has left state, if that is open only for want of a catalog.
+pub(super) async fn settle_doubts(client: &mut impl Client) -> Result<(), PostgresError> {
+    if !client.io().wire.lock().has_doubts() || client.io().in_transaction {
+        return Ok(());
+    }
+    settle(client).await?;
+    if client.io().heard.status() == Status::Idle {
+        Box::pin(refresh(client)).await?;
+        client.io().wire.lock().settle_doubts();
+    }
+    Ok(())
 }

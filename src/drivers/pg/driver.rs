@@ -1,12 +1,14 @@
 //! The engine as the pool sees it.
 
 use super::declare::NOTHING;
+use super::outside::Watched;
 use super::{Client, Engine, calls, client, rules};
 use crate::driver::{
     Effect, Fault, Occasion, Opened, Progress, Replicated, Return, Server, Sessions, SqlDriver,
     Step, Transactional, Usage,
 };
 use crate::{Driver, Session};
+use std::sync::Arc;
 
 impl<C: Client> Driver for Engine<C> {
     type Connection = C;
@@ -16,7 +18,7 @@ impl<C: Client> Driver for Engine<C> {
         let mut client = C::open(self).await.map_err(C::wrap)?;
         // There the wire must know, from the first `run` on, which functions to refuse.
         if client.io().is_behind_pooler() {
-            calls::refresh(self, &mut client).await.map_err(C::wrap)?;
+            calls::refresh(&mut client).await.map_err(C::wrap)?;
             client.io_mut().end_reset();
         }
         Ok(client)
@@ -41,7 +43,7 @@ impl<C: Client> Driver for Engine<C> {
         (self.has_sessions() || !usage.is_plain()).then_some(async move {
             Box::pin(client::reset(client, usage)).await.map_err(C::wrap)?;
             if client.io().wants_catalog() {
-                Box::pin(calls::refresh(self, client)).await.map_err(C::wrap)?;
+                Box::pin(calls::refresh(client)).await.map_err(C::wrap)?;
             }
             client.io_mut().end_reset();
             Ok(())
@@ -54,13 +56,16 @@ impl<C: Client> Driver for Engine<C> {
         occasion: Occasion,
     ) -> Option<impl Future<Output = Result<(), C::Error>> + Send> {
         (occasion == Occasion::Lock).then_some(async {
+            calls::settle_doubts(client).await.map_err(C::wrap)?;
             client.io_mut().seen.note_opening();
             client.prepare_for_lock().await.map_err(C::wrap)
         })
     }
 
     fn opened(&self, client: &C) -> Opened {
-        Opened { remote: Some(client.io().remote()), idle_limit: None }
+        let (target, credentials) = (self.target.clone(), self.credentials.clone());
+        let remote = Watched { outside: client.io().outside(), target, credentials };
+        Opened { remote: Some(Arc::new(remote)), idle_limit: None }
     }
 
     fn on_return(&self, client: &mut C, returned: &mut Return) {
@@ -98,6 +103,14 @@ impl<C: Client> Driver for Engine<C> {
         let has_succeeded = || error.is_none_or(|it| it.fault(self.is_writer()) == Fault::Harmless);
         let verdict = client.io().ended_unseen().or(doubt.filter(|_| has_succeeded()));
         verdict.or_else(|| client.review(error?)).map(C::wrap)
+    }
+
+    fn may_have_state(&self, client: &C) -> bool {
+        client.io().owner_may_miss_state()
+    }
+
+    fn state_changes(&self, client: &C) -> Option<u64> {
+        Some(client.io().wire.lock().state_changes)
     }
 
     fn server(&self) -> Server {
@@ -167,10 +180,6 @@ impl<C: Client> Transactional for Engine<C> {
     /// The server's last word may be out of date, so this knows only the end of the pool's.
     fn in_transaction(&self, client: &C) -> Option<bool> {
         (!client.io().in_transaction).then_some(false)
-    }
-
-    fn may_have_state(&self, client: &C) -> bool {
-        client.io().may_have_state()
     }
 }
 

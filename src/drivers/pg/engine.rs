@@ -20,7 +20,7 @@ use tokio_postgres::error::DbError;
 pub struct Engine<C: Client> {
     pub(super) options: C::Options,
     pub(super) target: Target,
-    credentials: Option<CredentialsHook>,
+    pub(super) credentials: Option<CredentialsHook>,
     pub(super) on_notice: Option<NoticeHook>,
     /// `None` until the user has said, and each login then looks for a proxy.
     pub(super) transaction_pooling: Option<bool>,
@@ -84,11 +84,7 @@ impl<C: Client> Engine<C> {
     }
 
     pub(super) async fn log_in(&self, startup: &[u8]) -> Result<Dialled, PostgresError> {
-        let login = match &self.credentials {
-            Some(fetch) => Some(fetch().await.map_err(Cause::Credentials)?),
-            None => None,
-        };
-        let login = login.map(|Credentials { user, password }| Login { user, password });
+        let login = login(self.credentials.as_ref()).await.map_err(Cause::Credentials)?;
         let dialled = self.target.dial(login, startup).await.map_err(Cause::Dial)?;
         self.is_writer.fetch_or(dialled.writable, Ordering::Relaxed);
         let mut wire = dialled.wire.lock();
@@ -110,6 +106,12 @@ impl<C: Client> Engine<C> {
     pub(super) fn has_sessions(&self) -> bool {
         self.transaction_pooling != Some(true)
     }
+}
+
+pub(super) async fn login(hook: Option<&CredentialsHook>) -> Result<Option<Login>, BoxError> {
+    let Some(fetch) = hook else { return Ok(None) };
+    let Credentials { user, password } = fetch().await?;
+    Ok(Some(Login { user, password }))
 }
 
 pub(super) fn invalid(cause: String) -> Error {

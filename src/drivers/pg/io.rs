@@ -3,10 +3,10 @@
 use super::canceller::Canceller;
 use super::dial::{CancelRequest, Dialled, Versions};
 use super::error::{Cause, PostgresError};
+use super::outside::Outside;
 use super::task::{Mailbox, NoticeHook, Task, announce};
 use super::wire::{Heard, OWN, Pooler, SharedWire, Status, Watch, Wire};
-use crate::BoxError;
-use crate::driver::{BoxFuture, Remote, Step, Usage};
+use crate::driver::{Step, Usage};
 use crate::drivers::buffers;
 use crate::drivers::pg::rules::{
     COMMITTED_UNSEEN, Generation, ISOLATE, Schema, Seen, ServerError, UNCONFIRMED,
@@ -15,7 +15,7 @@ use crate::drivers::sql::Reading;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use tokio::task::{AbortHandle, JoinHandle};
+use tokio::task::JoinHandle;
 use tokio_postgres::Client;
 
 pub(super) struct Io {
@@ -102,9 +102,9 @@ impl Io {
         self.task.abort();
     }
 
-    pub(super) fn remote(&self) -> Arc<dyn Remote> {
+    pub(super) fn outside(&self) -> Outside {
         let (cancel, wire) = (self.cancel.clone(), self.wire.clone());
-        Arc::new(Outside { cancel, wire, task: self.task.abort_handle() })
+        Outside { cancel, wire, task: self.task.abort_handle() }
     }
 
     pub(super) fn canceller(&self) -> Canceller {
@@ -156,6 +156,12 @@ impl Io {
     pub(super) fn may_have_state(&self) -> bool {
         let wire = self.wire.lock();
         wire.may_have_state() && wire.pooler != Some(Pooler::Transaction)
+    }
+
+    /// The same for its owner, who need not fear what has been ruled out since.
+    pub(super) fn owner_may_miss_state(&self) -> bool {
+        let wire = self.wire.lock();
+        wire.owner_may_miss_state() && wire.pooler != Some(Pooler::Transaction)
     }
 
     pub(super) fn generation(&self) -> Generation {
@@ -344,24 +350,4 @@ fn failure(sqlstate: &str, message: &str) -> PostgresError {
     let (sqlstate, message) = (sqlstate.to_owned(), message.to_owned());
     Cause::Server(Box::new(ServerError { sqlstate, message, ..ServerError::default() }), None)
         .into()
-}
-
-struct Outside {
-    cancel: CancelRequest,
-    wire: SharedWire,
-    task: AbortHandle,
-}
-
-impl Remote for Outside {
-    fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
-        // The pool takes a slow reset for one that is stuck behind a statement.
-        let is_wanted = !self.wire.lock().is_resetting;
-        Box::pin(async move { if is_wanted { Ok(self.cancel.send().await?) } else { Ok(()) } })
-    }
-
-    fn cut(&self) -> BoxFuture<'_, ()> {
-        self.task.abort();
-        // A busy backend does not notice the closed socket until its statement ends.
-        Box::pin(async { drop(self.cancel.send().await) })
-    }
 }

@@ -28,6 +28,7 @@ mod failure;
 mod io;
 pub mod leader;
 pub mod listen;
+mod outside;
 pub mod postgres;
 mod readings;
 mod replica;

@@ -1,6 +1,6 @@
 //! Tells from a command's words what it does to a connection.
 
-use crate::driver::Effect;
+use crate::driver::{Effect, Kept, StateChange};
 use redis::{Arg, Cmd};
 
 const BLOCKING: &[&str] = &[
@@ -90,11 +90,35 @@ pub(super) fn effect<'a>(commands: impl Iterator<Item = &'a Cmd>) -> Effect {
     if marks == Marks::default() { Effect::Plain } else { Effect::Session }
 }
 
+/// What they leave for another handle to meet. One that `is_atomic` has an EXEC at its end.
+pub(super) fn change<'a>(commands: impl Iterator<Item = &'a Cmd>, is_atomic: bool) -> StateChange {
+    let (mut marks, mut ends) = (Marks::default(), is_atomic);
+    for command in commands {
+        marks.note(command);
+        if is_any(name(command), &["exec", "discard", "unwatch"]) {
+            (marks.watched, ends) = (false, true);
+        }
+    }
+    let leaves = match marks {
+        Marks { in_multi: true, .. } => Some(Kept::Transaction),
+        Marks { selected: true, .. } | Marks { lasting: true, .. } => Some(Kept::Other),
+        _ => marks.watched.then_some(Kept::Lock),
+    };
+    let change =
+        StateChange { leaves, ends_locks: ends, ends_transaction: ends, ..StateChange::default() };
+    // A connection has one set of watches, which any EXEC ends.
+    if ends || marks.watched || marks.in_multi { change.keyed("watch") } else { change }
+}
+
+/// Its first word, as far as that could be a command's name.
+pub(super) fn name(command: &Cmd) -> &[u8] {
+    let word = words(command).next().unwrap_or_default();
+    &word[..word.len().min(40)]
+}
+
 /// The names of the first few commands, for traces. Keys are left out with the values.
 pub(super) fn masked<'a>(mut commands: impl Iterator<Item = &'a Cmd>) -> String {
-    let name = |command| {
-        format!("{:.40}", String::from_utf8_lossy(words(command).next().unwrap_or_default()))
-    };
+    let name = |command| String::from_utf8_lossy(name(command));
     let names = Vec::from_iter(commands.by_ref().take(20).map(name)).join("; ");
     if commands.next().is_some() { names + " ..." } else { names }
 }

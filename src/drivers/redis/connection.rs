@@ -1,13 +1,14 @@
 //! Sending commands on a connection and through a handle, and undoing what they leave.
 
 use super::Redis;
-use super::commands::{Marks, awaits_earlier_writes, blocks, effect, masked, words};
+use super::commands::{Marks, awaits_earlier_writes, blocks, change, effect, masked, name, words};
 use super::wire::{Line, Tripwire};
 use crate::driver::{Effect, Operation};
 use crate::{Conn, Error};
 use redis::aio::ConnectionLike;
 use redis::{Client, Cmd, ErrorKind, Pipeline, RedisFuture, RedisResult, Value, cmd, pipe};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::{fmt, iter, mem, slice};
 
 /// One Redis connection. It is a [`ConnectionLike`].
@@ -100,7 +101,8 @@ impl RedisConnection {
         self.marks.note(command);
         self.is_used = true;
         let mut client = self.line.client()?;
-        let reply = self.guarded(client.req_packed_command(command), tripwire).await?;
+        let reply =
+            self.guarded(Some(command), client.req_packed_command(command), tripwire).await?;
         self.carried(iter::once(command), slice::from_ref(&reply));
         refuse_if_read_only(slice::from_ref(&reply)).map(|()| reply)
     }
@@ -114,8 +116,13 @@ impl RedisConnection {
         pipeline.cmd_iter().for_each(|command| self.marks.note(command));
         self.is_used = true;
         let mut client = self.line.client()?;
-        let replies =
-            self.guarded(client.req_packed_commands(pipeline, offset, count), tripwire).await?;
+        let replies = self
+            .guarded(
+                pipeline.cmd_iter().next(),
+                client.req_packed_commands(pipeline, offset, count),
+                tripwire,
+            )
+            .await?;
         self.carried(pipeline.cmd_iter(), &replies);
         self.is_demoted |= refuse_if_read_only(&replies).is_err();
         Ok(replies)
@@ -123,9 +130,13 @@ impl RedisConnection {
 
     async fn guarded<T>(
         &self,
+        first: Option<&Cmd>,
         request: impl Future<Output = RedisResult<T>>,
         tripwire: Option<Tripwire>,
     ) -> RedisResult<T> {
+        first.map(name).unwrap_or_default().clone_into(&mut self.line.latest.lock());
+        self.line.is_awaited.store(true, Ordering::Relaxed);
+        scopeguard::defer!(self.line.is_awaited.store(false, Ordering::Relaxed));
         let reply = match tripwire {
             Some(tripwire) => tripwire.around(&self.line, request).await,
             None => request.await,
@@ -192,6 +203,7 @@ impl ConnectionLike for Conn<Redis> {
                 .operation(effect(iter::once(command)))
                 .for_library()
                 .traced(|| masked(iter::once(command)));
+            operation.mark_change(change(iter::once(command), false));
             begin(&mut operation, Some(command)).await?;
             // The step outlives a caller that gives up, so the caller keeps a clone.
             let kept = tripwire(iter::once(command));
@@ -213,6 +225,7 @@ impl ConnectionLike for Conn<Redis> {
                 .operation(effect(pipeline.cmd_iter()))
                 .for_library()
                 .traced(|| masked(pipeline.cmd_iter()));
+            operation.mark_change(change(pipeline.cmd_iter(), pipeline.is_transaction()));
             let first = pipeline.cmd_iter().next();
             begin(&mut operation, first).await?;
             let kept = tripwire(pipeline.cmd_iter());

@@ -110,6 +110,7 @@ impl Driver for Redis {
 
     fn on_return(&self, connection: &mut RedisConnection, returned: &mut Return) {
         connection.is_used = false;
+        connection.line.latest.lock().clear();
         if connection.is_demoted && self.is_writer.load(Ordering::Relaxed) {
             returned.retire_within(Duration::ZERO);
         }

@@ -3,7 +3,8 @@
 //! Hanging up is how a blocked command is stopped. Unlike `CLIENT UNBLOCK`, it needs no privilege
 //! and cannot reach another client.
 
-use crate::driver::{BoxFuture, Remote};
+use crate::driver::{Activity, BoxFuture, Remote, Traffic};
+use crate::drivers::defaults;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
@@ -11,6 +12,7 @@ use redis::{AsyncConnectionConfig, Client, ConnectionAddr, RedisResult};
 use socket2::SockRef;
 use std::io;
 use std::net::Shutdown;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use tokio::net::TcpStream;
 use tokio::task::AbortHandle;
@@ -61,35 +63,40 @@ fn tune(stream: &std::net::TcpStream, settings: &TcpSettings) -> io::Result<()> 
     stream.set_nodelay(true)?;
     let socket = SockRef::from(stream);
     #[cfg(any(target_os = "android", target_os = "fuchsia", target_os = "linux"))]
-    socket.set_tcp_user_timeout(settings.user_timeout())?;
-    settings.keepalive().map_or(Ok(()), |keepalive| socket.set_tcp_keepalive(keepalive))
+    socket.set_tcp_user_timeout(settings.user_timeout().or(Some(defaults::USER_TIMEOUT)))?;
+    socket.set_tcp_keepalive(settings.keepalive().unwrap_or(&defaults::keepalive(None, None, None)))
 }
 
 /// A connection's place for its wire, which is empty once it has been hung up.
 #[derive(Default)]
-pub(super) struct Line(Mutex<Option<Wire>>);
+pub(super) struct Line {
+    wire: Mutex<Option<Wire>>,
+    pub(super) is_awaited: AtomicBool,
+    /// The name of the owner's latest command, or of a pipeline's first.
+    pub(super) latest: Mutex<Vec<u8>>,
+}
 
 impl Line {
     /// Replaces any wire that it had, and never has two.
     pub(super) async fn dial(&self, client: &Client) -> RedisResult<()> {
         self.hang_up();
         let wire = Wire::dial(client).await?;
-        *self.0.lock() = Some(wire);
+        *self.wire.lock() = Some(wire);
         Ok(())
     }
 
     pub(super) fn client(&self) -> RedisResult<MultiplexedConnection> {
-        let client = self.0.lock().as_ref().map(|wire| wire.client.clone());
+        let client = self.wire.lock().as_ref().map(|wire| wire.client.clone());
         client.ok_or_else(|| io::Error::from(io::ErrorKind::NotConnected).into())
     }
 
     pub(super) fn hang_up(&self) {
-        *self.0.lock() = None;
+        *self.wire.lock() = None;
     }
 
     pub(super) fn is_closed(&self) -> bool {
         let has_ended = |socket: &Socket| socket.io.is_finished();
-        self.0.lock().as_ref().is_none_or(|wire| wire.socket.as_ref().is_some_and(has_ended))
+        self.wire.lock().as_ref().is_none_or(|wire| wire.socket.as_ref().is_some_and(has_ended))
     }
 }
 
@@ -97,6 +104,19 @@ impl Remote for Weak<Line> {
     fn cut(&self) -> BoxFuture<'_, ()> {
         self.upgrade().inspect(|line| line.hang_up());
         Box::pin(async {})
+    }
+
+    fn activity(&self) -> Activity {
+        let is_awaited = self.upgrade().is_some_and(|line| line.is_awaited.load(Ordering::Relaxed));
+        Activity {
+            traffic: if is_awaited { Traffic::Awaiting } else { Traffic::Quiet },
+            ..Activity::default()
+        }
+    }
+
+    fn statement(&self) -> Option<String> {
+        let name = String::from_utf8_lossy(&self.upgrade()?.latest.lock()).into_owned();
+        (!name.is_empty()).then_some(name)
     }
 }
 

@@ -7,8 +7,10 @@
 mod batch;
 #[cfg(feature = "postgres")]
 mod calls;
+mod change;
 #[cfg(feature = "postgres")]
 mod copy;
+pub(crate) mod latest;
 mod lexer;
 mod mask;
 #[cfg(feature = "mysql")]
@@ -26,10 +28,11 @@ mod tests;
 mod traces;
 
 use self::batch::{Batch, Leftover, Role};
+use self::change::Changes;
 use self::lexer::{Lexer, Syntax, Token};
 use self::statement::Statement;
 use crate::Driver;
-use crate::driver::{Effect, Operation, Writes};
+use crate::driver::{Effect, Leftovers, Operation, StateChange, Writes};
 #[cfg(feature = "postgres")]
 pub(crate) use copy::{Copied, copied};
 #[cfg(feature = "mysql")]
@@ -97,6 +100,7 @@ pub(crate) struct Reading {
     pub(crate) rolls_back: bool,
     /// PostgreSQL: the last that begins or ends a transaction leaves one open.
     pub(crate) leaves_open: bool,
+    pub(crate) change: StateChange,
 }
 
 /// Functions that write nothing, and keywords that a parenthesis may follow.
@@ -166,11 +170,30 @@ impl Reading {
         self.effect = self.effect.max(effect);
     }
 
+    /// Whether they replace the count of rows that a later statement can read.
+    fn makes_counts(self) -> bool {
+        match self.dialect {
+            #[cfg(feature = "postgres")]
+            Dialect::Postgres => false,
+            #[cfg(feature = "sqlite")]
+            Dialect::Sqlite => self.writes,
+            #[cfg(feature = "mysql")]
+            Dialect::MySql => true,
+        }
+    }
+
     /// Tells the pool what it needs to know of `sql`, besides the effect.
     pub(crate) fn describe<D: Driver>(self, operation: Operation<D>, sql: &str) -> Operation<D> {
         let mut operation = operation.traced(|| masked(sql, self.dialect));
         operation.mark_writes(self.access);
-        operation.mark_ids(self.reads_id, self.makes_id);
+        operation.mark_change(self.change);
+        let Self { reads_id, makes_id, reads_counts, .. } = self;
+        operation.mark_leftovers(Leftovers {
+            reads_id,
+            makes_id,
+            reads_counts,
+            makes_counts: self.makes_counts(),
+        });
         if self.needs_primary {
             operation.mark_for_primary();
         }
@@ -252,9 +275,11 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         calls: 0,
         rolls_back: false,
         leaves_open: false,
+        change: StateChange::default(),
     };
     let (mut is_first, mut is_explained) = (true, false);
     let (mut lexer, mut batch) = (Lexer::new(sql, R::SYNTAX), Batch::default());
+    let mut changes = Changes::default();
     let (mut rules, mut statement) = (R::default(), Statement::default());
     loop {
         let token = lexer.next_token();
@@ -268,6 +293,7 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
             }
             rules.observe(&mut statement, &mut reading);
             batch.observe(&statement, R::CALLS_MAKE_IDS);
+            changes.observe(&statement);
             if let Some(leftover) = rules.leftover(&statement) {
                 batch.read(leftover, &statement, &mut reading);
             }
@@ -276,7 +302,9 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
         }
         if statement.head[0] != Token::Nothing {
             rules.conclude(&statement, &mut reading);
-            batch.conclude(rules.role(&statement), &statement);
+            let role = rules.role(&statement);
+            batch.conclude(role, &statement);
+            changes.conclude(role, &statement);
             reading.is_batch = !std::mem::take(&mut is_first);
             reading.only_reads &= statement.head[0].is_any(R::QUERIES);
             reading.access = reading.access.max(match statement.head[0] {
@@ -297,6 +325,7 @@ fn read<R: Rules>(sql: &str, dialect: Dialect) -> Reading {
             if batch.leaves_transaction_open() {
                 reading.raise(Effect::Session);
             }
+            reading.change = changes.finish(reading.effect);
             return reading;
         }
         rules = R::default();

@@ -5,8 +5,9 @@ use super::ends::Ends;
 use super::sandbox::Original;
 use super::writers::WriteTurn;
 use crate::BoxError;
-use crate::driver::{BoxFuture, Effect, Remote, Step};
-use crate::drivers::sql::Reading;
+use crate::driver::{Activity, BoxFuture, Effect, Remote, Step, Traffic};
+use crate::drivers::sql::latest::Latest;
+use crate::drivers::sql::{Dialect, Reading};
 use rusqlite::{Connection, InterruptHandle, ffi};
 use std::fmt;
 use std::sync::Arc;
@@ -27,6 +28,9 @@ struct Shared {
     /// SQLite's own interrupt does not reach a call that waits for its turn to write.
     is_cancelled: AtomicBool,
     database: Database,
+    latest: Latest,
+    /// As of the latest call's end.
+    in_transaction: AtomicBool,
 }
 
 struct Session {
@@ -53,8 +57,16 @@ impl SqliteConnection {
         let session = unblock(move || Session::new(opener.open()?)).await?;
         let interrupt = watch::Sender::new(session.raw.get_interrupt_handle());
         let session = Arc::new(Mutex::new(Some(session)));
-        let (is_closed, is_cancelled) = Default::default();
-        Ok(Self(Arc::new(Shared { session, interrupt, is_closed, is_cancelled, database })))
+        let (is_closed, is_cancelled, latest, in_transaction) = Default::default();
+        Ok(Self(Arc::new(Shared {
+            session,
+            interrupt,
+            is_closed,
+            is_cancelled,
+            database,
+            latest,
+            in_transaction,
+        })))
     }
 
     /// Runs `f` with rusqlite's connection, on a blocking thread.
@@ -65,15 +77,18 @@ impl SqliteConnection {
         T: Send + 'static,
         F: FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
     {
+        self.note_statement("");
         self.with_session(|session, _| f(&mut session.raw)).await
     }
 
     /// Like `call`, for statements whose text has been read.
     pub(super) async fn statement<T: Send + 'static>(
         &mut self,
+        sql: String,
         reading: Reading,
-        f: impl FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
+        f: impl FnOnce(&mut Connection, &str) -> rusqlite::Result<T> + Send + 'static,
     ) -> rusqlite::Result<T> {
+        self.note_statement(&sql);
         let call = move |session: &mut Session, shared: &Shared| {
             session.has_other_database |= opens_other_database(reading);
             session.has_written |= reading.writes;
@@ -82,7 +97,7 @@ impl SqliteConnection {
             } else if reading.writes {
                 session.take_write_turn(shared)?;
             }
-            f(&mut session.raw)
+            f(&mut session.raw, &sql)
         };
         self.with_session(call).await
     }
@@ -108,6 +123,7 @@ impl SqliteConnection {
                 old.execute_batch("ROLLBACK")?;
             }
             drop(write_turn);
+            shared.in_transaction.store(false, Ordering::Relaxed);
             let raw = shared.database.replace(Some(old))?;
             shared.interrupt.send_replace(raw.get_interrupt_handle());
             *slot = Some(Session::new(raw)?);
@@ -119,6 +135,11 @@ impl SqliteConnection {
     /// `None` while a call is running.
     pub(super) fn in_transaction(&self) -> Option<bool> {
         Some(!self.0.session.try_lock().ok()?.as_ref()?.raw.is_autocommit())
+    }
+
+    /// An empty text says that none is known.
+    pub(super) fn note_statement(&self, sql: &str) {
+        self.0.latest.note(sql);
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -139,6 +160,7 @@ impl SqliteConnection {
             let session = slot.as_mut().ok_or_else(closed)?;
             let (result, ends) = Ends::during(|| f(session, &shared));
             session.ends.add(ends);
+            shared.in_transaction.store(!session.raw.is_autocommit(), Ordering::Relaxed);
             // Here and not at ROLLBACK, since SQLite may also end a transaction by itself.
             if session.raw.is_autocommit() {
                 session.write_turn = None;
@@ -264,6 +286,18 @@ impl Remote for Shared {
             let session = self.session.lock().await.take();
             drop(spawn_blocking(move || drop(session)).await);
         })
+    }
+
+    fn activity(&self) -> Activity {
+        // Each call has a clone, from when it asks for the session until it is done.
+        let traffic =
+            if Arc::strong_count(&self.session) > 1 { Traffic::Awaiting } else { Traffic::Quiet };
+        let in_transaction = Some(self.in_transaction.load(Ordering::Relaxed));
+        Activity { traffic, in_transaction, ..Activity::default() }
+    }
+
+    fn statement(&self) -> Option<String> {
+        self.latest.show(Dialect::Sqlite)
     }
 }
 

@@ -42,8 +42,7 @@ macro_rules! statement_methods {
             /// Runs statements that are separated by semicolons and have no parameters.
             #[track_caller]
             pub fn batch_execute(&self, sql: &str) -> impl Future<Output = Result<(), Error>> + Send + use<> {
-                let (request, sql) = (self.statement(sql), sql.to_owned());
-                run(request, move |raw| raw.execute_batch(&sql))
+                run(self.statement(sql), sql.to_owned(), |raw, sql| raw.execute_batch(sql))
             }
 
             /// Runs `f` with rusqlite's connection, on a blocking thread.
@@ -81,17 +80,17 @@ statement_methods! {
 
 type Request = (Operation<Sqlite>, Reading);
 
-async fn run<T, F>((mut operation, reading): Request, f: F) -> Result<T, Error>
+async fn run<T, F>((mut operation, reading): Request, sql: String, f: F) -> Result<T, Error>
 where
     T: Send + 'static,
-    F: FnOnce(&mut Connection) -> rusqlite::Result<T> + Send + 'static,
+    F: FnOnce(&mut Connection, &str) -> rusqlite::Result<T> + Send + 'static,
 {
     if (reading.reads_id || reading.reads_counts)
         && operation.send(move |connection| Box::pin(connection.lacks_state(reading))).await?
     {
         operation.check_same_connection()?;
     }
-    operation.send(move |connection| Box::pin(connection.statement(reading, f))).await
+    operation.send(move |connection| Box::pin(connection.statement(sql, reading, f))).await
 }
 
 /// `shape` gets the rows, and the number of rows changed.
@@ -101,10 +100,9 @@ fn fetch<T: Send + 'static>(
     params: &[&dyn Param],
     shape: fn(Vec<Row>, u64) -> rusqlite::Result<T>,
 ) -> impl Future<Output = Result<T, Error>> + Send + use<T> {
-    let sql = sql.to_owned();
     let params: Vec<_> = params.iter().map(|param| param.to_value()).collect();
-    run(request, move |raw| {
-        let mut statement = raw.prepare_cached(&sql)?;
+    run(request, sql.to_owned(), move |raw, sql| {
+        let mut statement = raw.prepare_cached(sql)?;
         let changes_before = raw.total_changes();
         let mut found = statement.query(params_from_iter(params))?;
         let (mut rows, mut columns) = (Vec::new(), None);

@@ -19,7 +19,7 @@ pub use row::{Column, Row};
 pub use rusqlite;
 
 use super::sql::{Dialect, inspect};
-use crate::driver::{Fault, Opened, Server, SqlDriver, Step, Transactional, Usage};
+use crate::driver::{Fault, Opened, Return, Server, SqlDriver, Step, Transactional, Usage};
 use crate::{Driver, Error, ErrorKind};
 use database::Database;
 use rusqlite::{ErrorCode, OptionalExtension};
@@ -115,6 +115,10 @@ impl Driver for Sqlite {
         Opened { remote: Some(connection.remote()), idle_limit: None }
     }
 
+    fn on_return(&self, connection: &mut SqliteConnection, _: &mut Return) {
+        connection.note_statement("");
+    }
+
     fn server(&self) -> Server {
         Server::new("sqlite")
     }
@@ -154,8 +158,8 @@ impl SqlDriver for Sqlite {
     const UNIX_TIME: &'static str = "unixepoch()";
 
     async fn run_sql(connection: &mut SqliteConnection, sql: &str) -> rusqlite::Result<()> {
-        let (reading, sql) = (inspect(sql, Dialect::Sqlite), sql.to_owned());
-        connection.statement(reading, move |raw| raw.execute_batch(&sql)).await
+        let reading = inspect(sql, Dialect::Sqlite);
+        connection.statement(sql.to_owned(), reading, |raw, sql| raw.execute_batch(sql)).await
     }
 
     async fn query_integer(

@@ -88,10 +88,15 @@ impl<D: Driver> Operation<D> {
         self.ask.facts.needs_primary = true;
     }
 
-    /// Says whether the statement reads the latest id that was generated, and whether it may generate one.
+    /// Says what the statement leaves that another handle to its connection could notice.
+    #[cfg(any(feature = "postgres", feature = "mysql", feature = "redis", feature = "sqlite"))]
+    pub(crate) fn mark_change(&mut self, change: crate::contract::StateChange) {
+        self.ask.facts.change = change;
+    }
+
     #[cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
-    pub(crate) fn mark_ids(&mut self, reads: bool, makes: bool) {
-        self.ids = super::Ids { reads, makes };
+    pub(crate) fn mark_leftovers(&mut self, leftovers: crate::contract::Leftovers) {
+        self.ask.facts.leftovers = leftovers;
     }
 
     /// Whether it may go to a replica, and so to another server if that one fails.
@@ -149,6 +154,7 @@ impl<D: Driver> Operation<D> {
         if !matches!(self.stage, Stage::Stepping) {
             self.stage = Stage::Idle;
         }
+        self.first_turn = 0;
         self.source.start_over();
     }
 }

@@ -25,7 +25,8 @@ pub struct Operation<D: Driver> {
     source: Source<D>,
     ask: Ask<D>,
     on_drop: OnDrop,
-    ids: Ids,
+    /// The name of its first turn, once its connection's marks have needed that.
+    first_turn: u64,
     /// It has had to give a checkout up, which it does only once so that it surely gets on.
     was_released: bool,
 }
@@ -47,22 +48,17 @@ enum OnDrop {
     RunOn,
 }
 
-/// Whether a statement reads the latest id that was generated, and whether it may generate one.
-#[derive(Clone, Copy, Default)]
-struct Ids {
-    reads: bool,
-    makes: bool,
-}
-
 impl<D: Driver> Operation<D> {
     pub(crate) fn new(source: Source<D>, effect: Effect, site: Site) -> Self {
+        let mut ask = Ask::new(site, Work::Statement, effect, Writes::Perhaps);
+        ask.is_on_handle = source.conn().is_some();
         Self {
             trace: None,
             stage: Stage::Idle,
             source,
-            ask: Ask::new(site, Work::Statement, effect, Writes::Perhaps),
+            ask,
             on_drop: OnDrop::Stop,
-            ids: Ids::default(),
+            first_turn: 0,
             was_released: false,
         }
     }
@@ -123,7 +119,8 @@ impl<D: Driver> Operation<D> {
 
     /// Says that the step just [`run`](Self::run) left a stream open on the connection.
     ///
-    /// Until [`finish`](Self::finish), the scope's other statements fail at once. Dropping the
+    /// Until [`finish`](Self::finish), the scope's other statements take a second checkout, or fail at once if
+    /// they need this connection. Dropping the
     /// operation before then counts as dropping a step.
     pub fn keep_streaming(&mut self) -> Result<(), Error> {
         if let Some(trace) = &mut self.trace {
@@ -193,10 +190,17 @@ impl<D: Driver> Operation<D> {
     }
 
     /// Notes in the session what the step may do.
-    fn record(&self, turn: &mut Turn<D>) -> Result<(), Error> {
-        let session = &mut turn.link()?.session;
+    fn record(&mut self, turn: &mut Turn<D>) -> Result<(), Error> {
+        let link = turn.link()?;
+        // A checkout for it alone has no siblings.
+        if let Source::Conn(conn) = &self.source
+            && self.ask.concerns_siblings(link)
+        {
+            self.ask.meet_siblings(conn, link, &mut self.first_turn)?;
+        }
+        let session = &mut link.session;
         let facts = &self.ask.facts;
-        if self.ids.reads
+        if facts.leftovers.reads_id
             && session.has_id_of_earlier_attempt()
             && let Some(frame) = &self.ask.frame
         {
@@ -204,7 +208,7 @@ impl<D: Driver> Operation<D> {
             frame.fail_all(&error);
             return Err(error);
         }
-        if self.ids.makes {
+        if facts.leftovers.makes_id {
             session.record_new_id();
         }
         session.record(facts.effect);

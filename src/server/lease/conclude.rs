@@ -1,7 +1,7 @@
 //! Acting on how a call ended, before anyone else can have the turn.
 
 use super::outcome::{explain, is_unknown};
-use super::{End, Purpose, Sent, Trouble, Turn, frame};
+use super::{Call, End, Purpose, Sent, Trouble, Turn, Verdict, frame};
 use crate::base::{Error, ErrorKind, shielded};
 use crate::contract::{Driver, Fault, NO_WRITES, is_beyond_standby};
 use crate::server::Duty;
@@ -87,16 +87,21 @@ impl<D: Driver> Turn<D> {
 
     pub(super) fn fail(&mut self, sent: Sent, trouble: Trouble<D::Error>) -> Error {
         let pool = self.lease.pool.clone();
-        let timed_out = std::mem::take(&mut self.call).timed_out;
+        let Call { timed_out, is_judged, .. } = std::mem::take(&mut self.call);
+        let verdict = (timed_out && is_judged).then(|| self.lease.verdict()).flatten();
         let limit = pool.config.statement_timeout.unwrap_or_default();
         let too_slow = || format!("the statement ran past statement_timeout ({limit:?})");
         let Trouble::Error(error, fault) = trouble else {
             if let Some(unknown) = self.committed_unseen() {
                 return self.lose(unknown);
             }
-            let error = match trouble {
-                Trouble::Dropped => frame::dropped(self.site),
-                Trouble::Silent => {
+            let error = match (trouble, verdict) {
+                (_, Some(Verdict::Lost(error))) => {
+                    return self.disconnected(explain(sent, None, error));
+                }
+                (_, Some(Verdict::Deadlock(error))) => error,
+                (Trouble::Dropped, _) => frame::dropped(self.site),
+                (Trouble::Silent, _) => {
                     let words = format!("{LOST}: {}, and the server answered nothing", too_slow());
                     self.disconnected(Error::new(ErrorKind::Disconnected, words))
                 }
@@ -115,10 +120,16 @@ impl<D: Driver> Turn<D> {
         // As a conflict it runs again, and so comes to the primary.
         let is_for_primary = pool.duty == Duty::Reads && is_beyond_standby(sqlstate.as_deref());
         let fault = if is_for_primary && fault == Fault::Other { Fault::Conflict } else { fault };
-        let (kind, context) = match (timed_out, is_refused_write) {
-            (true, _) => (ErrorKind::StatementTimeout, &*too_slow()),
-            (false, true) => (ErrorKind::Misuse, NO_WRITES),
-            (false, false) => describe(fault),
+        let (kind, context) = match (&verdict, timed_out, is_refused_write) {
+            (Some(Verdict::Lost(it) | Verdict::Deadlock(it)), ..) => (it.kind(), &*it.to_string()),
+            (None, true, _) => (ErrorKind::StatementTimeout, &*too_slow()),
+            (None, false, true) => (ErrorKind::Misuse, NO_WRITES),
+            (None, false, false) => describe(fault),
+        };
+        let fault = if kind == ErrorKind::Conflict && fault == Fault::Other {
+            Fault::Conflict
+        } else {
+            fault
         };
         let error = explain(sent, Some(fault), pool.driver_error(kind, context, error));
         match (fault, &self.frame) {

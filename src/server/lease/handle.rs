@@ -21,7 +21,16 @@ pub(crate) trait AnyHandle: Any + Send + Sync {
     fn end(self: Arc<Self>, last_taken: Option<Site>);
     /// The owner is now polled by another task.
     fn moved_to(&self, task: Option<task::Id>);
+    /// Its scope is being lent.
+    fn note_loan(&self);
+    /// Whether it leads to this lease.
+    fn is_of(&self, lease: &dyn Any) -> bool;
+    /// A way to report on its holder later, when the lease may have ended.
+    fn reporter(&self) -> Option<Reporter>;
 }
+
+/// Takes what was found, and the line that it concerns.
+pub(crate) type Reporter = Box<dyn FnOnce(ReportKind, Site) + Send + Sync>;
 
 impl<D: Driver> Handle<D> {
     /// Makes a lease of a connection that has been checked out.
@@ -38,6 +47,7 @@ impl<D: Driver> Handle<D> {
             state: Mutex::new(State::new()),
             polled_on: AtomicU32::new(0),
             is_abandoned: AtomicBool::new(false),
+            is_interrupted: AtomicBool::new(false),
         });
         pool.attach(link.stamp, &lease);
         Arc::new(Self { lease })
@@ -111,6 +121,29 @@ impl<D: Driver> AnyHandle for Handle<D> {
             state.stamp
         });
         self.lease.pool.borrower_moved(stamp, task);
+    }
+
+    fn note_loan(&self) {
+        self.lease.note_loan();
+    }
+
+    fn is_of(&self, lease: &dyn Any) -> bool {
+        std::ptr::addr_eq(Arc::as_ptr(&self.lease), lease)
+    }
+
+    fn reporter(&self) -> Option<Reporter> {
+        let (_, holder) = self.lease.pool.borrower(self.lease.stamp())?;
+        let pool = Arc::downgrade(&self.lease.pool);
+        Some(Box::new(move |kind, site| {
+            if let Some(pool) = pool.upgrade() {
+                pool.events.report(&Report {
+                    kind,
+                    holder,
+                    taken_at: Some(site.0),
+                    revoked: false,
+                });
+            }
+        }))
     }
 }
 

@@ -8,12 +8,15 @@
 mod conclude;
 mod declare;
 pub(crate) mod frame;
+mod glance;
 mod handle;
 mod outcome;
 mod prepare;
 mod read_only;
 mod replace;
 mod sandbox;
+mod second;
+mod siblings;
 mod state;
 pub(crate) mod statement;
 mod supervise;
@@ -24,11 +27,14 @@ mod waiters;
 mod witness;
 
 pub(crate) use frame::{Frame, Hooks};
-pub(crate) use handle::{AnyHandle, Handle};
+pub(crate) use glance::{Callers, Glance, Verdict};
+pub(crate) use handle::{AnyHandle, Handle, Reporter};
 pub(crate) use prepare::Needs;
 pub(crate) use read_only::Access;
+pub(crate) use siblings::{Act, Marks, User};
 pub(crate) use state::{AfterRollback, Level};
 pub(crate) use turn::Turn;
+pub(crate) use wait::Passage;
 pub(crate) use witness::Witness;
 
 use crate::base::{Error, ErrorKind, ReportKind, Site, shielded};
@@ -50,6 +56,8 @@ pub(crate) struct Hold {
     pub(crate) purpose: Purpose,
     /// How many transactions and savepoints the caller is inside.
     pub(crate) depth: u8,
+    /// The number of the handle that it is on, or zero for a call on the pool.
+    pub(crate) user: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,13 +69,26 @@ pub(crate) enum Purpose {
     Statement,
     /// Beginning or ending a transaction.
     Transaction,
+    /// Beginning one whose caller goes on beside it, and ends it by hand.
+    ByHand,
     /// The pool's own work, which has its own deadline.
     Cleanup,
 }
 
+impl Purpose {
+    /// Whether its caller goes on while it has the turn.
+    fn is_open_ended(self) -> bool {
+        matches!(self, Self::Lock | Self::Loan | Self::Stream)
+    }
+
+    fn is_step(self) -> bool {
+        matches!(self, Self::Transaction | Self::ByHand)
+    }
+}
+
 impl Hold {
     const CLEANUP: Self =
-        Self { site: Site::caller(), task: None, purpose: Purpose::Cleanup, depth: 0 };
+        Self { site: Site::caller(), task: None, purpose: Purpose::Cleanup, depth: 0, user: 0 };
 }
 
 /// What the choice of a server must know of a lease.
@@ -98,6 +119,8 @@ pub(crate) struct Lease<D: Driver> {
     polled_on: AtomicU32,
     /// The statement that is being polled has lost its caller.
     is_abandoned: AtomicBool,
+    /// The watchdog has left a verdict.
+    is_interrupted: AtomicBool,
 }
 
 impl<D: Driver> Lease<D> {

@@ -5,7 +5,7 @@
 //! fetches another connection and opens its frames there. If the turn ends first, they fail.
 
 use super::conclude::NOT_RESET;
-use super::{Access, Purpose, Sent, Turn, frame, statement};
+use super::{Access, Sent, Turn, frame, statement};
 use crate::base::{Error, ErrorKind, Session};
 use crate::contract::{Driver, Effect, Fault, Occasion, Step};
 use futures::future::OptionFuture;
@@ -165,7 +165,7 @@ impl<D: Driver> Turn<D> {
     /// Whether the turn can be used without a call to send what was deferred.
     fn flush_by_deferring(&mut self) -> bool {
         let needs_flush = self.link.as_ref().is_some_and(|link| link.needs_flush);
-        !needs_flush || self.purpose == Purpose::Transaction || self.defer(Step::Flush)
+        !needs_flush || self.purpose.is_step() || self.defer(Step::Flush)
     }
 
     /// Finds out whether raw code has left the transaction good.

@@ -4,7 +4,7 @@ use super::{Ending, Frame, Needs, Turn, frame};
 use crate::base::{Error, ErrorKind};
 use crate::contract::{Driver, Occasion};
 use crate::rt::Ordering;
-use crate::server::{Checkout, Duty, Request};
+use crate::server::{Checkout, Duty, Priority, Request};
 use std::future::poll_fn;
 use std::task::Poll;
 
@@ -27,6 +27,10 @@ impl<D: Driver> Turn<D> {
                 (_, ending) => Err(ending.unwrap_or(Ending::ScopeEnded)),
             })
         };
+        // A second checkout keeps its priority, or it could wait for its own caller.
+        let callers = lease.calling_scopes();
+        let held = (!callers.is_empty()).then(|| lease.pool.priority_behind(&callers)).flatten();
+        let priority = Priority::new(needs.is_urgent).max(held.unwrap_or(Priority::ORDINARY));
         let mut checkout = Checkout::new(&lease.pool);
         let link = poll_fn(|cx| {
             let (owner, lost) = owner().map_err(|ending| lease.refusal(ending, site))?;
@@ -39,7 +43,7 @@ impl<D: Driver> Turn<D> {
             } else if lease.is_abandoned.load(Ordering::Relaxed) {
                 return Poll::Ready(Err(frame::dropped(site)));
             }
-            checkout.poll_alone(Request { who: owner, is_urgent: needs.is_urgent }, cx)
+            checkout.poll_alone(Request { who: owner, priority }, cx)
         });
         let link = self.link.insert(link.await?);
         link.spare = None;

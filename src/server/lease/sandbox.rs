@@ -1,6 +1,6 @@
 //! Making a connection that is a sandboxed pool's behave like any other.
 
-use super::{Access, Lease, Loss, Needs, Purpose, Turn};
+use super::{Access, Lease, Loss, Needs, Turn};
 use crate::base::{Error, ErrorKind};
 use crate::contract::{Driver, Step};
 use crate::server::pool::Stamp;
@@ -45,7 +45,7 @@ impl<D: Driver> Turn<D> {
     }
 
     async fn open_lone_savepoint(&mut self, needs: &Needs) -> Result<(), Error> {
-        if self.purpose != Purpose::Transaction {
+        if !self.purpose.is_step() {
             let read_only = needs.access == Access::Enforced;
             self.step(Step::Savepoint { depth: 1, read_only }).await?;
             self.link()?.session.open_extra_level(ExtraLevel::Lone);

@@ -2,9 +2,10 @@
 //!
 //! Each open transaction or savepoint is a level, and only callers at the innermost get turns.
 
+use super::glance::{Callers, Verdict};
 use super::statement::{Answer, Parked};
 use super::waiters::Waiters;
-use super::{Ending, Frame, Hold, Purpose, Witness};
+use super::{Ending, Frame, Hold, Purpose, User, Witness};
 use crate::base::{Error, Site};
 use crate::contract::Driver;
 use crate::server::pool::Stamp;
@@ -33,6 +34,7 @@ pub(super) struct Ended<D: Driver> {
     pub(super) stamp: Stamp,
     /// To be dropped outside the lock.
     _loss: Option<Box<Loss>>,
+    _rare: Option<Box<Rare>>,
 }
 
 impl<D: Driver> Ended<D> {
@@ -62,6 +64,20 @@ impl Loss {
 /// Something to drop once an abandoned level has been rolled back, or found committed.
 pub(crate) type AfterRollback = Box<dyn Send>;
 
+/// What few leases have, kept apart so that the others end quickly.
+#[derive(Default)]
+pub(super) struct Rare {
+    /// When a call of its scope last went to a second checkout, and which.
+    pub(super) elsewhere: Option<(u64, Hold)>,
+    pub(super) callers: Callers,
+    /// The latest turn whose closure has lent its scope.
+    pub(super) lent_in: u64,
+    /// The turn and the count of wake-ups at which a closure was found idle.
+    pub(super) idle_closure: Option<(u64, u64)>,
+    /// With the turn that it is for.
+    pub(super) verdict: Option<(u64, Verdict)>,
+}
+
 pub(super) struct State<D: Driver> {
     /// `None` while someone has the turn, and after a loss until a turn fetches another.
     pub(super) link: Option<Box<Link<D>>>,
@@ -70,6 +86,12 @@ pub(super) struct State<D: Driver> {
     pub(super) ending: Option<Ending>,
     /// Goes up whenever anything moves.
     pub(super) progress: u64,
+    /// Numbers the turns and the handles, in one order.
+    pub(super) time: u64,
+    pub(super) wakes: u64,
+    /// The scope had no state here when the outermost of the present turns and levels began.
+    pub(super) was_stateless: bool,
+    pub(super) rare: Option<Box<Rare>>,
     /// Names the latest turn.
     pub(super) turn: u64,
     pub(super) levels: Vec<(Level, Hold)>,
@@ -107,6 +129,10 @@ impl<D: Driver> State<D> {
             stamp: Stamp::default(),
             ending: Some(Ending::ScopeEnded),
             progress: 0,
+            time: User::FIRST,
+            wakes: 0,
+            was_stateless: false,
+            rare: None,
             turn: 0,
             levels: Vec::new(),
             must_unwind: false,
@@ -168,9 +194,18 @@ impl<D: Driver> State<D> {
 
     pub(super) fn take(&mut self, hold: Hold) -> Option<Box<Link<D>>> {
         self.set_holder(hold);
-        self.turn = self.progress;
+        self.time += 1;
+        self.turn = self.time;
         self.is_woken = false;
+        if self.levels.is_empty() {
+            self.was_stateless =
+                self.link.as_ref().is_some_and(|it| it.session.is_surely_stateless());
+        }
         self.link.take()
+    }
+
+    pub(super) fn rare(&mut self) -> &mut Rare {
+        self.rare.get_or_insert_default()
     }
 
     pub(super) fn set_holder(&mut self, hold: Hold) {
@@ -244,7 +279,11 @@ impl<D: Driver> State<D> {
 
     /// Ends a lease that has nothing to clear away.
     pub(super) fn end_at_once(&mut self) -> Option<Box<Link<D>>> {
-        if self.waiters.is_some() || !self.levels.is_empty() || self.loss.is_some() {
+        if self.waiters.is_some()
+            || !self.levels.is_empty()
+            || self.loss.is_some()
+            || self.rare.is_some()
+        {
             return None;
         }
         let link = self.link.take()?;
@@ -272,6 +311,6 @@ impl<D: Driver> State<D> {
         }
         let link = self.link.take();
         let _loss = self.loss.take();
-        Some(Ended { link, holder: self.holder, stamp: self.stamp, _loss })
+        Some(Ended { link, holder: self.holder, stamp: self.stamp, _loss, _rare: self.rare.take() })
     }
 }

@@ -133,6 +133,7 @@ impl<D: Driver> ArcWake for Lease<D> {
     fn wake_by_ref(lease: &Arc<Self>) {
         let mut state = lease.state.lock();
         state.is_woken = true;
+        state.wakes += 1;
         let Some(parked) = &mut state.parked else { return };
         let Some(caller) = parked.caller.take() else { return };
         let is_watched = parked.is_watched;

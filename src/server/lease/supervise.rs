@@ -1,6 +1,6 @@
 //! Running one driver call: its deadline and its abandonment.
 
-use super::{Lease, Purpose, Sent, Turn, statement};
+use super::{Lease, Purpose, Sent, Turn, Verdict, statement};
 use crate::base::Error;
 use crate::contract::{BoxFuture, Driver, Fault, Remote, Step};
 use crate::rt::{AtomicBool, Ordering};
@@ -20,8 +20,10 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(60);
 pub(super) struct Call {
     /// If it does not finish, no ping can show that the connection is fit for use.
     pub(super) must_finish: bool,
-    /// It ran past `statement_timeout`, and was cancelled.
+    /// It ran past `statement_timeout` or was in a deadlock, and was cancelled.
     pub(super) timed_out: bool,
+    /// It was the watchdog that ended it, whose verdict says why.
+    pub(super) is_judged: bool,
     /// Its connection proved not to be reset, and the turn may go on with another. If it does not,
     /// its transaction fails.
     pub(super) may_move: bool,
@@ -34,12 +36,22 @@ pub(super) struct Call {
 /// Why a call has no value for its caller.
 pub(super) enum Trouble<E> {
     Error(E, Fault),
-    /// It ran past `statement_timeout`, and the server answered nothing, not even the cancel.
+    /// It ran past `statement_timeout`, and the server answered nothing, not even the cancel. Or the
+    /// watchdog has found it lost.
     Silent,
     /// It was not seen to end, and may still be running.
     Stuck,
     /// The same, after its caller had gone.
     Dropped,
+}
+
+/// Why a call is stopped.
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    Abandoned,
+    Late,
+    Lost,
+    Deadlock,
 }
 
 /// The driver's result, if one came.
@@ -63,16 +75,27 @@ impl<D: Driver> Supervisor<'_, D> {
         let mut work = pin!(work);
         let ServerPool { executor, config, .. } = &*self.lease.pool;
         let mut timer = config.statement_timeout.map(|limit| Box::pin(executor.sleep(limit)));
-        let finished = poll_fn(|cx| match work.as_mut().poll(cx) {
-            Poll::Ready(result) => Poll::Ready(Ok(result)),
-            _ if self.lease.is_abandoned.load(Ordering::Relaxed) && !self.runs_on() => {
-                Poll::Ready(Err(false))
+        let finished = poll_fn(|cx| {
+            // First, since the watchdog's cut would pass for an error that says less.
+            if self.lease.is_interrupted.load(Ordering::Relaxed)
+                && let Some(verdict) = self.lease.verdict()
+            {
+                let is_lost = matches!(verdict, Verdict::Lost(_));
+                return Poll::Ready(Err(if is_lost { Cause::Lost } else { Cause::Deadlock }));
             }
-            _ => timer.as_mut().map_or(Poll::Pending, |it| it.poll_unpin(cx).map(|()| Err(true))),
+            match work.as_mut().poll(cx) {
+                Poll::Ready(result) => Poll::Ready(Ok(result)),
+                _ if self.lease.is_abandoned.load(Ordering::Relaxed) && !self.runs_on() => {
+                    Poll::Ready(Err(Cause::Abandoned))
+                }
+                _ => timer
+                    .as_mut()
+                    .map_or(Poll::Pending, |it| it.poll_unpin(cx).map(|()| Err(Cause::Late))),
+            }
         });
         match finished.await {
             Ok(result) => Ok(result),
-            Err(is_late) => Box::pin(self.stop(work, is_late, may_be_cancelled)).await,
+            Err(cause) => Box::pin(self.stop(work, cause, may_be_cancelled)).await,
         }
     }
 
@@ -83,14 +106,17 @@ impl<D: Driver> Supervisor<'_, D> {
     async fn stop<T, F: Future<Output = Result<T, D::Error>>>(
         self,
         work: Pin<&mut F>,
-        is_late: bool,
+        cause: Cause,
         may_be_cancelled: bool,
     ) -> End<T, D::Error> {
         let ServerPool { executor, config, .. } = &*self.lease.pool;
         // A cancel could hit a later statement unless it is seen through.
         self.call.must_finish = true;
-        self.call.timed_out |= is_late;
-        if !is_late {
+        self.call.timed_out |= cause != Cause::Abandoned;
+        self.call.is_judged = matches!(cause, Cause::Lost | Cause::Deadlock);
+        if cause == Cause::Lost {
+            return Err(Trouble::Silent);
+        } else if cause == Cause::Abandoned {
             let cancel = self.remote.filter(|_| may_be_cancelled).map(|remote| || remote.cancel());
             let stopped = stop(executor, work, cancel, BRIEF);
             let least = if self.call.needs_answer { ANSWER_WITHIN } else { Duration::ZERO };

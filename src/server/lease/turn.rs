@@ -67,7 +67,8 @@ impl<D: Driver> Turn<D> {
     }
 
     fn hold(&self) -> Hold {
-        Hold { site: self.site, task: rt::task_id(), purpose: self.purpose, depth: self.depth() }
+        let Self { site, purpose, .. } = *self;
+        Hold { site, task: rt::task_id(), purpose, depth: self.depth(), user: 0 }
     }
 
     pub(crate) fn link(&mut self) -> Result<&mut Link<D>, Error> {
@@ -110,8 +111,19 @@ impl<D: Driver> Turn<D> {
     pub(crate) fn keep_streaming(&mut self) -> Result<(), Error> {
         self.purpose = Purpose::Stream;
         self.link()?.session.begin_call();
-        self.lease.update(|state| state.set_holder(self.hold()));
+        self.reconsider_state();
+        self.lease.update(|state| {
+            let user = state.holder.map_or(0, |holder| holder.user);
+            state.set_holder(Hold { user, ..self.hold() });
+        });
         Ok(())
+    }
+
+    /// For a caller that goes on while it has the turn, or a level.
+    pub(crate) fn reconsider_state(&self) {
+        if let Some(link) = &self.link {
+            self.lease.reconsider_state(link);
+        }
     }
 
     /// Opens a level inside the turn's own.

@@ -5,13 +5,14 @@
 
 use super::statement::TakenOver;
 use super::waiters::{Seat, YIELDS};
-use super::{Frame, Hold, Lease, Level, Purpose, State};
+use super::{Frame, Hold, Lease, Level, Purpose, State, Turn};
 use crate::base::{Config, Error, ErrorKind, Time};
 use crate::contract::Driver;
 use crate::rt::{self, Ordering};
 use crate::server::{Link, Origin};
 use scopeguard::{ScopeGuard, guard};
 use std::future::{pending, poll_fn};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -47,6 +48,23 @@ struct Waiting<'a, D: Driver> {
     level: Level,
     me: Hold,
     seat: Option<Seat>,
+    passing: Passing,
+}
+
+/// Whether a waiter goes past a holder by hand.
+#[derive(Clone, Copy, PartialEq)]
+enum Passing {
+    Never,
+    WhenHeld,
+    /// It waits for a second checkout too, which has a deadline of its own.
+    Now,
+}
+
+/// How a wait has ended that could go past a holder by hand.
+pub(crate) enum Passage<D: Driver, T> {
+    /// It has yet to be prepared.
+    Turn(Turn<D>),
+    Past(T),
 }
 
 impl<D: Driver> Lease<D> {
@@ -57,11 +75,82 @@ impl<D: Driver> Lease<D> {
         me: Hold,
     ) -> Result<Option<Box<Link<D>>>, Error> {
         let level = Level::of(frame);
-        let mut waiting = Waiting { lease: self, level, me, seat: None };
+        let mut waiting = Waiting { lease: self, level, me, seat: None, passing: Passing::Never };
         match self.update(|it| (it.may_take(level, u64::MAX) == Ok(true)).then(|| it.take(me))) {
             Some(link) => Ok(link),
             None => poll_fn(|cx| waiting.poll(cx)).await,
         }
+    }
+
+    /// The turn, unprepared, if it is free. Otherwise the first turn that the caller has to wait for.
+    pub(crate) fn free_turn(
+        self: &Arc<Self>,
+        frame: &Option<Arc<Frame>>,
+        me: Hold,
+    ) -> Result<Turn<D>, u64> {
+        let link = self.update(|state| match state.may_take(Level::of(frame), u64::MAX) {
+            Ok(true) => Ok(state.take(me)),
+            _ => Err(state.first_turn_ahead()),
+        })?;
+        Ok(Turn::new(self, link, frame.clone(), me))
+    }
+
+    /// Waits for the turn outside any transaction, or for a second checkout while the connection is held
+    /// by hand, whichever comes first. `ask` starts one, unless the pool could never serve it.
+    pub(crate) async fn turn_or_second<T, F: Future<Output = Result<T, Error>> + Unpin>(
+        self: &Arc<Self>,
+        me: Hold,
+        mut ask: impl FnMut() -> Option<F>,
+    ) -> Result<Passage<D, T>, Error> {
+        let passing = Passing::WhenHeld;
+        let mut waiting = Waiting { lease: self, level: Level::BASE, me, seat: None, passing };
+        let (mut second, mut failure, mut has_yielded) = (None, None, false);
+        poll_fn(|cx| {
+            loop {
+                let holder = self.passable(me).filter(|_| waiting.passing != Passing::Never);
+                // A loan that has just been dropped comes back from a task, which has to run first.
+                let must_yield =
+                    holder.is_some_and(|it| it.purpose == Purpose::Loan) && !has_yielded;
+                if must_yield {
+                    has_yielded = true;
+                    rt::wake_later(cx);
+                } else if waiting.passing != Passing::Never {
+                    second = holder.and_then(|_| second.take().or_else(&mut ask));
+                    waiting.passing = match (holder, &second) {
+                        (None, _) => Passing::WhenHeld,
+                        (Some(_), Some(_)) => Passing::Now,
+                        (Some(_), None) => Passing::Never,
+                    };
+                }
+                match waiting.poll(cx) {
+                    Poll::Ready(Ok(link)) => {
+                        return Poll::Ready(Ok(Passage::Turn(Turn::new(self, link, None, me))));
+                    }
+                    Poll::Ready(Err(error)) if error.kind() == ErrorKind::Revoked => {
+                        return Poll::Ready(Err(error));
+                    }
+                    // A stream has just been opened on another thread.
+                    Poll::Ready(Err(_))
+                        if holder.is_none()
+                            && waiting.passing == Passing::WhenHeld
+                            && self.passable(me).is_some() =>
+                    {
+                        continue;
+                    }
+                    Poll::Ready(Err(error)) => {
+                        return Poll::Ready(Err(failure.take().unwrap_or(error)));
+                    }
+                    Poll::Pending => {}
+                }
+                match second.as_mut().map_or(Poll::Pending, |it| Pin::new(it).poll(cx)) {
+                    // The first may yet come free, as it would have without this attempt.
+                    Poll::Ready(Err(error)) if !error.is_deadlock() => failure = Some(error),
+                    answer => return answer.map_ok(Passage::Past),
+                }
+                (second, waiting.passing) = (None, Passing::Never);
+            }
+        })
+        .await
     }
 
     fn start_timer(self: &Arc<Self>, name: u64) {
@@ -134,7 +223,8 @@ impl<D: Driver> Waiting<'_, D> {
             return Ok(Next::Leave(Ok(state.take(self.me))));
         }
         let is_inside = polled_on == Origin::unscoped().thread();
-        let is_shut_out = |it: Hold| self.seat.is_none() && shuts_out(it, self.me);
+        let has_deadline = self.passing != Passing::Now;
+        let is_shut_out = |it: Hold| has_deadline && self.seat.is_none() && shuts_out(it, self.me);
         if let Some(holder) = state.holder.filter(|holder| is_inside || is_shut_out(*holder)) {
             return Err(self.misuse(holder));
         }
@@ -144,10 +234,14 @@ impl<D: Driver> Waiting<'_, D> {
             waiters.polled(seat, top, waker);
             seat
         });
-        let since = waiters.seats.get(&seat).map_or(now, |waiter| waiter.since);
+        let since = waiters.seats.get_mut(&seat).map_or(now, |waiter| {
+            waiter.would_pass = self.passing == Passing::WhenHeld;
+            waiter.since
+        });
         let (obstacle, still_since) = state.obstacle(self.level, polled_on != 0, now);
         let stalled = now.since(still_since.max(since));
         match obstacle {
+            Obstacle::Held(_) if !has_deadline => Ok(Next::Sleep),
             Obstacle::Held(it) if shuts_out(it, self.me) && stalled >= LAPSE => {
                 Err(self.misuse(it))
             }
@@ -176,8 +270,10 @@ impl<D: Driver> Waiting<'_, D> {
         let what = match holder.purpose {
             Purpose::Lock | Purpose::Loan => "the lock taken",
             Purpose::Stream => "the stream opened",
-            Purpose::Transaction => "the transaction begun",
-            Purpose::Statement | Purpose::Cleanup => "an operation that nobody polls, started",
+            Purpose::Transaction | Purpose::ByHand => "the transaction begun",
+            Purpose::Statement | Purpose::Cleanup => {
+                "an operation that nobody polls or that waits for something else, started"
+            }
         };
         let here = self.me.site;
         let there = holder.site;
@@ -219,6 +315,7 @@ impl<D: Driver> State<D> {
         let obstacle = match (self.holder, &self.parked) {
             (Some(holder), _) if holder.purpose == Purpose::Cleanup => Obstacle::Running,
             (Some(_), _) if is_polled || self.last_taken_over == self.turn => Obstacle::Running,
+            (Some(holder), Some(_)) if self.has_idle_closure() => Obstacle::Held(holder),
             (Some(_), Some(_)) if !self.is_woken => Obstacle::Running,
             (Some(holder), Some(parked)) if parked.work.is_some() => Obstacle::Asleep(holder),
             (Some(holder), _) => Obstacle::Held(holder),
@@ -233,6 +330,10 @@ impl<D: Driver> State<D> {
             waiters.still = (self.progress, now);
         }
         (obstacle, waiters.still.1)
+    }
+
+    fn has_idle_closure(&self) -> bool {
+        self.rare.as_ref().is_some_and(|it| it.idle_closure == Some((self.turn, self.wakes)))
     }
 
     /// One poll of a waiter behind something that has been woken and not polled.
@@ -260,7 +361,13 @@ impl<D: Driver> State<D> {
         let top = self.top();
         let holder = self.holder;
         let (obstacle, still_since) = self.obstacle(top, is_polled, now);
+        let by_hand = self.held_by_hand();
         let waiters = self.waiters.as_mut()?;
+        if let Some(by_hand) = by_hand {
+            let passing =
+                waiters.seats.values_mut().filter(|it| it.would_pass && by_hand.lets_past(it.hold));
+            self.woken.extend(passing.filter_map(|waiter| waiter.waker.take()));
+        }
         let still_for = now.since(still_since);
         if let Obstacle::Asleep(sleeper) = obstacle
             && let lapses @ 1.. = still_for.as_millis() / LAPSE.as_millis()

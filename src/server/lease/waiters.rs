@@ -9,8 +9,8 @@
 //! A sleeper in *another* task is found by the lease's timer the first time, after 50 ms.
 //!
 //! `lock()` and `run()` borrow from their caller and cannot be moved, so their siblings fail after
-//! `lock_timeout` with the holder's line. A `run()` closure that waits for *another task* which needs
-//! the same connection looks like a running statement, and only `statement_timeout` ends that wait.
+//! `lock_timeout` with the holder's line. A `run()` closure counts as running until the watchdog has
+//! found that it waits for something other than the server.
 
 use super::{Hold, Level};
 use crate::base::Time;
@@ -43,6 +43,8 @@ pub(super) struct Waiter {
     pub(super) since: Time,
     /// `None` if it has been woken, and not polled since.
     pub(super) waker: Option<Waker>,
+    /// It could take a second checkout, and wants to hear when the connection is held by hand.
+    pub(super) would_pass: bool,
     looks_left: u8,
     /// The timer has asked it to look.
     is_called: bool,
@@ -94,7 +96,14 @@ impl Waiters {
         }
         self.arrivals += 1;
         let seat = Seat { level, arrival: self.arrivals };
-        let waiter = Waiter { hold, since: now, waker: None, looks_left: LOOKS, is_called: false };
+        let waiter = Waiter {
+            hold,
+            since: now,
+            waker: None,
+            would_pass: false,
+            looks_left: LOOKS,
+            is_called: false,
+        };
         self.seats.insert(seat, waiter);
         seat
     }

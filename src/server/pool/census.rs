@@ -1,6 +1,7 @@
 //! Reading a pool's state.
 
 use super::waiters::Waiter;
+use super::watchdog::Lent;
 use super::{Phase, ServerPool, State};
 use crate::base::Waiters;
 use crate::base::{Error, Holder, Snapshot, Status, Time};
@@ -78,7 +79,7 @@ impl<D: Driver> ServerPool<D> {
     }
 
     pub(crate) fn snapshot(self: &Arc<Self>) -> Snapshot {
-        self.update_now(|state| {
+        let (mut snapshot, lent) = self.update_now(|state| {
             let mut waiters: Vec<Waiters> = Vec::new();
             for (_, waiter) in state.waiters.iter() {
                 match waiters.iter_mut().find(|group| group.site == waiter.who.site.0) {
@@ -86,13 +87,16 @@ impl<D: Driver> ServerPool<D> {
                     None => waiters.push(state.describe(waiter)),
                 }
             }
-            Snapshot {
-                holders: state.holders(Phase::Ready),
+            let snapshot = Snapshot {
                 written_off: state.holders(Phase::WrittenOff),
                 waiters,
                 ..Snapshot::new(self.config.name.clone(), self.status_of(state))
-            }
-        })
+            };
+            (snapshot, state.lent_connections())
+        });
+        snapshot.holders = lent.iter().map(Lent::describe).collect();
+        snapshot.holders.sort_by_key(|holder| Reverse(holder.age));
+        snapshot
     }
 
     /// Publishes the gauges, and says so if the oldest waiter has waited for long.
@@ -100,7 +104,7 @@ impl<D: Driver> ServerPool<D> {
     pub(super) fn observe(self: &Arc<Self>) -> Time {
         let (status, slow_at, slow) = self.update(|state| {
             let mut waiters = state.waiters.iter().map(|(_, waiter)| waiter);
-            let firsts = [waiters.next(), waiters.find(|waiter| !waiter.is_urgent)];
+            let firsts = [waiters.next(), waiters.find(|waiter| waiter.priority.is_ordinary())];
             let oldest = firsts.into_iter().flatten().min_by_key(|waiter| waiter.place.since);
             let slow_at = oldest
                 .map_or(Time::NEVER, |it| it.place.since.after(self.config.report_wait_after));

@@ -32,13 +32,13 @@ struct Waits {
 }
 
 /// Keeps a wait in the map until it is dropped.
-pub(super) struct Blocked {
+pub(crate) struct Blocked {
     pool: u64,
     parties: Vec<Party>,
 }
 
 impl Blocked {
-    pub(super) fn new<D: Driver>(
+    pub(crate) fn new<D: Driver>(
         pool: &Arc<ServerPool<D>>,
         who: Who,
         enclosing: &[Origin],

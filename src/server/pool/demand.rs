@@ -1,7 +1,7 @@
 //! Callers that wait for the pool without a place in its queue.
 
 use super::jobs::bounded;
-use super::{ServerPool, State};
+use super::{Priority, ServerPool, State};
 use crate::base::{Config, Error, ErrorKind};
 use crate::contract::{Driver, Fault};
 use futures::future::{Either, poll_immediate, select};
@@ -111,7 +111,7 @@ impl<D: Driver> ServerPool<D> {
 
 impl<D: Driver> State<D> {
     fn hold_back(&mut self, is_urgent: bool) -> Result<(), Error> {
-        self.check_room(self.waiting(), is_urgent)?;
+        self.check_room(self.waiting(), Priority::new(is_urgent))?;
         self.held_back += 1;
         self.keep_ticking();
         self.settle();

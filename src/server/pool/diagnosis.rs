@@ -26,6 +26,9 @@ pub(super) fn time_out<D: Driver>(pool: &Arc<ServerPool<D>>) {
     let error = |kind, why: String| Error::new(kind, format!("{heading}{why}{holders}"));
     let all = match reserved {
         0 => "all connections are busy".to_owned(),
+        _ if pool.config.reserve == 0 => {
+            format!("all connections are busy, but for {reserved} kept for second checkouts")
+        }
         _ => format!("all connections are busy, but for a reserve of {reserved} for urgent work"),
     };
     let busy = |why: &str| error(ErrorKind::Busy, format!(": {all} ({status}){why}"));

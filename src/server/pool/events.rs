@@ -101,6 +101,14 @@ impl Events {
         self.throttle("reset", 2, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "reset failed, so the connection is closed: {cause}"));
     }
 
+    pub(super) fn inquiry_failed(&self, cause: impl Display) {
+        self.throttle("inquiry", 1, |suppressed| tracing::info!(target: "scopepool", pool = self.pool, suppressed, "the watchdog could not ask the server about a silent statement: {cause}"));
+    }
+
+    pub(super) fn watchdog_acted(&self, cause: &Error) {
+        self.throttle("watchdog", 10, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "the watchdog ends a statement: {cause}"));
+    }
+
     pub(crate) fn hooks_dropped(&self, site: Site, cause: &Error) {
         self.throttle("hooks", 10, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "the transaction at {site} runs no hook, and its caller has gone: {cause}"));
     }

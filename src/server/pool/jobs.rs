@@ -154,7 +154,7 @@ async fn close<D: Driver>(pool: &ServerPool<D>, link: Box<Link<D>>) {
     }
 }
 
-async fn cut<D: Driver>(pool: &ServerPool<D>, remote: Option<&dyn Remote>) {
+pub(super) async fn cut<D: Driver>(pool: &ServerPool<D>, remote: Option<&dyn Remote>) {
     if let Some(remote) = remote {
         bounded(pool.config.ping_timeout, async { remote.cut().await }).await;
     }
@@ -215,6 +215,7 @@ async fn open<D: Driver>(pool: &Arc<ServerPool<D>>, stamp: Stamp) -> Result<Box<
         needs_flush: false,
         has_declared: false,
         spare: None,
+        marks: None,
         life,
         place: Place::default(),
         lent: Stopwatch::now(),

@@ -12,7 +12,7 @@
 //! latest that it can be now. It may then end up to 0.2 s late, and never early.
 
 use super::reaper::Notes;
-use super::{ServerPool, Stamp, State, diagnosis, reaper, tasks};
+use super::{ServerPool, Stamp, State, deadlock, diagnosis, reaper, tasks, watchdog};
 use crate::base::{Time, shielded};
 use crate::contract::Driver;
 use crate::rt;
@@ -66,6 +66,8 @@ pub(super) fn round<D: Driver>(
         diagnosis::time_out(pool);
         pool.update(State::tick);
         // A subscriber that panics must not take the timer with it.
+        shielded(|| watchdog::patrol(pool));
+        shielded(|| deadlock::break_up(pool));
         shielded(|| reaper::patrol(pool, notes));
         tasks::sweep();
     }

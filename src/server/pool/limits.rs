@@ -24,20 +24,20 @@ impl<D: Driver> State<D> {
 
     pub(super) fn take_within_limits(
         &mut self,
-        Request { who, is_urgent }: Request,
+        Request { who, priority }: Request,
         place: Option<Place>,
     ) -> Option<Box<Link<D>>> {
         self.note_use();
         let place = place.unwrap_or_else(|| Place { order: self.next_order(), since: self.now });
-        let rank = Rank::new(is_urgent, place);
+        let rank = Rank::new(priority, place);
         let is_next = self.waiters.iter().next().is_none_or(|(_, first)| rank < first.rank());
         let is_fresh = self.idle.last().is_some_and(|link| link.life.is_fresh(self.now));
-        let is_free = is_next && is_fresh && self.may_lend(is_urgent) && !self.must_make_room(rank);
+        let is_free = is_next && is_fresh && self.may_lend(priority) && !self.must_make_room(rank);
         let mut link = self.idle.pop_if(|_| is_free)?;
         self.lend(&mut link, who);
         link.place = place;
-        if is_urgent {
-            self.note_urgent(&link);
+        if !priority.is_ordinary() {
+            self.count_against_reserve(&link);
         }
         Some(link)
     }

@@ -3,7 +3,7 @@
 use super::{Place, ServerPool, Stamp, Stopwatch};
 use crate::base::{Time, shielded};
 use crate::contract::{Driver, Position, Progress, Remote};
-use crate::server::{Handle, SessionState};
+use crate::server::{Handle, Marks, SessionState};
 use std::any::Any;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -27,6 +27,8 @@ pub(crate) struct Link<D: Driver> {
     pub(crate) has_declared: bool,
     /// The last owner's handle and lease, kept so that the next checkout allocates nothing.
     pub(crate) spare: Option<Arc<Handle<D>>>,
+    /// They are an earlier owner's, unless the session says otherwise.
+    pub(crate) marks: Option<Box<Marks>>,
     pub(super) life: Life,
     /// The place in the queue of the checkout that got it.
     pub(super) place: Place,

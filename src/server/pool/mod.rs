@@ -24,6 +24,7 @@ mod checkin;
 mod checkout;
 mod control;
 mod cycles;
+mod deadlock;
 mod demand;
 mod diagnosis;
 mod events;
@@ -50,9 +51,11 @@ pub(crate) mod tasks;
 pub(super) mod trace;
 mod upkeep;
 mod waiters;
+mod watchdog;
 mod who;
 
 pub(crate) use checkout::Checkout;
+pub(crate) use cycles::Blocked;
 pub(crate) use events::{Events, ReportHook};
 pub(crate) use group::{Group, Listing};
 pub(crate) use history::{History, Seen};
@@ -64,7 +67,10 @@ pub(crate) use setup::{ConnectionHook, Host, Setup, next_id};
 pub(super) use slots::Stamp;
 pub(super) use stop::{BRIEF, stop};
 pub(crate) use tasks::Remembered;
-pub(crate) use who::{Origin, Request, Who};
+#[cfg(any(feature = "actix", feature = "kameo", feature = "ractor"))]
+pub(crate) use watchdog::Serving;
+pub(crate) use watchdog::Undelivered;
+pub(crate) use who::{Origin, Priority, Request, Who};
 
 use crate::base::{Config, Error, ErrorKind, Holder, Site, Time, shielded};
 use crate::contract::{Driver, Fault, Server};
@@ -109,6 +115,8 @@ pub(crate) struct ServerPool<D: Driver> {
     pub(crate) clock: Clock,
     keeps_real_time: bool,
     pub(crate) executor: Arc<Executor>,
+    /// Its holder may have the one connection that the watchdog opens beside a `Pool` or a group.
+    side_gate: Arc<tokio::sync::Mutex<()>>,
     pub(crate) group: Option<Arc<Group<D>>>,
     _listing: Option<Listing>,
     pub(crate) events: Events,

@@ -48,6 +48,8 @@ pub(super) fn patrol<D: Driver>(pool: &Arc<ServerPool<D>>, all_notes: &mut HashM
         let unused = notes.unused.zip(rest).filter(|_| others_wait);
         let unused = unused.map(|((_, since), (_, is_plain))| (now.since(since), is_plain));
         if let Some((kind, revoked)) = judge(&pool.config, who, now.since(since), unused) {
+            let is_told = !revoked && notes.reported.contains(&kind);
+            let described = (!is_told).then(|| pool.describe(stamp)).flatten();
             let is_news = if revoked {
                 lease.revoke(
                     stamp,
@@ -55,11 +57,11 @@ pub(super) fn patrol<D: Driver>(pool: &Arc<ServerPool<D>>, all_notes: &mut HashM
                     rest.filter(|_| kind == ReportKind::Unused).map(|it| it.0),
                 )
             } else {
-                !notes.reported.contains(&kind)
+                !is_told
             };
             if is_news {
                 notes.reported.push(kind);
-                let holder = who.holder(since, label.as_ref(), now);
+                let holder = described.unwrap_or_else(|| who.holder(since, label.as_ref(), now));
                 pool.events.report(&Report { kind, holder, taken_at: None, revoked });
             }
         }

@@ -1,17 +1,59 @@
-//! Urgent checkouts, and the part of a pool that is kept for them.
+//! Urgent and second checkouts, and the part of a pool that is kept for them.
 //!
-//! Urgent waiters sort before the others in the one queue. Ordinary work may take a connection only
-//! while more are available than the unused part of the reserve, where one that is being reset or
-//! closed is not available.
+//! They sort before the others in the one queue. Ordinary work may take a connection only while more
+//! are available than the unused part of the reserve, where one that is being reset or closed is not
+//! available.
+//!
+//! A pool that has met a second checkout keeps one connection for such, even with no `reserve`. So the
+//! first checkouts never have them all, and some holder can always finish. After a deadlock among
+//! callers that ask a third time it keeps one more, which a second checkout may not take either.
 
-use super::{Link, Phase, Stamp, State, Use};
+use super::{Link, Origin, Phase, Priority, ServerPool, Stamp, State, Use};
 use crate::contract::Driver;
 
+impl<D: Driver> ServerPool<D> {
+    /// The priority of a checkout for a caller that cannot end before these scopes do. `None` if they
+    /// have every connection that the pool could lend.
+    pub(crate) fn priority_behind(&self, scopes: &[Origin]) -> Option<Priority> {
+        let state = self.state.lock();
+        let lent = state.slots.lent(Phase::Ready);
+        let held = lent.filter(|(_, who, _)| scopes.contains(&who.origin)).count();
+        (held < state.size_limit()).then(|| Priority::of_holder(held))
+    }
+}
+
 impl<D: Driver> State<D> {
-    /// How much of the reserve is not in urgent hands.
+    /// From now on, callers that hold this many connections find one more.
+    pub(super) fn keep_room_for(&mut self, held: usize) {
+        let held = held.min(self.size_limit() / 2);
+        if held > self.room {
+            self.room = held;
+            self.limit();
+        }
+    }
+
+    /// A resize may have left less than was learnt.
+    fn room(&self) -> usize {
+        self.room.min(self.size_limit() / 2)
+    }
+
+    fn reserve(&self) -> usize {
+        self.config.reserve.max(self.room())
+    }
+
+    /// How much of the reserve is not in the hands that it is for.
     pub(super) fn unused_reserve(&self) -> usize {
-        let held = self.urgent.iter().filter(|stamp| self.is_held(**stamp));
-        self.config.reserve.saturating_sub(held.count())
+        let held = self.in_reserve.iter().filter(|stamp| self.is_held(**stamp));
+        self.reserve().saturating_sub(held.count()).max(self.room().saturating_sub(1))
+    }
+
+    /// How many connections a checkout must leave for others.
+    fn kept_from(&self, priority: Priority) -> usize {
+        match priority.held() {
+            Some(held) => self.room().saturating_sub(held),
+            None if priority.is_ordinary() => self.unused_reserve(),
+            None => 0,
+        }
     }
 
     fn is_held(&self, stamp: Stamp) -> bool {
@@ -20,12 +62,12 @@ impl<D: Driver> State<D> {
     }
 
     /// Counts a grant or a checkout against the reserve, for as long as its stamp holds.
-    pub(super) fn note_urgent(&mut self, link: &Link<D>) {
-        if self.config.reserve > 0 {
-            let mut urgent = std::mem::take(&mut self.urgent);
-            urgent.retain(|stamp| self.is_held(*stamp));
-            urgent.push(link.stamp);
-            self.urgent = urgent;
+    pub(super) fn count_against_reserve(&mut self, link: &Link<D>) {
+        if self.reserve() > 0 {
+            let mut held = std::mem::take(&mut self.in_reserve);
+            held.retain(|stamp| self.is_held(*stamp));
+            held.push(link.stamp);
+            self.in_reserve = held;
         }
     }
 
@@ -36,35 +78,43 @@ impl<D: Driver> State<D> {
     }
 
     /// Whether the reserve lets a checkout have one of the idle connections.
-    pub(super) fn may_lend(&self, is_urgent: bool) -> bool {
-        is_urgent || self.config.reserve == 0 || self.available() > self.unused_reserve()
+    pub(super) fn may_lend(&self, priority: Priority) -> bool {
+        self.reserve() == 0 || priority == Priority::URGENT || {
+            let kept = self.kept_from(priority);
+            (kept == 0 && !priority.is_ordinary()) || self.available() > kept
+        }
+    }
+
+    /// Whether a grant may go from a waiter of one priority to one of another.
+    pub(super) fn may_pass(&self, from: Priority, to: Priority) -> bool {
+        self.reserve() == 0 || to >= from || (!to.is_ordinary() && self.kept_from(to) == 0)
     }
 
     /// The waiter that an idle connection goes to.
     pub(super) fn next_to_serve(&self) -> Option<u32> {
         let key = self.waiters.first()?;
-        self.may_lend(self.waiters.get(key)?.is_urgent).then_some(key)
+        self.may_lend(self.waiters.get(key)?.priority).then_some(key)
     }
 
     /// How many of `waiting` callers the reserve lets the pool get connections ready for.
     pub(super) fn servable(&self, waiting: usize) -> usize {
-        if self.config.reserve == 0 {
+        if self.reserve() == 0 {
             return waiting;
         }
-        let urgent = self.waiters.urgent().take(self.config.max_size).count();
-        waiting.min(urgent + self.available().saturating_sub(self.unused_reserve().max(urgent)))
+        let ahead = self.waiters.ahead().take(self.config.max_size).count();
+        waiting.min(ahead + self.available().saturating_sub(self.unused_reserve().max(ahead)))
     }
 
-    /// How many connections ordinary work can have, with those that urgent work has.
+    /// How many connections ordinary work can have, with those that the others have.
     pub(super) fn ordinary_size(&self) -> usize {
         self.size_limit().saturating_sub(self.unused_reserve())
     }
 
-    /// An urgent branch has joined its scope's wait, and takes that along to the front.
-    pub(super) fn promote(&mut self, key: u32) {
+    /// A branch of a higher priority has joined its scope's wait, and takes that along to the front.
+    pub(super) fn promote(&mut self, key: u32, priority: Priority) {
         let order = self.next_order();
         let waiter = self.waiters.dequeue(key);
-        waiter.is_urgent = true;
+        waiter.priority = priority;
         waiter.place.order = order;
         self.waiters.requeue(key);
         self.settle();

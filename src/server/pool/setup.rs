@@ -19,11 +19,13 @@ pub(crate) type ConnectionHook<D, C = <D as Driver>::Connection> =
 pub(crate) struct Host {
     executor: Arc<Executor>,
     keeps_real_time: bool,
+    side_gate: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Host {
     pub(crate) fn new(home: Home) -> Self {
-        Self { keeps_real_time: home.keeps_real_time(), executor: Arc::new(Executor::new(home)) }
+        let keeps_real_time = home.keeps_real_time();
+        Self { keeps_real_time, executor: Arc::new(Executor::new(home)), side_gate: Arc::default() }
     }
 }
 
@@ -107,6 +109,7 @@ impl<D: Driver> ServerPool<D> {
                 clock: Clock::new(host.keeps_real_time),
                 keeps_real_time: host.keeps_real_time,
                 executor: host.executor,
+                side_gate: host.side_gate,
                 events: Events::new(&config.name, on_report, duty != Duty::Probes),
                 ledger_due: Mutex::new(None),
                 on_change: Notify::new(),

@@ -1,5 +1,6 @@
 //! One slot for each connection. This is the only place where capacity is counted.
 
+use super::watchdog::Watch;
 use super::{Label, Who};
 use crate::base::{Site, Time};
 use crate::contract::{Driver, Remote};
@@ -51,6 +52,8 @@ pub(super) struct Slot<D: Driver> {
     pub(super) unreported: Option<Site>,
     /// With the serial of its checkout, so that the next need not clear it.
     label: Option<(u64, Label)>,
+    /// Likewise.
+    watch: (u64, Watch),
 }
 
 impl<D: Driver> Slot<D> {
@@ -60,6 +63,14 @@ impl<D: Driver> Slot<D> {
 
     pub(super) fn set_label(&mut self, label: Label) {
         self.label = Some((self.serial, label));
+    }
+
+    pub(super) fn watch(&self) -> Option<Watch> {
+        (self.watch.0 == self.serial).then_some(self.watch.1)
+    }
+
+    pub(super) fn set_watch(&mut self, watch: Watch) {
+        self.watch = (self.serial, watch);
     }
 }
 
@@ -104,6 +115,7 @@ impl<D: Driver> Slots<D> {
             remote: None,
             unreported: None,
             label: None,
+            watch: Default::default(),
         });
         Stamp { key: key as u32, serial }
     }

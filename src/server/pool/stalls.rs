@@ -180,9 +180,8 @@ impl<D: Driver> State<D> {
             *key == lookout || !(waiter.has_slept && waiter.who.runner() == runner)
         });
         // The reserve does not pass to ordinary work.
-        let is_reserved =
-            self.config.reserve > 0 && self.waiters.get(sleeper).is_some_and(|it| it.is_urgent);
-        let next = next.filter(|(_, next)| next.is_urgent || !is_reserved);
+        let from = self.waiters.get(sleeper).map(|it| it.priority);
+        let next = next.filter(|(_, it)| from.is_none_or(|from| self.may_pass(from, it.priority)));
         match (next.map(|(key, _)| key), self.take_grant(sleeper)) {
             (Some(next), Some(link)) if link.life.examined > self.changed_at => {
                 self.grant(link, next)

@@ -10,7 +10,7 @@ use super::slots::Slots;
 use super::stalls::Lookouts;
 use super::upkeep::PATROL;
 use super::waiters::{Waiter, Waiters};
-use super::{Job, Link, Member, Party, Phase, Place, Request, Stamp, Use, Wait, Who};
+use super::{Job, Link, Member, Party, Phase, Place, Priority, Request, Stamp, Use, Wait, Who};
 use crate::base::{Config, Error, LATE, TICK, Time};
 use crate::contract::Driver;
 use std::task::{Poll, Waker};
@@ -32,13 +32,15 @@ pub(super) struct State<D: Driver> {
     pub(super) actions: Actions<D>,
     /// The pool's settings, with `max_size` as last resized.
     pub(super) config: Config,
-    /// It has a reserve or is in a group.
+    /// It keeps a reserve or is in a group.
     has_limits: bool,
     /// An idle connection beyond this many can be lent with no further thought.
     kept_idle: usize,
     pub(super) share: Option<Box<Share<D>>>,
-    /// The grants and checkouts of urgent work. Some may have ended.
-    pub(super) urgent: Vec<Stamp>,
+    /// The grants and checkouts that count against the reserve. Some may have ended.
+    pub(super) in_reserve: Vec<Stamp>,
+    /// How many connections it has learnt to keep for second checkouts.
+    pub(super) room: usize,
     pub(super) lookouts: Lookouts,
     /// The task that the keeper last caught asleep.
     pub(super) sleeper: Option<Party>,
@@ -68,6 +70,8 @@ pub(super) struct State<D: Driver> {
     pub(super) held_back: usize,
     /// Until when the looks for a primary so far have used up their allowance.
     pub(super) looked_until: Time,
+    /// The watchdog is asking the server, or waits to.
+    pub(super) is_inquiring: bool,
     pub(super) is_paused: bool,
     pub(super) closed: Option<Error>,
     /// The last `Pool` has been dropped.
@@ -82,7 +86,8 @@ impl<D: Driver> State<D> {
             has_limits,
             kept_idle: if has_limits { usize::MAX } else { config.min_idle },
             share,
-            urgent: Vec::new(),
+            in_reserve: Vec::new(),
+            room: 0,
             config,
             slots: Slots::new(),
             waiters: Waiters::new(),
@@ -106,10 +111,18 @@ impl<D: Driver> State<D> {
             warming_up: 0,
             held_back: 0,
             looked_until: Time(0),
+            is_inquiring: false,
             is_paused: false,
             closed: None,
             is_abandoned: false,
         }
+    }
+
+    /// Takes the pool off the short paths, since it now keeps a reserve.
+    pub(super) fn limit(&mut self) {
+        self.has_limits = true;
+        self.kept_idle = usize::MAX;
+        self.changed_at = self.slots.next_serial();
     }
 
     /// Whether `now` may be far behind, so that the caller must [`advance`](Self::advance) first.
@@ -133,6 +146,9 @@ impl<D: Driver> State<D> {
         request: Request,
         place: Option<Place>,
     ) -> Option<Box<Link<D>>> {
+        if request.priority.held().is_some() {
+            self.keep_room_for(1);
+        }
         let mut link = match self.has_limits {
             true => self.take_within_limits(request, place)?,
             false => self.take(request.who)?,
@@ -162,7 +178,7 @@ impl<D: Driver> State<D> {
     /// Queues a checkout: at the back, or at the `place` that it held before.
     pub(super) fn enqueue(
         &mut self,
-        Request { who, is_urgent }: Request,
+        Request { who, priority }: Request,
         place: Option<Place>,
         waker: &Waker,
         clock: impl FnOnce() -> Time,
@@ -170,7 +186,7 @@ impl<D: Driver> State<D> {
         if let Some(closed) = &self.closed {
             return Err(closed.clone());
         } else if place.is_none() && self.config.max_waiters.is_some() {
-            self.check_room(self.waiters.len(), is_urgent)?;
+            self.check_room(self.waiters.len(), priority)?;
         }
         // In a queue that moves fast, a long timeout counts from the latest that it can be now.
         // Reading the clock would take a fifth of the checkout's time.
@@ -181,9 +197,9 @@ impl<D: Driver> State<D> {
             self.now
         };
         let follows_sibling = self.newest.replace(who.runner()) == Some(who.runner())
-            && self.waiters.last_like(is_urgent).is_some_and(|it| it.who.runner() == who.runner());
+            && self.waiters.last_like(priority).is_some_and(|it| it.who.runner() == who.runner());
         let at = place.unwrap_or_else(|| Place { order: self.next_order(), since });
-        let key = self.waiters.insert(who, at, is_urgent, place.is_some(), waker.clone());
+        let key = self.waiters.insert(who, at, priority, place.is_some(), waker.clone());
         if follows_sibling || !self.lookouts.is_empty() {
             self.appoint_lookout(key, follows_sibling);
         }
@@ -206,7 +222,7 @@ impl<D: Driver> State<D> {
             && let Waiter {
                 members: 1,
                 state: Wait::Granted(_),
-                is_urgent: false,
+                priority: Priority::ORDINARY,
                 who: first,
                 place,
                 ..
@@ -244,8 +260,8 @@ impl<D: Driver> State<D> {
         let who = Who { task: request.who.task, ..waiter.who };
         let place = waiter.place;
         let answer = match std::mem::replace(&mut waiter.state, Wait::Over) {
-            Wait::Granted(link) if waiter.is_urgent => {
-                Ok(self.claim(link, who, place)).inspect(|link| self.note_urgent(link))
+            Wait::Granted(link) if !waiter.priority.is_ordinary() => {
+                Ok(self.claim(link, who, place)).inspect(|link| self.count_against_reserve(link))
             }
             Wait::Granted(link) => Ok(self.claim(link, who, place)),
             Wait::Failed(error) => {
@@ -264,11 +280,11 @@ impl<D: Driver> State<D> {
     }
 
     /// Adds a branch to its scope's wait, if that is still going on.
-    fn join(&mut self, key: u32, Request { who, is_urgent }: Request) -> Option<Member> {
+    fn join(&mut self, key: u32, Request { who, priority }: Request) -> Option<Member> {
         let waiter = self.waiters.get(key).filter(|waiter| waiter.who.origin == who.origin)?;
         let is_over = matches!(waiter.state, Wait::Over | Wait::Failed(_));
-        if matches!(waiter.state, Wait::Queued) && !waiter.is_urgent && is_urgent {
-            self.promote(key);
+        if matches!(waiter.state, Wait::Queued) && waiter.priority < priority {
+            self.promote(key, priority);
         }
         (!is_over).then(|| Member { key, number: self.waiters.at(key).admit() })
     }
@@ -391,8 +407,8 @@ impl<D: Driver> State<D> {
         let slot = self.slots.restamp(&mut link.stamp);
         slot.using = Use::Granted(key);
         slot.since = self.now;
-        if self.has_limits && self.waiters.at(key).is_urgent {
-            self.note_urgent(&link);
+        if self.has_limits && !self.waiters.at(key).priority.is_ordinary() {
+            self.count_against_reserve(&link);
         }
         let waiter = self.waiters.dequeue(key);
         waiter.state = Wait::Granted(link);

@@ -1,7 +1,7 @@
 //! Having connections ready for those who wait.
 
 use super::actions::Action;
-use super::{Job, Phase, State};
+use super::{Job, Phase, Priority, State};
 use crate::base::{Error, ErrorKind};
 use crate::contract::Driver;
 
@@ -76,11 +76,13 @@ impl<D: Driver> State<D> {
 
     /// The cap is on waiters beyond those for whom a connection is on its way. Urgent ones count
     /// only each other.
-    pub(super) fn check_room(&self, waiters: usize, is_urgent: bool) -> Result<(), Error> {
+    pub(super) fn check_room(&self, waiters: usize, priority: Priority) -> Result<(), Error> {
         let Some(cap) = self.config.max_waiters else { return Ok(()) };
-        let (waiters, size) = match is_urgent {
-            true => (self.waiters.urgent().count(), self.size_limit()),
-            false => (waiters, self.ordinary_size()),
+        let (waiters, size) = match priority {
+            Priority::ORDINARY => (waiters, self.ordinary_size()),
+            Priority::URGENT => (self.waiters.at_least(priority).count(), self.size_limit()),
+            // Its caller has been let in already.
+            _ => return Ok(()),
         };
         if waiters < cap.saturating_add(size.saturating_sub(self.in_use())) {
             return Ok(());

@@ -226,7 +226,8 @@ impl<D: Driver> State<D> {
         let lent =
             self.slots.lent(Phase::Ready).map(|(.., slot)| slot.cut_at.min(self.now + PATROL));
         let retry = Some(self.backoff.retry_at()).filter(|at| *at > self.now);
-        let is_busy = self.is_active || self.slots.granted().next().is_some();
+        let is_busy =
+            self.is_active || self.slots.granted().next().is_some() || self.last_second().is_some();
         let tick = is_busy.then(|| self.now + TICK);
         let mut next = idle.chain(lent).chain(retry).chain(tick).min().unwrap_or(Time::NEVER);
         for (_, waiter) in self.waiters.iter() {

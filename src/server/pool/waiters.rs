@@ -1,10 +1,11 @@
 //! The queue: the waiters in a slab, and their keys in the order of service.
 
 use super::actions::Actions;
-use super::{Label, Link, Who};
+use super::{Label, Link, Priority, Who};
 use crate::base::{Error, Time};
 use crate::contract::Driver;
 use slab::Slab;
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::task::Waker;
 
@@ -21,18 +22,18 @@ pub(super) struct Place {
 /// Sorts checkouts in the order of service.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
-    is_ordinary: bool,
+    priority: Reverse<Priority>,
     order: u64,
 }
 
 impl Rank {
-    pub(super) fn new(is_urgent: bool, place: Place) -> Self {
-        Self { is_ordinary: !is_urgent, order: place.order }
+    pub(super) fn new(priority: Priority, place: Place) -> Self {
+        Self { priority: Reverse(priority), order: place.order }
     }
 
-    /// As urgent as `other`, in another place.
+    /// The priority of `other`, in another place.
     pub(super) fn like(other: Option<Self>, order: u64) -> Self {
-        Self { is_ordinary: other.is_none_or(|it| it.is_ordinary), order }
+        Self { priority: other.map_or(Reverse(Priority::ORDINARY), |it| it.priority), order }
     }
 }
 
@@ -59,8 +60,8 @@ pub(super) struct Waiter<D: Driver> {
     pub(super) who: Who,
     pub(super) state: Wait<D>,
     pub(super) place: Place,
-    pub(super) is_urgent: bool,
-    /// It is urgent, or came back with a fresh deadline, so those behind it may be due first.
+    pub(super) priority: Priority,
+    /// It has gone ahead, or came back with a fresh deadline, so those behind it may be due first.
     pub(super) has_returned: bool,
     /// It has let a grant go by.
     pub(super) has_slept: bool,
@@ -78,7 +79,7 @@ struct Rare {
 
 impl<D: Driver> Waiter<D> {
     pub(super) fn rank(&self) -> Rank {
-        Rank::new(self.is_urgent, self.place)
+        Rank::new(self.priority, self.place)
     }
 
     /// Adds a member and returns its number.
@@ -142,8 +143,11 @@ impl<D: Driver> Waiters<D> {
     }
 
     /// The waiter that a newcomer would follow.
-    pub(super) fn last_like(&self, is_urgent: bool) -> Option<&Waiter<D>> {
-        if is_urgent { self.urgent().next_back() } else { self.last().map(|(_, waiter)| waiter) }
+    pub(super) fn last_like(&self, priority: Priority) -> Option<&Waiter<D>> {
+        match priority.is_ordinary() {
+            true => self.last().map(|(_, waiter)| waiter),
+            false => self.at_least(priority).next_back().map(|(_, waiter)| waiter),
+        }
     }
 
     pub(super) fn get(&self, key: u32) -> Option<&Waiter<D>> {
@@ -160,19 +164,27 @@ impl<D: Driver> Waiters<D> {
         all.filter(|(_, waiter)| matches!(waiter.state, Wait::Queued))
     }
 
-    /// The urgent ones, which come first.
-    pub(super) fn urgent(&self) -> impl DoubleEndedIterator<Item = &Waiter<D>> {
-        let count = self.queue.partition_point(|&key| self.slab[key as usize].is_urgent);
-        let all = self.queue.range(..count).map(|&key| &self.slab[key as usize]);
-        all.filter(|waiter| matches!(waiter.state, Wait::Queued))
+    /// Those of this priority or a higher one, which come first.
+    pub(super) fn at_least(
+        &self,
+        priority: Priority,
+    ) -> impl DoubleEndedIterator<Item = (u32, &Waiter<D>)> {
+        let count = self.queue.partition_point(|&key| self.slab[key as usize].priority >= priority);
+        let all = self.queue.range(..count).map(|&key| (key, &self.slab[key as usize]));
+        all.filter(|(_, waiter)| matches!(waiter.state, Wait::Queued))
     }
 
-    /// Adds a waiter at the back, or where its rank puts it if it is urgent or has `returned`.
+    /// The urgent ones and the second checkouts.
+    pub(super) fn ahead(&self) -> impl DoubleEndedIterator<Item = (u32, &Waiter<D>)> {
+        self.at_least(Priority::of_holder(1))
+    }
+
+    /// Adds a waiter at the back, or where its rank puts it if it goes ahead or has `returned`.
     pub(super) fn insert(
         &mut self,
         who: Who,
         place: Place,
-        is_urgent: bool,
+        priority: Priority,
         returned: bool,
         waker: Waker,
     ) -> u32 {
@@ -180,14 +192,14 @@ impl<D: Driver> Waiters<D> {
             who,
             state: Wait::Queued,
             place,
-            is_urgent,
+            priority,
             has_returned: false,
             has_slept: false,
             members: 1,
             first_waker: Some(waker),
             rare: None,
         }) as u32;
-        if returned || is_urgent {
+        if returned || !priority.is_ordinary() {
             self.requeue(key)
         } else {
             self.queue.push_back(key)

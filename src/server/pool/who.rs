@@ -60,7 +60,43 @@ pub(crate) struct Who {
 #[derive(Clone, Copy)]
 pub(crate) struct Request {
     pub(crate) who: Who,
-    pub(crate) is_urgent: bool,
+    pub(crate) priority: Priority,
+}
+
+impl Request {
+    /// The same for a caller that holds `held` of the pool's connections already.
+    #[inline]
+    pub(crate) fn holding(self, held: Priority) -> Self {
+        Self { priority: self.priority.max(held), ..self }
+    }
+}
+
+/// Which checkouts go first: urgent ones, and then those whose callers hold the most connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Priority(u8);
+
+impl Priority {
+    pub(crate) const ORDINARY: Self = Self(0);
+    pub(crate) const URGENT: Self = Self(u8::MAX);
+
+    #[inline]
+    pub(crate) fn new(is_urgent: bool) -> Self {
+        if is_urgent { Self::URGENT } else { Self::ORDINARY }
+    }
+
+    pub(super) fn of_holder(held: usize) -> Self {
+        Self(held.min(usize::from(u8::MAX - 1)) as u8)
+    }
+
+    #[inline]
+    pub(crate) fn is_ordinary(self) -> bool {
+        self == Self::ORDINARY
+    }
+
+    /// How many connections the caller of a second checkout holds.
+    pub(super) fn held(self) -> Option<usize> {
+        (!self.is_ordinary() && self != Self::URGENT).then_some(self.0.into())
+    }
 }
 
 /// Whoever must move on before a connection comes back.
@@ -95,6 +131,16 @@ impl Who {
         let age = now.since(since);
         let scoped = self.is_scoped();
         let hides_site = label.is_some_and(|label| label.replaces_site);
-        Holder { site, label: label.map(Label::text), task: self.task, age, scoped, hides_site }
+        Holder {
+            site,
+            label: label.map(Label::text),
+            task: self.task,
+            age,
+            scoped,
+            state: None,
+            backend: None,
+            statement: None,
+            hides_site,
+        }
     }
 }

@@ -16,7 +16,7 @@ const REQUEST_CAPACITY: usize = 512;
 /// Cancels whatever one session is running.
 #[derive(Clone)]
 pub(crate) struct CancelRequest {
-    route: Arc<Route>,
+    pub(super) route: Arc<Route>,
     encryption: Encryption,
     token: CancelToken,
 }

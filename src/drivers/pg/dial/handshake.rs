@@ -38,8 +38,8 @@ pub(super) struct Route {
 impl Route {
     /// Logs in as `login` says, by the other kind of stream if `sslmode` allows
     /// two and the first is turned down.
-    pub(super) async fn establish(self, login: &Config) -> Result<Dialled, DialError> {
-        let route = Arc::new(self);
+    pub(super) async fn establish(self: Arc<Self>, login: &Config) -> Result<Dialled, DialError> {
+        let route = self;
         let (first, fallback) = match route.host.tls_name() {
             Some(_) => route.tls.plan(),
             None => (Encryption::Off, None),
@@ -120,7 +120,7 @@ impl Route {
         let (client, mut connection) = connecting.await.map_err(failed)?;
 
         let mut notices = Vec::new();
-        let Session { writable, backend, is_quiet, reset } =
+        let Session { writable, backend, server: started, is_quiet, reset } =
             alongside(&mut connection, &mut notices, inspect(&client)).await.map_err(failed)?;
         let suits = match config.get_target_session_attrs() {
             TargetSessionAttrs::ReadWrite => writable,
@@ -135,7 +135,12 @@ impl Route {
             return Err(DialError::Unsuitable { server: server(), writable });
         }
         let cancel = CancelRequest::new(Arc::clone(self), encrypted, client.cancel_token());
-        wire.lock().is_quiet_by_default = is_quiet;
+        {
+            let mut wire = wire.lock();
+            wire.is_quiet_by_default = is_quiet;
+            wire.pulse.backend = backend.and_then(|pid| pid.try_into().ok());
+            wire.pulse.server = started;
+        }
         let is_proxied = backend != Some(wire.lock().heard.backend());
         let reported = |name| Some((name, connection.parameter(name)?.to_owned()));
         let versions = VERSIONS.into_iter().filter_map(reported).collect();
@@ -157,6 +162,8 @@ impl Route {
 struct Session {
     writable: bool,
     backend: Option<i32>,
+    /// When the server started, in microseconds.
+    server: Option<u64>,
     /// It is sent no warnings.
     is_quiet: bool,
     reset: Vec<String>,
@@ -171,6 +178,7 @@ async fn inspect(client: &Client) -> Result<Session, tokio_postgres::Error> {
         "SHOW client_min_messages",
         "SELECT pg_catalog.current_setting('autocommit_before_ddl', true)",
         LOGIN_SETTINGS,
+        "SELECT (extract(epoch FROM pg_catalog.pg_postmaster_start_time()) * 1000000)::bigint",
     ];
     let isolated = |sql: &str| match sql.starts_with("SELECT") {
         true => format!("{ISOLATE}; {sql}"),
@@ -186,12 +194,19 @@ async fn inspect(client: &Client) -> Result<Session, tokio_postgres::Error> {
     let mut next = || answers.next().unwrap_or(Ok(Vec::new()));
     let (read_only, backend, level, commits_early) = (next()?, next()?, next()?, next()?);
     let mut reset = reset_statements(next()?.iter().map(String::as_str));
+    let server = next()?.first().and_then(|started| started.parse().ok());
     if commits_early == ["on"] {
         client.batch_execute(KEEP_TRANSACTIONS).await?;
         reset.push(KEEP_TRANSACTIONS.to_owned());
     }
     let backend = backend.first().and_then(|pid| pid.parse().ok());
-    Ok(Session { writable: read_only == ["off"], backend, is_quiet: level == ["error"], reset })
+    Ok(Session {
+        writable: read_only == ["off"],
+        backend,
+        server,
+        is_quiet: level == ["error"],
+        reset,
+    })
 }
 
 fn first_column(answer: &[SimpleQueryMessage]) -> impl Iterator<Item = &str> {
@@ -202,7 +217,7 @@ fn first_column(answer: &[SimpleQueryMessage]) -> impl Iterator<Item = &str> {
 }
 
 /// Runs a client's requests before its connection has a task of its own.
-async fn alongside<T>(
+pub(crate) async fn alongside<T>(
     connection: &mut Connection,
     notices: &mut Vec<DbError>,
     requests: impl Future<Output = Result<T, tokio_postgres::Error>>,

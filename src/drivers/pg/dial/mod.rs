@@ -15,6 +15,7 @@ mod syntax;
 mod tls;
 
 use crate::driver::Server;
+use crate::drivers::defaults;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
@@ -29,6 +30,7 @@ pub(crate) use self::cancel::CancelRequest;
 pub(super) use self::conninfo::{Values, escape_option};
 pub(crate) use self::error::DialError;
 use self::handshake::Route;
+pub(super) use self::handshake::alongside;
 use self::hosts::{Host, Hosts};
 use self::libpq::Passfile;
 use self::socket::Stream;
@@ -114,7 +116,11 @@ impl Target {
         })
     }
 
-    fn new(config: Config, tls: &TlsParameters) -> Result<Self, String> {
+    fn new(mut config: Config, tls: &TlsParameters) -> Result<Self, String> {
+        let is_named = config.get_options().is_some_and(|it| it.contains("application_name"));
+        if config.get_application_name().is_none() && !is_named {
+            config.application_name(defaults::application_name());
+        }
         Ok(Self {
             hosts: Arc::new(Hosts::of(&config)?),
             tls: Tls::new(tls, config.get_ssl_negotiation())?,
@@ -144,14 +150,7 @@ impl Target {
         if let Some(cause) = &self.refusal {
             return Err(DialError::Invalid(cause.clone()));
         }
-        let mut config = Config::clone(&self.config);
-        if let Some(login) = login {
-            config.password(login.password);
-            if let Some(user) = login.user {
-                config.user(user);
-            }
-        }
-
+        let config = self.config_for(login);
         let mut failures = Vec::new();
         for (index, host) in self.hosts.in_turn() {
             match self.dial_host_in_time(host, &config, startup).await {
@@ -166,6 +165,30 @@ impl Target {
             }
         }
         Err(DialError::from_all(failures))
+    }
+
+    /// Logs in at the very address that another session has reached.
+    pub(crate) async fn dial_beside(
+        &self,
+        session: &CancelRequest,
+        login: Option<Login>,
+    ) -> Result<Dialled, DialError> {
+        let mut config = self.config_for(login);
+        if let Some(password) = self.password_for(&session.route.host, &config).await {
+            config.password(password);
+        }
+        session.route.clone().establish(&config).await
+    }
+
+    fn config_for(&self, login: Option<Login>) -> Config {
+        let mut config = Config::clone(&self.config);
+        if let Some(login) = login {
+            config.password(login.password);
+            if let Some(user) = login.user {
+                config.user(user);
+            }
+        }
+        config
     }
 
     fn host_limit(&self) -> Option<Duration> {
@@ -221,7 +244,7 @@ impl Target {
                 startup: startup.to_vec(),
                 socket_limit: more_follow.then_some(share),
             };
-            match route.establish(&config).await {
+            match Arc::new(route).establish(&config).await {
                 Ok(dialled) => return Ok(dialled),
                 // This is the host's answer, even if `::1` was refused before it.
                 Err(failure) if failure.is_permanent() => return Err(failure),

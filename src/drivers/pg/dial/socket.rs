@@ -7,12 +7,13 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use socket2::{SockRef, TcpKeepalive};
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_postgres::Config;
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 
+use crate::drivers::defaults;
 use crate::drivers::pg::wire::Tap;
 
 /// A byte stream to a server, encrypted or not.
@@ -115,35 +116,20 @@ fn tune(socket: &TcpStream, config: &Config) -> io::Result<()> {
     socket.set_nodelay(true)?;
     let socket = SockRef::from(socket);
     #[cfg(any(target_os = "linux", target_os = "android"))]
-    if let Some(&limit) = config.get_tcp_user_timeout() {
-        socket.set_tcp_user_timeout(Some(limit))?;
-    }
+    socket.set_tcp_user_timeout({
+        let default = config.get_keepalives().then_some(defaults::USER_TIMEOUT);
+        config.get_tcp_user_timeout().copied().or(default)
+    })?;
     if config.get_keepalives() {
-        socket.set_tcp_keepalive(&keepalive(config))?;
+        // A `Config` cannot tell its own default of two hours from a choice.
+        let idle = Some(config.get_keepalives_idle())
+            .filter(|it| *it != Config::new().get_keepalives_idle());
+        let retries = config.get_keepalives_retries().filter(|it| *it > 0);
+        socket.set_tcp_keepalive(&defaults::keepalive(
+            idle,
+            config.get_keepalives_interval(),
+            retries,
+        ))?;
     }
     Ok(())
-}
-
-fn keepalive(config: &Config) -> TcpKeepalive {
-    let keepalive = TcpKeepalive::new().with_time(config.get_keepalives_idle());
-    #[cfg(any(
-        target_os = "linux",
-        target_os = "android",
-        target_os = "macos",
-        target_os = "freebsd",
-        target_os = "netbsd",
-        windows
-    ))]
-    let keepalive = {
-        let keepalive = match config.get_keepalives_interval() {
-            Some(interval) => keepalive.with_interval(interval),
-            None => keepalive,
-        };
-        match config.get_keepalives_retries() {
-            // Zero asks for the system's default.
-            None | Some(0) => keepalive,
-            Some(retries) => keepalive.with_retries(retries),
-        }
-    };
-    keepalive
 }

@@ -21,6 +21,7 @@ use tokio_postgres::{Client, CopyInSink, CopyOutStream, Row};
 type ClientResult<T> = Result<T, tokio_postgres::Error>;
 
 /// A client's stream or sink, and the operation that keeps others off the connection meanwhile.
+#[expect(clippy::large_enum_variant, reason = "it is running for nearly all of its life")]
 pub(super) enum Open<T> {
     /// The stream is dropped first, since its unread messages would block the clean-up's.
     Running {

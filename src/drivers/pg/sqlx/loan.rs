@@ -6,8 +6,9 @@
 use super::lendable::{GIVE_UP_AFTER, Lendable};
 use super::{Sqlx, SqlxConnection};
 use crate::OwnedGuard;
-use crate::driver::Remote;
+use crate::drivers::pg::calls::settle_doubts;
 use crate::drivers::pg::client::{Client, settle};
+use crate::drivers::pg::outside::Outside;
 use crate::drivers::pg::wire::Nesting;
 use futures::channel::oneshot;
 use futures::future::{Either, select};
@@ -16,7 +17,6 @@ use sqlx_core::transaction::Transaction;
 use sqlx_postgres::Postgres;
 use std::io;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -29,6 +29,7 @@ pub(super) async fn begin(
     guard: OwnedGuard<Sqlx>,
 ) -> Result<Transaction<'static, Postgres>, Error> {
     OwnedGuard::expect_late_drop(&guard);
+    let done = OwnedGuard::when_done(&guard);
     let (borrower, begun) = oneshot::channel();
     guard.runtime.clone().spawn(async move {
         // Until it is back, the connection counts as lost.
@@ -37,7 +38,7 @@ pub(super) async fn begin(
                 guard.io.abort();
             }
         });
-        if lend(&mut guard, borrower).await.is_none() {
+        if lend(&mut guard, borrower, done).await.is_none() {
             guard.io.abort();
         }
     });
@@ -48,6 +49,7 @@ pub(super) async fn begin(
 async fn lend(
     connection: &mut SqlxConnection,
     borrower: oneshot::Sender<Result<Transaction<'static, Postgres>, Error>>,
+    done: impl FnOnce(),
 ) -> Option<()> {
     let needs_spare = connection.depth() == 0;
     if needs_spare {
@@ -57,10 +59,13 @@ async fn lend(
     connection.io.expose();
     let (lent, dropped, back) = connection.raw.take()?.lend(connection.io.wire.clone());
     drop(borrower.send(Transaction::begin(lent, None).await));
-    connection.raw = match select(pin!(back), pin!(dropped)).await {
+    let (back, dropped) = (pin!(back), pin!(dropped));
+    let first = select(back, dropped).await;
+    done();
+    connection.raw = match first {
         Either::Left((raw, _)) => raw,
         Either::Right((was_open, back)) => {
-            let remote = was_open.then(|| connection.io.remote());
+            let remote = was_open.then(|| connection.io.outside());
             timeout(GIVE_UP_AFTER, hurry(back, remote)).await.ok()?
         }
     };
@@ -70,13 +75,14 @@ async fn lend(
     if needs_spare {
         connection.forget_transactions();
     }
-    Some(())
+    // So that an elastic scope can let go of it.
+    timeout(GIVE_UP_AFTER, settle_doubts(connection)).await.ok()?.ok()
 }
 
 /// `None` also if a cancel has failed, since it may yet hit a later statement.
 async fn hurry(
     back: impl Future<Output = Option<Lendable>>,
-    remote: Option<Arc<dyn Remote>>,
+    remote: Option<Outside>,
 ) -> Option<Lendable> {
     let Some(remote) = remote else { return back.await };
     let mut back = pin!(back);

@@ -56,6 +56,8 @@ mod front;
 mod guest;
 mod heard;
 mod own_settings;
+mod pulse;
+mod raw_state;
 mod receive;
 #[cfg_attr(not(feature = "sqlx"), allow(dead_code))]
 mod relay;
@@ -189,6 +191,10 @@ pub(crate) struct Wire {
     pub(super) is_exposed: bool,
     /// All that the owner's texts may have done.
     left: Traits,
+    raw_state: raw_state::RawState,
+    /// How many texts have surely left state, of any owner.
+    pub(super) state_changes: u64,
+    pub(super) pulse: pulse::Pulse,
     /// The open transaction has changed the schema, which others see only at its commit.
     is_defining: bool,
     /// Behind a pooler: the open transaction has had the backend forget other clients' sequence values.
@@ -298,6 +304,7 @@ impl Wire {
     /// The session is about to be reset.
     pub(super) fn forget_owner(&mut self) {
         (self.declared, self.left, self.is_session_suspect) = Default::default();
+        (self.raw_state, self.pulse.latest) = Default::default();
         self.own_settings.note_reset();
         self.may_ask_again = false;
         self.may_be_quiet = self.is_quiet_by_default;

@@ -44,6 +44,7 @@ impl Wire {
     /// Takes bytes from the server, and adds those that are the client's to `inbox`. No bytes at
     /// all are the end of the stream.
     pub(super) fn receive(&mut self, mut bytes: &[u8], inbox: &mut Vec<u8>) -> io::Result<()> {
+        self.note_received();
         if bytes.is_empty() {
             inbox.append(&mut self.incoming.withheld);
         }

@@ -90,14 +90,14 @@ impl Relay {
         Poll::Ready(())
     }
 
-    fn poll_server<S: AsyncRead + Unpin>(
+    fn poll_server<S: AsyncRead + AsyncWrite + Unpin>(
         &mut self,
         tap: &mut Tap<S>,
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
         let mut bytes = ReadBuf::new(&mut self.scratch);
         // An error leaves it empty, as the end of the stream does.
-        drop(ready!(Pin::new(&mut tap.stream).poll_read(cx, &mut bytes)));
+        drop(ready!(tap.poll_socket(cx, &mut bytes)));
         self.is_server_gone = bytes.filled().is_empty();
         let wire = &mut *tap.wire.lock();
         wire.receive(bytes.filled(), &mut self.replies)?;

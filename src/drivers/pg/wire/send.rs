@@ -45,6 +45,7 @@ impl Wire {
             self.send_login(bytes)?;
             return Ok(bytes.len());
         }
+        self.note_sent(bytes.len());
         let mut rest = bytes;
         while !self.is_held()
             && let Some(piece) = self.outgoing.next(&mut rest)
@@ -151,6 +152,10 @@ impl Wire {
         match (objection, &text) {
             (Some(why), _) => self.refuse(&why)?,
             (None, Some(text)) if is_judged => self.note_text(text),
+            // Preparing it may have to wait for a lock too.
+            (None, Some(text)) if tag == PARSE && text.start.is_some() => {
+                self.pulse.latest.clone_from(&text.start)
+            }
             _ => {}
         }
         self.follow_statements(text);

@@ -55,6 +55,18 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Tap<S> {
         Poll::Ready(())
     }
 
+    pub(super) fn poll_socket(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let read = Pin::new(&mut self.stream).poll_read(cx, buffer);
+        if read.is_pending() {
+            self.wire.lock().pulse.is_starved = true;
+        }
+        read
+    }
+
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
             if self.sending.is_empty() {
@@ -87,7 +99,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Tap<S> {
                 ready!(relayed)?;
                 break;
             }
-            let read = ready!(Pin::new(&mut this.stream).poll_read(cx, buffer));
+            let read = ready!(this.poll_socket(cx, buffer));
             let (mut wire, bytes) = (this.wire.lock(), &buffer.filled()[start..]);
             let is_over = bytes.is_empty();
             wire.receive(bytes, &mut this.inbox)?;

@@ -4,7 +4,7 @@ use super::guest::{LOST_LEVEL, Nesting};
 use super::{Pooler, Status, Wire};
 use crate::driver::{Effect, Writes};
 use crate::drivers::pg::rules::{Catalog, Schema, may_reach_code, settings, traces};
-use crate::drivers::sql::{Dialect, Reading, Setting, Traits, inspect, takes_snapshot};
+use crate::drivers::sql::{Dialect, Reading, Setting, Traits, inspect, latest, takes_snapshot};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
@@ -22,6 +22,11 @@ pub(super) struct Text {
     /// Stands for the values of those settings, where they are literals.
     pub(super) digest: u64,
     pub(super) takes_snapshot: bool,
+    /// It would leave state even if the functions that are not known yet left none.
+    pub(super) leaves_state: bool,
+    /// Its first part, or all of it if it `is_whole`. `None` for one of the pool's own.
+    pub(super) start: Option<Arc<str>>,
+    pub(super) is_whole: bool,
     /// What it was read against.
     pub(super) catalog: Arc<Catalog>,
 }
@@ -35,6 +40,8 @@ impl Text {
         let reading = inspect(sql, Dialect::Postgres);
         let (own, mut reached) =
             if is_own { Default::default() } else { traces(sql, reading, &catalog) };
+        let leaves_state = (own.traits | reached).contains(Traits::STATE);
+        let start = latest::start_of(sql);
         if reading.calls != 0 && schema.ask_later(&catalog, sql) {
             reached |= Traits::UNREAD;
         }
@@ -48,6 +55,9 @@ impl Text {
             settings: own.settings,
             digest: digest.finish(),
             takes_snapshot: takes_snapshot(sql),
+            leaves_state,
+            start: (!is_own).then(|| start.into()),
+            is_whole: start.len() == sql.len(),
             catalog,
         }
     }
@@ -131,6 +141,10 @@ impl Wire {
             traits |= Traits::UNREAD;
         }
         self.left |= traits;
+        self.note_state(text, traits.contains(Traits::STATE));
+        if text.start.as_ref().is_some_and(|sql| !sql.is_empty()) {
+            self.pulse.latest.clone_from(&text.start);
+        }
         self.is_spent |= traits.contains(Traits::LINGERS);
         self.is_defining |= traits.contains(Traits::DEFINES);
         if traits.contains(Traits::DEFINES) {

@@ -47,6 +47,11 @@ impl<D: Driver> Alarms<D> {
 }
 
 impl<D: Driver> Group<D> {
+    /// The pools that have anything, but for one whose round is under way.
+    pub(in crate::server::pool) fn busy_pools(&self) -> Vec<Arc<ServerPool<D>>> {
+        self.alarms.lock().by_time.values().cloned().collect()
+    }
+
     /// Has the keeper look at a pool at once.
     pub(in crate::server::pool) fn wake_keeper(self: &Arc<Self>, pool: &Arc<ServerPool<D>>) {
         let mut alarms = self.alarms.lock();

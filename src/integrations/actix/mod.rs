@@ -2,7 +2,7 @@
 //!
 //! Put `#[scoped]` on `handle`, or end its chain of actor futures with
 //! [`scoped`](ScopeExt::scoped). Handlers that actix interleaves in one task then each have their
-//! own connection and their own transaction.
+//! own connection and their own transaction. [`SendScoped`] takes the sender's along instead.
 //!
 //! ```
 //! use actix::prelude::*;
@@ -33,16 +33,22 @@
 //! }
 //! ```
 
+mod send;
+
 pub use ::actix;
+#[doc(hidden)]
+pub use send::{__Carried, __Handled};
+pub use send::{SendScoped, accept_scoped};
 
 use super::in_scope::InScope;
 use crate::Scope;
+use crate::errand::Handling;
 use actix::{Actor, ActorFuture};
 use parking_lot::Mutex;
 use pin_project::pin_project;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 /// Runs an [`ActorFuture`] in a scope, as [`scope`](crate::scope) does a plain future.
@@ -62,7 +68,7 @@ pub trait ScopeExt<A: Actor>: ActorFuture<A> + Sized {
     /// Pass `lent.scope()` for a [`Lent`](crate::Lent) that came with the message, or
     /// `Scope::new().elastic()` for an [`elastic`](crate::elastic) one.
     fn in_scope(self, scope: Scope) -> ScopedActorFuture<Self> {
-        ScopedActorFuture { future: InScope::new(Some(scope), self), owner: None }
+        ScopedActorFuture::new(scope, self, None)
     }
 }
 
@@ -90,12 +96,13 @@ impl ActorScope {
 
     /// Runs an actor future in this scope. Futures that are interleaved take turns on the connection.
     ///
+    /// The response to [`send_scoped`](SendScoped::send_scoped) runs in its sender's scope instead.
+    ///
     /// Cancelling one rolls back a transaction that it began, and does not end the scope.
     #[track_caller]
     pub fn run<A: Actor, F: ActorFuture<A>>(&self, future: F) -> ScopedActorFuture<F> {
         let lent = self.0.lock().lend();
-        let future = InScope::new(Some(lent.scope()), future);
-        ScopedActorFuture { future, owner: Some(self.0.clone()) }
+        ScopedActorFuture::new(lent.scope(), future, Some(self.0.clone()))
     }
 }
 
@@ -118,9 +125,19 @@ impl fmt::Debug for ActorScope {
 #[must_use = "a scope does nothing unless it is polled"]
 pub struct ScopedActorFuture<F> {
     #[pin]
-    future: InScope<F>,
+    future: InScope<InScope<F>>,
+    /// Filled before the first poll, if it turns out to be the response to a message that carries a scope.
+    sender: Option<Arc<OnceLock<Handling>>>,
+    is_first: bool,
     /// actix drops an actor before its unfinished futures, whose handles would then look leaked.
     owner: Option<Arc<Mutex<Scope>>>,
+}
+
+impl<F> ScopedActorFuture<F> {
+    fn new(scope: Scope, future: F, owner: Option<Arc<Mutex<Scope>>>) -> Self {
+        let future = InScope::new(None, InScope::new(Some(scope), future));
+        Self { future, sender: send::offer_response(), is_first: true, owner }
+    }
 }
 
 impl<A: Actor, F: ActorFuture<A>> ActorFuture<A> for ScopedActorFuture<F> {
@@ -132,7 +149,17 @@ impl<A: Actor, F: ActorFuture<A>> ActorFuture<A> for ScopedActorFuture<F> {
         context: &mut A::Context,
         cx: &mut Context<'_>,
     ) -> Poll<F::Output> {
-        let polled = self.project().future.poll_to_end(|future| future.poll(actor, context, cx));
+        let mut this = self.project();
+        let is_first = std::mem::take(this.is_first);
+        if let Some(sender) = this.sender.as_ref().and_then(|it| it.get()).filter(|_| is_first) {
+            this.future.as_mut().set_scope(Some(sender.scope()));
+        }
+        let polled = this.future.poll_to_end(|mut own| {
+            if is_first && this.owner.is_some() && Handling::is_current() {
+                own.as_mut().set_scope(None);
+            }
+            own.poll_to_end(|future| future.poll(actor, context, cx)).map(|(output, _scope)| output)
+        });
         polled.map(|(output, _scope)| output)
     }
 }

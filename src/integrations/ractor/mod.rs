@@ -9,17 +9,26 @@
 //! # Ok(()) }
 //! ```
 //!
+//! [`SendScoped`] takes the sender's transaction and session along to such an actor.
+//!
 //! `#[scoped]` works on a single handler too. ractor runs `pre_start` in the task that spawns the
 //! actor, so write `#[scoped(isolated)]` there, or it joins that caller's scope.
 
+mod courier;
+mod send;
+
 pub use ::ractor;
+pub use send::SendScoped;
 
 use super::in_scope::InScope;
 use crate::Scope;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
+use send::Listing;
 use std::panic::Location;
+use std::sync::OnceLock;
 use std::{fmt, mem};
 use tokio::sync::Mutex;
+use tracing::Instrument;
 
 /// An actor whose handlers run in scopes. Its message, state and argument types are those of `A`.
 ///
@@ -35,13 +44,20 @@ pub struct ScopedActor<A> {
     life: Option<Mutex<Scope>>,
     is_elastic: bool,
     site: &'static Location<'static>,
+    listing: OnceLock<Listing>,
 }
 
 impl<A: Actor> ScopedActor<A> {
     /// Makes each message, and each of the other hooks, a scope. An idle actor holds no connection.
     #[track_caller]
     pub fn new(actor: A) -> Self {
-        Self { actor, life: None, is_elastic: false, site: Location::caller() }
+        Self {
+            actor,
+            life: None,
+            is_elastic: false,
+            site: Location::caller(),
+            listing: OnceLock::new(),
+        }
     }
 
     /// Makes the actor's whole life one scope, so that its session lasts from message to message.
@@ -58,7 +74,7 @@ impl<A: Actor> ScopedActor<A> {
     #[must_use]
     pub fn elastic(self) -> Self {
         let life = self.life.map(|life| Mutex::new(life.into_inner().elastic()));
-        Self { actor: self.actor, life, is_elastic: true, site: self.site }
+        Self { life, is_elastic: true, ..self }
     }
 
     async fn run<F: Future>(&self, hook: impl FnOnce() -> F) -> F::Output {
@@ -96,6 +112,7 @@ impl<A: Actor> ScopedActor<A> {
         myself: ActorRef<A::Msg>,
         arguments: A::Arguments,
     ) -> Result<A::State, ActorProcessingErr> {
+        self.listing.get_or_init(|| Listing::new(myself.get_id()));
         let state = self.run(|| self.actor.pre_start(myself, arguments)).await?;
         self.leave_spawning_task().await?;
         Ok(state)
@@ -115,7 +132,12 @@ impl<A: Actor> ScopedActor<A> {
         message: A::Msg,
         state: &mut A::State,
     ) -> Result<(), ActorProcessingErr> {
-        self.run(|| self.actor.handle(myself, message, state)).await
+        let Some((errand, span)) = courier::take() else {
+            return self.run(|| self.actor.handle(myself, message, state)).await;
+        };
+        let Some(handling) = errand.begin() else { return Ok(()) };
+        let handler = async { self.actor.handle(myself, message, state).await };
+        self.run(|| handling.scope().run(handler)).instrument(span).await
     }
 
     async fn handle_supervisor_evt(

@@ -1,8 +1,15 @@
 //! Scopes for [`kameo`] actors: write [`scope_messages!`] in the `impl Actor`.
 //!
 //! An actor that derives `Actor` has no such block. Put `#[scoped]` on its handlers instead.
+//!
+//! [`SendScoped`] takes the sender's transaction and session along to a handler.
+
+mod send;
 
 pub use ::kameo;
+#[doc(hidden)]
+pub use send::{__Carried, __Handled};
+pub use send::{SendScoped, accept_scoped};
 
 use super::in_scope::InScope;
 use crate::Scope;
