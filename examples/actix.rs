@@ -6,9 +6,9 @@
 use actix::prelude::*;
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use scopepool::actix::ScopeExt;
+use scopepool::actix::{SendScoped, accept_scoped};
 use scopepool::sqlite::Sqlite;
-use scopepool::{Lent, Pool, lend, scoped};
+use scopepool::{Pool, scoped};
 
 const CLERKS: i64 = 30;
 const STOCK: i64 = 20;
@@ -39,7 +39,7 @@ impl Handler<Sell> for Clerk {
         let (clerk, db, auditor) = (self.id, self.db.clone(), self.auditor.clone());
         Box::pin(async move {
             db.transaction(|| async {
-                auditor.send(Record { clerk, lent: lend() }).await??;
+                auditor.send_scoped(Record { clerk }).await??;
                 take_item(&db).await
             })
             .await
@@ -55,9 +55,10 @@ impl Actor for Auditor {
     type Context = Context<Self>;
 }
 
+accept_scoped!(Auditor);
+
 struct Record {
     clerk: i64,
-    lent: Lent,
 }
 
 impl Message for Record {
@@ -65,14 +66,11 @@ impl Message for Record {
 }
 
 impl Handler<Record> for Auditor {
-    type Result = ResponseActFuture<Self, Result<()>>;
+    type Result = ResponseFuture<Result<()>>;
 
-    fn handle(&mut self, Record { clerk, lent }: Record, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, Record { clerk }: Record, _: &mut Context<Self>) -> Self::Result {
         let db = self.db.clone();
-        async move { record(&db, clerk).await }
-            .into_actor(self)
-            .in_scope(lent.scope())
-            .boxed_local()
+        Box::pin(async move { record(&db, clerk).await })
     }
 }
 

@@ -3,12 +3,12 @@
 //!
 //! `cargo run --features ractor --example ractor`
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use futures::future::try_join_all;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort, call};
-use scopepool::ractor::ScopedActor;
+use scopepool::Pool;
+use scopepool::ractor::{ScopedActor, SendScoped};
 use scopepool::sqlite::Sqlite;
-use scopepool::{Lent, Pool, lend};
 
 const CLERKS: i64 = 30;
 const STOCK: i64 = 20;
@@ -32,7 +32,8 @@ impl Clerk {
         _: &mut (),
     ) -> Result<(), ActorProcessingErr> {
         let sale = self.db.transaction(|| async {
-            call!(self.auditor, |reply| Record { clerk: self.id, lent: lend(), reply })??;
+            let recorded = self.auditor.call_scoped(|reply| Record { clerk: self.id, reply }, None);
+            recorded.await?.success_or_else(|| anyhow!("the auditor gave no answer"))??;
             take_item(&self.db).await
         });
         Ok(reply.send(sale.await)?)
@@ -45,7 +46,6 @@ struct Auditor {
 
 struct Record {
     clerk: i64,
-    lent: Lent,
     reply: RpcReplyPort<Result<()>>,
 }
 
@@ -54,10 +54,10 @@ impl Auditor {
     async fn handle(
         &self,
         _: ActorRef<Record>,
-        Record { clerk, lent, reply }: Record,
+        Record { clerk, reply }: Record,
         _: &mut (),
     ) -> Result<(), ActorProcessingErr> {
-        Ok(reply.send(lent.run(record(&self.db, clerk)).await)?)
+        Ok(reply.send(record(&self.db, clerk).await)?)
     }
 }
 
