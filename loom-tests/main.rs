@@ -50,6 +50,7 @@ mod replacement;
 mod reserve;
 mod resize;
 mod scope_end;
+mod seconds;
 mod statements;
 mod timeout;
 mod transactions;

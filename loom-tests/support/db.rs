@@ -32,6 +32,8 @@ struct Records {
     /// The rest, in the order in which it did.
     arrivals: Vec<&'static str>,
     last: Option<Status>,
+    /// How many connections the pool may learn to keep for second checkouts.
+    room: usize,
 }
 
 impl Deref for Db {
@@ -69,6 +71,13 @@ impl Db {
         drop((0..count).map(|_| db.take("opener")).collect::<Vec<_>>());
         server(|server| server.served.clear());
         db.records.borrow_mut().arrivals.clear();
+        db
+    }
+
+    /// Two idle connections, of which it may keep one back once a caller has asked twice.
+    pub(crate) fn asked_twice() -> Self {
+        let db = Self::with_idle_connections(2);
+        db.records.borrow_mut().room = 1;
         db
     }
 
@@ -145,7 +154,7 @@ impl Db {
             records.arrivals.push(name);
         }
         let may_hold_back = server(|it| it.has_failed || !it.dead.is_empty()) || status.paused;
-        let reserve = self.companion().config().reserve;
+        let reserve = self.companion().config().reserve.max(records.room);
         let has_room = status.size + reserve < status.max_size && !may_hold_back;
         let violation = if status.waiting > 0 && status.idle > reserve {
             "a waiter sleeps while a connection is idle"
