@@ -6,14 +6,14 @@ use diesel::pg::Pg;
 use diesel::query_builder::{AstPass, Query, QueryFragment, QueryId};
 use diesel::row::{Field, NamedRow};
 use diesel::sql_types::{Text, Untyped};
-use diesel_async::{RunQueryDsl, SimpleAsyncConnection};
+use diesel_async::{AsyncConnectionCore, RunQueryDsl, SimpleAsyncConnection};
 use scopepool::diesel::Diesel;
 use scopepool::driver::{Sessions, SqlDriver};
 use scopepool::postgres::Postgres;
 use scopepool::postgres::tokio_postgres::Row;
 use scopepool::postgres::tokio_postgres::types::{FromSql, Kind, ToSql, Type};
 use scopepool::sqlx::Sqlx;
-use scopepool::{BoxError, Error, ErrorKind, Pool};
+use scopepool::{BoxError, Conn, Error, ErrorKind, Pool};
 use sqlx::postgres::{PgRow, PgTypeInfo, PgTypeKind};
 use sqlx::{AssertSqlSafe, Column, Executor, TypeInfo};
 
@@ -56,6 +56,17 @@ pub trait Client: SqlDriver + Sessions + Sized {
     fn at(url: &str) -> Self;
 
     async fn send(pool: &Pool<Self>, request: Request<'_>) -> Answer;
+
+    async fn send_on(conn: &Conn<Self>, request: Request<'_>) -> Answer;
+}
+
+/// Both ways to send, from one body: a pool and a handle have the same methods.
+macro_rules! sends {
+    ($to:ident, $request:ident => $body:block) => {
+        async fn send($to: &Pool<Self>, $request: Request<'_>) -> Answer $body
+
+        async fn send_on($to: &Conn<Self>, $request: Request<'_>) -> Answer $body
+    };
 }
 
 impl Client for Postgres {
@@ -65,7 +76,7 @@ impl Client for Postgres {
         Self::from_url(url).unwrap()
     }
 
-    async fn send(pool: &Pool<Self>, request: Request<'_>) -> Answer {
+    sends!(pool, request => {
         let (sql, parameters) = (request.sql, request.parameters());
         let rows = match request.route {
             Route::Query => pool.query(sql, &parameters).await,
@@ -78,7 +89,7 @@ impl Client for Postgres {
             }
         };
         Ok(rows?.iter().map(|row| show(row, true)).collect())
-    }
+    });
 }
 
 /// A row's bytes, and all that a decoder would be told about them.
@@ -122,7 +133,7 @@ impl Client for Sqlx {
         Self::from_url(url).unwrap()
     }
 
-    async fn send(pool: &Pool<Self>, request: Request<'_>) -> Answer {
+    sends!(pool, request => {
         let text = || AssertSqlSafe(request.sql);
         let query = request.parameter.iter().fold(sqlx::query(text()), |query, it| query.bind(it));
         let rows = match request.route {
@@ -136,7 +147,7 @@ impl Client for Sqlx {
             }
         };
         Ok(rows.iter().map(show_of_sqlx).collect())
-    }
+    });
 }
 
 fn show_of_sqlx(row: &PgRow) -> String {
@@ -183,8 +194,8 @@ impl Client for Diesel {
         Self::from_url(url).unwrap()
     }
 
-    async fn send(pool: &Pool<Self>, request: Request<'_>) -> Answer {
-        let (sql, mut handle) = (request.sql, pool.handle());
+    sends!(pool, request => {
+        let (sql, mut handle) = (request.sql, pool.for_diesel());
         let rows: Vec<Shown> = match request.route {
             Route::Query => request.load(&mut handle).await?,
             Route::Batch => handle.batch_execute(sql).await.map(|()| Vec::new())?,
@@ -196,6 +207,22 @@ impl Client for Diesel {
             }
         };
         Ok(rows.into_iter().map(|row| row.0).collect())
+    });
+}
+
+trait ForDiesel {
+    fn for_diesel(&self) -> impl AsyncConnectionCore<Backend = Pg>;
+}
+
+impl ForDiesel for Pool<Diesel> {
+    fn for_diesel(&self) -> impl AsyncConnectionCore<Backend = Pg> {
+        self.handle()
+    }
+}
+
+impl ForDiesel for Conn<Diesel> {
+    fn for_diesel(&self) -> impl AsyncConnectionCore<Backend = Pg> {
+        self.clone()
     }
 }
 

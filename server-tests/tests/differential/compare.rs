@@ -2,15 +2,17 @@
 
 use crate::bare::Bare;
 use crate::client::{Answer, Client, Failure, Request};
-use crate::program::{Block, End, Mode, Program, Route, Settings, Statement, Step};
+use crate::program::{Block, End, Holder, Mode, Program, Route, Settings, Statement, Step};
 use crate::stage::{Path, Stage};
 use crate::tally::Tally;
-use futures::future::LocalBoxFuture;
-use scopepool::{Error, ErrorKind, Isolation, Pool, Session, elastic, isolated, scope};
+use futures::future::{LocalBoxFuture, try_join_all};
+use scopepool::{Conn, Error, ErrorKind, Isolation, Pool, Session, elastic, isolated, lend, scope};
 use std::cell::RefCell;
 use std::time::{Duration, UNIX_EPOCH};
 
 const PATIENCE: Duration = Duration::from_secs(60);
+/// A call beside a guard waits this long if its scope has state there.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 const NOT_YET_DEFINED: &str = "55000";
 
 #[derive(Default)]
@@ -24,7 +26,7 @@ pub async fn run<D: Client>(stage: &Stage, program: &Program) -> Outcome {
     let (url, _pooler) = stage.set_up(&program.topics).await;
     let builder = Pool::builder(D::at(&url)).max_size(program.max_size).checkout_timeout(PATIENCE);
     // A statement outside any session is compared too, since it shows what a session has left.
-    let builder = builder.require_session(false);
+    let builder = builder.require_session(false).lock_timeout(LOCK_TIMEOUT);
     let pool = builder.ping_timeout(PATIENCE).cleanup_timeout(PATIENCE).build().unwrap();
     let outcome = RefCell::<Outcome>::default();
     let difference = run_owners(stage, program, &pool, &outcome).await;
@@ -42,7 +44,7 @@ async fn run_owners<D: Client>(
 ) -> Option<String> {
     for steps in &program.owners {
         let began = format!("{:.6}", UNIX_EPOCH.elapsed().unwrap().as_secs_f64());
-        let owner = Owner { stage, pool, outcome, began };
+        let owner = Owner { stage, pool, outcome, began, conn: None };
         let ended = owner.step(steps, &Place::default()).await;
         if let Err(Stop::Differs(difference)) = ended {
             return Some(difference);
@@ -89,6 +91,8 @@ struct Owner<'a, D: Client> {
     pool: &'a Pool<D>,
     outcome: &'a RefCell<Outcome>,
     began: String,
+    /// What a sibling sends through.
+    conn: Option<Conn<D>>,
 }
 
 type Ended = Result<(), Stop>;
@@ -110,8 +114,11 @@ impl<D: Client> Owner<'_, D> {
 
     async fn block(&self, block: &Block, body: &[Step], outer: &Place<'_>) -> Ended {
         let needs_own = match block {
-            Block::Sequence | Block::Session(_) | Block::Raw(_) => false,
+            Block::Sequence | Block::Session(_) | Block::Raw(_) | Block::Lent | Block::Siblings => {
+                false
+            }
             Block::Scope | Block::Elastic | Block::Ambient(..) => outer.connection.is_none(),
+            Block::Beside(_) => false,
             Block::Isolated => true,
         };
         let own = if needs_own { Some(self.connect(outer).await) } else { None };
@@ -128,7 +135,32 @@ impl<D: Client> Owner<'_, D> {
             Block::Session(settings) => self.session(settings, body, place).await,
             Block::Ambient(mode, end) => Box::pin(self.ambient(*mode, *end, body, place)).await,
             Block::Raw(end) => Box::pin(self.raw(*end, body, place)).await,
+            Block::Lent => lend().run(self.steps(body, &place)).await,
+            Block::Beside(holder) => Box::pin(self.beside(*holder, body, &place)).await,
+            Block::Siblings => {
+                try_join_all(body.iter().map(|it| self.sibling(it, &place))).await.map(drop)
+            }
         }
+    }
+
+    async fn beside(&self, holder: Holder, body: &[Step], place: &Place<'_>) -> Ended {
+        let judge = |error| self.judge("A holder", &error);
+        let _held = match holder {
+            Holder::Guard => {
+                Ok(self.pool.conn().await.map_err(judge)?.lock_owned().await.map_err(judge)?)
+            }
+            Holder::Transaction => {
+                Err(self.pool.transaction_with().begin().await.map_err(judge)?)
+            }
+        };
+        self.steps(body, place).await
+    }
+
+    async fn sibling(&self, step: &Step, place: &Place<'_>) -> Ended {
+        let conn = self.pool.conn().await.map_err(|error| self.judge("A checkout", &error))?;
+        let sibling = Owner { conn: Some(conn), began: self.began.clone(), ..*self };
+        let own = self.connect(place).await;
+        sibling.step(step, &Place { connection: Some(&own), ..place.clone() }).await
     }
 
     async fn connect(&self, place: &Place<'_>) -> Bare {
@@ -209,7 +241,10 @@ impl<D: Client> Owner<'_, D> {
 
     /// Says whether it worked on both sides, or else failed alike on both.
     async fn compare(&self, request: Request<'_>, place: &Place<'_>) -> Result<bool, Stop> {
-        let pooled = Box::pin(D::send(self.pool, request)).await;
+        let pooled = match &self.conn {
+            Some(conn) => Box::pin(D::send_on(conn, request)).await,
+            None => Box::pin(D::send(self.pool, request)).await,
+        };
         self.outcome.borrow_mut().trace.push(format!("{}\n  {pooled:?}", request.sql));
         if let Err(Failure::Pool(error)) = &pooled {
             return Err(self.judge(request.sql, error));
@@ -235,6 +270,8 @@ impl<D: Client> Owner<'_, D> {
         use ErrorKind::{Conflict, Misuse, OutcomeUnknown, RolledBack, SessionLost};
         let is_refusal = match error.kind() {
             Misuse | SessionLost | RolledBack | OutcomeUnknown | Conflict => true,
+            // Only a holder by hand can be in the way.
+            ErrorKind::LockTimeout => true,
             _ => error.to_string().contains("could not be applied, so nothing was run"),
         };
         if !is_refusal {
@@ -285,5 +322,9 @@ fn label(block: &Block, outer: &Place<'_>) -> &'static str {
         Block::Ambient(..) => "savepoint",
         Block::Raw(_) if outer.levels == 0 => "raw transaction",
         Block::Raw(_) => "raw savepoint",
+        Block::Lent => "loan",
+        Block::Beside(Holder::Guard) => "beside a guard",
+        Block::Beside(Holder::Transaction) => "beside a transaction",
+        Block::Siblings => "siblings",
     }
 }

@@ -1,6 +1,6 @@
 //! From a seed to a program that cannot wait for itself.
 
-use crate::program::{Block, End, Mode, Program, Route, Settings, Statement, Step};
+use crate::program::{Block, End, Holder, Mode, Program, Route, Settings, Statement, Step};
 use crate::stage::Path;
 use crate::topics::{Kind, TOPICS, Topic};
 use fastrand::Rng;
@@ -63,6 +63,12 @@ impl Generator {
         let is_scope = !matches!(block, Block::Sequence);
         let place = if is_scope { place.connected() } else { place };
         let mut body = self.body(place, 5);
+        if is_scope && self.one_in(10) {
+            body = vec![Step::Block(Block::Siblings, vec![self.branch(), self.branch()])];
+        } else if is_scope && place.spare_connections > 0 && self.random.bool() {
+            // First, since it would be waited for once the scope has state.
+            body.insert(0, self.beside(place));
+        }
         if is_scope && self.one_in(8) {
             let open = self.body(Place { in_raw: true, ..place }, 2);
             body.push(Step::Block(Block::Raw(End::LeftOpen), open));
@@ -74,6 +80,28 @@ impl Generator {
         }
         let settings = if self.one_in(3) { Settings::new() } else { self.settings() };
         Step::Block(Block::Session(settings), vec![owner])
+    }
+
+    fn beside(&mut self, place: Place) -> Step {
+        let holder = self.pick(&[Holder::Guard, Holder::Transaction]);
+        let inside = Place { spare_connections: place.spare_connections - 1, ..place };
+        Step::Block(Block::Beside(holder), self.body(inside, 4))
+    }
+
+    /// Statements whose results do not depend on their order among another connection's.
+    fn branch(&mut self) -> Step {
+        let place = Place { has_connection: true, ..Place::default() };
+        let statements = Vec::from_iter((0..6).map(|_| self.statement(place)));
+        let is_own = |it: &Statement| match it.kind {
+            Kind::Read | Kind::Setting | Kind::Role => true,
+            // The lock itself shows only to one who reads `pg_locks`.
+            Kind::Effect => it.sql.starts_with("SELECT") && !it.sql.contains("advisory"),
+            _ => false,
+        };
+        Step::Block(
+            Block::Sequence,
+            statements.into_iter().filter(is_own).map(Step::Statement).collect(),
+        )
     }
 
     fn body(&mut self, place: Place, most: usize) -> Vec<Step> {
@@ -107,6 +135,15 @@ impl Generator {
                 (Block::Ambient(mode, end), Place { in_ambient: true, ..transaction })
             }
             7 if place.has_connection => (Block::Raw(end), Place { in_raw: true, ..transaction }),
+            8 => (Block::Lent, place),
+            _ if place.has_connection
+                && place.may_isolate()
+                && !place.in_transaction()
+                && self.one_in(40) =>
+            {
+                let inside = Place { spare_connections: place.spare_connections - 1, ..place };
+                (Block::Beside(Holder::Guard), inside)
+            }
             _ => return None,
         })
     }

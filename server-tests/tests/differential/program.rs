@@ -45,6 +45,18 @@ pub enum Block {
     Ambient(Mode, End),
     /// `BEGIN` or `SAVEPOINT`, as SQL.
     Raw(End),
+    /// A loan of the scope, by `lend()`.
+    Lent,
+    /// Its scope's connection is kept by hand meanwhile, and nothing is done with it.
+    Beside(Holder),
+    /// Its steps run side by side, each on a handle of its own.
+    Siblings,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Holder {
+    Guard,
+    Transaction,
 }
 
 pub type Settings = Vec<(&'static str, &'static str)>;
