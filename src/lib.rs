@@ -112,6 +112,7 @@ pub use {drivers::*, integrations::*};
 #[doc = include_str!("../docs/replicas.md")]
 #[doc = include_str!("../docs/groups.md")]
 #[doc = include_str!("../docs/performance.md")]
+#[cfg_attr(feature = "postgres", doc = include_str!("../docs/watchdog.md"))]
 #[cfg_attr(feature = "mysql", doc = include_str!("../docs/mysql.md"))]
 #[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]
 #[cfg_attr(all(feature = "actix", feature = "kameo", feature = "ractor"), doc = include_str!("../docs/actors.md"))]

@@ -29,6 +29,18 @@ pub(crate) fn is_scopes<D: Driver>(handle: &Handle<D>) -> bool {
     context::with(rt::task_id(), is_it) == Some(true)
 }
 
+/// Tells an elastic scope of a stream on a checkout that is not the scope's.
+pub(crate) fn note_stream<D: Driver>(handle: &Arc<Handle<D>>) {
+    context::with(rt::task_id(), |context| {
+        context.holdings(|holdings| {
+            if let Some(elastic) = &mut holdings.elastic {
+                elastic.streams.retain(|(_, stream)| stream.strong_count() > 0);
+                elastic.streams.push((handle.lease.pool.id, Arc::<Handle<D>>::downgrade(handle)));
+            }
+        });
+    });
+}
+
 /// Gives back the current scope's connection, if it has one that no caller of its has used.
 pub(crate) fn release<D: Driver>(pool: &ServerPool<D>, site: Site) -> Result<bool, Error> {
     let refuse =

@@ -11,7 +11,7 @@ use crate::server::AnyHandle;
 use slab::Slab;
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 pub(super) type SharedHoldings = Arc<Mutex<Holdings>>;
@@ -24,6 +24,8 @@ pub(super) struct Elastic {
     epoch: u64,
     /// It has begun a transaction by hand, beside which its caller may ask again.
     pub(super) has_begun_by_hand: bool,
+    /// Likewise the streams that have checkouts of their own, by pool. They may outlive the scope.
+    pub(super) streams: Vec<(u64, Weak<dyn AnyHandle>)>,
     /// The checkouts of transactions that began while nothing was pinned. The scope's end revokes
     /// them. A place is empty once its checkout has become the pinned one.
     pub(super) transactions: Slab<Option<Arc<dyn AnyHandle>>>,
@@ -54,6 +56,10 @@ impl Elastic {
 
     pub(super) fn is_pinned(&self, pool: u64) -> bool {
         self.pools.get(&pool).is_some_and(Pins::is_pinned)
+    }
+
+    pub(super) fn open_streams(&self, pool: u64) -> usize {
+        self.streams.iter().filter(|(of, stream)| *of == pool && stream.strong_count() > 0).count()
     }
 
     /// Its connection has state, and stays until the scope ends.

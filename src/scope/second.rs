@@ -29,7 +29,10 @@ impl Behind {
     /// For a checkout that the scope's own rules call for, if it is a second one.
     pub(super) fn callers<D: Driver>(context: &mut Context, pool: &ServerPool<D>) -> Option<Self> {
         let (is_held, is_by_hand) = context.holdings(|it| {
-            let is_by_hand = it.elastic.as_ref().is_some_and(|it| it.has_begun_by_hand);
+            let is_by_hand = it
+                .elastic
+                .as_ref()
+                .is_some_and(|it| it.has_begun_by_hand || it.open_streams(pool.id) > 0);
             (it.elastic.is_none() && it.held(pool.id).is_some(), is_by_hand)
         });
         let is_isolated = context.ambient.as_ref().is_some_and(|it| !it.enclosing.is_empty());
@@ -38,11 +41,14 @@ impl Behind {
 
     fn new<D: Driver>(context: &mut Context, pool: &ServerPool<D>, with_own: bool) -> Option<Self> {
         let own = with_own.then(|| context.holdings(|holdings| holdings.origin));
+        let streams =
+            context.holdings(|it| it.elastic.as_ref().map_or(0, |it| it.open_streams(pool.id)));
         let ambient = context.ambient.as_deref();
         let scopes = ambient.iter().flat_map(|it| &it.enclosing).copied().chain(own).collect();
         let callers =
             Callers { scopes, frames: ambient.map(|it| it.left.clone()).unwrap_or_default() };
-        let priority = pool.priority_behind(&callers.scopes).filter(|it| !it.is_ordinary())?;
+        let priority =
+            pool.priority_behind(&callers.scopes, streams).filter(|it| !it.is_ordinary())?;
         Some(Self { priority, callers, blocked: None })
     }
 

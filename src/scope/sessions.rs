@@ -53,7 +53,7 @@ pub(crate) fn for_use<D: Driver>(
     let name = &pool.config.name;
     Err(Error::misuse(format!(
         "{site} uses pool {name:?} {why}. Wrap the work in pool.with_session(..). \
-         A task gets its caller's session from scopepool::spawn, an actor from lend(), and a streamed body from SessionLayer. \
+         A task gets its caller's session from scopepool::spawn, an actor from SendScoped or lend(), and a streamed body from SessionLayer. \
          If it is for no tenant, wrap it in pool.with_session(Session::new(), ..), or build the pool with require_session(false)"
     )))
 }

@@ -12,15 +12,17 @@ enum Twice {
     Guard,
     TwoGuards,
     Stream,
+    ElasticStream,
     Isolated,
     Elastic,
 }
 
-const ALL: [Twice; 6] = [
+const ALL: [Twice; 7] = [
     Twice::Transaction,
     Twice::Guard,
     Twice::TwoGuards,
     Twice::Stream,
+    Twice::ElasticStream,
     Twice::Isolated,
     Twice::Elastic,
 ];
@@ -36,6 +38,13 @@ impl Twice {
             let transaction = db.transaction_with().begin().await?;
             let both = then(transaction.conn().query().await?).await?;
             transaction.commit().await.map(|()| both)
+        };
+        let streaming = async {
+            let mut stream = db.operation(Effect::Plain);
+            let first = stream.run(async |session| Ok(session.id)).await?;
+            stream.keep_streaming()?;
+            let both = then(first).await;
+            stream.finish(Ok(())).and(both)
         };
         match self {
             Self::Transaction => scope(by_hand).await,
@@ -56,16 +65,8 @@ impl Twice {
                 })
                 .await
             }
-            Self::Stream => {
-                scope(async {
-                    let mut stream = db.operation(Effect::Plain);
-                    let first = stream.run(async |session| Ok(session.id)).await?;
-                    stream.keep_streaming()?;
-                    let both = then(first).await;
-                    stream.finish(Ok(())).and(both)
-                })
-                .await
-            }
+            Self::Stream => scope(streaming).await,
+            Self::ElasticStream => elastic(streaming).await,
             Self::Isolated => {
                 db.transaction(|| async { isolated(then(db.query().await?)).await }).await
             }

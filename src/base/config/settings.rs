@@ -63,7 +63,8 @@ macro_rules! table { ($reader:ident) => { $reader! {
     max_size: as usize = 10, "Default: 10.";
     /// How many idle connections the pool keeps ready, once it has been used.
     min_idle: as usize = 0, "Default: 0.";
-    /// How many of `max_size` are kept for [`urgent`](crate::urgent) work. It must be less than that.
+    /// How many of `max_size` are kept for [`urgent`](crate::urgent) work and for second checkouts.
+    /// It must be less than that.
     reserve: as usize = 0, "Default: 0.";
     /// Refuses a checkout at once if this many already wait for connections that are in use. Urgent
     /// checkouts count only each other.

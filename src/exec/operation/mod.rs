@@ -126,6 +126,9 @@ impl<D: Driver> Operation<D> {
         if let Some(trace) = &mut self.trace {
             trace.go_on();
         }
+        if let Some(conn) = self.source.conn().filter(|conn| conn.ticket.tie.is_none()) {
+            crate::scope::held::note_stream(&conn.ticket.handle);
+        }
         self.turn()?.keep_streaming()
     }
 

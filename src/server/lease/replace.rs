@@ -29,7 +29,7 @@ impl<D: Driver> Turn<D> {
         };
         // A second checkout keeps its priority, or it could wait for its own caller.
         let callers = lease.calling_scopes();
-        let held = (!callers.is_empty()).then(|| lease.pool.priority_behind(&callers)).flatten();
+        let held = (!callers.is_empty()).then(|| lease.pool.priority_behind(&callers, 0)).flatten();
         let priority = Priority::new(needs.is_urgent).max(held.unwrap_or(Priority::ORDINARY));
         let mut checkout = Checkout::new(&lease.pool);
         let link = poll_fn(|cx| {

@@ -12,12 +12,12 @@ use super::{Link, Origin, Phase, Priority, ServerPool, Stamp, State, Use};
 use crate::contract::Driver;
 
 impl<D: Driver> ServerPool<D> {
-    /// The priority of a checkout for a caller that cannot end before these scopes do. `None` if they
-    /// have every connection that the pool could lend.
-    pub(crate) fn priority_behind(&self, scopes: &[Origin]) -> Option<Priority> {
+    /// The priority of a checkout for a caller that cannot end before these scopes do, and has so many
+    /// `others` besides. `None` if that is every connection that the pool could lend.
+    pub(crate) fn priority_behind(&self, scopes: &[Origin], others: usize) -> Option<Priority> {
         let state = self.state.lock();
         let lent = state.slots.lent(Phase::Ready);
-        let held = lent.filter(|(_, who, _)| scopes.contains(&who.origin)).count();
+        let held = others + lent.filter(|(_, who, _)| scopes.contains(&who.origin)).count();
         (held < state.size_limit()).then(|| Priority::of_holder(held))
     }
 }

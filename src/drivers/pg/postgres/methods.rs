@@ -45,34 +45,33 @@ macro_rules! statement_methods {
                 self.request(sql).batch()
             }
 
-            /// Runs a query and returns its rows as they arrive. Until the stream ends, the scope's
-            /// other statements fail.
+            /// Runs a query and returns its rows as they arrive. It has its connection until it ends.
             #[track_caller]
             pub fn query_stream<'a>(&self, sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)]) -> impl Future<Output = Result<RowStream, Error>> + Send + use<'a> {
                 self.request(sql).stream(params)
             }
 
-            /// Starts a `COPY .. FROM STDIN`. Until it ends, the scope's other statements fail.
+            /// Starts a `COPY .. FROM STDIN`. It has its connection until it ends.
             #[track_caller]
             pub fn copy_in<'a>(&self, sql: &'a str) -> impl Future<Output = Result<CopyIn, Error>> + Send + use<'a> {
                 self.request(sql).copy_in()
             }
 
-            /// Starts a `COPY .. TO STDOUT`. Until it ends, the scope's other statements fail.
+            /// Starts a `COPY .. TO STDOUT`. It has its connection until it ends.
             #[track_caller]
             pub fn copy_out<'a>(&self, sql: &'a str) -> impl Future<Output = Result<CopyOut, Error>> + Send + use<'a> {
                 self.request(sql).copy_out()
             }
 
             /// Starts a `COPY .. FROM STDIN (FORMAT binary)` that takes typed rows. It is refused unless
-            /// `types` are those of its columns, in order. Until it ends, the scope's other statements fail.
+            /// `types` are those of its columns, in order. It has its connection until it ends.
             #[track_caller]
             pub fn copy_in_binary<'a>(&self, sql: &'a str, types: &'a [Type]) -> impl Future<Output = Result<BinaryCopyIn, Error>> + Send + use<'a> {
                 self.request(sql).copy_in_binary(types)
             }
 
             /// Starts a `COPY .. TO STDOUT (FORMAT binary)` that gives typed rows. It is refused unless
-            /// `types` are those of its columns, in order. Until it ends, the scope's other statements fail.
+            /// `types` are those of its columns, in order. It has its connection until it ends.
             #[track_caller]
             pub fn copy_out_binary<'a>(&self, sql: &'a str, types: &'a [Type]) -> impl Future<Output = Result<BinaryCopyOut, Error>> + Send + use<'a> {
                 self.request(sql).copy_out_binary(types)

@@ -59,7 +59,7 @@ impl<'c> Acquire<'c> for &'c mut Acquired {
 /// Locks the current scope's connection, or outside a scope a checkout of its own.
 ///
 /// As under [`lock`](Conn::lock), the pool sees no error and so retries nothing, and the scope's
-/// other calls wait until the guard or the transaction is dropped. Inside one of the pool's
+/// other calls wait for it or take a second checkout. Inside one of the pool's
 /// transactions, `begin` makes a savepoint. Cancelling it, or dropping what it gives, rolls that back.
 impl<'c> Acquire<'c> for &'_ Pool<Sqlx> {
     type Database = Postgres;
