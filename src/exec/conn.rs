@@ -28,7 +28,7 @@ pub struct Conn<D: Driver> {
     pub(crate) route: Option<Arc<Route<D>>>,
     /// `None` in those that the pool makes for itself.
     pub(super) user: Option<User>,
-    /// Made when it first leaves state, so that the connection's marks can tell when it has gone.
+    /// Made when it is cloned or first leaves state, so that the connection's marks can tell when it has gone.
     pub(super) life: OnceLock<Arc<()>>,
 }
 
@@ -78,7 +78,7 @@ impl<D: Driver> Conn<D> {
         if effect != Effect::Plain {
             self.life.get_or_init(Arc::default);
         }
-        Operation::new(Source::Conn(self.clone()), effect, Site::caller())
+        Operation::new(Source::Conn(self.for_call()), effect, Site::caller())
     }
 
     /// Waits for a turn, and gives exclusive access to the driver's connection.
@@ -123,9 +123,10 @@ impl<D: Driver> Conn<D> {
             poll_fn(move |cx| order::poll_budget(&mut arrival, cx)).await;
             let link = match self.try_lock(site) {
                 Some(link) => Some(link),
-                None => {
-                    Box::pin(self.clone().wait_for_lock(site, Work::Lock, true)).await?.link.take()
-                }
+                None => Box::pin(self.for_call().wait_for_lock(site, Work::Lock, true))
+                    .await?
+                    .link
+                    .take(),
             };
             Ok(Guard { lease: self.lease(), link })
         }
@@ -186,6 +187,12 @@ impl<D: Driver> Conn<D> {
         }
     }
 
+    /// A clone that allocates nothing, for one call.
+    fn for_call(&self) -> Self {
+        let Self { ticket, route, user, life } = self;
+        Self { ticket: ticket.clone(), route: route.clone(), user: *user, life: life.clone() }
+    }
+
     pub(crate) fn lease(&self) -> &Arc<Lease<D>> {
         self.ticket.lease()
     }
@@ -193,8 +200,8 @@ impl<D: Driver> Conn<D> {
 
 impl<D: Driver> Clone for Conn<D> {
     fn clone(&self) -> Self {
-        let Self { ticket, route, user, life } = self;
-        Self { ticket: ticket.clone(), route: route.clone(), user: *user, life: life.clone() }
+        self.life.get_or_init(Arc::default);
+        self.for_call()
     }
 }
 

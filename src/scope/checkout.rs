@@ -190,7 +190,7 @@ impl<D: Driver> Asking<'_, D> {
             }
             rare.branch = Branch::new(holdings, pool, site, taker)?;
         }
-        let held = rare.behind.as_ref().map_or(Priority::ORDINARY, |behind| behind.priority);
+        let held = rare.behind.as_mut().map_or(Priority::ORDINARY, |behind| behind.priority(cx));
         let own =
             rare.branch.as_mut().map(|branch| branch.poll(&mut self.checkout, taker, held, cx));
         let answer = match own {

@@ -18,6 +18,7 @@ mod lend;
 pub(crate) mod loans;
 mod marked;
 pub(crate) mod order;
+mod passes;
 mod pins;
 mod second;
 pub(crate) mod sessions;

@@ -7,9 +7,10 @@
 use super::checkout::{Answer, owner_ended};
 use super::context::{self, Context};
 use super::holdings::Claim;
+use super::passes::{self, Pass};
 use super::{Asker, Taker, Ticket, layers};
 use crate::base::{Error, Site};
-use crate::contract::Driver;
+use crate::contract::{BoxFuture, Driver};
 use crate::rt;
 use crate::server::{
     AnyHandle, Blocked, Callers, Checkout, Handle, Lease, Priority, ServerPool, Who,
@@ -20,7 +21,9 @@ use std::task::{self, Poll, ready};
 
 /// The holders that cannot go on until a checkout's caller has.
 pub(super) struct Behind {
-    pub(super) priority: Priority,
+    priority: Priority,
+    /// Until it has one.
+    pass: Option<BoxFuture<'static, Pass>>,
     callers: Callers,
     blocked: Option<Blocked>,
 }
@@ -45,11 +48,27 @@ impl Behind {
             context.holdings(|it| it.elastic.as_ref().map_or(0, |it| it.open_streams(pool.id)));
         let ambient = context.ambient.as_deref();
         let scopes = ambient.iter().flat_map(|it| &it.enclosing).copied().chain(own).collect();
-        let callers =
-            Callers { scopes, frames: ambient.map(|it| it.left.clone()).unwrap_or_default() };
+        let callers = Callers {
+            scopes,
+            frames: ambient.map(|it| it.left.clone()).unwrap_or_default(),
+            pass: None,
+        };
         let priority =
             pool.priority_behind(&callers.scopes, streams).filter(|it| !it.is_ordinary())?;
-        Some(Self { priority, callers, blocked: None })
+        let pass = Some(passes::ask((*callers.scopes.last()?, pool.id)));
+        Some(Self { priority, pass, callers, blocked: None })
+    }
+
+    /// That of a first checkout until it has a pass, for which the task is woken.
+    pub(super) fn priority(&mut self, cx: &mut task::Context<'_>) -> Priority {
+        match self.pass.as_mut().map(|pass| pass.as_mut().poll(cx)) {
+            Some(Poll::Pending) => return Priority::ORDINARY,
+            Some(Poll::Ready(pass)) => {
+                (self.pass, self.callers.pass) = (None, Some(Arc::new(pass) as _))
+            }
+            None => {}
+        }
+        self.priority
     }
 
     /// Lets the pool see that those holders wait for it.
@@ -91,7 +110,7 @@ impl<D: Driver> Future for Second<'_, D> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Answer<D> {
         let Self { checkout, behind, who, is_lone } = self.get_mut();
-        let link = checkout.poll(layers::request(*who).holding(behind.priority), None, cx);
+        let link = checkout.poll(layers::request(*who).holding(behind.priority(cx)), None, cx);
         if link.is_pending() {
             behind.block(checkout.pool, who.site);
         }

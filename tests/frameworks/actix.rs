@@ -64,6 +64,7 @@ messages! {
     Elastic(Db) -> bool;
     Bare(Db) -> bool;
     Hidden(Db) -> bool;
+    WithChore(Db) -> bool;
 }
 
 impl Handler<PerMessage> for Runner {
@@ -174,6 +175,16 @@ impl Handler<Hidden> for Runner {
 
     fn handle(&mut self, Hidden(db): Hidden, _: &mut Context<Self>) -> Self::Result {
         AtomicResponse::new(keeps_its_session(db).into_actor(self).boxed_local())
+    }
+}
+
+impl Handler<WithChore> for Runner {
+    type Result = AtomicResponse<Self, bool>;
+
+    fn handle(&mut self, WithChore(db): WithChore, context: &mut Context<Self>) -> Self::Result {
+        let response = keeps_its_session(db).into_actor(self).scoped().boxed_local();
+        context.spawn(async {}.into_actor(self).scoped());
+        AtomicResponse::new(response)
     }
 }
 
@@ -366,7 +377,7 @@ fn each_kind_of_response_gets_the_senders_scope_or_is_refused() {
                 assert!(db.transaction(body).await.unwrap(), stringify!($message));
             )*};
         }
-        leaves_its_mark!(Plain, Bare, Atomic, Wrapped);
+        leaves_its_mark!(Plain, Bare, Atomic, Wrapped, WithChore);
         let body =
             || async { Ok::<_, Error>(runner.send_scoped(Hidden(db.clone())).await.unwrap_err()) };
         let error = db.transaction(body).await.unwrap_err();

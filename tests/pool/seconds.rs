@@ -1,7 +1,8 @@
 //! Asking twice: a call beside a guard, a stream or a transaction by hand.
 
 use crate::support::*;
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
+use futures::stream::{self, FuturesUnordered, StreamExt, TryStreamExt};
 use scopepool::driver::Effect;
 use scopepool::{Error, PoolGroup, elastic, isolated};
 
@@ -306,4 +307,55 @@ async fn a_second_checkout_that_times_out_leaves_the_wait_for_the_first() {
     })
     .await;
     assert_fails(Twice::Guard.ask(&db).await, ErrorKind::Busy);
+}
+
+/// A scope that keeps so many transactions by hand going at once, each of which waits for something else.
+async fn fan_out(db: &Db, width: usize, count: usize, wait: Duration) -> Result<(), Error> {
+    let one = |_| async {
+        let transaction = db.transaction_with().begin().await?;
+        sleep(wait).await;
+        transaction.commit().await
+    };
+    scope(stream::iter(0..count).map(one).buffer_unordered(width).try_collect()).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scope_that_fans_out_does_not_starve_the_rest() {
+    let db = pool_of(6);
+    let request = async {
+        sleep(secs(1)).await;
+        scope(db.query()).await
+    };
+    let (job, request) = tokio::join!(fan_out(&db, 12, 1000, millis(50)), request);
+    job.and(request).unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn scopes_that_fan_out_and_wait_for_something_else_are_no_deadlock() {
+    let db = pool_of(10);
+    let job = || fan_out(&db, 12, 12, millis(700));
+    tokio::try_join!(job(), job()).unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_calls_beside_each_holder_all_get_their_turn_in_the_room() {
+    let db = builder(4).reserve(1).build().unwrap();
+    let request = || async {
+        let _guard = db.lock_owned().await?;
+        sleep(millis(10)).await;
+        let calls = FuturesUnordered::from_iter((0..5).map(|_| db.slow_query(millis(2))));
+        calls.try_collect::<Vec<_>>().await
+    };
+    try_join_all((0..20).map(|_| scope(request()))).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_room_is_lent_while_long_holders_have_all_the_rest() {
+    let db = pool_of(2);
+    Twice::Guard.ask(&db).await.unwrap();
+    let _for_good = db.lock_owned().await.unwrap();
+    scope(db.query()).await.unwrap();
+    let started = tokio::time::Instant::now();
+    scope(db.query()).await.unwrap();
+    assert_eq!(started.elapsed(), Duration::ZERO);
 }

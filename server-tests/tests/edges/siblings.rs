@@ -11,6 +11,8 @@ on_each!(
     branches_that_leave_each_other_alone_work,
     a_query_beside_a_transaction_by_hand_is_outside_it,
     an_id_is_not_read_from_the_wrong_connection,
+    a_late_branch_does_not_get_a_lock_whose_name_is_not_shown,
+    a_handle_stays_in_the_transaction_that_its_raw_code_has_begun,
 );
 
 const SHOP: &str = "
@@ -132,4 +134,35 @@ async fn an_id_is_not_read_from_the_wrong_connection<D: Client>() {
         assert_eq!(D::it(&pool, "SELECT lastval()::text AS it").await.unwrap(), "3");
     })
     .await;
+}
+
+async fn a_late_branch_does_not_get_a_lock_whose_name_is_not_shown<D: Client>() {
+    let (pool, _db) = shop::<D>();
+    let lock = "SELECT pg_try_advisory_lock(hashtext('job'))";
+    scope(async {
+        let first = pool.conn().await.unwrap();
+        D::batch_on(&first, lock).await.unwrap();
+        assert_eq!(branch(&pool, "late", &[lock]).await.unwrap_err().kind(), ErrorKind::Misuse);
+    })
+    .await;
+}
+
+async fn a_handle_stays_in_the_transaction_that_its_raw_code_has_begun<D: Client>() {
+    let (pool, db) = shop::<D>();
+    scope(async {
+        let conn = pool.conn().await.unwrap();
+        D::batch_on(&conn, "INSERT INTO items (who) VALUES ('kept')").await.unwrap();
+        conn.run(async |raw| D::run_sql(raw, "BEGIN").await).await.unwrap();
+        let guard = pool.lock_owned().await.unwrap();
+        let helper = async {
+            tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+            drop(guard);
+        };
+        tokio::join!(D::batch_on(&conn, "INSERT INTO items (who) VALUES ('undone')"), helper)
+            .0
+            .unwrap();
+        conn.run(async |raw| D::run_sql(raw, "ROLLBACK").await).await.unwrap();
+    })
+    .await;
+    assert_eq!(db.psql("SELECT count(*) FROM items"), "1");
 }

@@ -140,6 +140,22 @@ async fn a_closure_that_awaits_a_borrower_fails_with_both_lines() {
 }
 
 #[tokio::test]
+async fn so_does_one_in_a_transaction_that_began_after_the_loan() {
+    let db = database();
+    let pool =
+        builder::<Postgres>(&db.url()).max_size(2).lock_timeout(crate::HASTY).build().unwrap();
+    scope(async {
+        let (lent, borrower) = (lend(), pool.clone());
+        let query = async move { borrower.batch_execute("SELECT 1").await };
+        let transaction = pool.transaction_with().begin().await.unwrap();
+        let closure = transaction.conn().run(async |_| Ok(tokio::spawn(lent.run(query)).await));
+        let error = timeout(PATIENCE, closure).await.unwrap().unwrap().unwrap().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::LockTimeout, "{error}");
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_stream_that_lies_unread_is_not_taken_for_lost() -> Result<(), Error> {
     use futures::TryStreamExt;
     let db = database();

@@ -24,14 +24,15 @@ const HIDDEN: &str = "has a response that hides its future, which could not join
 type Offer = Arc<OnceLock<Handling>>;
 
 thread_local! {
-    /// While a handler of such a message runs: the place in the latest scoped future that it has made.
-    static LATEST: Cell<Option<Option<Offer>>> = const { Cell::new(None) };
+    /// While a handler of such a message runs. Nothing shows which of its scoped futures is the response, so
+    /// they all share it.
+    static OFFER: Cell<Option<Offer>> = const { Cell::new(None) };
 }
 
 /// For a scoped future that may be about to become such a response.
 pub(super) fn offer_response() -> Option<Offer> {
-    let offer = LATEST.try_with(Cell::take).ok()?.map(|_| Offer::default())?;
-    LATEST.set(Some(Some(offer.clone())));
+    let offer = OFFER.try_with(Cell::take).ok()??;
+    OFFER.set(Some(offer.clone()));
     Some(offer)
 }
 
@@ -147,9 +148,10 @@ impl<M: Message + 'static> __Carried<M> {
         context: &mut A::Context,
     ) -> __Handled<A::Result> {
         let Some(handling) = self.errand.begin() else { return __Handled(None) };
-        let _outer = scopeguard::guard(LATEST.replace(Some(None)), |outer| LATEST.set(outer));
+        let _outer =
+            scopeguard::guard(OFFER.replace(Some(Offer::default())), |outer| OFFER.set(outer));
         let mut response = handling.scope().enter(|| actor.handle(self.message, context));
-        let offer = LATEST.take().flatten();
+        let offer = OFFER.take().filter(|offer| Arc::strong_count(offer) > 1);
         let any: &mut dyn Any = &mut response;
         if let Some(future) = any.downcast_mut::<ResponseFuture<M::Result>>() {
             let inner = handling.scope().run(mem::replace(future, Box::pin(pending())));

@@ -16,6 +16,8 @@ pub(crate) struct Callers {
     pub(crate) scopes: Vec<Origin>,
     /// The transactions that an isolated scope has left.
     pub(crate) frames: Vec<Arc<Frame>>,
+    /// What has let it go ahead of others, which is given back with the checkout.
+    pub(crate) pass: Option<Arc<dyn Send + Sync>>,
 }
 
 /// Why the watchdog ends a call.
@@ -99,7 +101,7 @@ impl<D: Driver> Lease<D> {
     /// The closure that has the turn runs nothing on the server, so it counts as a guard until it is woken.
     pub(crate) fn note_idle_closure(&self, turn: u64) {
         let mut state = self.state.lock();
-        if state.turn == turn && state.waiters.is_some() {
+        if state.turn == turn {
             state.rare().idle_closure = Some((turn, state.wakes));
         }
     }

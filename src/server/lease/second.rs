@@ -38,9 +38,10 @@ impl Hold {
 
 impl<D: Driver> Link<D> {
     /// Whether its owner would miss something on another connection.
-    pub(crate) fn may_have_state(&self, pool: &ServerPool<D>) -> bool {
+    pub(crate) fn may_have_state(&self, pool: &Arc<ServerPool<D>>) -> bool {
         let ask = || shielded(|| pool.driver.may_have_state(&self.connection)) != Some(false);
-        self.session.has_left_state() || (self.session.has_run_raw_code() && ask())
+        let has_begun = || pool.activity(self.stamp).in_transaction == Some(true);
+        self.session.has_left_state() || (self.session.has_run_raw_code() && (ask() || has_begun()))
     }
 }
 
@@ -88,7 +89,8 @@ impl<D: Driver> Lease<D> {
     pub(crate) fn idle_turn(&self) -> Option<u64> {
         let state = self.state.lock();
         let is_owned = state.parked.as_ref().is_some_and(|it| it.work.is_some());
-        let is_idle = |it: Hold| it.purpose.is_open_ended() && !is_owned;
+        let is_idle =
+            |it: Hold| (it.purpose.is_open_ended() && !is_owned) || state.has_idle_closure();
         state.holder.is_none_or(is_idle).then_some(state.turn)
     }
 

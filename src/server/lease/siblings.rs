@@ -208,7 +208,9 @@ impl Mark {
         if self.by.is_same_as(act) || (self.is_local && self.by.transaction != act.transaction) {
             return false;
         }
-        let is_same_thing = self.key.is_some() && self.key == change.key;
+        let are_locks = self.kind == Kept::Lock && change.leaves == Some(Kept::Lock);
+        // A lock whose name is a parameter could be any.
+        let is_same_thing = self.key.zip(change.key).map_or(are_locks, |(one, other)| one == other);
         let has_waited = act.has_waited_for(&self.by);
         let is_sibling = match (self.by.user, act.user) {
             // Calls on the pool may well be one caller's, as in `join!` of its set-up.

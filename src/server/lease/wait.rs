@@ -332,7 +332,7 @@ impl<D: Driver> State<D> {
         (obstacle, waiters.still.1)
     }
 
-    fn has_idle_closure(&self) -> bool {
+    pub(super) fn has_idle_closure(&self) -> bool {
         self.rare.as_ref().is_some_and(|it| it.idle_closure == Some((self.turn, self.wakes)))
     }
 

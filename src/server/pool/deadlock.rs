@@ -2,15 +2,20 @@
 //!
 //! A holder that waits may have another branch that is about to finish. So nothing fails until every
 //! connection has lain still for a moment. The pool then keeps room, and it does not happen again.
+//!
+//! A holder of more connections than the pool could learn to keep room for has most likely fanned out, and
+//! will finish. That is left to the timeouts.
 
 use super::watchdog::Lent;
 use super::{Phase, ServerPool, State, cycles};
 use crate::base::{Error, Time};
 use crate::contract::Driver;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 const STILL_FOR: Duration = Duration::from_millis(300);
+const MOST_ROOM: usize = 2;
 
 /// The second checkout that would fail.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,9 +61,13 @@ pub(super) fn break_up<D: Driver>(pool: &Arc<ServerPool<D>>) {
         pools.extend(group.busy_pools().into_iter().filter(|it| it.id != pool.id));
     }
     let Some(holders) = stuck_holders(&pools, victim, patience) else { return };
-    let owners = Vec::from_iter(holders.iter().map(|it| it.who.owner()));
+    let mut owners = HashMap::<_, usize>::new();
+    for holder in &holders {
+        *owners.entry(holder.who.owner()).or_default() += 1;
+    }
+    let most = owners.values().copied().max().unwrap_or(0);
     // A caller that is alone would gain nothing, and its other branches may yet finish.
-    if owners.iter().all(|owner| *owner == owners[0]) {
+    if owners.len() < 2 || most > MOST_ROOM {
         return;
     }
     let error = |site| {
@@ -71,9 +80,9 @@ pub(super) fn break_up<D: Driver>(pool: &Arc<ServerPool<D>>) {
         ))
     };
     pool.update(|state| {
-        if state.last_second() == Some(victim) && state.is_at_rest() {
-            let deepest = state.waiters.ahead().find_map(|(_, it)| it.priority.held());
-            state.keep_room_for(deepest.unwrap_or(1));
+        let is_news = most == 1 || state.room < most.min(state.size_limit() / 2);
+        if is_news && state.last_second() == Some(victim) && state.is_at_rest() {
+            state.keep_room_for(most);
             let site = state.waiters.at(victim.key).who.site;
             state.fail(victim.key, error(site));
         }

@@ -6,10 +6,15 @@
 //!
 //! A pool that has met a second checkout keeps one connection for such, even with no `reserve`. So the
 //! first checkouts never have them all, and some holder can always finish. After a deadlock among
-//! callers that ask a third time it keeps one more, which a second checkout may not take either.
+//! callers that ask a third time it keeps one more, which a second checkout may not take either. It keeps
+//! none while long holders, such as actors, have all the rest, since no first checkout could be served.
 
 use super::{Link, Origin, Phase, Priority, ServerPool, Stamp, State, Use};
 use crate::contract::Driver;
+use std::time::Duration;
+
+/// A checkout that has lasted this long is not counted on to come back.
+const LONG: Duration = Duration::from_secs(2);
 
 impl<D: Driver> ServerPool<D> {
     /// The priority of a checkout for a caller that cannot end before these scopes do, and has so many
@@ -33,8 +38,20 @@ impl<D: Driver> State<D> {
     }
 
     /// A resize may have left less than was learnt.
-    fn room(&self) -> usize {
+    fn learnt_room(&self) -> usize {
         self.room.min(self.size_limit() / 2)
+    }
+
+    fn room(&self) -> usize {
+        if self.is_room_lent { 0 } else { self.learnt_room() }
+    }
+
+    pub(super) fn review_room(&mut self) {
+        let long = LONG.min(self.config.checkout_timeout / 2);
+        let long_holders =
+            self.slots.lent(Phase::Ready).filter(|(.., slot)| slot.since + long <= self.now);
+        self.is_room_lent =
+            self.room > 0 && long_holders.count() + self.learnt_room() >= self.size_limit();
     }
 
     fn reserve(&self) -> usize {
@@ -110,7 +127,7 @@ impl<D: Driver> State<D> {
         self.size_limit().saturating_sub(self.unused_reserve())
     }
 
-    /// A branch of a higher priority has joined its scope's wait, and takes that along to the front.
+    /// A branch of a higher priority has joined its scope's wait, or a second checkout has got its pass.
     pub(super) fn promote(&mut self, key: u32, priority: Priority) {
         let order = self.next_order();
         let waiter = self.waiters.dequeue(key);

@@ -41,6 +41,8 @@ pub(super) struct State<D: Driver> {
     pub(super) in_reserve: Vec<Stamp>,
     /// How many connections it has learnt to keep for second checkouts.
     pub(super) room: usize,
+    /// Long holders have all the rest, so it lends those too.
+    pub(super) is_room_lent: bool,
     pub(super) lookouts: Lookouts,
     /// The task that the keeper last caught asleep.
     pub(super) sleeper: Option<Party>,
@@ -88,6 +90,7 @@ impl<D: Driver> State<D> {
             share,
             in_reserve: Vec::new(),
             room: 0,
+            is_room_lent: false,
             config,
             slots: Slots::new(),
             waiters: Waiters::new(),
@@ -250,9 +253,13 @@ impl<D: Driver> State<D> {
         {
             self.leave(over);
         }
-        let me = member.take().or_else(|| self.join(sibling?, request))?;
+        let me = member.take().or_else(|| self.join(sibling?, request.who))?;
         if matches!(self.waiters.at(me.key).state, Wait::Dormant) {
             self.revive(me.key);
+        }
+        let waiter = self.waiters.at(me.key);
+        if matches!(waiter.state, Wait::Queued) && waiter.priority < request.priority {
+            self.promote(me.key, request.priority);
         }
         // This restarts the keeper if its runtime has ended.
         self.keep_ticking();
@@ -280,12 +287,9 @@ impl<D: Driver> State<D> {
     }
 
     /// Adds a branch to its scope's wait, if that is still going on.
-    fn join(&mut self, key: u32, Request { who, priority }: Request) -> Option<Member> {
+    fn join(&mut self, key: u32, who: Who) -> Option<Member> {
         let waiter = self.waiters.get(key).filter(|waiter| waiter.who.origin == who.origin)?;
         let is_over = matches!(waiter.state, Wait::Over | Wait::Failed(_));
-        if matches!(waiter.state, Wait::Queued) && waiter.priority < priority {
-            self.promote(key, priority);
-        }
         (!is_over).then(|| Member { key, number: self.waiters.at(key).admit() })
     }
 

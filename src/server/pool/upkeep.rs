@@ -145,6 +145,7 @@ impl<D: Driver> State<D> {
         }
         self.cut_overdue();
         self.tend_idle();
+        self.review_room();
         self.settle();
         self.retire_lookouts();
         self.waiters.shrink();

@@ -24,7 +24,8 @@ pub(crate) struct Pulse {
 impl Wire {
     #[inline]
     pub(super) fn note_sent(&mut self, bytes: usize) {
-        let earlier = if self.awaited.is_empty() { 0 } else { self.pulse.sent };
+        let is_new = self.awaited.is_empty() && self.outgoing.is_between_messages();
+        let earlier = if is_new { 0 } else { self.pulse.sent };
         self.pulse.sent = earlier + bytes as u64;
         self.pulse.moves += 1;
     }

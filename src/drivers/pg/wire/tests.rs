@@ -434,3 +434,13 @@ fn replies_in_any_order_never_pass_for_a_reset() {
         }
     }
 }
+
+#[test]
+fn a_text_that_is_written_in_pieces_is_in_flight_as_a_whole() {
+    let (rig, request) = (Rig::new(0), simple(&format!("client {}", "x".repeat(100_000))));
+    let mut wire = rig.wire.lock();
+    for piece in request.chunks(10_000) {
+        assert_eq!(wire.send(piece).unwrap(), piece.len());
+    }
+    assert_eq!(wire.activity().in_flight, request.len() as u64);
+}

@@ -76,17 +76,21 @@ impl<D: Driver> Lent<D> {
 
     pub(super) fn look(self) -> Option<Sight<D>> {
         let (glance, activity, mark) = self.sample()?;
-        let is_working = match glance.holder.map(|hold| hold.purpose) {
-            None | Some(Purpose::Stream) => false,
-            Some(Purpose::Lock | Purpose::Loan) => {
-                glance.is_in_call || activity.traffic == Traffic::Awaiting
-            }
-            Some(_) => true,
-        };
         let fresh =
             Watch { mark, since: self.now, ask_at: self.now + SILENT_FOR, ..Watch::default() };
-        let watch =
-            Watch { is_working, ..self.watch.filter(|it| it.mark == mark).unwrap_or(fresh) };
+        let watch = self.watch.filter(|it| it.mark == mark).unwrap_or(fresh);
+        let may_be_awaiting = match activity.traffic {
+            Traffic::Awaiting => true,
+            Traffic::Unknown => activity.backend.is_some() && watch.found != Found::Idle,
+            Traffic::Quiet | Traffic::Busy => false,
+        };
+        let is_working = match glance.holder.map(|hold| hold.purpose) {
+            None => false,
+            Some(Purpose::Stream) => may_be_awaiting,
+            Some(Purpose::Lock | Purpose::Loan) => glance.is_in_call || may_be_awaiting,
+            Some(_) => true,
+        };
+        let watch = Watch { is_working, ..watch };
         Some(Sight { lease: self.lease.clone()?, lent: self, glance, activity, watch })
     }
 
