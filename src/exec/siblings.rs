@@ -35,7 +35,7 @@ impl<D: Driver> Ask<D> {
             *first_turn = lease.turn();
         }
         let act = Act {
-            user: conn.user,
+            user: conn.user.map(|user| lease.with_siblings_so_far(user)),
             site: self.site,
             turn: *first_turn,
             waited_from: self.waited_from,

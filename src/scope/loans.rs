@@ -14,7 +14,11 @@ use futures::channel::oneshot;
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Weak};
+use std::time::Duration;
 use tokio::task;
+
+/// A `lock_timeout` of zero must not make a borrower spin.
+const SHORTEST_WAIT: Duration = Duration::from_millis(10);
 
 /// A task, or the thread if there is none.
 type Runner = Result<task::Id, u32>;
@@ -181,7 +185,7 @@ pub(super) fn gate<D: Driver>(
         let limit = pool.config.lock_timeout;
         loop {
             let before = lease.idle_turn();
-            if pool.executor.timeout(limit, &mut ended).await.is_some() {
+            if pool.executor.timeout(limit.max(SHORTEST_WAIT), &mut ended).await.is_some() {
                 return Ok(());
             } else if before.is_some() && before == lease.idle_turn() {
                 let words = format!(

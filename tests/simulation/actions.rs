@@ -156,7 +156,9 @@ async fn spawn(actor: Actor) -> Outcome {
             act_in_turn(child).map(drop)
         })
     } else {
-        world.spawn(scopepool::lend().run(act_in_turn(child).map(drop)))
+        world.spawn(
+            scopepool::lend().run(act_in_turn(Actor { is_borrower: true, ..child }).map(drop)),
+        )
     };
     chance::wait(chance::latency()).await;
     if one_in(3) {

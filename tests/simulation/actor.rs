@@ -75,6 +75,8 @@ pub struct Actor {
     pub declared: Declared,
     /// Its parent may stop polling it, and then no deadline holds.
     pub may_be_neglected: bool,
+    /// It may have to wait for a transaction that its lender has begun since.
+    pub is_borrower: bool,
     pub depth: usize,
 }
 
@@ -87,6 +89,7 @@ impl Actor {
             handle: None,
             declared: Declared::default(),
             may_be_neglected: false,
+            is_borrower: false,
             depth: 0,
         }
     }

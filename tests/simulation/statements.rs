@@ -181,10 +181,13 @@ pub async fn check_out(actor: &Actor) -> Result<Handle, Error> {
     // If a sibling was served and gave the connection up, this became a second checkout.
     let began_again = actor.tenancy.as_ref().is_some_and(|scope| scope.owner() != asker)
         || actor.world.network.state().server.owners[asker].has_detached;
-    // Beside a guard, it goes on waiting for that connection after its second checkout has timed out.
-    let began_again = began_again || actor.world.network.state().server.owners[asker].may_ask_twice;
+    // Beside a guard it goes on waiting for that connection, and a borrower for its lender's transaction.
+    let waits_for_scope = {
+        let owner = &actor.world.network.state().server.owners[asker];
+        owner.may_ask_twice || (owner.is_elastic && actor.is_borrower)
+    };
     ensure!(
-        actor.may_be_neglected || began_again || waited <= limit + TIMER_SLACK,
+        actor.may_be_neglected || began_again || waits_for_scope || waited <= limit + TIMER_SLACK,
         "a checkout waited {waited:?}, past its {limit:?}"
     );
     Ok(Handle { conn: conn?, owner: actor.owner(), block: actor.block })

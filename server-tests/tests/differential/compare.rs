@@ -7,7 +7,7 @@ use crate::stage::{Path, Stage};
 use crate::tally::Tally;
 use futures::future::{LocalBoxFuture, try_join_all};
 use scopepool::{Conn, Error, ErrorKind, Isolation, Pool, Session, elastic, isolated, lend, scope};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::time::{Duration, UNIX_EPOCH};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -44,7 +44,8 @@ async fn run_owners<D: Client>(
 ) -> Option<String> {
     for steps in &program.owners {
         let began = format!("{:.6}", UNIX_EPOCH.elapsed().unwrap().as_secs_f64());
-        let owner = Owner { stage, pool, outcome, began, conn: None };
+        let owner =
+            Owner { stage, pool, outcome, began, has_asked_twice: &Cell::new(false), conn: None };
         let ended = owner.step(steps, &Place::default()).await;
         if let Err(Stop::Differs(difference)) = ended {
             return Some(difference);
@@ -91,6 +92,7 @@ struct Owner<'a, D: Client> {
     pool: &'a Pool<D>,
     outcome: &'a RefCell<Outcome>,
     began: String,
+    has_asked_twice: &'a Cell<bool>,
     /// What a sibling sends through.
     conn: Option<Conn<D>>,
 }
@@ -144,6 +146,7 @@ impl<D: Client> Owner<'_, D> {
     }
 
     async fn beside(&self, holder: Holder, body: &[Step], place: &Place<'_>) -> Ended {
+        self.has_asked_twice.set(true);
         let judge = |error| self.judge("A holder", &error);
         let _held = match holder {
             Holder::Guard => {
@@ -257,7 +260,9 @@ impl<D: Client> Owner<'_, D> {
             return Ok(bare.is_ok());
         }
         // Between transactions these may change backends, and the new one says so of `lastval()`.
-        let may_move = self.stage.path == Path::Pooler || place.labels.contains(&"elastic scope");
+        let may_move = self.stage.path == Path::Pooler
+            || place.labels.contains(&"elastic scope")
+            || self.has_asked_twice.get();
         if may_move && gist(&pooled) == Err(Some(NOT_YET_DEFINED)) {
             return Err(self.refused());
         }

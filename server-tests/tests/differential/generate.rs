@@ -63,13 +63,15 @@ impl Generator {
         let is_scope = !matches!(block, Block::Sequence);
         let place = if is_scope { place.connected() } else { place };
         let mut body = self.body(place, 5);
-        if is_scope && self.one_in(10) {
+        // Nothing follows siblings, since their caller may see what either has left.
+        let has_siblings = is_scope && self.one_in(10);
+        if has_siblings {
             body = vec![Step::Block(Block::Siblings, vec![self.branch(), self.branch()])];
         } else if is_scope && place.spare_connections > 0 && self.random.bool() {
             // First, since it would be waited for once the scope has state.
             body.insert(0, self.beside(place));
         }
-        if is_scope && self.one_in(8) {
+        if is_scope && self.one_in(8) && !has_siblings {
             let open = self.body(Place { in_raw: true, ..place }, 2);
             body.push(Step::Block(Block::Raw(End::LeftOpen), open));
         }

@@ -11,6 +11,7 @@ on_each!(
     branches_that_leave_each_other_alone_work,
     a_query_beside_a_transaction_by_hand_is_outside_it,
     an_id_is_not_read_from_the_wrong_connection,
+    a_handle_that_has_gone_was_no_helper_if_the_other_ran_meanwhile,
     a_late_branch_does_not_get_a_lock_whose_name_is_not_shown,
     a_handle_stays_in_the_transaction_that_its_raw_code_has_begun,
 );
@@ -165,4 +166,16 @@ async fn a_handle_stays_in_the_transaction_that_its_raw_code_has_begun<D: Client
     })
     .await;
     assert_eq!(db.psql("SELECT count(*) FROM items"), "1");
+}
+
+async fn a_handle_that_has_gone_was_no_helper_if_the_other_ran_meanwhile<D: Client>() {
+    let (pool, _db) = shop::<D>();
+    scope(async {
+        let (older, younger) = (pool.conn().await.unwrap(), pool.conn().await.unwrap());
+        D::batch_on(&older, "SELECT 1").await.unwrap();
+        D::batch_on(&younger, "SET app.tenant = 'zeta'").await.unwrap();
+        drop(younger);
+        assert_eq!(D::batch_on(&older, "TABLE items").await.unwrap_err().kind(), ErrorKind::Misuse);
+    })
+    .await;
 }

@@ -57,7 +57,18 @@ impl<D: Driver> Lease<D> {
         let siblings_from =
             if has_waited { User::FIRST } else { oldest.unwrap_or(User::NO_SIBLINGS) };
         state.time += 1;
+        state.youngest = state.time;
         (User { number: state.time, siblings_from, site }, state.held_by_hand().is_some())
+    }
+
+    /// Counts an older handle as a sibling of `user` if it has had a turn since that was taken.
+    pub(crate) fn with_siblings_so_far(&self, user: User) -> User {
+        let (turn, other) = self.state.lock().overlap;
+        let is_sibling = turn > user.number && other < user.number;
+        User {
+            siblings_from: user.siblings_from.min(if is_sibling { other } else { u64::MAX }),
+            ..user
+        }
     }
 
     /// Who holds the connection by hand, if `waiter` may go past that.

@@ -7,7 +7,7 @@
 //! Time is the lease's count of events. Two handles are *siblings* if one of these shows it:
 //!
 //! - The younger was taken while the older waited for the checkout, or had a statement pending.
-//! - The older left state after the younger was taken.
+//! - The older had a turn after the younger was taken, and before either left the state.
 //! - The older runs something while the younger, which has left state, is still there.
 //! - One's statement waited while the other's left the state.
 //!

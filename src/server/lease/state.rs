@@ -88,6 +88,10 @@ pub(super) struct State<D: Driver> {
     pub(super) progress: u64,
     /// Numbers the turns and the handles, in one order.
     pub(super) time: u64,
+    /// The number of the youngest handle.
+    pub(super) youngest: u64,
+    /// The latest turn of any older one, and that one's number.
+    pub(super) overlap: (u64, u64),
     pub(super) wakes: u64,
     /// The scope had no state here when the outermost of the present turns and levels began.
     pub(super) was_stateless: bool,
@@ -130,6 +134,8 @@ impl<D: Driver> State<D> {
             ending: Some(Ending::ScopeEnded),
             progress: 0,
             time: User::FIRST,
+            youngest: 0,
+            overlap: (0, 0),
             wakes: 0,
             was_stateless: false,
             rare: None,
@@ -196,6 +202,9 @@ impl<D: Driver> State<D> {
         self.set_holder(hold);
         self.time += 1;
         self.turn = self.time;
+        if (1..self.youngest).contains(&hold.user) {
+            self.overlap = (self.turn, hold.user);
+        }
         self.is_woken = false;
         if self.levels.is_empty() {
             self.was_stateless =
