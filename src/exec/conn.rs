@@ -137,7 +137,10 @@ impl<D: Driver> Conn<D> {
     fn try_lock(&self, site: Site) -> Option<Box<Link<D>>> {
         let lease = self.lease();
         let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0, user: self.number() };
-        let mut link = self.ticket.is_simple().then(|| lease.try_take(hold, Effect::Unknown))??;
+        if !self.ticket.is_simple() {
+            return None;
+        }
+        let mut link = lease.try_take(hold, Effect::Unknown)?;
         let is_counted = || lease.pool.driver.state_changes(&link.connection).is_some();
         if link.session.has_marks() || shielded(is_counted) != Some(false) {
             lease.put_back(Some(link));
