@@ -4,10 +4,7 @@ use super::Effect;
 
 /// A kind of state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(
-    not(any(feature = "mysql", feature = "postgres", feature = "redis", feature = "sqlite")),
-    allow(dead_code)
-)]
+#[cfg_attr(not(any(feature = "mysql", feature = "postgres", feature = "sqlite")), allow(dead_code))]
 pub(crate) enum Kept {
     /// A lock or a watch, which matters only to those who take or end one.
     Lock,
