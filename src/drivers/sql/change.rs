@@ -2,17 +2,9 @@
 
 use super::batch::Role;
 use super::lexer::Token;
+use super::locks::{ends_lock, takes_lock};
 use super::statement::Statement;
 use crate::driver::{Effect, Kept, StateChange};
-
-#[rustfmt::skip]
-const LOCKS: &[&str] = &[
-    "pg_advisory_lock", "pg_advisory_lock_shared", "pg_try_advisory_lock", "pg_try_advisory_lock_shared", "get_lock",
-];
-#[rustfmt::skip]
-const UNLOCKS: &[&str] = &[
-    "pg_advisory_unlock", "pg_advisory_unlock_shared", "pg_advisory_unlock_all", "release_lock", "release_all_locks",
-];
 
 #[derive(Default)]
 pub(super) struct Changes<'a> {
@@ -26,13 +18,13 @@ pub(super) struct Changes<'a> {
 impl<'a> Changes<'a> {
     pub(super) fn observe(&mut self, statement: &Statement<'a>) {
         match statement.recent {
-            [_, name, Token::Symbol(b'(')] if name.spells(LOCKS) => {
+            [_, name, Token::Symbol(b'(')] if takes_lock(name) => {
                 (self.call, self.argument) = (Some(Kept::Lock), None)
             }
             [_, name, Token::Symbol(b'(')] if name.spells(&["set_config"]) => {
                 (self.call, self.argument) = (Some(Kept::Setting), None)
             }
-            [_, name, Token::Symbol(b'(')] if name.spells(UNLOCKS) => {
+            [_, name, Token::Symbol(b'(')] if ends_lock(name) => {
                 self.so_far.ends_locks |=
                     self.so_far.leaves != Some(Kept::Lock) && self.call.is_none();
                 self.call.take_if(|kind| *kind == Kept::Lock);
@@ -42,7 +34,7 @@ impl<'a> Changes<'a> {
                 name,
                 Token::Symbol(b'('),
                 literal @ (Token::Text(_) | Token::Word([b'0'..=b'9', ..])),
-            ] if self.call.is_some() && (name.spells(LOCKS) || name.spells(&["set_config"])) => {
+            ] if self.call.is_some() && (takes_lock(name) || name.spells(&["set_config"])) => {
                 self.argument = Some(literal);
             }
             _ => {}

@@ -12,6 +12,7 @@ mod change;
 mod copy;
 pub(crate) mod latest;
 mod lexer;
+mod locks;
 mod mask;
 #[cfg(feature = "mysql")]
 mod mysql;

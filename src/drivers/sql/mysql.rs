@@ -4,6 +4,7 @@
 //! statements in an anonymous block do run.
 
 use super::lexer::{Syntax, Token};
+use super::locks::{MYSQL_LOCKS, MYSQL_UNLOCKS};
 use super::statement::Statement;
 use super::{Leftover, Reading, Role, Rules};
 use crate::driver::Effect;
@@ -39,7 +40,6 @@ const RUN_NOTHING_ELSE: &[&str] = &[
     "drop", "get", "signal", "handler", "load", "kill",
 ];
 const CHANGES_NAMES: &[&str] = &["create", "alter", "drop", "rename", "deallocate", "use"];
-const UNLOCKS: &[&str] = &["release_lock", "release_all_locks"];
 const ID_VARIABLES: &[&str] = &["last_insert_id", "identity", "last_gtid"];
 const COUNT_VARIABLES: &[&str] = &["warning_count", "error_count"];
 const GLOBAL: &[&str] = &["global", "persist", "persist_only"];
@@ -196,8 +196,8 @@ impl MySql {
 
         let is_call = |functions| token == Token::Symbol(b'(') && previous.spells(functions);
         let is_assignment = previous == Token::Symbol(b':') && token == Token::Symbol(b'=');
-        let leaves = is_call(&["get_lock"]) || (token == AT && previous.is("into"));
-        if is_assignment || leaves || is_call(UNLOCKS) {
+        let leaves = is_call(MYSQL_LOCKS) || (token == AT && previous.is("into"));
+        if is_assignment || leaves || is_call(MYSQL_UNLOCKS) {
             reading.raise(Effect::Session);
             if statement.head[0].is_any(PLAIN) || statement.head[0].is("do") {
                 self.assignments += usize::from(is_assignment);

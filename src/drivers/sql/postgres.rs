@@ -1,6 +1,7 @@
 //! PostgreSQL's rules, with `standard_conforming_strings` on, as it is by default.
 
 use super::lexer::{Syntax, Token};
+use super::locks::PG_UNLOCKS;
 use super::statement::Statement;
 use super::{Leftover, Reading, Role, Rules, calls};
 use crate::driver::Effect;
@@ -46,8 +47,6 @@ const LEAVE_STATE: &[&str] = &[
     "dblink_connect",
     "setseed",
 ];
-const UNLOCKS: &[&str] =
-    &["pg_advisory_unlock", "pg_advisory_unlock_shared", "pg_advisory_unlock_all"];
 /// They use what a call before them in the same statement has left.
 const USE_STATE: &[&str] = &["current_setting", "random", "random_normal", "dblink", "dblink_exec"];
 /// They decide what a statement's names and literals mean, which is fixed when it is prepared.
@@ -132,7 +131,7 @@ impl Rules for Postgres {
         let is_call = |functions| token == Token::Symbol(b'(') && previous.spells(functions);
         // Any other cursor ends with its transaction.
         let is_held = token.is("hold") && previous.is("with") && statement.head[0].is("declare");
-        if is_set || is_held || names_temporary || is_call(LEAVE_STATE) || is_call(UNLOCKS) {
+        if is_set || is_held || names_temporary || is_call(LEAVE_STATE) || is_call(PG_UNLOCKS) {
             reading.raise(Effect::Session);
         }
         // As in `CREATE TABLE pg_temp.name`, but not in a query that fills a table from there.
@@ -144,8 +143,10 @@ impl Rules for Postgres {
         } else if statement.head[0].is_any(PLAIN) {
             self.role = match self.role {
                 _ if is_call(LEAVE_STATE) => Some(Role::Leaves),
-                None if is_call(UNLOCKS) => Some(Role::Undoes),
-                Some(Role::Leaves) if is_call(UNLOCKS) || is_call(USE_STATE) => Some(Role::Works),
+                None if is_call(PG_UNLOCKS) => Some(Role::Undoes),
+                Some(Role::Leaves) if is_call(PG_UNLOCKS) || is_call(USE_STATE) => {
+                    Some(Role::Works)
+                }
                 role => role,
             };
         }

@@ -4,6 +4,7 @@ mod held;
 
 use super::Rules;
 use super::lexer::{Lexer, Token};
+use super::locks::{PG_LOCKS, PG_UNLOCKS};
 use super::postgres::{PARSE_SETTINGS, Postgres};
 use held::{Held, Kind};
 use std::borrow::Cow;
@@ -90,16 +91,10 @@ const TEMPORARY: &[&str] = &["temp", "temporary", "global", "local"];
 /// A function makes and drops these in its ordinary work, and the server replans for them itself.
 const ROUTINE_OBJECTS: &[&str] = &["table", "unlogged", "index", "unique", "sequence"];
 #[rustfmt::skip]
-const LOCKS: &[&str] = &[
-    "pg_advisory_lock", "pg_advisory_lock_shared", "pg_try_advisory_lock", "pg_try_advisory_lock_shared",
-];
-#[rustfmt::skip]
 const BRIEF_LOCKS: &[&str] = &[
     "pg_advisory_xact_lock", "pg_advisory_xact_lock_shared", "pg_try_advisory_xact_lock",
     "pg_try_advisory_xact_lock_shared",
 ];
-const UNLOCKS: &[&str] =
-    &["pg_advisory_unlock", "pg_advisory_unlock_shared", "pg_advisory_unlock_all"];
 const LINGERING: &[&str] = &["setseed", "dblink_connect", "dblink_connect_u"];
 const SEQUENCE_READERS: &[&str] = &["lastval", "currval"];
 /// They run a query that they are given as a string.
@@ -112,7 +107,7 @@ const DEEPEST: u8 = 4;
 
 /// The server's own functions that leave something in the session or its transaction, or read it.
 pub(crate) fn stateful_functions() -> impl Iterator<Item = &'static str> {
-    [LOCKS, BRIEF_LOCKS, LINGERING, SEQUENCE_READERS, EVALUATORS, &["set_config"]]
+    [PG_LOCKS, BRIEF_LOCKS, LINGERING, SEQUENCE_READERS, EVALUATORS, &["set_config"]]
         .into_iter()
         .flatten()
         .copied()
@@ -391,12 +386,12 @@ impl Scan<'_> {
 
     /// Judges a call, whose arguments are next in `rest`.
     fn call(&mut self, name: Token<'_>, rest: Lexer<'_>) {
-        if name.spells(LOCKS) {
+        if name.spells(PG_LOCKS) {
             self.traces.traits |= Traits::LOCKS;
             self.hold(Kind::Lock, rest);
         } else if name.spells(BRIEF_LOCKS) {
             self.traces.traits |= Traits::LOCKS;
-        } else if name.spells(UNLOCKS) {
+        } else if name.spells(PG_UNLOCKS) {
             self.held.unlock(name.spells(&["pg_advisory_unlock_all"]), rest);
         } else if name.spells(LINGERING) {
             self.traces.traits |= Traits::STATE | Traits::LINGERS;
