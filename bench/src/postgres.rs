@@ -4,7 +4,7 @@
 use crate::table::{Contender, Report, percentile};
 use crate::{tpcb, two_workers};
 use deadpool_postgres::{GenericClient, Manager, ManagerConfig, RecyclingMethod};
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use scopepool::postgres::Postgres;
 use scopepool::postgres::tokio_postgres::NoTls;
 use scopepool::{Error, Reset, scope};
@@ -17,6 +17,7 @@ use tokio::runtime::Runtime;
 pub const SIZE: usize = 8;
 const ROWS: i32 = 10_000;
 const READ: &str = "SELECT cents FROM accounts WHERE id = $1";
+const JOINED: usize = 20;
 const ROUND: Duration = Duration::from_millis(300);
 const PAUSE: Duration = Duration::from_millis(2);
 
@@ -88,6 +89,18 @@ async fn transaction_deadpool(pool: Deadpool) {
     for _ in 0..3 {
         read_on(&transaction).await;
     }
+    transaction.commit().await.unwrap();
+}
+
+async fn joined_ours(pool: Ours) {
+    let body = || try_join_all((0..JOINED).map(|_| read_ours(&pool)));
+    scope(pool.transaction(body)).await.unwrap();
+}
+
+async fn joined_deadpool(pool: Deadpool) {
+    let mut client = pool.get().await.unwrap();
+    let transaction = client.transaction().await.unwrap();
+    join_all((0..JOINED).map(|_| read_on(&transaction))).await;
     transaction.commit().await.unwrap();
 }
 
@@ -165,6 +178,9 @@ pub fn run(report: &mut Report, is_delayed: bool) {
         busy(runtime, &dead_fast, transaction_deadpool),
     ];
     report.compare(&title("a transaction of three reads"), "µs per request", contenders);
+    let contenders =
+        vec![busy(runtime, &clean, joined_ours), busy(runtime, &dead_fast, joined_deadpool)];
+    report.compare(&title("20 joined reads in a transaction"), "µs per request", contenders);
     let contenders = vec![
         light(runtime, &clean, one_ours),
         light(runtime, &dead_fast, one_deadpool),

@@ -3,6 +3,7 @@
 mod driver;
 mod effect;
 mod fault;
+mod pipeline;
 mod replicated;
 mod server;
 mod sessions;
@@ -15,6 +16,7 @@ pub use driver::Driver;
 pub use effect::{Effect, Usage};
 pub use fault::Fault;
 pub use futures::future::BoxFuture;
+pub use pipeline::Role;
 pub(crate) use replicated::{NO_WRITES, is_beyond_standby};
 pub use replicated::{Position, Progress, Replicated, Writes};
 pub use server::Server;

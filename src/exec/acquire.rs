@@ -62,6 +62,8 @@ pub(crate) struct Ask<D: Driver> {
     pub(super) is_on_handle: bool,
     /// It has had to wait for the lease's turns from this one on.
     pub(super) waited_from: u64,
+    /// Its next step may board a flight.
+    pub(super) shares: bool,
 }
 
 /// Gets a turn, with the connection ready for use. It uses the one that was `kept`, if it can.
@@ -168,6 +170,7 @@ impl<D: Driver> Ask<D> {
             reading: None,
             is_on_handle: false,
             waited_from: u64::MAX,
+            shares: false,
         }
     }
 
@@ -261,7 +264,14 @@ impl<D: Driver> Ask<D> {
             Work::Begin { .. } | Work::Commit => Purpose::Transaction,
         };
         let depth = frame.map_or(0, |frame| frame.depth);
-        Hold { site: self.site, task: rt::task_id(), purpose, depth, user: conn.number() }
+        Hold {
+            site: self.site,
+            task: rt::task_id(),
+            purpose,
+            depth,
+            user: conn.number(),
+            shares: self.shares,
+        }
     }
 
     /// The last five steps, where none has anything to do.
@@ -281,10 +291,8 @@ impl<D: Driver> Ask<D> {
         mut kept: Option<Turn<D>>,
     ) -> Result<Option<Turn<D>>, Error> {
         if let (None, Some(conn)) = (&kept, source.conn()) {
-            match conn.lease().free_turn(&self.frame, self.hold(conn, self.frame.as_deref())) {
-                Ok(turn) => kept = Some(turn),
-                Err(ahead) => self.waited_from = self.waited_from.min(ahead),
-            }
+            let hold = self.hold(conn, self.frame.as_deref());
+            kept = conn.lease().free_turn(&self.frame, hold, &mut self.waited_from);
             if kept.is_none() && self.may_pass(conn) {
                 let Some(turn) = self.turn_or_second(source).await? else { return Ok(None) };
                 kept = Some(turn);
@@ -351,7 +359,7 @@ impl<D: Driver> Ask<D> {
         )))
     }
 
-    fn needs(&self, pool: &ServerPool<D>, frame: Option<&Frame>) -> Needs {
+    pub(super) fn needs(&self, pool: &ServerPool<D>, frame: Option<&Frame>) -> Needs {
         let next = match self.work {
             // Any session will do for a savepoint's step.
             Work::Begin { .. } if frame.is_some() || pool.sandbox.is_some() => None,
@@ -366,6 +374,7 @@ impl<D: Driver> Ask<D> {
             is_retry: self.work.is_retry(),
             is_urgent: layers::is_urgent(),
             access: Access::ReadWrite,
+            shares: self.shares,
         };
         if let Some(reading) = &self.reading {
             reading.forbid_writes(&mut needs, self.facts.writes, pool, frame.is_some());

@@ -136,7 +136,14 @@ impl<D: Driver> Conn<D> {
     #[inline(always)]
     fn try_lock(&self, site: Site) -> Option<Box<Link<D>>> {
         let lease = self.lease();
-        let hold = Hold { site, task: None, purpose: Purpose::Lock, depth: 0, user: self.number() };
+        let hold = Hold {
+            site,
+            task: None,
+            purpose: Purpose::Lock,
+            depth: 0,
+            user: self.number(),
+            shares: false,
+        };
         if !self.ticket.is_simple() {
             return None;
         }

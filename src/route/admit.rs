@@ -115,9 +115,10 @@ impl<D: Driver> Route<D> {
 
     /// Has the server say whether the turn writes, if it is one that tells its progress.
     fn watch(&self, turn: &mut Turn<D>) -> Result<bool, Error> {
-        let driver = turn.lease.pool.driver.clone();
+        let (driver, is_follower) = (turn.lease.pool.driver.clone(), turn.is_boarding());
         let link = turn.link()?;
-        if instance(link) == 0 {
+        // A follower's caller goes on before the turn ends, and so before the pool hears the answer.
+        if instance(link) == 0 || is_follower {
             return Ok(false);
         }
         shielded(|| (self.replicas.calls.watch_for_writes)(&driver, &mut link.connection));

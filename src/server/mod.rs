@@ -12,8 +12,8 @@ mod session_state;
 
 pub(crate) use calls::{SessionCalls, StepCalls};
 pub(crate) use lease::{
-    Access, Act, AfterRollback, AnyHandle, Callers, Condition, Frame, Handle, Hold, Hooks, Lease,
-    Marks, Needs, Passage, Purpose, Reporter, Turn, User, Witness, frame, statement,
+    Access, Act, AfterRollback, AnyHandle, Callers, Condition, Frame, Handle, Hold, Hooks, Landed,
+    Lease, Marks, Needs, Passage, Place, Purpose, Reporter, Turn, User, Witness, frame, statement,
 };
 #[cfg(any(feature = "actix", feature = "kameo", feature = "ractor"))]
 pub(crate) use pool::Serving;

@@ -24,13 +24,13 @@ crate::on_each!(
     a_reset_between_two_transactions_holds_or_costs_the_connection,
 );
 
-const HIDDEN: &str = "CREATE FUNCTION hidden(sql text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXECUTE sql; END $$";
+pub const HIDDEN: &str = "CREATE FUNCTION hidden(sql text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXECUTE sql; END $$";
 const STATE: &str = "SELECT concat_ws(' ', current_user, session_user, current_setting('work_mem'), \
     current_setting('transaction_isolation'), current_setting('transaction_read_only'), \
     to_regclass('scratch'), (SELECT count(*) FROM pg_listening_channels())) AS it";
 const BACKEND: &str = "SELECT pg_backend_pid()::text AS it";
 /// It takes the prepared reset away, unseen.
-const SABOTAGE: &str = "SELECT hidden('SET work_mem = 77'), hidden('DEALLOCATE ALL')";
+pub const SABOTAGE: &str = "SELECT hidden('SET work_mem = 77'), hidden('DEALLOCATE ALL')";
 const RECORD: &str = "INSERT INTO seen VALUES (current_setting('work_mem'))";
 const SEEN: &str = "SELECT string_agg(work_mem, ' ') FROM seen";
 

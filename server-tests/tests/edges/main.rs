@@ -12,6 +12,8 @@ mod deferred_steps;
 mod errors;
 #[path = "../common/events.rs"]
 mod events;
+mod flights;
+mod flights_in_trouble;
 mod functions;
 mod living;
 mod lone_calls;

@@ -29,6 +29,7 @@ mod io;
 pub mod leader;
 pub mod listen;
 mod outside;
+mod pipeline;
 pub mod postgres;
 mod readings;
 mod replica;

@@ -1,13 +1,14 @@
 //! One statement's use of a connection, in full view of the pool.
 
 mod marks;
+mod pipeline;
 
 use super::{Ask, Caller, Source, Work, acquire, failures};
 use crate::base::{Error, ErrorKind, Site};
 use crate::contract::{BoxFuture, Driver, Effect, Writes};
 use crate::route::Route;
 use crate::scope::context;
-use crate::server::{StatementTrace, Turn, frame, statement};
+use crate::server::{Place, StatementTrace, Turn, frame, statement};
 use std::fmt;
 
 /// One statement, as a driver's statement method runs it. It comes from `operation` on a
@@ -29,6 +30,7 @@ pub struct Operation<D: Driver> {
     first_turn: u64,
     /// It has had to give a checkout up, which it does only once so that it surely gets on.
     was_released: bool,
+    is_pipelined: bool,
 }
 
 enum Stage<D: Driver> {
@@ -36,6 +38,8 @@ enum Stage<D: Driver> {
     Idle,
     /// A step is under way, and dropping it fails its transaction.
     Stepping,
+    /// It has left a flight, and has the next turn unless others left before it.
+    Waiting(Box<Place<D>>),
     /// It has the turn, but the connection needs another look.
     Kept(Turn<D>),
     Ready(Turn<D>),
@@ -60,6 +64,7 @@ impl<D: Driver> Operation<D> {
             on_drop: OnDrop::Stop,
             first_turn: 0,
             was_released: false,
+            is_pipelined: false,
         }
     }
 
@@ -72,7 +77,7 @@ impl<D: Driver> Operation<D> {
     ///
     /// The next step runs on the same connection. After a [`send`](Self::send), look again.
     pub async fn connection(&mut self) -> Result<&mut D::Connection, Error> {
-        let turn = self.begin_step().await?;
+        let turn = self.begin_step(self.may_share()).await?;
         self.end_step(Some(turn), Ok(()))?;
         Ok(&mut self.turn()?.link()?.connection)
     }
@@ -92,7 +97,7 @@ impl<D: Driver> Operation<D> {
             + Send
             + 'static,
     {
-        let turn = self.begin_step().await?;
+        let turn = self.begin_step(false).await?;
         let Some(conn) = self.source.conn() else { return Err(no_turn(self.ask.site)) };
         let is_own = matches!(self.source, Source::Own(_));
         let is_lone = is_own && self.ask.facts.effect == Effect::Plain && !self.was_released;
@@ -112,7 +117,7 @@ impl<D: Driver> Operation<D> {
         &mut self,
         step: impl AsyncFnOnce(&mut D::Connection) -> Result<T, D::Error>,
     ) -> Result<T, Error> {
-        let mut turn = self.begin_step().await?;
+        let mut turn = self.begin_step(false).await?;
         let result = turn.run_borrowed(step).await;
         self.end_step(Some(turn), result)
     }
@@ -148,21 +153,25 @@ impl<D: Driver> Operation<D> {
     fn turn(&mut self) -> Result<&mut Turn<D>, Error> {
         match &mut self.stage {
             Stage::Kept(turn) | Stage::Ready(turn) => Ok(turn),
-            Stage::Idle | Stage::Stepping => Err(no_turn(self.ask.site)),
+            Stage::Idle | Stage::Stepping | Stage::Waiting(_) => Err(no_turn(self.ask.site)),
         }
     }
 
-    /// Gets the turn, with the connection ready for use.
-    async fn begin_step(&mut self) -> Result<Turn<D>, Error> {
+    /// Gets the turn, with the connection ready for use. If it `shares`, that may be a flight's.
+    async fn begin_step(&mut self, shares: bool) -> Result<Turn<D>, Error> {
         self.fail_if_dropped();
         self.introduce();
         // One that runs on does no harm if it never runs, unless it writes.
         let runs_on = self.on_drop == OnDrop::RunOn;
         let stage =
             if runs_on && !self.ask.facts.is_writer { Stage::Idle } else { Stage::Stepping };
+        self.ask.shares = shares;
         let kept = match std::mem::replace(&mut self.stage, stage) {
-            Stage::Ready(turn) if !runs_on => return Ok(turn),
+            Stage::Ready(turn) if !runs_on && (shares || !turn.is_boarding()) => return Ok(turn),
             Stage::Ready(turn) | Stage::Kept(turn) => Some(turn),
+            Stage::Waiting(place) => {
+                Some(Box::pin(place.wait()).await.map_err(|error| self.refuse(error))?)
+            }
             Stage::Idle | Stage::Stepping => None,
         };
         let acquired = acquire(&mut self.source, &mut self.ask, kept).await;

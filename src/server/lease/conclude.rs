@@ -2,7 +2,7 @@
 
 use super::outcome::{explain, is_unknown};
 use super::{Call, End, Purpose, Sent, Trouble, Turn, Verdict, frame};
-use crate::base::{Error, ErrorKind, shielded};
+use crate::base::{Config, Error, ErrorKind, shielded};
 use crate::contract::{Driver, Fault, NO_WRITES, is_beyond_standby};
 use crate::server::Duty;
 use futures::future::OptionFuture;
@@ -89,8 +89,7 @@ impl<D: Driver> Turn<D> {
         let pool = self.lease.pool.clone();
         let Call { timed_out, is_judged, .. } = std::mem::take(&mut self.call);
         let verdict = (timed_out && is_judged).then(|| self.lease.verdict()).flatten();
-        let limit = pool.config.statement_timeout.unwrap_or_default();
-        let too_slow = || format!("the statement ran past statement_timeout ({limit:?})");
+        let too_slow = || too_slow(&pool.config);
         let Trouble::Error(error, fault) = trouble else {
             if let Some(unknown) = self.committed_unseen() {
                 return self.lose(unknown);
@@ -147,6 +146,14 @@ impl<D: Driver> Turn<D> {
         error
     }
 
+    /// The error of a call that has `timed_out`, whatever it went on to answer.
+    pub(super) fn overdue(&self) -> Error {
+        match self.call.is_judged.then(|| self.lease.verdict()).flatten() {
+            Some(Verdict::Lost(error) | Verdict::Deadlock(error)) => error,
+            None => Error::new(ErrorKind::StatementTimeout, too_slow(&self.lease.pool.config)),
+        }
+    }
+
     /// Corrects a driver's error by what the connection shows.
     fn weigh(&mut self, error: D::Error, fault: Fault) -> (D::Error, Fault) {
         let asked_for_read_only = self.asked_for_read_only();
@@ -154,12 +161,14 @@ impl<D: Driver> Turn<D> {
             return (error, Fault::Disconnected);
         };
         link.session.end_call();
+        let is_servers = shielded(|| pool.driver.sqlstate(&error)).flatten().is_some();
+        // In a flight, the connection may have ended long after this answer.
+        let is_final = is_servers && self.keeps_link;
         let (error, fault) = match fault {
             Fault::OutcomeUnknown | Fault::OverLimit | Fault::IdleTooLong | Fault::NotReset => {
                 (error, fault)
             }
-            _ if fault == Fault::Disconnected || pool.is_closed(link) => {
-                let is_servers = shielded(|| pool.driver.sqlstate(&error)).flatten().is_some();
+            _ if fault == Fault::Disconnected || (pool.is_closed(link) && !is_final) => {
                 match pool.close_reason(link) {
                     Some((reason, fault)) => (if is_servers { error } else { reason }, fault),
                     None => (error, Fault::Disconnected),
@@ -227,6 +236,11 @@ impl<D: Driver> Turn<D> {
         }
         self.lose(error)
     }
+}
+
+fn too_slow(config: &Config) -> String {
+    let limit = config.statement_timeout.unwrap_or_default();
+    format!("the statement ran past statement_timeout ({limit:?})")
 }
 
 fn describe(fault: Fault) -> (ErrorKind, &'static str) {

@@ -2,15 +2,18 @@
 //!
 //! A lease is one `State` behind one lock, which only this module takes. Having the turn is having
 //! the connection: a [`Turn`] or a guard takes it out of the lease, and puts it back afterwards.
-//! Whoever asks meanwhile waits in order. When the owner ends, the connection goes back to the
+//! Whoever asks meanwhile waits in order, unless it can board a flight. When the owner ends, the connection goes back to the
 //! pool, at once or as soon as it is put back.
 
 mod conclude;
 mod declare;
+mod flight;
 pub(crate) mod frame;
 mod glance;
 mod handle;
+mod landing;
 mod outcome;
+mod place;
 mod prepare;
 mod read_only;
 mod replace;
@@ -29,6 +32,8 @@ mod witness;
 pub(crate) use frame::{Frame, Hooks};
 pub(crate) use glance::{Callers, Glance, Verdict};
 pub(crate) use handle::{AnyHandle, Handle, Reporter};
+pub(crate) use landing::Landed;
+pub(crate) use place::Place;
 pub(crate) use prepare::Needs;
 pub(crate) use read_only::Access;
 pub(crate) use siblings::{Act, Marks, User};
@@ -44,6 +49,7 @@ use crate::server::pool::Stamp;
 use crate::server::{Link, ServerPool};
 use outcome::Sent;
 use state::{Ended, Loss, State};
+use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
 use supervise::{Call, End, Trouble};
 use tokio::task;
@@ -58,6 +64,8 @@ pub(crate) struct Hold {
     pub(crate) depth: u8,
     /// The number of the handle that it is on, or zero for a call on the pool.
     pub(crate) user: u64,
+    /// It would board a flight, and need not wait for its end.
+    pub(crate) shares: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -87,8 +95,14 @@ impl Purpose {
 }
 
 impl Hold {
-    const CLEANUP: Self =
-        Self { site: Site::caller(), task: None, purpose: Purpose::Cleanup, depth: 0, user: 0 };
+    const CLEANUP: Self = Self {
+        site: Site::caller(),
+        task: None,
+        purpose: Purpose::Cleanup,
+        depth: 0,
+        user: 0,
+        shares: false,
+    };
 }
 
 /// What the choice of a server must know of a lease.
@@ -168,7 +182,9 @@ impl<D: Driver> Lease<D> {
         }
     }
 
-    fn hand_on(self: &Arc<Self>, mut link: Option<Box<Link<D>>>) {
+    fn hand_on(self: &Arc<Self>, link: Option<Box<Link<D>>>) {
+        let mut replies = Vec::new();
+        let Continue(mut link) = self.pass_to_followers(link, &mut replies) else { return };
         self.tell_witnesses(link.as_deref_mut());
         let (returned, unwinding, _unwound) = self.update(|state| {
             (state.put_back(link), state.unwind(Hold::CLEANUP), state.take_unwound())

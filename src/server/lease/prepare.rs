@@ -21,12 +21,20 @@ pub(crate) struct Needs {
     /// For a checkout in place of a lost connection.
     pub(crate) is_urgent: bool,
     pub(crate) access: Access,
+    /// It may follow others in a flight.
+    pub(crate) shares: bool,
 }
 
 impl<D: Driver> Turn<D> {
     /// `None` if the turn was given up meanwhile, and must be asked for again.
     pub(crate) async fn prepare(mut self, needs: &Needs) -> Result<Option<Self>, Error> {
         let access = needs.access;
+        if self.is_boarding() {
+            if self.can_follow(needs) {
+                return Ok(Some(self));
+            }
+            self = Box::pin(self.step_back().wait()).await?;
+        }
         if !self.check()?
             && !self.must_prepare_for_lock(needs)
             && !self.must_change_level(needs)

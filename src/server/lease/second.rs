@@ -51,8 +51,12 @@ impl<D: Driver> Lease<D> {
     pub(crate) fn admit(&self, site: Site, has_waited: bool) -> (User, bool) {
         let mut state = self.state.lock();
         let waiter = state.waiters.as_ref().and_then(|it| Some(it.next(state.top())?.1.hold));
-        let pending =
-            state.holder.filter(|it| it.purpose != Purpose::Loan).into_iter().chain(waiter);
+        let pending = state
+            .holder
+            .filter(|it| it.purpose != Purpose::Loan)
+            .into_iter()
+            .chain(waiter)
+            .chain(state.followers());
         let oldest = pending.filter(|it| it.user != 0).map(|it| it.user).min();
         let siblings_from =
             if has_waited { User::FIRST } else { oldest.unwrap_or(User::NO_SIBLINGS) };
@@ -93,7 +97,9 @@ impl<D: Driver> Lease<D> {
 
     /// The name of the turn that the caller has.
     pub(crate) fn turn(&self) -> u64 {
-        self.state.lock().turn
+        let state = self.state.lock();
+        let boarder = state.flight.as_ref().and_then(|flight| flight.boarder);
+        boarder.map_or(state.turn, |(turn, _)| turn)
     }
 
     /// The name of the latest turn, unless a call in it is sure to end by itself.

@@ -2,6 +2,7 @@
 //!
 //! Each open transaction or savepoint is a level, and only callers at the innermost get turns.
 
+use super::flight::Flight;
 use super::glance::{Callers, Verdict};
 use super::statement::{Answer, Parked};
 use super::waiters::Waiters;
@@ -110,6 +111,8 @@ pub(super) struct State<D: Driver> {
     /// Names the waiters' timer while it runs. Each owner has its own, since runtimes may differ.
     pub(super) timer: Option<u64>,
     pub(super) loss: Option<Box<Loss>>,
+    /// `None` until it has had a statement that others could follow.
+    pub(super) flight: Option<Box<Flight<D>>>,
     /// The turn's statement, between two polls.
     pub(super) parked: Option<Parked>,
     /// The statement has been woken since its last poll began.
@@ -147,6 +150,7 @@ impl<D: Driver> State<D> {
             waiters: None,
             timer: None,
             loss: None,
+            flight: None,
             parked: None,
             is_woken: false,
             taken_over: Vec::new(),
@@ -174,7 +178,9 @@ impl<D: Driver> State<D> {
 
     /// Whether nobody waits, and no transaction is open.
     pub(super) fn is_quiet(&self) -> bool {
-        self.waiters.as_ref().is_none_or(|waiters| waiters.is_empty()) && self.levels.is_empty()
+        self.waiters.as_ref().is_none_or(|waiters| waiters.is_empty())
+            && self.levels.is_empty()
+            && !self.flight.as_ref().is_some_and(|flight| flight.is_awaited())
     }
 
     pub(super) fn top(&self) -> Level {
@@ -187,30 +193,36 @@ impl<D: Driver> State<D> {
         if is_free { self.take(hold) } else { None }
     }
 
-    /// Whether a caller that arrived as number `arrival` may have the turn now.
-    pub(super) fn may_take(&self, level: Level, arrival: u64) -> Result<bool, Ending> {
+    /// Whether a caller that arrived as number `arrival` may have the turn now, or board its flight.
+    pub(super) fn may_take(&self, level: Level, arrival: u64, hold: Hold) -> Result<bool, Ending> {
         self.ending.map_or(Ok(()), Err)?;
         if level != self.top() {
             let is_open = level == Level::BASE || self.levels.iter().any(|(it, _)| *it == level);
             return if is_open { Ok(false) } else { Err(Ending::FrameEnded) };
         }
         let next = self.waiters.as_ref().and_then(|waiters| waiters.next(level));
-        Ok(self.holder.is_none() && next.is_none_or(|(seat, _)| seat.arrival >= arrival))
+        let is_free = self.holder.is_none() || (hold.shares && self.is_boardable());
+        Ok(is_free && next.is_none_or(|(seat, _)| seat.arrival >= arrival))
     }
 
     pub(super) fn take(&mut self, hold: Hold) -> Option<Box<Link<D>>> {
         self.set_holder(hold);
-        self.time += 1;
-        self.turn = self.time;
-        if (1..self.youngest).contains(&hold.user) {
-            self.overlap = (self.turn, hold.user);
-        }
+        self.turn = self.number_turn(hold);
         self.is_woken = false;
         if self.levels.is_empty() {
             self.was_stateless =
                 self.link.as_ref().is_some_and(|it| it.session.is_surely_stateless());
         }
         self.link.take()
+    }
+
+    #[inline]
+    pub(super) fn number_turn(&mut self, hold: Hold) -> u64 {
+        self.time += 1;
+        if (1..self.youngest).contains(&hold.user) {
+            self.overlap = (self.time, hold.user);
+        }
+        self.time
     }
 
     pub(super) fn rare(&mut self) -> &mut Rare {
@@ -240,13 +252,18 @@ impl<D: Driver> State<D> {
         None
     }
 
-    /// Wakes whoever is next, if the turn is free.
+    /// Wakes whoever is next, if the turn is free or that one can board.
     pub(super) fn offer(&mut self) {
         let top = self.top();
         let is_free = self.holder.is_none() && !self.must_unwind;
-        if let Some(waiters) = self.waiters.as_mut().filter(|_| is_free) {
-            self.progress += 1;
-            waiters.offer(top, &mut self.woken);
+        let is_boardable = self.is_boardable();
+        match &mut self.waiters {
+            Some(waiters) if is_free => {
+                self.progress += 1;
+                waiters.offer(top, &mut self.woken);
+            }
+            Some(waiters) if is_boardable => waiters.offer_boarding(top, &mut self.woken),
+            _ => {}
         }
     }
 

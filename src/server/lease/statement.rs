@@ -26,9 +26,6 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
-const TASK_LOST: &str =
-    "outcome unknown: the task that was finishing the statement panicked, or its runtime ended";
-
 rt::local! {
     /// The latest statement that finished on this thread. The next of its type takes over its box.
     static SPARE: Cell<Option<Pin<Box<dyn Work>>>> = const { Cell::new(None) };
@@ -172,7 +169,11 @@ impl<D: Driver> Lease<D> {
         state.parked = Some(Parked { work, caller, is_lone, is_watched: false, is_noted: false });
         let turn = state.turn;
         let is_woken = state.is_woken;
+        let may_board = state.waiters.is_some() && state.is_boardable();
         drop(state);
+        if may_board {
+            self.update(State::offer);
+        }
         if is_woken {
             // The wake-up came during the poll, when there was nobody to pass it on to.
             Self::wake_by_ref(self);
@@ -199,7 +200,7 @@ impl<D: Driver> Lease<D> {
         *answer = answer.take().or_else(|| self.update(|state| state.claim_answer(turn?)));
         let result =
             answer.as_mut().map_or(Poll::Ready(None), |it| it.poll_unpin(cx).map(Result::ok));
-        let lost = || Err(Error::new(ErrorKind::OutcomeUnknown, TASK_LOST));
+        let lost = || Err(task_lost());
         result.map(|result| result.and_then(|it| it.downcast().ok()).map_or_else(lost, |it| *it))
     }
 
@@ -262,6 +263,12 @@ impl<D: Driver> Lease<D> {
         });
         taken.map(|statement| self.finish_elsewhere(statement)).is_some()
     }
+}
+
+pub(super) fn task_lost() -> Error {
+    let words =
+        "outcome unknown: the task that was finishing the statement panicked, or its runtime ended";
+    Error::new(ErrorKind::OutcomeUnknown, words)
 }
 
 /// Polls a future that has the turn and cannot move, so that waiters can see how it fares.
@@ -330,10 +337,10 @@ fn boxed<W: Work + 'static>(work: W) -> Pin<Box<dyn Work>> {
     boxed
 }
 
-/// Runs work that has the lease's turn and no caller.
-pub(super) fn run_abandoned<D: Driver>(
+/// Runs work that has the lease's turn and no caller. Its value is dropped after the turn.
+pub(super) fn run_abandoned<D: Driver, T: Send + 'static>(
     lease: &Arc<Lease<D>>,
-    work: impl Future<Output = (Turn<D>, Result<(), Error>)> + Send + 'static,
+    work: impl Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,
 ) {
     let work = Box::pin(work);
     let answer = oneshot::channel().0;

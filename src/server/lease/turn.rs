@@ -17,8 +17,10 @@ pub(crate) struct Turn<D: Driver> {
     pub(crate) site: Site,
     pub(super) purpose: Purpose,
     pub(super) call: Call,
-    /// A guard has the turn now.
-    is_handed_on: bool,
+    /// A guard or a boarder has the turn now.
+    pub(super) is_handed_on: bool,
+    /// Followers wait for their answers, so a loss is postponed.
+    pub(super) keeps_link: bool,
 }
 
 impl<D: Driver> Lease<D> {
@@ -30,7 +32,7 @@ impl<D: Driver> Lease<D> {
         needs: &Needs,
     ) -> Result<Turn<D>, Error> {
         loop {
-            let link = self.wait_for_turn(frame, hold).await?;
+            let link = self.wait_for_turn(None, frame, hold).await?;
             if let Some(turn) = Turn::new(self, link, frame.clone(), hold).prepare(needs).await? {
                 return Ok(turn);
             }
@@ -58,7 +60,16 @@ impl<D: Driver> Turn<D> {
     ) -> Self {
         let lease = lease.clone();
         let Hold { site, purpose, .. } = hold;
-        Self { lease, link, frame, site, purpose, call: Call::default(), is_handed_on: false }
+        Self {
+            lease,
+            link,
+            frame,
+            site,
+            purpose,
+            call: Call::default(),
+            is_handed_on: false,
+            keeps_link: false,
+        }
     }
 
     /// How many transactions and savepoints it is inside.
@@ -68,7 +79,7 @@ impl<D: Driver> Turn<D> {
 
     fn hold(&self) -> Hold {
         let Self { site, purpose, .. } = *self;
-        Hold { site, task: rt::task_id(), purpose, depth: self.depth(), user: 0 }
+        Hold { site, task: rt::task_id(), purpose, depth: self.depth(), user: 0, shares: false }
     }
 
     pub(crate) fn link(&mut self) -> Result<&mut Link<D>, Error> {
@@ -144,7 +155,12 @@ impl<D: Driver> Turn<D> {
         if let Some(frame) = &self.frame {
             frame.fail_all(&cause);
         }
-        if let Some(link) = self.give_up(cause.clone()) {
+        if self.keeps_link || self.is_boarding() {
+            self.postpone_loss(&cause);
+            if let Some(link) = self.link.as_mut().filter(|_| self.keeps_link) {
+                link.session.end_call();
+            }
+        } else if let Some(link) = self.give_up(cause.clone()) {
             self.lease.pool.discard(link);
         }
         cause
@@ -194,7 +210,10 @@ impl<D: Driver> Turn<D> {
     }
 
     fn drop_unfinished(&mut self) {
-        if self.link.is_none() {
+        self.keeps_link = false;
+        if self.is_boarding() && self.end_boarding() {
+            return;
+        } else if self.link.is_none() {
             self.stay(&self.lease.loss_cause());
             return self.lease.put_back(None);
         } else if self.call.must_finish {

@@ -20,8 +20,14 @@ impl<D: Driver> Lease<D> {
         // Not the pool's own hold: the caller may leak this turn, and then the reaper must cut it.
         let site = frame.site;
         let depth = frame.depth - 1;
-        let hold =
-            Hold { site, task: rt::task_id(), purpose: Purpose::Transaction, depth, user: 0 };
+        let hold = Hold {
+            site,
+            task: rt::task_id(),
+            purpose: Purpose::Transaction,
+            depth,
+            user: 0,
+            shares: false,
+        };
         let (is_in_doubt, unwinding, _unwound) = self.update(|state| {
             let was_open = state.pop_level(frame.level);
             // Otherwise it has committed, or its rollback is over or left to the reset.

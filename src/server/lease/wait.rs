@@ -68,31 +68,39 @@ pub(crate) enum Passage<D: Driver, T> {
 }
 
 impl<D: Driver> Lease<D> {
-    /// Waits for the turn, and returns the connection unless that has been lost.
+    /// Waits for the turn, in a `seat` if it has one. Returns the connection unless that has been lost.
     pub(super) async fn wait_for_turn(
         self: &Arc<Self>,
+        seat: Option<Seat>,
         frame: &Option<Arc<Frame>>,
         me: Hold,
     ) -> Result<Option<Box<Link<D>>>, Error> {
         let level = Level::of(frame);
-        let mut waiting = Waiting { lease: self, level, me, seat: None, passing: Passing::Never };
-        match self.update(|it| (it.may_take(level, u64::MAX) == Ok(true)).then(|| it.take(me))) {
+        let mut waiting = Waiting { lease: self, level, me, seat, passing: Passing::Never };
+        let is_free =
+            |it: &State<D>| seat.is_none() && it.may_take(level, u64::MAX, me) == Ok(true);
+        match self.update(|state| is_free(state).then(|| state.take_or_board(me))) {
             Some(link) => Ok(link),
             None => poll_fn(|cx| waiting.poll(cx)).await,
         }
     }
 
-    /// The turn, unprepared, if it is free. Otherwise the first turn that the caller has to wait for.
+    /// The turn, unprepared, if it is free or can be shared. `waited_from` goes down to the first turn that
+    /// comes before the caller's.
     pub(crate) fn free_turn(
         self: &Arc<Self>,
         frame: &Option<Arc<Frame>>,
         me: Hold,
-    ) -> Result<Turn<D>, u64> {
-        let link = self.update(|state| match state.may_take(Level::of(frame), u64::MAX) {
-            Ok(true) => Ok(state.take(me)),
-            _ => Err(state.first_turn_ahead()),
+        waited_from: &mut u64,
+    ) -> Option<Turn<D>> {
+        let link = self.update(|state| {
+            let may_take = state.may_take(Level::of(frame), u64::MAX, me) == Ok(true);
+            if !may_take || state.holder.is_some() {
+                *waited_from = state.first_turn_ahead().min(*waited_from);
+            }
+            may_take.then(|| state.take_or_board(me))
         })?;
-        Ok(Turn::new(self, link, frame.clone(), me))
+        Some(Turn::new(self, link, frame.clone(), me))
     }
 
     /// Waits for the turn outside any transaction, or for a second checkout while the connection is held
@@ -218,9 +226,10 @@ impl<D: Driver> Waiting<'_, D> {
         if let Some((seat, waiters)) = self.seat.zip(state.waiters.as_mut()) {
             waiters.polled(seat, top, waker);
         }
-        let may_take = state.may_take(self.level, self.seat.map_or(u64::MAX, |seat| seat.arrival));
+        let arrival = self.seat.map_or(u64::MAX, |seat| seat.arrival);
+        let may_take = state.may_take(self.level, arrival, self.me);
         if may_take.map_err(|ending| self.lease.refusal(ending, self.me.site))? {
-            return Ok(Next::Leave(Ok(state.take(self.me))));
+            return Ok(Next::Leave(Ok(state.take_or_board(self.me))));
         }
         let is_inside = polled_on == Origin::unscoped().thread();
         let has_deadline = self.passing != Passing::Now;
@@ -299,7 +308,7 @@ fn shuts_out(holder: Hold, waiter: Hold) -> bool {
 
 impl<D: Driver> State<D> {
     /// Returns the waker, for the caller to drop.
-    fn leave(&mut self, seat: Seat) -> Option<Waker> {
+    pub(super) fn leave(&mut self, seat: Seat) -> Option<Waker> {
         let waiters = self.waiters.as_mut()?;
         let was_ahead = waiters.next(seat.level).is_none_or(|(next, _)| *next >= seat);
         let waker = waiters.seats.remove(&seat)?.waker;

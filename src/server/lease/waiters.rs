@@ -24,6 +24,8 @@ const LOOKS: u8 = 8;
 /// A branch that was woken would have been polled within this many yields of its own task.
 pub(super) const YIELDS: u8 = 2;
 const MOST_BRANCHING_TASKS: usize = 64;
+/// A seat that is kept has the name of a turn for its arrival, and so comes before these.
+const FIRST_ARRIVAL: u64 = 1 << 63;
 
 /// Names a waiter. Sorts by level, then by arrival.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,7 +97,18 @@ impl Waiters {
             self.mark_branching(hold.task);
         }
         self.arrivals += 1;
-        let seat = Seat { level, arrival: self.arrivals };
+        let seat = Seat { level, arrival: FIRST_ARRIVAL + self.arrivals };
+        self.insert(seat, hold, now);
+        seat
+    }
+
+    /// Seats one that has been aboard a flight. It counts as woken.
+    pub(super) fn keep_seat(&mut self, seat: Seat, hold: Hold, now: Time) {
+        self.mark_branching(hold.task);
+        self.insert(seat, hold, now);
+    }
+
+    fn insert(&mut self, seat: Seat, hold: Hold, now: Time) {
         let waiter = Waiter {
             hold,
             since: now,
@@ -105,7 +118,6 @@ impl Waiters {
             is_called: false,
         };
         self.seats.insert(seat, waiter);
-        seat
     }
 
     /// Swaps in the waker of a waiter that is being polled.
@@ -128,6 +140,13 @@ impl Waiters {
         if let Some((&seat, &Waiter { hold, .. })) = self.next(level) {
             woken.extend(self.seats.get_mut(&seat).and_then(|waiter| waiter.waker.take()));
             self.alert(hold, woken);
+        }
+    }
+
+    /// Wakes whoever is next, if that one would board a flight.
+    pub(super) fn offer_boarding(&mut self, level: Level, woken: &mut Vec<Waker>) {
+        if let Some((&seat, _)) = self.next(level).filter(|(_, waiter)| waiter.hold.shares) {
+            woken.extend(self.seats.get_mut(&seat).and_then(|waiter| waiter.waker.take()));
         }
     }
 

@@ -214,6 +214,7 @@ async fn open<D: Driver>(pool: &Arc<ServerPool<D>>, stamp: Stamp) -> Result<Box<
         session: SessionState::default(),
         needs_flush: false,
         has_declared: false,
+        is_in_flight: false,
         spare: None,
         marks: None,
         life,

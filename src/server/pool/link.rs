@@ -25,6 +25,8 @@ pub(crate) struct Link<D: Driver> {
     pub(crate) needs_flush: bool,
     /// It has been given a declared session since its last reset.
     pub(crate) has_declared: bool,
+    /// It has statements under way, and whoever has it is only adding one.
+    pub(crate) is_in_flight: bool,
     /// The last owner's handle and lease, kept so that the next checkout allocates nothing.
     pub(crate) spare: Option<Arc<Handle<D>>>,
     /// They are an earlier owner's, unless the session says otherwise.

@@ -8,6 +8,8 @@ use diesel::pg::{Pg, PgMetadataLookup, PgQueryBuilder, PgTypeMetadata};
 use diesel::query_builder::bind_collector::RawBytesBindCollector;
 use diesel::query_builder::{AstPass, Query, QueryBuilder, QueryFragment, QueryId};
 use diesel::sql_types::Untyped;
+use std::hash::BuildHasher;
+use std::sync::Arc;
 
 type Binds = RawBytesBindCollector<Pg>;
 /// A name, and a schema if it has one.
@@ -116,22 +118,34 @@ fn oids(metadata: &PgTypeMetadata) -> QueryResult<[u32; 2]> {
 }
 
 /// A query that is ready to run.
-pub(super) struct Resolved<'a> {
-    pub(super) query: &'a Captured,
+pub(super) struct Resolved {
+    pub(super) query: Arc<Captured>,
     /// For each of its types, the type's own OID and then its array's.
     pub(super) oids: Vec<u32>,
     /// The text to send and cache it as, if not its own.
     pub(super) key: Option<String>,
 }
 
-impl<'a> Resolved<'a> {
+impl Resolved {
     /// For a query of the driver's own, which binds no user-defined type.
-    pub(super) fn plain(query: &'a Captured) -> Self {
-        Self { query, oids: Vec::new(), key: None }
+    pub(super) fn plain(query: Captured) -> Self {
+        Self { query: Arc::new(query), oids: Vec::new(), key: None }
+    }
+
+    /// Stands for what Diesel caches it under, if it does: its text, and the types of its parameters.
+    pub(super) fn digest(&self, hasher: &impl BuildHasher) -> Option<u64> {
+        let Captured { sql, may_cache, binds, .. } = &*self.query;
+        let sql = self.key.as_ref().unwrap_or(sql);
+        may_cache.then(|| hasher.hash_one((sql, &binds.metadata, &self.oids)))
+    }
+
+    /// How much its parameters add to a request, with their lengths and formats.
+    pub(super) fn size(&self) -> usize {
+        self.query.binds.binds.iter().map(|value| 6 + value.as_ref().map_or(0, Vec::len)).sum()
     }
 }
 
-impl QueryFragment<Pg> for Resolved<'_> {
+impl QueryFragment<Pg> for Resolved {
     fn walk_ast<'b>(&'b self, mut pass: AstPass<'_, 'b, Pg>) -> QueryResult<()> {
         if !self.query.may_cache {
             pass.unsafe_to_cache_prepared();
@@ -146,7 +160,7 @@ impl QueryFragment<Pg> for Resolved<'_> {
         _: &mut (dyn PgMetadataLookup + 'static),
         _: &'b Pg,
     ) -> QueryResult<()> {
-        let (Captured { binds, holes, .. }, real) = (self.query, &self.oids);
+        let (Captured { binds, holes, .. }, real) = (&*self.query, &self.oids);
         let (mut metadata, mut values) = (binds.metadata.clone(), binds.binds.clone());
         for &Hole { bind, place, stand_in } in holes {
             let (oid, [own, array]) = (real[stand_in as usize], oids(&metadata[bind])?);
@@ -166,12 +180,12 @@ impl QueryFragment<Pg> for Resolved<'_> {
 }
 
 /// Without an id, Diesel caches a statement by its text and the types of its parameters.
-impl QueryId for Resolved<'_> {
+impl QueryId for Resolved {
     type QueryId = ();
 
     const HAS_STATIC_QUERY_ID: bool = false;
 }
 
-impl Query for Resolved<'_> {
+impl Query for Resolved {
     type SqlType = Untyped;
 }

@@ -3,10 +3,12 @@
 use super::captured::{Captured, Resolved, TypeName};
 use super::error::{DieselError, failure};
 use super::{Canceller, Diesel};
+use crate::driver::BoxFuture;
 use crate::drivers::pg::client::{Client, settle};
 use crate::drivers::pg::error::{Cause, PostgresError};
 use crate::drivers::pg::failure::{Excused, Verdict};
 use crate::drivers::pg::io::Io;
+use crate::drivers::pg::pipeline::exclusive;
 use crate::drivers::pg::rules::{Cached, Generation};
 use crate::drivers::pg::wire::{OWN, Status};
 use diesel::connection::{CacheSize, TransactionDepthChange, ValidTransactionManagerStatus};
@@ -20,9 +22,10 @@ use diesel_async::{
     SimpleAsyncConnection, TransactionManager,
 };
 use futures::TryStreamExt;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
 /// Diesel sets this after connecting, so the reset wipes it.
 const SET_UP: &str = "SET TIME ZONE 'UTC'";
@@ -33,14 +36,22 @@ const TYPE_OIDS: &str =
 
 pub(super) type Row = <AsyncPgConnection as AsyncConnectionCore>::Row<'static, 'static>;
 
+/// One way to run a query.
+pub(super) type Step<T> = fn(&AsyncPgConnection, Resolved) -> BoxFuture<'_, QueryResult<T>>;
+
 /// One connection. It dereferences to an [`AsyncPgConnection`].
 pub struct DieselConnection {
-    pub(super) raw: AsyncPgConnection,
+    /// The statements of a flight share it.
+    pub(super) raw: Arc<AsyncPgConnection>,
     pub(super) io: Io,
     pub(super) excused: Excused,
     /// In place of Diesel's own cache of OIDs, which cannot be emptied. There is one for each
     /// meaning that a declared session has given to names.
     types: HashMap<u64, HashMap<TypeName, [u32; 2]>>,
+    /// Stands for the statements that Diesel has cached, which it does not tell.
+    prepared: HashSet<u64>,
+    /// That cache must be emptied, which cannot be done during a flight.
+    is_outdated: bool,
     /// That of the schema for which the caches were filled.
     generation: Generation,
     /// The meaning of the statements that are cached under their own text, as those of `run` are.
@@ -75,10 +86,12 @@ impl Client for DieselConnection {
         })?;
         let (excused, types, generation) = Default::default();
         Ok(Self {
-            raw,
+            raw: Arc::new(raw),
             io,
             excused,
             types,
+            prepared: HashSet::new(),
+            is_outdated: false,
             generation,
             bare_meaning: 0,
             are_types_checked: true,
@@ -99,17 +112,17 @@ impl Client for DieselConnection {
     }
 
     async fn batch(&mut self, sql: &str) -> Result<(), PostgresError> {
-        self.raw.batch_execute(sql).await.map_err(|error| self.explain(error, None))
+        self.raw_mut().batch_execute(sql).await.map_err(|error| self.explain(error, None))
     }
 
     async fn texts(&mut self, sql: &str) -> Result<Vec<String>, PostgresError> {
         self.empty_outdated_caches();
-        let texts = self.first_column::<Text, _>(&Captured::text(sql, true)).await;
+        let texts = self.first_column::<Text, _>(Captured::text(sql, true)).await;
         texts.map_err(|error| self.explain(error, None))
     }
 
     async fn integer(&mut self, sql: &str) -> Result<Option<i64>, PostgresError> {
-        let integers = self.first_column::<BigInt, _>(&Captured::text(sql, false)).await;
+        let integers = self.first_column::<BigInt, _>(Captured::text(sql, false)).await;
         Ok(integers.map_err(|error| self.explain(error, None))?.pop())
     }
 
@@ -137,7 +150,7 @@ impl Client for DieselConnection {
     }
 
     fn forget_transactions(&mut self) {
-        *self.raw.transaction_state() = AnsiTransactionManager::default();
+        *self.raw_mut().transaction_state() = AnsiTransactionManager::default();
         self.counts_pools = false;
     }
 
@@ -189,19 +202,59 @@ impl DieselConnection {
         }
     }
 
-    pub(super) fn empty_outdated_caches(&mut self) {
+    fn raw_mut(&mut self) -> &mut AsyncPgConnection {
+        exclusive(&mut self.raw)
+    }
+
+    fn find_outdated_caches(&mut self) {
         let generation = self.io.generation();
         let has_expired = std::mem::replace(&mut self.generation, generation) != generation;
         if self.io.take_outdated_if_shared() || has_expired || self.types.len() > MOST_MEANINGS {
             self.types.clear();
+            self.prepared.clear();
             self.are_types_checked = false;
-            // Changing its size is the only way to empty Diesel's.
-            self.raw.set_prepared_statement_cache_size(CacheSize::Disabled);
-            self.raw.set_prepared_statement_cache_size(CacheSize::Unbounded);
+            self.is_outdated = true;
         }
     }
 
-    pub(super) async fn resolve<'a>(&mut self, query: &'a Captured) -> QueryResult<Resolved<'a>> {
+    pub(super) fn empty_outdated_caches(&mut self) {
+        self.find_outdated_caches();
+        if std::mem::take(&mut self.is_outdated) {
+            // Changing its size is the only way to empty Diesel's.
+            self.raw_mut().set_prepared_statement_cache_size(CacheSize::Disabled);
+            self.raw_mut().set_prepared_statement_cache_size(CacheSize::Unbounded);
+        }
+    }
+
+    /// The query as it would run, if that takes only one request.
+    pub(super) fn find_prepared(&mut self, query: &Arc<Captured>) -> Option<Resolved> {
+        let meaning = self.io.meaning();
+        if meaning == 0 {
+            self.expect_bare_statements();
+        }
+        self.find_outdated_caches();
+        let mut oids = Vec::new();
+        for name in &query.types {
+            oids.extend(self.types.get(&meaning)?.get(name)?);
+        }
+        let resolved = Resolved { query: query.clone(), oids, key: self.io.cache_key(&query.sql) };
+        self.prepared.contains(&resolved.digest(self.prepared.hasher())?).then_some(resolved)
+    }
+
+    /// Runs a query that may have to be prepared first.
+    pub(super) async fn prepare_and_run<T>(
+        &mut self,
+        query: &Arc<Captured>,
+        step: Step<T>,
+    ) -> QueryResult<T> {
+        let resolved = self.resolve(query).await?;
+        let digest = resolved.digest(self.prepared.hasher());
+        let value = step(&self.raw, resolved).await?;
+        self.prepared.extend(digest);
+        Ok(value)
+    }
+
+    async fn resolve(&mut self, query: &Arc<Captured>) -> QueryResult<Resolved> {
         let (mut oids, meaning) = (Vec::new(), self.io.meaning());
         if meaning != 0 {
             self.types.entry(meaning).or_default();
@@ -217,7 +270,7 @@ impl DieselConnection {
             };
             oids.extend(found);
         }
-        Ok(Resolved { query, oids, key: self.io.cache_key(&query.sql) })
+        Ok(Resolved { query: query.clone(), oids, key: self.io.cache_key(&query.sql) })
     }
 
     async fn look_up(&mut self, (name, schema): &TypeName) -> QueryResult<[u32; 2]> {
@@ -233,22 +286,18 @@ impl DieselConnection {
                 Captured::of(&sql_query(sql).bind::<Text, _>(name))?
             }
         };
-        let oids = self.first_column::<Oid, u32>(&query).await?;
+        let oids = self.first_column::<Oid, u32>(query).await?;
         let missing = |_| format!("there is no type {name:?} in the schema {schema:?}").into();
         oids.try_into().map_err(missing).map_err(Error::SerializationError)
     }
 
-    pub(super) async fn rows(&mut self, query: Resolved<'_>) -> QueryResult<Vec<Row>> {
-        self.raw.load(query).await?.try_collect().await
-    }
-
     /// For a query that binds no user-defined type.
-    pub(super) async fn first_column<S, T>(&mut self, query: &Captured) -> QueryResult<Vec<T>>
+    pub(super) async fn first_column<S, T>(&mut self, query: Captured) -> QueryResult<Vec<T>>
     where
         S: SingleValue,
         T: FromSql<S, Pg> + FromSqlRow<S, Pg>,
     {
-        let rows = self.rows(Resolved::plain(query)).await?;
+        let rows = rows(&self.raw, Resolved::plain(query)).await?;
         rows.iter().map(|row| T::build_from_row(row).map_err(Error::DeserializationError)).collect()
     }
 
@@ -256,7 +305,8 @@ impl DieselConnection {
     pub(super) fn explain(&mut self, error: Error, query: Option<&Captured>) -> PostgresError {
         let mut failure = failure(error);
         if let Some(server) = &mut failure.server {
-            let heard = self.io.heard.last_error();
+            let in_flight = self.io.wire.lock().flight.error_like(server);
+            let heard = in_flight.or_else(|| self.io.heard.last_error());
             if let Some(heard) = heard.filter(|heard| heard.sqlstate == server.sqlstate) {
                 **server = heard;
             }
@@ -276,8 +326,14 @@ impl DieselConnection {
     }
 
     fn status(&mut self) -> QueryResult<&mut ValidTransactionManagerStatus> {
-        AnsiTransactionManager::transaction_manager_status_mut(&mut self.raw).transaction_state()
+        AnsiTransactionManager::transaction_manager_status_mut(self.raw_mut()).transaction_state()
     }
+}
+
+/// Every row is read first. `get_result` drops its stream after one row, and that must not stop
+/// the statement or hide a late error.
+pub(super) async fn rows(mut raw: &AsyncPgConnection, query: Resolved) -> QueryResult<Vec<Row>> {
+    AsyncConnectionCore::load(&mut raw, query).await?.try_collect().await
 }
 
 impl Deref for DieselConnection {
@@ -295,7 +351,7 @@ impl DerefMut for DieselConnection {
         self.expect_bare_statements();
         self.empty_outdated_caches();
         self.io.expose();
-        &mut self.raw
+        self.raw_mut()
     }
 }
 

@@ -2,14 +2,15 @@
 
 use super::DieselError;
 use super::captured::{Captured, Resolved};
-use super::connection::{DieselConnection, Row};
+use super::connection::{DieselConnection, Row, Step, rows};
 use super::{Diesel, Handle};
-use crate::Conn;
 use crate::driver::{BoxFuture, Effect, Operation};
 use crate::drivers::pg::calls::{check_calls, may_lag};
+use crate::drivers::pg::pipeline::Flying;
 use crate::drivers::pg::readings;
 use crate::drivers::pg::tries::Tries;
 use crate::drivers::sql::Reading;
+use crate::{Conn, Error};
 use diesel::associations::Identifiable;
 use diesel::connection::{Instrumentation, InstrumentationEvent, StrQueryHelper};
 use diesel::pg::Pg;
@@ -18,7 +19,8 @@ use diesel::query_builder::{AsChangeset, AsQuery, IntoUpdateTarget, QueryFragmen
 use diesel::{QueryResult, Table};
 use diesel_async::methods::LoadQuery;
 use diesel_async::{
-    AsyncConnectionCore, RunQueryDsl, SimpleAsyncConnection, UpdateAndFetchResults,
+    AsyncConnectionCore, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection,
+    UpdateAndFetchResults,
 };
 use futures::stream::{self, BoxStream};
 use std::sync::Arc;
@@ -42,8 +44,6 @@ impl Source for Conn<Diesel> {
     }
 }
 
-type Step<T> = for<'c> fn(&'c mut DieselConnection, Resolved<'c>) -> BoxFuture<'c, QueryResult<T>>;
-
 async fn send<T: Send + 'static>(
     source: &mut impl Source,
     query: QueryResult<Captured>,
@@ -58,7 +58,8 @@ async fn send<T: Send + 'static>(
         )));
         query.sql.clone()
     });
-    let mut operation = reading.describe(source.start(reading.effect).for_library(), &query.sql);
+    let mut operation =
+        reading.describe(source.start(reading.effect).for_library().pipelined(), &query.sql);
     query.may_cache &= !may_lag(&operation);
     let query = Arc::new(query);
     let mut tries = Tries::default();
@@ -67,9 +68,8 @@ async fn send<T: Send + 'static>(
         if let Some(error) = refusal.take() {
             break Err(error.into());
         }
-        let query = query.clone();
-        let sent = operation.send(move |raw| Box::pin(attempt(raw, query, reading, step))).await;
-        if let Some(result) = tries.settle(&mut operation, sent) {
+        let sent = attempt(&mut operation, query.clone(), reading, step).await;
+        if let Some(result) = sent.and_then(|sent| tries.settle(&mut operation, sent)) {
             break result.map_err(Into::into);
         }
     };
@@ -82,7 +82,31 @@ async fn send<T: Send + 'static>(
     result
 }
 
-async fn attempt<T>(
+/// `None` if it must be sent again.
+async fn attempt<T: Send + 'static>(
+    operation: &mut Operation<Diesel>,
+    query: Arc<Captured>,
+    reading: Reading,
+    step: Step<T>,
+) -> Option<Result<T, Error>> {
+    let connection = match operation.connection().await {
+        Ok(connection) => connection,
+        Err(error) => return Some(Err(error)),
+    };
+    let Some(resolved) = connection.find_prepared(&query) else {
+        let alone =
+            operation.send(move |connection| Box::pin(prepare(connection, query, reading, step)));
+        return Some(alone.await);
+    };
+    let flying = Flying { reading, size: resolved.size(), may_share: connection.io.may_share() };
+    let ask = move |connection: &mut DieselConnection| {
+        let raw = connection.raw.clone();
+        async move { step(&raw, resolved).await }
+    };
+    flying.send(operation, ask, move |connection, result| finish(connection, &query, result)).await
+}
+
+async fn prepare<T>(
     connection: &mut DieselConnection,
     query: Arc<Captured>,
     reading: Reading,
@@ -93,40 +117,37 @@ async fn attempt<T>(
     }
     connection.empty_outdated_caches();
     connection.io.expect_statement(reading);
-    let result = match connection.resolve(&query).await {
-        Ok(resolved) => step(connection, resolved).await,
-        Err(error) => Err(error),
-    };
+    let result = connection.prepare_and_run(&query, step).await;
+    finish(connection, &query, result)
+}
+
+fn finish<T>(
+    connection: &mut DieselConnection,
+    query: &Captured,
+    result: QueryResult<T>,
+) -> Result<T, DieselError> {
     if result.is_ok() {
         connection.excused.remove(&query.sql);
     }
-    result.map_err(|error| DieselError(connection.explain(error, Some(&query))))
+    result.map_err(|error| DieselError(connection.explain(error, Some(query))))
 }
 
-/// Every row is read first. `get_result` drops its stream after one row, and that must not stop
-/// the statement or hide a late error.
-fn load<'c>(
-    connection: &'c mut DieselConnection,
-    query: Resolved<'c>,
-) -> BoxFuture<'c, QueryResult<BoxStream<'static, QueryResult<Row>>>> {
+fn load(
+    raw: &AsyncPgConnection,
+    query: Resolved,
+) -> BoxFuture<'_, QueryResult<BoxStream<'static, QueryResult<Row>>>> {
     Box::pin(async {
-        let rows = connection.rows(query).await?;
+        let rows = rows(raw, query).await?;
         Ok(Box::pin(stream::iter(rows.into_iter().map(Ok))) as BoxStream<'static, _>)
     })
 }
 
-fn execute<'c>(
-    connection: &'c mut DieselConnection,
-    query: Resolved<'c>,
-) -> BoxFuture<'c, QueryResult<usize>> {
-    connection.raw.execute_returning_count(query)
+fn execute(mut raw: &AsyncPgConnection, query: Resolved) -> BoxFuture<'_, QueryResult<usize>> {
+    raw.execute_returning_count(query)
 }
 
-fn batch<'c>(
-    connection: &'c mut DieselConnection,
-    Resolved { query, .. }: Resolved<'c>,
-) -> BoxFuture<'c, QueryResult<()>> {
-    Box::pin(connection.raw.batch_execute(&query.sql))
+fn batch(mut raw: &AsyncPgConnection, resolved: Resolved) -> BoxFuture<'_, QueryResult<()>> {
+    Box::pin(async move { raw.batch_execute(&resolved.query.sql).await })
 }
 
 macro_rules! query_traits {

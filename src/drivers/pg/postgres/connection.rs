@@ -8,12 +8,14 @@ use crate::drivers::pg::io::Io;
 use crate::drivers::sql::Reading;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use tokio_postgres::Client;
 
 /// One PostgreSQL connection. It dereferences to a [`tokio_postgres::Client`].
 pub struct PostgresConnection {
-    pub(super) client: Client,
+    /// The statements of a flight share it.
+    pub(super) client: Arc<Client>,
     pub(super) io: Io,
     pub(super) cache: Cache,
     /// Tells it from the others, since an operation may move to another between its steps.
@@ -40,7 +42,7 @@ impl pg::Client for PostgresConnection {
         let (client, io) = engine.dial(&[]).await?;
         io.setting_up(client.batch_execute("")).await?;
         let number = OPENED.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { client, io, cache: Cache::new(engine.options), number })
+        Ok(Self { client: Arc::new(client), io, cache: Cache::new(engine.options), number })
     }
 
     fn io(&self) -> &Io {
@@ -110,7 +112,7 @@ impl PostgresConnection {
         self.set_cache_aside_if_outdated();
     }
 
-    fn set_cache_aside_if_outdated(&mut self) {
+    pub(super) fn set_cache_aside_if_outdated(&mut self) {
         if self.io.take_outdated() {
             self.cache.names_changed();
             self.client.clear_type_cache();
@@ -138,7 +140,7 @@ impl DerefMut for PostgresConnection {
     fn deref_mut(&mut self) -> &mut Client {
         self.update_caches();
         self.io.expose();
-        &mut self.client
+        pg::pipeline::exclusive(&mut self.client)
     }
 }
 

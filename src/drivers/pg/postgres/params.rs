@@ -32,6 +32,13 @@ pub(super) fn encode(params: Params<'_>, types: &[Type]) -> Result<Vec<Encoded>,
     encoded.collect()
 }
 
+impl Encoded {
+    /// How much it adds to a request, with its length and its format.
+    pub(super) fn size(&self) -> usize {
+        6 + self.bytes.as_ref().map_or(0, Bytes::len)
+    }
+}
+
 impl ToSql for Encoded {
     fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, BoxError> {
         let Some(bytes) = &self.bytes else { return Ok(IsNull::Yes) };

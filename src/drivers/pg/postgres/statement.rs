@@ -8,6 +8,7 @@ use crate::Error;
 use crate::driver::Operation;
 use crate::drivers::pg::calls::{self, check_calls};
 use crate::drivers::pg::error::{Cause, PostgresError, server_error};
+use crate::drivers::pg::pipeline::Flying;
 use crate::drivers::pg::rules::Cached;
 use crate::drivers::pg::tries::Tries;
 use crate::drivers::rows::{Keep, RowCount, Rows};
@@ -26,7 +27,8 @@ pub(super) struct Bound {
     prepared: Prepared,
     params: Vec<Encoded>,
     /// It was prepared for this call, so it cannot be stale.
-    is_fresh: bool,
+    pub(super) is_fresh: bool,
+    may_share: bool,
 }
 
 /// A statement's text, and the operation that will run it.
@@ -43,27 +45,42 @@ impl Request<'_> {
         keep: Keep,
         shape: fn(Answer) -> Result<T, RowCount>,
     ) -> Result<T, Error> {
-        let reading = self.reading;
+        self.operation = self.operation.pipelined();
         let mut tries = Tries::default();
         self.check_calls().await?;
         loop {
             let result = match self.bind(params).await {
-                Ok(bound) => {
-                    self.operation
-                        .send(move |connection| {
-                            Box::pin(async move {
-                                Ok(shape(connection.fetch(bound, reading, keep).await?)
-                                    .map_err(Cause::RowCount)?)
-                            })
-                        })
-                        .await
-                }
-                Err(error) => Err(error),
+                Ok(bound) => self.send(bound, keep, shape).await,
+                Err(error) => Some(Err(error)),
             };
-            if let Some(result) = tries.settle(&mut self.operation, result) {
+            if let Some(result) = result.and_then(|it| tries.settle(&mut self.operation, it)) {
                 return result;
             }
         }
+    }
+
+    /// `None` if it must be bound and sent again.
+    fn send<T: Send + 'static>(
+        &mut self,
+        bound: Bound,
+        keep: Keep,
+        shape: fn(Answer) -> Result<T, RowCount>,
+    ) -> impl Future<Output = Option<Result<T, Error>>> {
+        let (reading, is_fresh) = (self.reading, bound.is_fresh);
+        let flying = Flying {
+            reading,
+            size: bound.params.iter().map(Encoded::size).sum(),
+            may_share: bound.may_share,
+        };
+        let ask = move |connection: &mut PostgresConnection| {
+            connection.set_cache_aside_if_outdated();
+            let client = connection.client.clone();
+            async move { collect(bound.open(&client).await?, keep).await }
+        };
+        flying.send(&mut self.operation, ask, move |connection, answer| {
+            let answer = answer.map_err(|error| connection.explain_for(is_fresh, error))?;
+            Ok(shape(answer).map_err(Cause::RowCount)?)
+        })
     }
 
     pub(super) async fn batch(mut self) -> Result<(), Error> {
@@ -110,7 +127,10 @@ impl Request<'_> {
             }
             if let Some(prepared) = connection.cache.get(key, !self.reading.must_not_cache) {
                 match encode(params, prepared.types()) {
-                    Ok(params) => return Ok(Bound { prepared, params, is_fresh }),
+                    Ok(params) => {
+                        let may_share = connection.io.may_share();
+                        return Ok(Bound { prepared, params, is_fresh, may_share });
+                    }
                     Err(error) if is_fresh && has_fresh_types => {
                         return self.operation.send(|_| Box::pin(async { Err(error) })).await;
                     }
@@ -141,23 +161,12 @@ impl Bound {
 }
 
 impl PostgresConnection {
-    async fn fetch(
-        &mut self,
-        bound: Bound,
-        reading: Reading,
-        keep: Keep,
-    ) -> Result<Answer, PostgresError> {
-        self.note(reading);
-        let result = async { collect(bound.open(&self.client).await?, keep).await }.await;
-        result.map_err(|error| self.explain_for(&bound, error))
-    }
-
     pub(super) fn explain_for(
         &mut self,
-        bound: &Bound,
+        is_fresh: bool,
         error: tokio_postgres::Error,
     ) -> PostgresError {
-        let cached = Cached { statement: !bound.is_fresh, types: !bound.is_fresh };
+        let cached = Cached { statement: !is_fresh, types: !is_fresh };
         if !server_error(&error).is_some_and(|error| cached.explains(&error)) {
             return self.explain(error);
         }

@@ -228,7 +228,7 @@ impl Request<'_> {
                         connection.note(reading);
                         let rows = bound.open(connection.opening()).await;
                         let rows = async { ReadAhead::new(rows?, ahead).await }.await;
-                        rows.map_err(|error| connection.explain_for(&bound, error))
+                        rows.map_err(|error| connection.explain_for(bound.is_fresh, error))
                     });
                     open.await
                 }

@@ -22,8 +22,9 @@ pub(crate) fn found_in(error: &ServerError) -> Option<&str> {
     message.get(message.find(START)?..message.rfind('.')?)
 }
 
-/// The words of a request that was skipped because plans must be discarded first.
-pub(crate) const SEND_AGAIN: &str = "scopepool has met a new IMMUTABLE function";
+/// The words of a request that was skipped: plans must be discarded first, or the one ahead of it in
+/// its flight has not run.
+pub(crate) const SEND_AGAIN: &str = "scopepool has skipped this, and will send it again";
 
 pub(crate) fn asks_to_send_again(error: &ServerError) -> bool {
     error.sqlstate == SQLSTATE && error.message == SEND_AGAIN

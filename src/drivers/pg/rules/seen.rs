@@ -29,6 +29,11 @@ impl Seen {
         self.only_reads = reading.only_reads;
     }
 
+    /// Takes note of a statement that has just ended, after which others may have been sent.
+    pub(crate) fn note_end(&mut self, reading: Reading) {
+        self.only_reads = reading.only_reads;
+    }
+
     /// Takes note of a step that is about to be run. One that is deferred undoes nothing.
     pub(crate) fn note_step(&mut self, step: Step) {
         let may_undo = matches!(step, Step::Commit | Step::Rollback | Step::RollbackTo { .. });

@@ -193,7 +193,7 @@ impl Wire {
         PlanKey { declared: self.declared.key(), rest }
     }
 
-    fn must_discard_plans(&self, text: Option<&Text>) -> bool {
+    pub(super) fn must_discard_plans(&self, text: Option<&Text>) -> bool {
         // Under `lock()` and `run` a library caches whatever it is given.
         let may_keep_time = |text: &Text| {
             self.is_exposed && text.reading.may_name_time && self.outgoing.tag() == BIND
@@ -393,7 +393,9 @@ impl Wire {
         let lacks_sequence = self.pooler.is_some()
             && error.sqlstate == NOT_IN_STATE
             && matches!(error.routine.as_deref(), Some("lastval" | "currval_oid"));
+        let is_skipped = self.flight.has_skipped(self.answered, &error);
         let (sqlstate, words) = match self.current_piece() {
+            _ if is_skipped => (refusal::SQLSTATE, refusal::SEND_AGAIN.to_owned()),
             Some(Piece::Change { change, .. }) => {
                 (&*error.sqlstate, settings::explain(change, &error))
             }
@@ -409,7 +411,7 @@ impl Wire {
             }
             _ => return None,
         };
-        let body = format!("SERROR\0VERROR\0C{sqlstate}\0M{words}\0\0");
+        let body = script::error(sqlstate, &words);
         // A driver that hears only the code from its client looks the rest up there.
         self.heard.replace_error(body.as_bytes());
         let mut message = Vec::new();

@@ -2,9 +2,9 @@
 //!
 //! A deferred reset, a declared session and deferred transaction steps form the *front* of the
 //! client's next request. They go before it with no Sync between, so the server skips the request if
-//! one of them fails. The client's later requests are held back until the front has been answered, and those answers
-//! are kept from the client. A front that has failed goes before the next request again, so no
-//! request ever runs without it.
+//! one of them fails. Its answers are kept from the client. Later requests are held back until those have
+//! come, unless they follow in a flight (`flight.rs`). A front that has failed goes before the next request
+//! again, so no request ever runs without it.
 //!
 //! The wire reads the text of every request, so what holds for the driver's own statements holds
 //! under `lock()` and `run` too.
@@ -50,6 +50,7 @@
 //! | A named statement, behind a pooler | Parses it again, unnamed, in front of each Bind (`statements.rs`) |
 //! | A tag or an idle status that ends the pool's transaction | Fails that, as rolled back or as unknown (`watch.rs`) |
 
+mod flight;
 mod framer;
 mod front;
 #[cfg_attr(not(feature = "sqlx"), allow(dead_code))]
@@ -155,6 +156,7 @@ pub(crate) struct Wire {
     script: Option<Script>,
     reset: Reset,
     front: Option<Front>,
+    pub(super) flight: flight::Flight,
     /// A step stays here until the server has confirmed it.
     pub(super) steps: Unsent,
     /// Why a step failed, until a rollback has made up for that.

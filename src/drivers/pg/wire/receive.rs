@@ -52,7 +52,7 @@ impl Wire {
             let (tag, body_left) = (self.incoming.framer.tag(), self.incoming.framer.body_left());
             if header.is_some() {
                 self.heard.carried(body.len() + body_left);
-                self.incoming.route = self.route(tag);
+                self.incoming.route = self.flight.route(tag, self.answered, self.route(tag));
                 if self.witness.takes(tag, self.incoming.route == Route::Client) {
                     self.incoming.route = Route::Wire;
                 }
@@ -153,6 +153,7 @@ impl Wire {
         match tag {
             NOTICE_RESPONSE_TAG | NOTIFICATION_RESPONSE_TAG | PARAMETER_STATUS_TAG => {
                 self.heard.message(tag, body);
+                self.blame_for_warning(inbox);
                 if tag == PARAMETER_STATUS_TAG {
                     self.has_new_user |= body.starts_with(b"session_authorization\0");
                     let is_declared = |name: &str| self.declared.wanted().get(name).is_some();
@@ -226,6 +227,7 @@ impl Wire {
         {
             self.incoming.withheld = error;
         }
+        self.flight.note_error(self.answered, self.heard.last_error());
         match self.awaited.front() {
             _ if self.heard.is_ended() => inbox.append(&mut self.incoming.withheld),
             Some(Request::Carrier { is_simple: true }) => {

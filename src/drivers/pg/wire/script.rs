@@ -148,6 +148,11 @@ pub(crate) fn reply(tag: u8, body: &[u8], out: &mut Vec<u8>) {
     out.extend(body);
 }
 
+/// The body of an ErrorResponse.
+pub(super) fn error(sqlstate: &str, words: &str) -> String {
+    format!("SERROR\0VERROR\0C{sqlstate}\0M{words}\0\0")
+}
+
 pub(super) fn setting_name(name: &str) -> String {
     Vec::from_iter(name.split('.').map(|part| format!("\"{}\"", part.replace('"', "\"\""))))
         .join(".")

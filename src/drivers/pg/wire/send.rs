@@ -17,13 +17,14 @@ pub(super) const COPY_DATA: u8 = b'd';
 pub(super) const COPY_DONE: u8 = b'c';
 pub(super) const COPY_FAIL: u8 = b'f';
 const DESCRIBE: u8 = b'D';
+const EXECUTE: u8 = b'E';
 const FLUSH: u8 = b'H';
 pub(super) const PARSE: u8 = b'P';
 pub(super) const QUERY: u8 = b'Q';
 pub(super) const SYNC: u8 = b'S';
 pub(super) const TERMINATE: u8 = b'X';
 /// In a Describe or a Close, as opposed to a portal.
-const STATEMENT: u8 = b'S';
+pub(super) const STATEMENT: u8 = b'S';
 
 /// Where the client's current message is.
 #[derive(Default)]
@@ -131,7 +132,10 @@ impl Wire {
         // PgBouncer loses count of the requests behind a COPY, and gives their replies to nobody.
         let is_early_close =
             tag == CLOSE && !self.is_mid_request && self.pooler.is_some() && self.unanswered() > 0;
-        if !is_free || is_early_close || (is_first && self.awaits_status(text.as_ref())) {
+        let follows = is_first && tag == BIND && self.can_follow(text.as_ref());
+        let must_wait =
+            !is_free || is_early_close || (is_first && self.awaits_status(text.as_ref()));
+        if must_wait && !follows {
             return Ok(());
         }
         let Progress::Held(text) = std::mem::replace(&mut self.progress, Progress::Passing) else {
@@ -146,6 +150,7 @@ impl Wire {
                 // After a COPY that failed early, the server answers this one too.
                 self.is_spent |= self.copy_end == Some(COPY_FAIL);
             }
+            _ if follows => self.follow()?,
             _ if is_first => self.activate(text.as_ref())?,
             _ => self.join_request(),
         }
@@ -168,6 +173,9 @@ impl Wire {
             tag = FLUSH;
             self.is_copy_next = false;
             self.is_in_copy = true;
+        }
+        if tag == EXECUTE {
+            self.leave_mark()?;
         }
         let is_own = || tag == QUERY && self.head.starts_with(OWN.as_bytes());
         if self.witness.is_watching() && !is_own() {
@@ -193,11 +201,18 @@ impl Wire {
         }
     }
 
-    /// Comes before the first message of a request that runs anything, and sends its front.
-    fn activate(&mut self, text: Option<&Text>) -> io::Result<()> {
+    pub(super) fn begin_request(&mut self) {
         self.awaited.pop_back_if(|_| self.is_mid_request);
         self.is_mid_request = true;
         self.is_used = true;
+    }
+
+    /// Comes before the first message of a request that runs anything, and sends its front.
+    fn activate(&mut self, text: Option<&Text>) -> io::Result<()> {
+        self.begin_request();
+        if self.outgoing.tag() == BIND {
+            self.lead()?;
+        }
         let is_resetting = matches!(self.reset, Reset::Owed { .. });
         if is_resetting {
             self.send_reset(None);
