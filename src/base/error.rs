@@ -22,6 +22,8 @@ pub enum ErrorKind {
     Paused,
     /// The checkout was refused because `max_waiters` others were waiting.
     QueueFull,
+    /// The checkout was refused because callers have been giving up before their turn, as this one would.
+    Overloaded,
     /// Connecting failed in a way that waiting will not mend, such as a wrong password.
     Rejected,
     /// The pool has been closed.
@@ -91,8 +93,8 @@ impl Error {
 
     /// Whether the pool had no connection to give in time. A service would answer 503.
     pub fn is_unavailable(&self) -> bool {
-        use ErrorKind::{Busy, Closed, Paused, QueueFull, Unreachable};
-        matches!(self.kind(), Busy | Unreachable | Paused | QueueFull | Closed)
+        use ErrorKind::{Busy, Closed, Overloaded, Paused, QueueFull, Unreachable};
+        matches!(self.kind(), Busy | Unreachable | Paused | QueueFull | Overloaded | Closed)
     }
 
     pub(crate) fn misuse(message: String) -> Self {

@@ -6,7 +6,7 @@ use std::fmt;
 use std::panic::Location;
 use std::time::Duration;
 
-/// A pool's counts. All but the three totals are from one instant.
+/// A pool's counts. All but the four totals are from one instant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
@@ -41,6 +41,8 @@ pub struct Status {
     pub leaks: u64,
     /// Transactions and statements that have been run again so far.
     pub retries: u64,
+    /// Checkouts that have been refused at once so far, for overload or by `max_waiters`.
+    pub refusals: u64,
     /// For a [replica](crate::Pool::replica_status), whether it gets reads.
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
     pub replica: Option<ReplicaState>,
@@ -69,6 +71,7 @@ impl Status {
         timeouts: 0,
         leaks: 0,
         retries: 0,
+        refusals: 0,
         replica: None,
         lag: None,
     };

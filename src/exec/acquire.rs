@@ -217,6 +217,9 @@ impl<D: Driver> Ask<D> {
                 }
             }
         };
+        if ticket.arrival != Arrived::Later {
+            servers.note_checkout();
+        }
         Ok(Conn::new(ticket, servers.route(self.work != Work::Statement), None))
     }
 

@@ -7,6 +7,7 @@
 
 mod admit;
 mod callers;
+mod news;
 mod read;
 mod replicas;
 mod servers;

@@ -2,16 +2,17 @@
 //!
 //! A scope that has a connection of any of the servers never queues for a replica's. So whoever
 //! holds one and waits, waits for the primary, and the primary's holders wait for nothing. A waiting
-//! read chooses again on each poll and every 100 ms, since a sibling may have got a connection meanwhile.
+//! read chooses again when there is news for it (`news.rs`), such as a sibling's getting a connection.
 
+use super::news::Interest;
 use super::tracker::Tracker;
 use super::{Need, Replicas, Route, Servers};
-use crate::base::{Error, ErrorKind, ReplicaState, Site, TICK, Time};
+use crate::base::{Error, ErrorKind, ReplicaState, Site, Time};
 use crate::contract::{Driver, is_beyond_standby};
 use crate::scope::{Asker, Asking, Taker, Ticket, ambient, held, layers};
 use crate::server::{Condition, Duty, Lease, ServerPool};
 use futures::FutureExt;
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -131,7 +132,8 @@ impl<D: Driver> Read<D> {
         };
         let began = replicas.now();
         let mut choice = None;
-        let (mut asking, mut alarm) = (None::<Asking<'_, D>>, pin!(None));
+        let scope = replicas.callers.of_scope(primary);
+        let (mut asking, mut listener, mut alarm) = (None::<Asking<'_, D>>, None, pin!(None));
         poll_fn(|cx| {
             loop {
                 match (asking.as_mut().map(|it| it.poll_unpin(cx)), choice) {
@@ -149,7 +151,13 @@ impl<D: Driver> Read<D> {
                 }
                 let now = replicas.now();
                 let is_late = now >= began + primary.config.checkout_timeout;
-                let next = match self.choose(replicas, choice, began, now) {
+                // Before the choice, so that no news is missed. After the first it mostly need not wait.
+                let listening = choice.map(|_| {
+                    listener.get_or_insert_with(|| replicas.news.count_listener());
+                    replicas.news.listen(scope.as_deref())
+                });
+                let (next, interest) = self.choose(replicas, choice, began, now);
+                let next = match next {
                     Choice::Torn => return Poll::Ready(Err(torn(asker.site))),
                     // A queue that it is in has a deadline and a diagnosis of its own.
                     _ if is_late && asking.is_some() => return Poll::Pending,
@@ -160,6 +168,7 @@ impl<D: Driver> Read<D> {
                     next => next,
                 };
                 if choice.replace(next) != Some(next) {
+                    asking.take().into_iter().for_each(Asking::withdraw);
                     asking = match next {
                         Choice::Primary => Some(ask(primary)),
                         Choice::Replica(index) => Some(ask(&replicas.all[index].pool)),
@@ -167,14 +176,16 @@ impl<D: Driver> Read<D> {
                     };
                     continue;
                 }
-                // Nothing tells it when a sibling gets a connection, or a replica catches up.
-                if alarm.is_none() {
-                    alarm.set(Some(primary.executor.timeout(TICK, replicas.on_change.notified())));
-                }
+                // Only a read that is in no queue has deadlines of its own.
+                let deadlines = [FIRST_NEWS, primary.config.checkout_timeout].map(|it| began + it);
+                let deadline =
+                    deadlines.into_iter().filter(|it| next == Choice::Wait && *it > now).min();
+                let sleep =
+                    deadline.map(|it| primary.executor.timeout(it.since(now), pending::<()>()));
+                alarm.set(listening.map(|it| it.wait(interest, sleep)));
                 if alarm.as_mut().as_pin_mut().is_some_and(|it| it.poll(cx).is_pending()) {
                     return Poll::Pending;
                 }
-                alarm.set(None);
             }
         })
         .await
@@ -186,18 +197,21 @@ impl<D: Driver> Read<D> {
         current: Option<Choice>,
         began: Time,
         now: Time,
-    ) -> Choice {
+    ) -> (Choice, Interest) {
         let primary = &self.servers.primary;
         replicas.keep_watching(primary);
         if self.needs_primary {
-            return Choice::Primary;
+            return (Choice::Primary, Interest::Nothing);
         }
         let held = replicas.held(primary);
         let choice_of = |index: Option<usize>| index.map_or(Choice::Primary, Choice::Replica);
         // What a scope has set is on that one connection.
         let mut with_state = held.iter().filter(|(_, it)| it.has_state);
         if let Some((index, _)) = with_state.next() {
-            return with_state.next().map_or(choice_of(*index), |_| Choice::Torn);
+            return (
+                with_state.next().map_or(choice_of(*index), |_| Choice::Torn),
+                Interest::Nothing,
+            );
         }
         let condition = |index| held.iter().find(|(it, _)| *it == Some(index)).map(|(_, it)| *it);
         let is_live = |condition: &Condition| !condition.is_lost;
@@ -217,16 +231,23 @@ impl<D: Driver> Read<D> {
         let is_primary_down = tracker.is_primary_down();
         let has_primary = may_fall_back && !is_primary_down;
         drop(tracker);
+        // No replica ever covers a write that was under way as the read began.
+        let may_be_covered = has_serving && wish.sample != u64::MAX;
+        let interest = match able.is_empty() {
+            false => Interest::Vacancy,
+            true if may_be_covered => Interest::Progress,
+            true => Interest::Nothing,
+        };
         if has_primary || able.iter().any(|index| !self.avoided.contains(index)) {
             able.retain(|index| !self.avoided.contains(index));
         }
 
         if let Some(&index) = able.iter().find(|&&index| condition(index).is_some()) {
-            return Choice::Replica(index);
+            return (Choice::Replica(index), Interest::Nothing);
         }
         let may_queue = !held.iter().any(|(_, condition)| is_live(condition));
         let is_news_due = has_unknown && wish.sample == 0 && now < began + FIRST_NEWS;
-        match least_busy(replicas, &able, current, may_queue) {
+        let choice = match least_busy(replicas, &able, current, may_queue) {
             Some(index) => Choice::Replica(index),
             None if primary.is_stopped() => Choice::Primary,
             // That lease would wait for the primary out of sight, though a replica may come first.
@@ -236,7 +257,8 @@ impl<D: Driver> Read<D> {
             None if has_serving => Choice::Primary,
             None if is_news_due || !may_fall_back => Choice::Wait,
             None => Choice::Primary,
-        }
+        };
+        (choice, interest)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The replicas' and the probes' pools, and what they tell the tracker.
 
 use super::callers::Callers;
+use super::news::News;
 use super::tracker::Tracker;
 use super::watch::Gauges;
 use crate::base::{Config, Error, ErrorKind, ReplicaState, Reset, Status, Time};
@@ -73,8 +74,9 @@ pub(super) struct Replicas<D: Driver> {
     pub(super) is_watched: AtomicBool,
     pub(super) is_used: AtomicBool,
     pub(super) on_sample: Notify,
-    /// A replica's state has changed.
-    pub(super) on_change: Notify,
+    pub(super) news: News,
+    /// How many samples had begun when it was last used.
+    pub(super) used_at: AtomicU64,
 }
 
 fn for_probe(server: &Config) -> Config {
@@ -133,7 +135,8 @@ impl<D: Driver> Replicas<D> {
                 is_watched: AtomicBool::new(false),
                 is_used: AtomicBool::new(false),
                 on_sample: Notify::new(),
-                on_change: Notify::new(),
+                news: News::new(),
+                used_at: AtomicU64::new(0),
             }
         })
     }
@@ -169,7 +172,7 @@ impl<D: Driver> Replicas<D> {
             let replica = &self.all[index];
             let first_news = async {
                 loop {
-                    let change = self.on_change.notified();
+                    let change = self.news.on_change.notified();
                     match self.status(index).replica {
                         Some(ReplicaState::Unknown) => change.await,
                         known => return known,
@@ -242,7 +245,7 @@ impl<D: Driver> Reporter<D> {
         if let Some(replicas) = self.replicas.upgrade() {
             let now = replicas.now();
             change(&mut replicas.tracker.lock(), now);
-            replicas.on_change.notify_waiters();
+            replicas.announce();
         }
     }
 }

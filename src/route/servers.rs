@@ -100,6 +100,16 @@ impl<D: Driver> Servers<D> {
     }
 
     /// The current scope's record of its writes, if there are replicas.
+    /// The current scope has got a connection, which its reads that still wait should use.
+    #[inline]
+    pub(crate) fn note_checkout(&self) {
+        if self.replicas.as_ref().is_some_and(|it| it.news.is_awaited())
+            && let Some(scope) = self.written()
+        {
+            scope.on_checkout.notify_waiters();
+        }
+    }
+
     fn written(&self) -> Option<Arc<Written>> {
         self.replicas.as_ref()?.callers.of_scope(&self.primary)
     }

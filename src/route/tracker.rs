@@ -191,6 +191,13 @@ impl Tracker {
         self.samples.get(first).map(|sample| sample.progress.position)
     }
 
+    /// It changes when a replica comes to cover more: its position, and the latest sample that it has.
+    pub(super) fn reach(&self, replica: usize) -> (Option<Position>, u64) {
+        let follower = &self.followers[replica];
+        let had = self.samples.iter().rfind(|it| self.has(follower, it.progress.position));
+        (follower.progress.map(|it| it.position), had.map_or(0, |it| it.number))
+    }
+
     pub(super) fn covers(&self, replica: usize, need: Need) -> bool {
         let has = |position| self.has(&self.followers[replica], position);
         // The first sample may be beyond where its timeline was left.

@@ -7,7 +7,7 @@ use super::Replicas;
 use crate::base::{Error, ErrorKind, ReplicaState, shielded};
 use crate::contract::{Driver, Progress};
 use crate::server::ServerPool;
-use futures::future::{join, join_all, select};
+use futures::future::{select, select_all};
 use scopeguard::{ScopeGuard, guard};
 use std::future::pending;
 use std::pin::pin;
@@ -29,8 +29,10 @@ impl<D: Driver> Replicas<D> {
     /// Every use of the pool calls this.
     pub(super) fn keep_watching(self: &Arc<Self>, primary: &Arc<ServerPool<D>>) {
         primary.executor.meet_caller();
-        if !self.is_used.load(Relaxed) {
+        let sample = self.samples_begun.load(Relaxed);
+        if !self.is_used.load(Relaxed) || self.used_at.load(Relaxed) != sample {
             self.is_used.store(true, Relaxed);
+            self.used_at.store(sample, Relaxed);
         }
         if self.is_watched.load(Relaxed) || self.is_watched.swap(true, SeqCst) {
             return;
@@ -38,21 +40,24 @@ impl<D: Driver> Replicas<D> {
         // Also if its runtime ends. The next use starts another.
         let watched = guard(self.clone(), |replicas| {
             replicas.tracker.lock().forget();
+            replicas.announce();
             replicas.is_watched.store(false, SeqCst);
+            replicas.news.on_change.notify_waiters();
         });
         let pool = primary.clone();
         primary.executor.spawn_upkeep(async move {
             watched.watch(&pool).await;
             // Owners keep their connections after a close, and with them what was last known.
             if pool.is_shut() {
-                ScopeGuard::into_inner(watched);
+                ScopeGuard::into_inner(watched).news.on_change.notify_waiters();
             }
         });
     }
 
     async fn watch(&self, primary: &ServerPool<D>) {
         let followers = (0..self.all.len()).map(|index| self.follow_replica(primary, index));
-        let probes = pin!(join(join_all(followers), self.follow_primary(primary)));
+        let probes =
+            select(select_all(followers.map(Box::pin)), Box::pin(self.follow_primary(primary)));
         select(select(pin!(primary.closed()), pin!(self.until_unused(primary))), probes).await;
     }
 
@@ -69,7 +74,11 @@ impl<D: Driver> Replicas<D> {
                 log_failed_probe(primary, &error);
             }
             self.on_sample.notify_waiters();
+            self.announce();
             primary.executor.sleep(primary.config.replica_check_every).await;
+            if self.is_crowded_out(&self.primary_probe) {
+                return;
+            }
         }
     }
 
@@ -110,25 +119,37 @@ impl<D: Driver> Replicas<D> {
             shielded(|| replica.gauges.set(state == ReplicaState::Serving, lag));
             if std::mem::replace(&mut reported, state) != state {
                 log_change(&replica.pool, state, lag, cause);
-                self.on_change.notify_waiters();
             }
+            self.announce();
+            self.announce_vacancies(index);
             // Just after a sample, a replica that keeps up has replayed that very one.
             primary.executor.timeout(patience, sampled).await;
             sampled = self.on_sample.notified();
+            if self.is_crowded_out(&replica.probe) {
+                return;
+            }
         }
+    }
+
+    /// Whether a probe has lost its connection in a full group, and its pool has no use for another. The
+    /// probes of idle pools would otherwise go on taking each other's places.
+    fn is_crowded_out(&self, probe: &ServerPool<D>) -> bool {
+        let is_idle = self.used_at.load(Relaxed) < self.samples_begun.load(SeqCst);
+        let is_unknown = |index| self.status(index).replica == Some(ReplicaState::Unknown);
+        is_idle && probe.is_shut_out() && !(0..self.all.len()).any(is_unknown) && !self.is_needed()
+    }
+
+    /// When the watch ends, a group may forget the pool, and with it the writes that no scope remembers.
+    fn is_needed(&self) -> bool {
+        let (need, now) = (self.callers.unscoped(), self.now());
+        self.news.is_awaited() || self.tracker.lock().any_lacks(need, now)
     }
 
     async fn until_unused(&self, primary: &ServerPool<D>) {
         if primary.group.is_none() {
             return pending().await;
         }
-        // The group may then forget the pool, and with it the writes that no scope remembers.
-        let is_needed = || {
-            let need = self.callers.unscoped();
-            let now = self.now();
-            self.tracker.lock().any_lacks(need, now)
-        };
-        while self.is_used.swap(false, Relaxed) || is_needed() {
+        while self.is_used.swap(false, Relaxed) || self.is_needed() {
             primary.executor.sleep(LINGER).await;
         }
     }

@@ -96,6 +96,11 @@ impl<'a, D: Driver> Asking<'a, D> {
     pub(crate) fn new(pool: &'a Arc<ServerPool<D>>, asker: Asker) -> Self {
         Self { checkout: Checkout::new(pool), asker, is_first: true, arrival: None, rare: None }
     }
+
+    /// Stops asking, for a caller that goes to another server.
+    pub(crate) fn withdraw(mut self) {
+        self.checkout.withdraw();
+    }
 }
 
 impl<D: Driver> Future for Asking<'_, D> {
@@ -190,6 +195,9 @@ impl<D: Driver> Asking<'_, D> {
             }
             rare.branch = Branch::new(holdings, pool, site, taker)?;
         }
+        if rare.behind.is_some() {
+            self.checkout.mark_as_admitted();
+        }
         let held = rare.behind.as_mut().map_or(Priority::ORDINARY, |behind| behind.priority(cx));
         let own =
             rare.branch.as_mut().map(|branch| branch.poll(&mut self.checkout, taker, held, cx));
@@ -203,6 +211,9 @@ impl<D: Driver> Asking<'_, D> {
                 answer.map_ok(|ticket| ticket.tied(rare.branch.as_mut().and_then(Branch::take_tie)))
             }
         };
+        if let (Some(branch), Poll::Ready(Ok(_))) = (&rare.branch, &answer) {
+            branch.note_served();
+        }
         if let Some(behind) = rare.behind.as_mut().filter(|_| answer.is_pending()) {
             behind.block(self.checkout.pool, site);
         }

@@ -28,6 +28,7 @@ pub(super) struct Branch {
     /// Names it among the scope's waiters.
     number: u64,
     has_waited: bool,
+    is_admitted: bool,
     owner: Who,
 }
 
@@ -50,12 +51,13 @@ impl Branch {
             Taker::ReadsState => return Err(not_pinned(site)),
             Taker::Statement | Taker::Transaction | Taker::ByHand => None,
         };
+        let is_admitted = elastic.is_admitted;
         holdings.uses += 1;
         let owner = Who { site, task: holdings.task, origin: holdings.origin };
         let number = holdings.uses;
         let holdings = shared.clone();
         let tie = reason.map(|reason| Tie { holdings: shared.clone(), pool, reason });
-        Ok(Some(Self { holdings, pool, tie, number, has_waited: false, owner }))
+        Ok(Some(Self { holdings, pool, tie, number, has_waited: false, is_admitted, owner }))
     }
 
     /// Continues if the caller is to take the scope's connection.
@@ -66,6 +68,9 @@ impl Branch {
         held: Priority,
         cx: &mut Context<'_>,
     ) -> ControlFlow<Answer<D>> {
+        if self.is_admitted {
+            checkout.mark_as_admitted();
+        }
         // The scope's end may have freed the very connection that it waited for.
         if self.tie.is_some() || (self.has_waited && self.holdings.lock().is_ended) {
             return Continue(());
@@ -83,7 +88,7 @@ impl Branch {
         if answer.is_ready() || self.go_on_waiting(cx) {
             return Break(answer);
         }
-        *checkout = Checkout::new(checkout.pool);
+        checkout.withdraw();
         Continue(())
     }
 
@@ -133,6 +138,15 @@ impl Branch {
     /// Tells the waiting branches of any connection that has been pinned just now.
     pub(super) fn announce(&self) {
         pins::update(&self.holdings, self.pool, |_| ());
+    }
+
+    /// The caller has got its connection.
+    pub(super) fn note_served(&self) {
+        if !self.is_admitted
+            && let Some(elastic) = &mut self.holdings.lock().elastic
+        {
+            elastic.is_admitted = true;
+        }
     }
 
     /// The tie for the scope's connection, which the caller has got.

@@ -1,6 +1,6 @@
 //! A future or a stream together with its scope.
 
-use super::{Role, Scope, Visit, context};
+use super::{Role, Scope, Visit, context, held};
 use crate::base::Site;
 use futures::Stream;
 use futures::future::FusedFuture;
@@ -66,7 +66,10 @@ impl<T> Scoped<T> {
     fn cancel(self: Pin<&mut Self>) {
         let mut this = self.project();
         open(this.scope, this.unopened);
-        this.scope.enter(|| this.inner.set(None));
+        this.scope.enter(|| {
+            held::note_giving_up();
+            this.inner.set(None);
+        });
     }
 
     /// Polls the inner value. Once it `is_over`, it is dropped and the scope ends.

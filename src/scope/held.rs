@@ -80,3 +80,9 @@ pub(crate) fn forget<D: Driver>(handle: &Arc<Handle<D>>) {
         });
     });
 }
+
+/// Tells the current scope's pools that it is being cancelled.
+pub(super) fn note_giving_up() {
+    let handles = context::with(rt::task_id(), |context| context.holdings(|it| it.handles()));
+    handles.iter().flatten().for_each(|handle| handle.note_giving_up());
+}

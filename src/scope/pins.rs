@@ -22,6 +22,8 @@ pub(super) struct Elastic {
     pools: BTreeMap<u64, Pins>,
     /// The latest that any of them has had.
     epoch: u64,
+    /// It has had a connection, so its later checkouts are no newcomers.
+    pub(super) is_admitted: bool,
     /// It has begun a transaction by hand, beside which its caller may ask again.
     pub(super) has_begun_by_hand: bool,
     /// Likewise the streams that have checkouts of their own, by pool. They may outlive the scope.

@@ -100,8 +100,17 @@ impl<'a, D: Driver> Second<'a, D> {
             let owner = context.holdings(|it| Who { site, task: it.task, origin: it.origin });
             // As outside any scope, so that the pool can free it from a branch that is not polled.
             let who = if is_lone { Who::unscoped(site, task) } else { owner };
-            Some(Self { checkout: Checkout::new(pool), behind, who, is_lone })
+            let mut checkout = Checkout::new(pool);
+            checkout.mark_as_admitted();
+            Some(Self { checkout, behind, who, is_lone })
         })?
+    }
+}
+
+/// Mostly its caller has not given up, but has got the scope's own connection.
+impl<D: Driver> Drop for Second<'_, D> {
+    fn drop(&mut self) {
+        self.checkout.withdraw();
     }
 }
 

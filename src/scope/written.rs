@@ -10,6 +10,7 @@ use crate::rt;
 use crate::server::{KeepAlive, ServerPool};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use tokio::sync::Notify;
 
 /// A scope's record for each pool. The isolated scopes inside it share this.
 pub(super) type Records = Arc<rt::Mutex<Vec<Arc<Written>>>>;
@@ -24,13 +25,15 @@ pub(crate) struct Written {
     sample: AtomicU64,
     /// Its scope exists for one transaction, whose caller is in none.
     is_lone: AtomicBool,
+    /// Its scope has got a connection of one of the pool's servers.
+    pub(crate) on_checkout: Notify,
     _pool: Option<KeepAlive>,
 }
 
 impl Written {
     pub(crate) fn new(samples_begun: Arc<AtomicU64>) -> Self {
-        let (open, sample, is_lone) = Default::default();
-        Self { pool: 0, samples_begun, open, sample, is_lone, _pool: None }
+        let (open, sample, is_lone, on_checkout) = Default::default();
+        Self { pool: 0, samples_begun, open, sample, is_lone, on_checkout, _pool: None }
     }
 
     /// The current scope's. A new one starts from the sample that `before` gives.

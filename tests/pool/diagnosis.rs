@@ -159,3 +159,25 @@ async fn a_snapshot_prints_holders_and_waiters_as_a_table() {
     ];
     assert_eq!(db.snapshot().to_string(), table.join("\n"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_place_that_comes_free_just_before_the_deadline_does_not_blame_the_server() {
+    let late = async |holder: &Db, waiter: &Db, before_return: fn(&Db)| {
+        let held = holder.conn().await.unwrap();
+        waiter.driver().script().connect_takes = millis(300);
+        let give_back = async {
+            sleep(millis(4900)).await;
+            before_return(holder);
+            drop(held);
+        };
+        assert_fails(tokio::join!(waiter.query(), give_back).0, ErrorKind::Busy)
+    };
+    let group = scopepool::PoolGroup::new(1, |_: &u8| Ok(builder(4))).unwrap();
+    let [holder, waiter] = [0, 1].map(|key| group.pool(&key).unwrap());
+    assert_says(&late(&holder, &waiter, |_| {}).await, &["max_total of 1"]);
+    // The same in one pool, whose connection is retired or proves dead as it comes back.
+    for before_return in [Db::retire_all, |db: &Db| db.driver().hang_up()] {
+        let db = pool_of(1);
+        assert_says(&late(&db, &db, before_return).await, &["busy"]);
+    }
+}

@@ -56,7 +56,6 @@ struct Server {
     script: Mutex<Script>,
     calls: Mutex<Vec<(Call, Instant)>>,
     sockets: Mutex<Sockets>,
-    cancel: Notify,
 }
 
 /// Connections are numbered from 0, so a bound stands for all that were open at some moment.
@@ -77,6 +76,13 @@ pub struct Session {
     pub settings: Vec<&'static str>,
     pub opened_on: thread::Thread,
     server: Fake,
+    cancel: Arc<Notify>,
+}
+
+/// Reaches one session from outside.
+struct Outside {
+    server: Fake,
+    cancel: Arc<Notify>,
 }
 
 impl Drop for Session {
@@ -137,7 +143,7 @@ impl Session {
         if !takes.is_zero() {
             tokio::select! {
                 () = sleep(takes) => {}
-                () = self.server.0.cancel.notified() => return Err(Failure::Cancelled),
+                () = self.cancel.notified() => return Err(Failure::Cancelled),
             }
         }
         self.check_alive().map(|()| self.id)
@@ -162,7 +168,8 @@ impl Driver for Fake {
         let mut sockets = self.sockets();
         let id = sockets.opened;
         sockets.opened += 1;
-        Ok(Session { id, settings: Vec::new(), opened_on: thread::current(), server: self.clone() })
+        let (settings, cancel) = Default::default();
+        Ok(Session { id, settings, opened_on: thread::current(), server: self.clone(), cancel })
     }
 
     fn ping(&self, session: &mut Session) -> Option<impl Future<Output = Result<(), Failure>>> {
@@ -192,9 +199,10 @@ impl Driver for Fake {
         session.id < self.sockets().closed_below
     }
 
-    fn opened(&self, _: &Session) -> Opened {
+    fn opened(&self, session: &Session) -> Opened {
+        let outside = Outside { server: self.clone(), cancel: session.cancel.clone() };
         let mut opened = Opened::default();
-        opened.remote = (!self.script().has_no_remote).then(|| Arc::new(self.clone()) as _);
+        opened.remote = (!self.script().has_no_remote).then(|| Arc::new(outside) as _);
         opened.idle_limit = self.script().idle_limit;
         opened
     }
@@ -225,17 +233,17 @@ impl Transactional for Fake {
     }
 }
 
-impl Remote for Fake {
+impl Remote for Outside {
     fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
         Box::pin(async {
-            self.answer(Call::Cancel).await;
-            self.0.cancel.notify_waiters();
+            self.server.answer(Call::Cancel).await;
+            self.cancel.notify_waiters();
             Ok(())
         })
     }
 
     fn cut(&self) -> BoxFuture<'_, ()> {
-        self.answer(Call::Cut).boxed()
+        self.server.answer(Call::Cut).boxed()
     }
 }
 

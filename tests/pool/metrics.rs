@@ -139,16 +139,17 @@ async fn histograms_time_the_connect_the_wait_and_the_hold() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn counters_count_timeouts_leaks_and_retries() {
+async fn counters_count_timeouts_leaks_retries_and_refusals() {
     let recording = Recording::default();
-    let db = recording.build(builder(1));
+    let db = recording.build(builder(1).max_waiters(3));
     db.ready().await.unwrap();
     db.driver().kill_silently();
     db.idempotent(|| db.query()).await.unwrap();
     let _leaked = (scope(db.conn()).await, scope(db.conn()).await);
     let _held = db.conn().await.unwrap();
-    let _timed_out = tokio::join!(db.conn(), db.conn(), db.conn());
-    assert_eq!(["retries", "leaks", "timeouts"].map(|name| recording.counter(name)), [1, 2, 3]);
+    futures::future::join_all((0..7).map(|_| db.conn())).await;
+    let names = ["retries", "leaks", "timeouts", "refusals"];
+    assert_eq!(names.map(|name| recording.counter(name)), [1, 2, 3, 4]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -176,6 +176,7 @@ async fn the_cap_on_waiters_refuses_at_once_until_one_leaves() {
     enqueue(&db, &served, ()).await;
     let error = assert_fails(db.conn().now_or_never().unwrap(), ErrorKind::QueueFull);
     assert_says(&error, &["max_waiters is 2"]);
+    assert_eq!(db.status().refusals, 1);
     assert!(error.is_unavailable());
     first.abort();
     settle().await;

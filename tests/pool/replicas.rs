@@ -7,16 +7,17 @@ use scopepool::driver::{
     Effect, Fault, Progress, Replicated, Sessions, Step, Transactional, Writes,
 };
 use scopepool::{Driver, Error, PoolGroup, Position, Session};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use tokio::runtime::Handle;
 
 /// A server whose progress the test sets. `None` while it is down.
 #[derive(Clone)]
-pub struct Server(&'static str, Arc<Mutex<Option<Progress>>>);
+pub struct Server(&'static str, Arc<Mutex<Option<Progress>>>, Arc<AtomicUsize>);
 
 impl Server {
     pub fn new(name: &'static str) -> Self {
-        let server = Self(name, Arc::default());
+        let server = Self(name, Arc::default(), Arc::default());
         server.reach(1, 100);
         server
     }
@@ -27,7 +28,11 @@ impl Server {
         *self.1.lock().unwrap() = Some(progress);
     }
 
-    fn stop(&self) {
+    pub fn logins(&self) -> usize {
+        self.2.load(Ordering::Relaxed)
+    }
+
+    pub fn stop(&self) {
         self.1.lock().unwrap().take();
     }
 
@@ -41,6 +46,7 @@ impl Driver for Server {
     type Error = Failure;
 
     async fn connect(&self) -> Result<Self, Failure> {
+        self.2.fetch_add(1, Ordering::Relaxed);
         self.answer().map(|_| self.clone())
     }
 

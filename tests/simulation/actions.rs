@@ -6,12 +6,13 @@ use crate::server::SETTINGS;
 use crate::settings::LARGEST_POOL;
 use crate::verdict::trace;
 use crate::{statements, transactions};
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, join_all, try_join_all};
 use futures::{FutureExt, StreamExt, stream};
 use scopepool::Session;
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::task::Poll;
+use std::time::Duration;
 use tokio::time::timeout;
 
 const DEEPEST: usize = 6;
@@ -34,6 +35,7 @@ const ACTIONS: &[(u32, &str, Action)] = &[
     (8, "hold a handle", |actor| hold_handle(actor).boxed()),
     (2, "use a stray handle", |actor| use_stray_handle(actor).boxed()),
     (10, "join", |actor| join(actor).boxed()),
+    (14, "flight", |actor| flight(actor).boxed()),
     (5, "buffered", |actor| buffered(actor).boxed()),
     (8, "spawn", |actor| spawn(actor).boxed()),
     (14, "interrupt", |actor| interrupt(actor).boxed()),
@@ -136,6 +138,19 @@ async fn join(actor: Actor) -> Outcome {
     first.or(second).or(third)
 }
 
+/// Statements that are awaited together, of which some are dropped on the way.
+async fn flight(actor: Actor) -> Outcome {
+    let statement = |_| async {
+        let patience = if one_in(4) { millis(&[0, 1, 3, 9, 30]) } else { Duration::MAX };
+        timeout(patience, statements::send(&actor)).await.map_or(Err(Failure::Own), |it| Ok(it?))
+    };
+    let all = (0..fastrand::u32(2..7)).map(statement);
+    match one_in(4) {
+        true => try_join_all(all).await.map(drop),
+        false => join_all(all).await.into_iter().collect(),
+    }
+}
+
 /// Nobody polls the buffered branches while the loop's body runs.
 async fn buffered(actor: Actor) -> Outcome {
     let branch = Actor { may_be_neglected: true, ..actor.clone() };
@@ -210,6 +225,7 @@ fn release(actor: &Actor) -> Outcome {
 
 async fn detach(actor: Actor) -> Outcome {
     let handle = statements::check_out(&actor).await?;
+    statements::note_hold(&actor, handle.owner);
     let connection = handle.conn.detach().await?;
     let mut state = actor.world.network.state();
     state.wires[connection.id].counts = false;

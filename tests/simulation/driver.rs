@@ -124,9 +124,9 @@ impl Driver for Faulty {
         }
     }
 
-    fn sqlstate(&self, _: &DbError) -> Option<String> {
+    fn sqlstate(&self, error: &DbError) -> Option<String> {
         maybe_panic("sqlstate");
-        None
+        (*error == DbError::Cancelled).then(|| "57014".to_owned())
     }
 }
 
@@ -163,7 +163,7 @@ impl Sessions for Faulty {
     fn defer_session(&self, connection: &mut Connection, session: &Session, _: Effect) -> bool {
         maybe_panic("defer_session");
         let (state, id) = (self.network.state(), connection.id);
-        let is_known = state.wires[id].is_idle() && !state.wires[id].deferred.reset;
+        let is_known = state.wires[id].has_only_a_flight() && !state.wires[id].deferred.reset;
         is_known && state.server.declared(id) == declared(session)
     }
 }

@@ -6,7 +6,7 @@ use crate::chance::{self, STALL};
 use crate::deferred::{Deferred, Defers};
 use crate::server::{DbError, Reply, Request, Server, SessionId};
 use crate::verdict::{ensure, trace};
-use scopepool::driver::Step;
+use scopepool::driver::{Role, Step};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 use tokio::sync::{Notify, mpsc, oneshot};
@@ -62,6 +62,8 @@ pub struct Wire {
     pub deferred: Deferred,
     sent: u64,
     answered: u64,
+    /// How many had been sent up to the latest that was no part of a flight.
+    sent_in_turn: u64,
     /// The request that is running is one that only its own cancel may stop.
     is_running_for_user: bool,
     is_cancelled: bool,
@@ -71,6 +73,10 @@ pub struct Wire {
 impl Wire {
     pub fn is_idle(&self) -> bool {
         self.sent == self.answered
+    }
+
+    pub fn has_only_a_flight(&self) -> bool {
+        self.answered >= self.sent_in_turn
     }
 
     pub fn kill(&mut self) {
@@ -230,24 +236,39 @@ impl Network {
 
 impl Connection {
     pub async fn call(&mut self, request: Request) -> Reply {
+        self.queue(request, Role::Alone).await
+    }
+
+    pub fn queue(&mut self, request: Request, role: Role) -> impl Future<Output = Reply> + use<> {
         let scripted = self.network.state().script.as_mut().and_then(|script| script(&request));
         let fate = scripted.unwrap_or_else(Fate::draw);
         if matches!(fate, Fate::Panics) {
             chance::plant_panic(&format!("{request:?}"));
         }
-        trace!("session {}: sends {request:?}", self.id);
+        trace!("session {}: sends {request:?} as {role:?}", self.id);
         if let Request::Statement(statement) = request {
             self.network.state().server.check_owner(self.id, statement);
         }
-        self.network.state().wires[self.id].sent += 1;
+        let (network, id) = (self.network.clone(), self.id);
+        let wire = &mut self.network.state().wires[id];
+        ensure!(
+            role != Role::Follower || wire.sent > wire.sent_in_turn,
+            "{request:?} follows no flight"
+        );
+        wire.sent += 1;
+        if role == Role::Alone {
+            wire.sent_in_turn = wire.sent;
+        }
         let (reply_to, reply) = oneshot::channel();
         _ = self.outbox.send((request, fate, reply_to));
-        let reply = reply.await.unwrap_or(Err(DbError::Lost));
-        self.network.state().wires[self.id].is_known_dead |= reply == Err(DbError::Lost);
-        if matches!(fate, Fate::PanicsAfter(_)) {
-            chance::plant_panic("reading a reply");
+        async move {
+            let reply = reply.await.unwrap_or(Err(DbError::Lost));
+            network.state().wires[id].is_known_dead |= reply == Err(DbError::Lost);
+            if matches!(fate, Fate::PanicsAfter(_)) {
+                chance::plant_panic("reading a reply");
+            }
+            reply
         }
-        reply
     }
 }
 

@@ -8,7 +8,7 @@ use crate::journal::{BlockId, Told, Write};
 use crate::network::Connection;
 use crate::server::{DbError, OwnerId, Reply, Request, Row, Statement, Verb};
 use crate::verdict::{ensure, trace};
-use scopepool::driver::{Effect, Operation};
+use scopepool::driver::{Effect, Operation, Role};
 use scopepool::{Error, ErrorKind, Reset};
 use std::time::Duration;
 use tokio::time::Instant;
@@ -51,6 +51,10 @@ impl Planned {
     }
 
     async fn send(self, connection: &mut Connection) -> Reply {
+        self.queue(connection, Role::Alone).await
+    }
+
+    fn queue(self, connection: &mut Connection, role: Role) -> impl Future<Output = Reply> + use<> {
         let transaction = {
             let journal = &mut self.actor.world.books().journal;
             journal.writes[self.row].was_sent = true;
@@ -60,7 +64,7 @@ impl Planned {
         let (Self { verb, row, is_pinned, is_lone, .. }, declared) =
             (self.clone(), self.actor.declared);
         let statement = Statement { verb, row, owner, transaction, declared, is_pinned, is_lone };
-        connection.call(Request::Statement(statement)).await
+        connection.queue(Request::Statement(statement), role)
     }
 
     fn note<T>(&self, result: &Result<T, Error>) {
@@ -78,7 +82,7 @@ impl Planned {
     }
 }
 
-fn note_hold(actor: &Actor, owner: OwnerId) {
+pub fn note_hold(actor: &Actor, owner: OwnerId) {
     let owner = &mut actor.world.network.state().server.owners[owner];
     owner.may_ask_twice |= owner.state_in.is_none();
 }
@@ -142,19 +146,42 @@ pub async fn run(actor: Actor) -> Outcome {
 
 pub async fn send(actor: &Actor) -> Result<(), Error> {
     let (planned, mut operation) = start(actor);
+    // Where an error may end a transaction, those behind it would run outside.
+    let is_pipelined = actor.world.network.state().server.rules.errors_abort && !one_in(8);
+    if is_pipelined {
+        operation = operation.pipelined();
+    }
     if one_in(4) {
         operation.connection().await?;
     }
     let _doom = DoomIfDropped(&planned);
     loop {
         let statement = planned.clone();
-        let result = operation.send(move |raw| Box::pin(statement.send(raw))).await;
+        let result = match is_pipelined {
+            true => pipeline(statement, &mut operation).await,
+            false => Some(operation.send(move |raw| Box::pin(statement.send(raw))).await),
+        };
+        let Some(result) = result else { continue };
         if !was_not_reset(&result) || one_in(4) {
             planned.note(&result);
             return result.map(drop);
         }
         trace!("row {} goes to another connection", planned.row);
     }
+}
+
+async fn pipeline(
+    planned: Planned,
+    operation: &mut Operation<Faulty>,
+) -> Option<Result<Option<i64>, Error>> {
+    let (row, size) = (planned.row, pick(&[0, 0, 0, 30_000, 100_000]));
+    // As a server does, it warns of the very commit that has missed its standby.
+    let finish = move |raw: &mut Connection, reply: Reply| {
+        chance::maybe_panic("finish");
+        let is_unconfirmed = raw.network.state().server.unconfirmed.contains(&row);
+        if is_unconfirmed { Err(DbError::Unconfirmed) } else { reply }
+    };
+    operation.pipeline(size, |raw, role| planned.queue(raw, role), finish).await
 }
 
 pub async fn stream(actor: Actor) -> Outcome {

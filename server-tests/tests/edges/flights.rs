@@ -41,7 +41,7 @@ pub const C: &str = "INSERT INTO log (what) VALUES ('c') RETURNING what AS it";
 pub const DIVIDES: &str = "SELECT (1 / (1 - knob))::text AS it FROM knobs";
 /// It then sleeps for a minute.
 pub const SLEEPS: &str = "SELECT pg_sleep(60 * knob)::text AS it FROM knobs";
-const SHOWS: &str = "SELECT coalesce(string_agg(what, '' ORDER BY id), '') AS it FROM log";
+pub const SHOWS: &str = "SELECT coalesce(string_agg(what, '' ORDER BY id), '') AS it FROM log";
 const TENANT: &str = "SELECT coalesce(current_setting('app.tenant', true), '') AS it";
 
 /// A pool of one behind a proxy.

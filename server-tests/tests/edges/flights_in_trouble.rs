@@ -2,7 +2,7 @@
 
 use crate::client::{Client, Told};
 use crate::deferred_resets::{HIDDEN, SABOTAGE};
-use crate::flights::{A, B, C, DIVIDES, READ, SLEEPS, Stage, on_both, outline};
+use crate::flights::{A, B, C, DIVIDES, READ, SHOWS, SLEEPS, Stage, on_both, outline};
 use crate::{HASTY, until};
 use futures::FutureExt;
 use futures::future::join;
@@ -52,19 +52,19 @@ async fn a_cancel_that_comes_late_costs_no_other_its_statement<D: Client>() {
     const HIT: &str = "INSERT INTO log (what) SELECT 'h' FROM knobs \
                        WHERE pg_sleep(CASE WHEN knob * nextval('runs') = 2 THEN 60 ELSE 0 END)::text = '' \
                        RETURNING what AS it";
-    let stage = Stage::<D>::with(&[A, HIT], "CREATE SEQUENCE runs", |it| it).await;
+    let stage = Stage::<D>::with(&[READ, HIT, SHOWS], "CREATE SEQUENCE runs", |it| it).await;
     // The server is done with the first long before its answer is here.
     stage.proxy.set_delay(Duration::from_millis(100));
     let result = scope(async {
         stage.db.conn().await.unwrap();
-        let (mut dropped, mut hit) = (Box::pin(stage.it(A)), Box::pin(stage.it(HIT)));
+        let (mut dropped, mut hit) = (Box::pin(stage.it(READ)), Box::pin(stage.all(&[HIT, SHOWS])));
         assert!(join(&mut dropped, &mut hit).now_or_never().is_none());
         drop(dropped);
         hit.await
     });
-    assert_eq!(result.await.unwrap(), "h");
+    assert_eq!(outline(&result.await), "h h");
     assert_eq!(psql(&stage.url, "SELECT last_value FROM runs"), "3", "it was hit, and sent again");
-    assert_eq!(stage.log().matches('h').count(), 1);
+    assert_eq!(stage.log(), "h");
 }
 
 async fn nor_does_one_that_cannot_be_delivered<D: Client>() {

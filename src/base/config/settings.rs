@@ -70,6 +70,11 @@ macro_rules! table { ($reader:ident) => { $reader! {
     /// checkouts count only each other.
     [deserialize_with = "or_never::count"]
     max_waiters: into Option<usize> = None, "Default: no cap.";
+    /// Once callers have been giving up their waits at about the same age, refuses at once a newcomer
+    /// who would wait for more than half of that. Urgent and second checkouts are exempt.
+    ///
+    /// With `false`, a pool that is asked for more than it can serve may serve nobody in time.
+    shed_load: as bool = true, "Default: true.";
     /// How long a checkout waits. A connect that takes longer goes on, and serves a later caller.
     [with = "humantime_serde"]
     checkout_timeout: as Duration = Duration::from_secs(5), "Default: 5 s.";

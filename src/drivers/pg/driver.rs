@@ -2,7 +2,7 @@
 
 use super::declare::NOTHING;
 use super::outside::Watched;
-use super::{Client, Engine, calls, client, rules};
+use super::{Client, Engine, calls, client, replica, rules};
 use crate::driver::{
     Effect, Fault, Occasion, Opened, Progress, Replicated, Return, Server, Sessions, SqlDriver,
     Step, Transactional, Usage,
@@ -151,8 +151,7 @@ impl<C: Client> Sessions for Engine<C> {
 
 impl<C: Client> Replicated for Engine<C> {
     async fn progress(&self, client: &mut C) -> Result<Option<Progress>, C::Error> {
-        let text = calls::text(client, rules::PROGRESS).await.map_err(C::wrap)?;
-        Ok(rules::read_progress(&text))
+        replica::progress(client).await.map_err(C::wrap)
     }
 
     fn make_replica(&mut self) {

@@ -6,6 +6,7 @@ use super::error::{Cause, PostgresError};
 use super::outside::Outside;
 use super::task::{Mailbox, NoticeHook, Task, announce};
 use super::wire::{Heard, OWN, Pooler, SharedWire, Status, Watch, Wire};
+use crate::Position;
 use crate::driver::{Step, Usage};
 use crate::drivers::buffers;
 use crate::drivers::pg::rules::{
@@ -39,6 +40,8 @@ pub(super) struct Io {
     /// What the server has said at the login of its make and version.
     #[cfg_attr(not(feature = "sqlx"), allow(dead_code))]
     pub(super) versions: Versions,
+    /// How far the server had flushed its log when it was last asked.
+    pub(super) flushed: Option<Position>,
     /// The current owner's.
     canceller: OnceLock<Canceller>,
 }
@@ -66,6 +69,7 @@ impl Io {
             wants_catalog: false,
             is_writable: writable,
             versions,
+            flushed: None,
             canceller: OnceLock::new(),
         };
         (client, io)

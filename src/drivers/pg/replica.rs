@@ -2,6 +2,9 @@
 
 use super::error::PostgresError;
 use super::io::Io;
+use super::rules::{FLUSH_LOG, PROGRESS, read_progress};
+use super::wire::{OWN, Status};
+use crate::driver::{Fault, Progress};
 use tokio_postgres::Client;
 
 /// The session stays read-only if its server is promoted. A standby refuses every serializable
@@ -9,6 +12,29 @@ use tokio_postgres::Client;
 const ON_REPLICA: &str = "SELECT pg_catalog.set_config('default_transaction_read_only', 'on', false), \
     CASE WHEN pg_catalog.current_setting('default_transaction_isolation') OPERATOR(pg_catalog.=) 'serializable' \
     THEN pg_catalog.set_config('default_transaction_isolation', 'repeatable read', false) END";
+
+/// Asks a server how far it has come.
+pub(super) async fn progress(
+    client: &mut impl super::Client,
+) -> Result<Option<Progress>, PostgresError> {
+    let Some(progress) = read_progress(&super::calls::text(client, PROGRESS).await?) else {
+        return Ok(None);
+    };
+    let Progress { position, sendable, is_standby, .. } = progress;
+    let has_stood_still = client.io_mut().flushed.replace(sendable) == Some(sendable);
+    // A quiet primary keeps an uncommitted write to itself for up to 15 s, and no replica could reach its position.
+    if has_stood_still
+        && position > sendable
+        && !is_standby
+        && client.io().heard.status() == Status::Idle
+    {
+        match client.batch(&format!("{OWN}{FLUSH_LOG}")).await {
+            Err(error) if error.fault(true) != Fault::Other => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(Some(progress))
+}
 
 impl Io {
     /// Gives a replica's new connection its defaults, and has each reset give them again.

@@ -44,8 +44,10 @@ impl Tries {
 
 /// Whether something in front of a call failed, such as the reset.
 pub(super) fn was_not_run<C: Client>(error: &Error) -> bool {
+    // These tell of an earlier failure, and would come again.
+    let is_echo = matches!(error.kind(), ErrorKind::SessionLost | ErrorKind::RolledBack);
     error.driver_error().map(C::cause).is_some_and(|cause| {
-        cause.asks_to_send_again()
+        (cause.asks_to_send_again() && !is_echo)
             || (cause.is_not_reset() && error.kind() == ErrorKind::Disconnected)
     })
 }

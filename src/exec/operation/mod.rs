@@ -117,9 +117,13 @@ impl<D: Driver> Operation<D> {
         &mut self,
         step: impl AsyncFnOnce(&mut D::Connection) -> Result<T, D::Error>,
     ) -> Result<T, Error> {
-        let mut turn = self.begin_step(false).await?;
-        let result = turn.run_borrowed(step).await;
-        self.end_step(Some(turn), result)
+        // Boxed, since a debug build has a dozen copies of this future on the stack for each savepoint.
+        let whole = Box::pin(async move {
+            let mut turn = self.begin_step(false).await?;
+            let result = turn.run_borrowed(step).await;
+            self.end_step(Some(turn), result)
+        });
+        whole.await
     }
 
     /// Says that the step just [`run`](Self::run) left a stream open on the connection.
@@ -169,9 +173,7 @@ impl<D: Driver> Operation<D> {
         let kept = match std::mem::replace(&mut self.stage, stage) {
             Stage::Ready(turn) if !runs_on && (shares || !turn.is_boarding()) => return Ok(turn),
             Stage::Ready(turn) | Stage::Kept(turn) => Some(turn),
-            Stage::Waiting(place) => {
-                Some(Box::pin(place.wait()).await.map_err(|error| self.refuse(error))?)
-            }
+            Stage::Waiting(place) => Some(place.wait().await.map_err(|it| self.refuse(it))?),
             Stage::Idle | Stage::Stepping => None,
         };
         let acquired = acquire(&mut self.source, &mut self.ask, kept).await;

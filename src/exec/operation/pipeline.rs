@@ -59,7 +59,7 @@ impl<D: Driver> Operation<D> {
         let Some(conn) = self.source.conn() else { return Some(Err(no_turn(self.ask.site))) };
         let (lease, is_boarding) = (conn.lease(), turn.is_boarding());
         let Some(size) = (if is_boarding { turn.room_for(size) } else { Some(0) }) else {
-            self.stage = Stage::Waiting(Box::new(turn.step_back()));
+            self.stage = Stage::Waiting(turn.step_back());
             return None;
         };
         turn.begin_shared_call();
@@ -89,7 +89,7 @@ impl<D: Driver> Operation<D> {
             }
         };
         if let Some(place) = place {
-            self.stage = Stage::Waiting(Box::new(place));
+            self.stage = Stage::Waiting(place);
         }
         result
     }

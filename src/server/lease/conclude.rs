@@ -163,7 +163,7 @@ impl<D: Driver> Turn<D> {
         link.session.end_call();
         let is_servers = shielded(|| pool.driver.sqlstate(&error)).flatten().is_some();
         // In a flight, the connection may have ended long after this answer.
-        let is_final = is_servers && self.keeps_link;
+        let is_final = self.keeps_link && (is_servers || fault == Fault::Harmless);
         let (error, fault) = match fault {
             Fault::OutcomeUnknown | Fault::OverLimit | Fault::IdleTooLong | Fault::NotReset => {
                 (error, fault)

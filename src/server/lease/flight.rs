@@ -21,6 +21,9 @@ const MOST_BYTES: usize = 64 << 10;
 /// What each counts for at least, which bounds the depth.
 const LEAST_BYTES: usize = 256;
 
+/// How many may board one after another. What their turn keeps of each is freed only at its end.
+const MOST_BOARDERS: u32 = 1024;
+
 /// The latest leader's.
 pub(super) struct Flight<D: Driver> {
     /// The connection, while the head waits for its answer and nobody is boarding.
@@ -37,8 +40,8 @@ pub(super) struct Flight<D: Driver> {
     /// The head has its answer, and waits for a boarder to bring the connection back.
     pub(super) is_recalled: bool,
     pub(super) head: Option<Waker>,
-    /// Someone has come to board.
-    pub(super) is_shared: bool,
+    /// How many have come to board.
+    pub(super) boarders: u32,
     /// Nobody else may.
     pub(super) is_closed: bool,
     /// A cancel may hit any of those aboard.
@@ -63,7 +66,7 @@ impl<D: Driver> Flight<D> {
             leader: None,
             is_recalled: false,
             head: None,
-            is_shared: false,
+            boarders: 0,
             is_closed: false,
             is_cancelled: false,
             is_orphaned: false,
@@ -103,7 +106,8 @@ impl<D: Driver> State<D> {
         let flight = self.flight.as_mut()?;
         flight.boarder = Some((turn, hold));
         flight.leader = leader;
-        flight.is_shared = true;
+        flight.boarders += 1;
+        flight.is_closed |= flight.boarders == MOST_BOARDERS;
         flight.link.take()
     }
 
@@ -123,7 +127,7 @@ impl<D: Driver> State<D> {
 }
 
 impl<D: Driver> Lease<D> {
-    /// The head is about to be stopped.
+    /// The call that has the turn is about to be stopped.
     pub(super) fn expect_cancel(&self) {
         if let Some(flight) = &mut self.state.lock().flight {
             flight.is_closed = true;
@@ -194,7 +198,7 @@ impl<D: Driver> Turn<D> {
     }
 
     /// Has a boarder wait for a turn of its own, which comes as soon as the flight is over.
-    pub(crate) fn step_back(self) -> Place<D> {
+    pub(crate) fn step_back(self) -> Box<Place<D>> {
         let (turn, hold) = self.boarder();
         Place::new(&self.lease, self.frame.clone(), hold, turn, false)
     }

@@ -23,6 +23,8 @@ pub(crate) trait AnyHandle: Any + Send + Sync {
     fn moved_to(&self, task: Option<task::Id>);
     /// Its scope is being lent.
     fn note_loan(&self);
+    /// Its scope is being cancelled.
+    fn note_giving_up(&self);
     /// Whether it leads to this lease.
     fn is_of(&self, lease: &dyn Any) -> bool;
     /// A way to report on its holder later, when the lease may have ended.
@@ -125,6 +127,10 @@ impl<D: Driver> AnyHandle for Handle<D> {
 
     fn note_loan(&self) {
         self.lease.note_loan();
+    }
+
+    fn note_giving_up(&self) {
+        self.lease.note_giving_up();
     }
 
     fn is_of(&self, lease: &dyn Any) -> bool {

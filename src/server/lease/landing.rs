@@ -49,7 +49,7 @@ pub(crate) struct Landed<D: Driver, T> {
     /// `None` if it has had no effect, and must be sent again.
     pub(crate) result: Option<Result<T, Error>>,
     /// Unless it has worked, it goes on ahead of those that were behind it.
-    pub(crate) place: Option<Place<D>>,
+    pub(crate) place: Option<Box<Place<D>>>,
 }
 
 /// A statement that has been sent, and waits to be the head.
@@ -63,7 +63,7 @@ pub(super) struct Follower<D: Driver> {
     reply: Sender<D>,
 }
 
-/// Dropping it tells a follower's caller, which should find the turn passed on by then.
+/// Dropping it tells a follower's caller.
 pub(super) struct Reply<D: Driver>(Option<(Sender<D>, Landed<D, Value>)>);
 
 impl<D: Driver> Drop for Reply<D> {
@@ -139,10 +139,12 @@ impl<D: Driver> Lease<D> {
             Some(cause) => Some(frame::failed(&cause, FAILED_AHEAD)),
             None if is_unused => None,
             None => {
-                let lost = self.loss_cause().leads_to(ErrorKind::Disconnected, LOST_AHEAD);
-                Some(explain(sent, None, lost))
+                // Only the words, since the driver must not take that error for this statement's.
+                let words = format!("{LOST_AHEAD}: {}", self.loss_cause());
+                Some(explain(sent, None, Error::new(ErrorKind::Disconnected, words)))
             }
         };
+        self.update(|state| state.set_holder(Hold::CLEANUP));
         let place = error.is_none().then(|| Place::new(self, frame, hold, turn, true));
         Reply(Some((reply, Landed { result: error.map(Err), place })))
     }
@@ -151,7 +153,7 @@ impl<D: Driver> Lease<D> {
 impl<D: Driver> Turn<D> {
     /// Marks a call as begun. Until it has ended, nothing but its answer shows the connection to be fit.
     pub(crate) fn begin_shared_call(&mut self) {
-        self.call = Call { must_finish: true, is_shared: true, ..Call::default() };
+        self.call = Call { must_finish: true, ..Call::default() };
         if let Some(link) = &mut self.link {
             link.session.begin_call();
         }
@@ -230,7 +232,7 @@ impl<D: Driver> Turn<D> {
             Ok(answer.and_then(|answer| finish(&mut link.connection, answer)))
         });
         match self.sift(end) {
-            Ok(value) if !self.call.is_stopped => Landed { result: Some(Ok(value)), place: None },
+            Ok(value) if !self.call.timed_out => Landed { result: Some(Ok(value)), place: None },
             end => Box::pin(self.judge(end)).await,
         }
     }
@@ -282,14 +284,14 @@ impl<D: Driver> Turn<D> {
         self.take_back(link);
     }
 
-    /// Acts on a head that has failed, or was stopped.
+    /// Acts on a head that has failed, or has run past its time.
     async fn judge<T>(&mut self, end: Result<T, Trouble<D::Error>>) -> Landed<D, T> {
         let (is_shared, is_cancelled, has_followers, is_awaited) = self
             .lease
             .update(|state| {
                 let flight = state.flight.as_ref()?;
                 Some((
-                    flight.is_shared,
+                    flight.boarders > 0,
                     flight.is_cancelled,
                     !flight.followers.is_empty(),
                     flight.is_awaited(),
@@ -337,7 +339,7 @@ impl<D: Driver> Turn<D> {
     /// Whether a cancel that was meant for an earlier statement has ended this one.
     fn was_hit(&self, error: &D::Error) -> bool {
         let sqlstate = shielded(|| self.lease.pool.driver.sqlstate(error)).flatten();
-        !self.call.is_stopped && self.frame.is_none() && sqlstate.as_deref() == Some(CANCELLED)
+        !self.call.timed_out && self.frame.is_none() && sqlstate.as_deref() == Some(CANCELLED)
     }
 }
 

@@ -186,6 +186,7 @@ impl<D: Driver> Lease<D> {
         let mut replies = Vec::new();
         let Continue(mut link) = self.pass_to_followers(link, &mut replies) else { return };
         self.tell_witnesses(link.as_deref_mut());
+        drop(replies);
         let (returned, unwinding, _unwound) = self.update(|state| {
             (state.put_back(link), state.unwind(Hold::CLEANUP), state.take_unwound())
         });
@@ -209,6 +210,11 @@ impl<D: Driver> Lease<D> {
         let state = self.state.lock();
         let is_lost = state.loss.as_ref().is_some_and(|loss| loss.stamp == state.stamp);
         Condition { is_lost, has_state: state.has_state_under == Some(state.stamp) }
+    }
+
+    /// Its owner has been cancelled, or has dropped a call.
+    fn note_giving_up(&self) {
+        self.pool.borrower_gave_up(self.stamp());
     }
 
     pub(crate) fn stamp(&self) -> Stamp {

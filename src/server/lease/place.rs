@@ -1,9 +1,9 @@
 //! A place at the head of the line, for a statement of a flight that needs a turn of its own.
 
 use super::waiters::Seat;
-use super::{Frame, Hold, Lease, Level, Turn};
+use super::{Frame, Hold, Lease, Level, State, Turn};
 use crate::base::Error;
-use crate::contract::Driver;
+use crate::contract::{BoxFuture, Driver};
 use crate::server::pool::Stamp;
 use std::sync::Arc;
 
@@ -18,6 +18,14 @@ pub(crate) struct Place<D: Driver> {
     unused: Option<Stamp>,
 }
 
+impl<D: Driver> State<D> {
+    /// Whether the statement that has the turn has kept a place.
+    pub(super) fn has_kept_place(&self) -> bool {
+        let seat = Seat { level: self.top(), arrival: self.turn };
+        self.waiters.as_ref().is_some_and(|waiters| waiters.seats.contains_key(&seat))
+    }
+}
+
 impl<D: Driver> Place<D> {
     /// `turn` names the one that its statement had, or would have had, in the flight.
     pub(super) fn new(
@@ -26,7 +34,7 @@ impl<D: Driver> Place<D> {
         hold: Hold,
         turn: u64,
         may_move: bool,
-    ) -> Self {
+    ) -> Box<Self> {
         let seat = Seat { level: Level::of(&frame), arrival: turn };
         let (hold, now) = (Hold { shares: false, ..hold }, lease.pool.clock.now());
         let stamp = lease.update(|state| {
@@ -35,17 +43,21 @@ impl<D: Driver> Place<D> {
             }
             state.stamp
         });
-        Self {
+        Box::new(Self {
             lease: lease.clone(),
             frame,
             hold,
             seat: Some(seat),
             unused: may_move.then_some(stamp),
-        }
+        })
     }
 
     /// Waits for the turn, which has yet to be prepared.
-    pub(crate) async fn wait(mut self) -> Result<Turn<D>, Error> {
+    pub(crate) fn wait(self: Box<Self>) -> BoxFuture<'static, Result<Turn<D>, Error>> {
+        Box::pin(self.take_turn())
+    }
+
+    async fn take_turn(mut self: Box<Self>) -> Result<Turn<D>, Error> {
         let hold = self.hold;
         let link = self.lease.wait_for_turn(self.seat.take(), &self.frame, hold).await?;
         // One that was ahead of it may have moved the transaction already.

@@ -33,7 +33,7 @@ impl<D: Driver> Turn<D> {
             if self.can_follow(needs) {
                 return Ok(Some(self));
             }
-            self = Box::pin(self.step_back().wait()).await?;
+            self = self.step_back().wait().await?;
         }
         if !self.check()?
             && !self.must_prepare_for_lock(needs)

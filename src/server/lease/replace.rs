@@ -32,6 +32,7 @@ impl<D: Driver> Turn<D> {
         let held = (!callers.is_empty()).then(|| lease.pool.priority_behind(&callers, 0)).flatten();
         let priority = Priority::new(needs.is_urgent).max(held.unwrap_or(Priority::ORDINARY));
         let mut checkout = Checkout::new(&lease.pool);
+        checkout.mark_as_admitted();
         let link = poll_fn(|cx| {
             let (owner, lost) = owner().map_err(|ending| lease.refusal(ending, site))?;
             let was_stateful =

@@ -216,6 +216,7 @@ impl<D: Driver> Lease<D> {
         });
         // The task that finishes it sees that nobody wants the answer.
         drop(answer);
+        self.note_giving_up();
         if let Some(statement) = taken {
             self.finish_elsewhere(statement);
         }
@@ -233,10 +234,19 @@ impl<D: Driver> Lease<D> {
             });
             let (turn, result) = in_view(&lease, polled).await;
             // A caller that has stopped polling must not sit on the turn, nor on a checkout.
-            drop(lease.update(|state| {
+            let (_ended, has_place) = lease.update(|state| {
                 let is_asleep = state.taken_over.iter().any(|(taken, _)| *taken == name);
-                (is_lone && is_asleep).then(|| state.end(Ending::Released))
-            }));
+                (
+                    (is_lone && is_asleep).then(|| state.end(Ending::Released)),
+                    state.has_kept_place(),
+                )
+            });
+            if has_place {
+                // Until its caller has been told, its place would pass for a sleeper's.
+                lease.tell_of_dropped_call();
+                lease.update(|state| state.set_holder(Hold::CLEANUP));
+                return drop((answer.send(result), turn));
+            }
             drop(turn);
             drop(answer.send(result));
         });
@@ -337,7 +347,7 @@ fn boxed<W: Work + 'static>(work: W) -> Pin<Box<dyn Work>> {
     boxed
 }
 
-/// Runs work that has the lease's turn and no caller. Its value is dropped after the turn.
+/// Runs work that has the lease's turn and no caller. Its value is dropped when an answer would be sent.
 pub(super) fn run_abandoned<D: Driver, T: Send + 'static>(
     lease: &Arc<Lease<D>>,
     work: impl Future<Output = (Turn<D>, Result<T, Error>)> + Send + 'static,

@@ -31,10 +31,6 @@ pub(super) struct Call {
     pub(super) runs_on: bool,
     /// Hooks depend on how it ends.
     pub(super) needs_answer: bool,
-    /// It is part of a flight.
-    pub(super) is_shared: bool,
-    /// The pool has set out to stop it.
-    pub(super) is_stopped: bool,
 }
 
 /// Why a call has no value for its caller.
@@ -118,10 +114,7 @@ impl<D: Driver> Supervisor<'_, D> {
         self.call.must_finish = true;
         self.call.timed_out |= cause != Cause::Abandoned;
         self.call.is_judged = matches!(cause, Cause::Lost | Cause::Deadlock);
-        if self.call.is_shared {
-            self.call.is_stopped = true;
-            self.lease.expect_cancel();
-        }
+        self.lease.expect_cancel();
         if cause == Cause::Lost {
             return Err(Trouble::Silent);
         } else if cause == Cause::Abandoned {

@@ -224,6 +224,7 @@ impl<D: Driver> Turn<D> {
             link.session.record_failure();
         }
         self.lease.tell_of_dropped_call();
+        self.lease.note_giving_up();
         if let Some(frame) = &self.frame {
             frame.fail(&frame::dropped(self.site));
         }

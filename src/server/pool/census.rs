@@ -30,7 +30,7 @@ impl<D: Driver> State<D> {
 
 impl<D: Driver> ServerPool<D> {
     pub(super) fn status_of(&self, state: &State<D>) -> Status {
-        let [timeouts, leaks, retries] = self.events.totals();
+        let [timeouts, leaks, retries, refusals] = self.events.totals();
         Status {
             max_size: state.config.max_size,
             size: state.slots.total(),
@@ -47,6 +47,7 @@ impl<D: Driver> ServerPool<D> {
             timeouts,
             leaks,
             retries,
+            refusals,
             ..Status::EMPTY
         }
     }
@@ -62,6 +63,12 @@ impl<D: Driver> ServerPool<D> {
         let can_grow = state.connect_error.is_none() && !state.is_short_of_room();
         let capacity = if can_grow { size } else { size.min(state.open_connections()) };
         (state.in_use() + state.waiting(), capacity)
+    }
+
+    /// Whether it has no connection, and could get one only in another pool's place.
+    pub(crate) fn is_shut_out(&self) -> bool {
+        let state = self.lock();
+        state.open_connections() == 0 && state.is_short_of_room()
     }
 
     pub(crate) fn connect_error(&self) -> Option<Error> {

@@ -37,7 +37,11 @@ impl<D: Driver> ServerPool<D> {
         if next == Phase::Ready {
             link.session = SessionState::default();
         }
+        let now = link.has_waited.then(|| self.clock.now());
         let mut state = self.lock();
+        if let Some(now) = now {
+            state.note_return(&mut link, now);
+        }
         if let Some(life_left) = life_left
             && self.sandbox.is_none()
         {

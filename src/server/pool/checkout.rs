@@ -48,11 +48,32 @@ pub(crate) struct Checkout<'a, D: Driver> {
     started: Option<Stopwatch>,
     /// It has just joined a fast queue outside a scope. A tick wakes it if the wait lasts.
     is_brief: bool,
+    is_newcomer: bool,
 }
 
 impl<'a, D: Driver> Checkout<'a, D> {
     pub(crate) fn new(pool: &'a Arc<ServerPool<D>>) -> Self {
-        Self { pool, member: None, blocked: None, started: None, is_brief: false }
+        Self {
+            pool,
+            member: None,
+            blocked: None,
+            started: None,
+            is_brief: false,
+            is_newcomer: true,
+        }
+    }
+
+    /// Its caller is in the middle of work that has been served before, so overload does not refuse it.
+    pub(crate) fn mark_as_admitted(&mut self) {
+        self.is_newcomer = false;
+    }
+
+    /// Leaves the queue, for a caller that has not given up but goes elsewhere.
+    pub(crate) fn withdraw(&mut self) {
+        if let Some(member) = self.member.take() {
+            self.pool.update(|state| state.leave(member));
+        }
+        (self.blocked, self.started, self.is_brief) = (None, None, false);
     }
 
     /// The key of the waiter, for the scope's other branches to join.
@@ -95,7 +116,8 @@ impl<'a, D: Driver> Checkout<'a, D> {
             if let Some(member) = lookout {
                 pool.look_out(member.key, cx);
             }
-            match pool.lend_if_alive(ready!(answer)?, &started) {
+            let link = ready!(answer).inspect_err(|error| pool.events.note_refusal(error))?;
+            match pool.lend_if_alive(link, &started) {
                 Ok(link) => return Poll::Ready(Ok(link)),
                 Err(link) => dead = Some(link),
             }
@@ -134,7 +156,9 @@ impl<'a, D: Driver> Checkout<'a, D> {
             return Poll::Ready(Ok(link));
         }
         let member =
-            self.member.insert(state.enqueue(request, place, waker, || self.pool.clock.now())?);
+            self.member.insert(
+                state.enqueue(request, place, self.is_newcomer, waker, || self.pool.clock.now())?,
+            );
         self.is_brief =
             !request.who.is_scoped() && state.waiters.at(member.key).place.since > state.now;
         Poll::Pending
@@ -145,7 +169,7 @@ impl<D: Driver> Drop for Checkout<'_, D> {
     #[inline]
     fn drop(&mut self) {
         if let Some(member) = self.member {
-            self.pool.update(|state| state.leave(member));
+            self.pool.update_now(|state| state.waiter_gave_up(member));
         }
     }
 }

@@ -67,7 +67,8 @@ impl<D: Driver> ServerPool<D> {
             // With one connection no reader could go by, so the pool's own queue does as well.
             None if self.lock().config.max_size == 1 => Ok(()),
             None => {
-                self.update(|state| state.hold_back(is_urgent))?;
+                let held = self.update(|state| state.hold_back(is_urgent));
+                held.inspect_err(|error| self.events.note_refusal(error))?;
                 defer!(self.update(|state| state.held_back -= 1));
                 match select(wait, pin!(self.closed())).await {
                     Either::Left((result, _)) => result,

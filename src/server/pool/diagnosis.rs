@@ -2,7 +2,7 @@
 
 use super::cycles::AnyPool;
 use super::{Party, Phase, ServerPool, Total, cycles};
-use crate::base::{Config, Error, ErrorKind, Holder};
+use crate::base::{Config, Error, ErrorKind, Holder, Time};
 use crate::contract::Driver;
 use std::sync::Arc;
 
@@ -12,11 +12,18 @@ const HOLDERS_SHOWN: usize = 8;
 pub(super) fn time_out<D: Driver>(pool: &Arc<ServerPool<D>>) {
     let picture = pool.update(|state| {
         state.expired().next()?;
-        let limits = (state.unused_reserve(), state.waits_for_room());
+        // A connect that could begin only late has had no time to show anything.
+        let is_late = |time: Option<Time>| {
+            time.is_some_and(|it| state.now.since(it) < state.config.checkout_timeout / 2)
+        };
+        let waits_for_room = state.waits_for_room()
+            || (state.connect_error.is_none() && is_late(state.got_room_at()));
+        let limits = (state.unused_reserve(), waits_for_room, is_late(state.returned_at));
         let holders = state.holders(Phase::Ready);
         Some((pool.status_of(state), holders, state.connect_error.clone(), limits))
     });
-    let Some((status, holders, connect_error, (reserved, waits_for_room))) = picture else {
+    let Some((status, holders, connect_error, (reserved, waits_for_room, was_busy))) = picture
+    else {
         return;
     };
     let holders = list(&holders);
@@ -46,7 +53,7 @@ pub(super) fn time_out<D: Driver>(pool: &Arc<ServerPool<D>>) {
             cause.leads_to(ErrorKind::Unreachable, format!("{heading}{unreachable}"))
         }
         _ if waits_for_room => error(ErrorKind::Busy, format!(": {full} ({status})")),
-        None if has_room && status.connecting + status.checking > status.in_use => {
+        None if has_room && !was_busy && status.connecting + status.checking > status.in_use => {
             error(ErrorKind::Unreachable, unreachable + " or slow: it has not answered yet")
         }
         _ => busy(&cycles::find(pool).unwrap_or_default()),
@@ -56,6 +63,9 @@ pub(super) fn time_out<D: Driver>(pool: &Arc<ServerPool<D>>) {
         let expired: Vec<_> = state.expired().collect();
         for &key in &expired {
             let runner = state.waiters.at(key).who.runner();
+            if general.kind() == ErrorKind::Busy {
+                state.gave_up(*checkout_timeout, false);
+            }
             let own_fault = own_fault.as_ref().filter(|(holder, _)| *holder == runner);
             state.fail(key, own_fault.map_or(&general, |(_, error)| error).clone());
         }

@@ -1,7 +1,7 @@
 //! What a pool says about itself: `tracing` events, totals and the report hook.
 
 use super::meter::Meter;
-use crate::base::{Error, Report, ReportKind, Site, Status, shielded};
+use crate::base::{Error, ErrorKind, Report, ReportKind, Site, Status, shielded};
 use crate::rt::Mutex;
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -19,6 +19,7 @@ pub(super) enum Total {
     Timeouts,
     Leaks,
     Retries,
+    Refusals,
 }
 
 pub(super) enum Timing {
@@ -39,7 +40,7 @@ pub(crate) struct Events {
     pool: String,
     on_report: Option<ReportHook>,
     pub(super) meter: Meter,
-    totals: [AtomicU64; 3],
+    totals: [AtomicU64; 4],
     windows: Mutex<BTreeMap<&'static str, Window>>,
 }
 
@@ -68,8 +69,8 @@ impl Events {
         shielded(|| emit(suppressed));
     }
 
-    /// Timeouts, leaks and retries.
-    pub(super) fn totals(&self) -> [u64; 3] {
+    /// Timeouts, leaks, retries and refusals.
+    pub(super) fn totals(&self) -> [u64; 4] {
         self.totals.each_ref().map(|total| total.load(Ordering::Relaxed))
     }
 
@@ -91,6 +92,15 @@ impl Events {
 
     pub(super) fn slow_wait(&self, site: impl Display, waited: Duration, status: &Status) {
         self.throttle("slow wait", 1, |_| tracing::warn!(target: "scopepool", pool = self.pool, "slow wait: {site} has waited {waited:.1?} for a connection ({status})"));
+    }
+
+    /// Counts a checkout that has failed, if it was turned away at once.
+    #[cold]
+    pub(super) fn note_refusal(&self, error: &Error) {
+        if matches!(error.kind(), ErrorKind::Overloaded | ErrorKind::QueueFull) {
+            self.count(Total::Refusals, 1);
+            self.throttle("refusal", 1, |suppressed| tracing::warn!(target: "scopepool", pool = self.pool, suppressed, "a checkout was refused: {error}"));
+        }
     }
 
     pub(super) fn connect_failed(&self, error: &Error) {

@@ -219,6 +219,7 @@ async fn open<D: Driver>(pool: &Arc<ServerPool<D>>, stamp: Stamp) -> Result<Box<
         marks: None,
         life,
         place: Place::default(),
+        has_waited: false,
         lent: Stopwatch::now(),
     };
     if pool.is_closed(&link) {

@@ -31,8 +31,8 @@ impl<D: Driver> State<D> {
         let place = place.unwrap_or_else(|| Place { order: self.next_order(), since: self.now });
         let rank = Rank::new(priority, place);
         let is_next = self.waiters.iter().next().is_none_or(|(_, first)| rank < first.rank());
-        let is_fresh = self.idle.last().is_some_and(|link| link.life.is_fresh(self.now));
-        let is_free = is_next && is_fresh && self.may_lend(priority) && !self.must_make_room(rank);
+        let link = self.idle.last().filter(|link| is_next && link.life.is_fresh(self.now))?;
+        let is_free = self.may_lend(priority) && !self.must_make_room(rank, link);
         let mut link = self.idle.pop_if(|_| is_free)?;
         self.lend(&mut link, who);
         link.place = place;
@@ -53,7 +53,7 @@ impl<D: Driver> State<D> {
         let Some(key) = self.next_to_serve() else { return };
         let link = self.idle.remove(at);
         let rank = self.waiters.at(key).rank();
-        if was != Phase::Connecting && self.must_make_room(rank) {
+        if was != Phase::Connecting && self.must_make_room(rank, &link) {
             self.make_room(link);
         } else {
             self.grant(link, key);

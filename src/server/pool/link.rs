@@ -34,6 +34,8 @@ pub(crate) struct Link<D: Driver> {
     pub(super) life: Life,
     /// The place in the queue of the checkout that got it.
     pub(super) place: Place,
+    /// That checkout has waited for long, so its end may tell of overload.
+    pub(super) has_waited: bool,
     pub(super) lent: Stopwatch,
 }
 
@@ -56,6 +58,8 @@ pub(super) struct Life {
     /// When it last came back, in the order of service. Only a pool with limits keeps it.
     pub(super) idle_order: u64,
     pub(super) retire_at: Time,
+    /// In a group, until when it is not closed for another pool while its own has waiters.
+    pub(super) tenure: Time,
     /// How long the server lets it lie idle.
     pub(super) idle_limit: Option<Duration>,
     /// For how many nanoseconds it may lie idle, and be lent with no further look.

@@ -12,7 +12,7 @@ const STATE: &str = "db.client.connection.state";
 pub(super) struct Meter {
     /// Each with this pool's part of it, since other pools of the same name add theirs.
     gauges: Vec<(Gauge, AtomicU32)>,
-    totals: [Counter; 3],
+    totals: [Counter; 4],
     timings: [Histogram; 3],
 }
 
@@ -35,7 +35,8 @@ impl Meter {
         ];
         Self {
             gauges: states.into_iter().chain(others).map(|gauge| (gauge, 0.into())).collect(),
-            totals: ["timeouts", "leaks", "retries"].map(|it| counter!(name(it), &labels)),
+            totals: ["timeouts", "leaks", "retries", "refusals"]
+                .map(|it| counter!(name(it), &labels)),
             timings: timings.map(|(last, description)| {
                 describe_histogram!(name(last), Unit::Seconds, description);
                 histogram!(name(last), &labels)

@@ -38,6 +38,8 @@ mod link;
 #[cfg_attr(not(feature = "metrics"), path = "no_meter.rs")]
 mod meter;
 mod observer;
+mod overload;
+mod patience;
 mod reaper;
 mod reserve;
 pub(super) mod sandbox;

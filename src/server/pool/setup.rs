@@ -88,7 +88,9 @@ impl<D: Driver> ServerPool<D> {
         let always_prepares =
             duty.is_shared() || sandbox.is_some() || config.require_session == Some(true);
         let pool = Arc::new_cyclic(|pool| {
-            let share = group.clone().map(|group| Share::new(group, pool.clone(), config.min_idle));
+            let share = group.clone().map(|group| {
+                Share::new(group, pool.clone(), config.min_idle, host.keeps_real_time)
+            });
             Self {
                 server: driver.server(),
                 id: next_id(),

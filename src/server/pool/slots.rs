@@ -54,6 +54,8 @@ pub(super) struct Slot<D: Driver> {
     label: Option<(u64, Label)>,
     /// Likewise.
     watch: (u64, Watch),
+    /// Likewise when it was asked for, if that was long before it was lent.
+    asked: Option<(u64, Time)>,
 }
 
 impl<D: Driver> Slot<D> {
@@ -63,6 +65,14 @@ impl<D: Driver> Slot<D> {
 
     pub(super) fn set_label(&mut self, label: Label) {
         self.label = Some((self.serial, label));
+    }
+
+    pub(super) fn set_asked(&mut self, asked: Time) {
+        self.asked = Some((self.serial, asked));
+    }
+
+    pub(super) fn take_asked(&mut self) -> Option<Time> {
+        self.asked.take().filter(|(serial, _)| *serial == self.serial).map(|(_, asked)| asked)
     }
 
     pub(super) fn watch(&self) -> Option<Watch> {
@@ -102,13 +112,13 @@ impl<D: Driver> Slots<D> {
         self.serial
     }
 
-    pub(super) fn open(&mut self) -> Stamp {
+    pub(super) fn open(&mut self, now: Time) -> Stamp {
         let serial = self.next_serial();
         self.counts[Phase::Connecting as usize] += 1;
         let key = self.slots.insert(Slot {
             phase: Phase::Connecting,
             serial,
-            since: Time(0),
+            since: now,
             using: Use::Nothing,
             cut_at: Time::NEVER,
             lease: None,
@@ -116,6 +126,7 @@ impl<D: Driver> Slots<D> {
             unreported: None,
             label: None,
             watch: Default::default(),
+            asked: None,
         });
         Stamp { key: key as u32, serial }
     }

@@ -6,6 +6,8 @@
 use super::actions::{Action, Actions};
 use super::backoff::Backoff;
 use super::group::Share;
+use super::overload::Overload;
+use super::patience::LEAST_AGE;
 use super::slots::Slots;
 use super::stalls::Lookouts;
 use super::upkeep::PATROL;
@@ -23,6 +25,8 @@ pub(super) const FAST_CLAIMS: u32 = 1000;
 pub(super) struct State<D: Driver> {
     /// How many grants were claimed of late. Each tick at least halves it.
     pub(super) claims: u32,
+    /// How many ever were.
+    pub(super) served: u64,
     /// Who queued last. Its waiter is likely to be in another core's cache.
     newest: Option<Party>,
     pub(super) waiters: Waiters<D>,
@@ -44,6 +48,9 @@ pub(super) struct State<D: Driver> {
     /// Long holders have all the rest, so it lends those too.
     pub(super) is_room_lent: bool,
     pub(super) lookouts: Lookouts,
+    pub(super) overload: Option<Box<Overload>>,
+    /// When a borrower last gave back a connection that may have needed a job before the next.
+    pub(super) returned_at: Option<Time>,
     /// The task that the keeper last caught asleep.
     pub(super) sleeper: Option<Party>,
     pub(super) backoff: Backoff,
@@ -105,6 +112,9 @@ impl<D: Driver> State<D> {
             has_keeper: false,
             is_active: false,
             claims: 0,
+            served: 0,
+            overload: None,
+            returned_at: None,
             newest: None,
             changed_at: 0,
             retired_before: 0,
@@ -178,11 +188,13 @@ impl<D: Driver> State<D> {
         place
     }
 
-    /// Queues a checkout: at the back, or at the `place` that it held before.
+    /// Queues a checkout: at the back, or at the `place` that it held before. Only a newcomer can be
+    /// refused for overload.
     pub(super) fn enqueue(
         &mut self,
         Request { who, priority }: Request,
         place: Option<Place>,
+        is_newcomer: bool,
         waker: &Waker,
         clock: impl FnOnce() -> Time,
     ) -> Result<Member, Error> {
@@ -193,10 +205,17 @@ impl<D: Driver> State<D> {
         }
         // In a queue that moves fast, a long timeout counts from the latest that it can be now.
         // Reading the clock would take a fifth of the checkout's time.
-        let since = if self.claims > FAST_CLAIMS && self.config.checkout_timeout >= 10 * LATE {
+        let since = if self.claims > FAST_CLAIMS
+            && self.overload.is_none()
+            && self.config.checkout_timeout >= 10 * LATE
+        {
             self.now + LATE
         } else {
             self.advance(clock());
+            let is_strained = self.overload.is_some() || self.share.is_some();
+            if is_strained && is_newcomer && place.is_none() && priority.is_ordinary() {
+                self.admit()?;
+            }
             self.now
         };
         let follows_sibling = self.newest.replace(who.runner()) == Some(who.runner())
@@ -298,7 +317,11 @@ impl<D: Driver> State<D> {
         self.lend(&mut link, who);
         self.keep_ticking();
         self.claims = self.claims.saturating_add(1);
+        self.served += 1;
         link.place = place;
+        if self.now.0.saturating_sub(place.since.0) >= LEAST_AGE.as_nanos() as u64 {
+            self.note_long_wait(&mut link);
+        }
         link
     }
 
@@ -350,7 +373,7 @@ impl<D: Driver> State<D> {
             // Its place has gone to another, so it must be neither lent nor counted again.
             return self.actions.push(Action::Start(link.stamp, Job::Tend(link, Phase::Closing)));
         };
-        slot.using = Use::Nothing;
+        let was_lent = matches!(std::mem::replace(&mut slot.using, Use::Nothing), Use::Lent(_));
         link.life.verified = self.now;
         // A keepalive is not a use, and must not hold off the idle timeout.
         if slot.phase == Phase::Checking {
@@ -362,7 +385,12 @@ impl<D: Driver> State<D> {
         let is_same = link.life.usual > self.changed_at && link.life.retire_at > self.now;
         let is_usual = is_same && slot.phase == Phase::Ready && next == Phase::Ready;
         self.keep_ticking();
-        if is_usual { self.offer(link) } else { self.examine(link, next) }
+        if is_usual {
+            return self.offer(link);
+        } else if was_lent {
+            self.returned_at = Some(self.now);
+        }
+        self.examine(link, next);
     }
 
     /// Finds a connection its next home, with every rule considered.

@@ -25,7 +25,7 @@ impl<D: Driver> State<D> {
             let rank = self.waiters.at(key).rank();
             match self.idle.pop_if(|_| !has_enough) {
                 Some(link) if self.is_retired(&link) => self.start(link, Phase::Closing),
-                Some(link) if self.must_make_room(rank) => self.make_room(link),
+                Some(link) if self.must_make_room(rank, &link) => self.make_room(link),
                 Some(link) if is_stale => self.start(link, Phase::Checking),
                 Some(link) => self.grant(link, key),
                 None => break,
@@ -39,7 +39,7 @@ impl<D: Driver> State<D> {
             if self.backoff.retry_at() > self.now {
                 return self.set_alarm(self.backoff.retry_at());
             }
-            self.actions.push(Action::Start(self.slots.open(), Job::Connect));
+            self.actions.push(Action::Start(self.slots.open(self.now), Job::Connect));
         }
     }
 

@@ -23,6 +23,8 @@ impl<D: Driver> State<D> {
         link.life.checked = self.slots.next_serial();
         if let Some(slot) = self.slots.find(link.stamp) {
             slot.remote.clone_from(&link.remote);
+            let login = self.now.since(slot.since);
+            self.begin_tenure(&mut link, login);
         }
         self.give_back(link, Phase::Ready);
         self.actions.push(Action::Changed);

@@ -1,5 +1,6 @@
 //! A query's rows, of which the first have been read already.
 
+use crate::drivers::pg::rules::Amount;
 use futures::stream::Fuse;
 use futures::{StreamExt, TryStreamExt};
 use std::pin::Pin;
@@ -12,9 +13,15 @@ pub(super) struct ReadAhead {
 }
 
 impl ReadAhead {
-    pub(super) async fn new(rows: RowStream, count: usize) -> Result<Self, Error> {
+    pub(super) async fn new(rows: RowStream, limit: Amount) -> Result<Self, Error> {
         let mut rest = Box::pin(rows).fuse();
-        let first: Vec<_> = rest.by_ref().take(count).try_collect().await?;
+        let (mut first, mut read) = (Vec::new(), Amount::default());
+        while read.is_below(limit)
+            && let Some(row) = rest.try_next().await?
+        {
+            read.add_row(row.raw_size_bytes());
+            first.push(row);
+        }
         Ok(Self { first: first.into_iter(), rest })
     }
 

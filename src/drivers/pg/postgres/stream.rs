@@ -7,7 +7,7 @@ use super::{Postgres, PostgresConnection};
 use crate::driver::{BoxFuture, Operation, Writes};
 use crate::drivers::pg::client::settle;
 use crate::drivers::pg::error::{Cause, PostgresError};
-use crate::drivers::pg::rules::HELD_BACK;
+use crate::drivers::pg::rules::{Amount, HELD_BACK};
 use crate::drivers::pg::tries::{Tries, was_not_run};
 use crate::{Error, ErrorKind};
 use bytes::Bytes;
@@ -220,7 +220,7 @@ impl Request<'_> {
         let reading = self.reading;
         let mut tries = Tries::default();
         self.check_calls().await?;
-        let ahead = if self.operation.may_use_replica() { HELD_BACK } else { 0 };
+        let ahead = if self.operation.may_use_replica() { HELD_BACK } else { Amount::default() };
         let rows = loop {
             let opened = match self.bind(params).await {
                 Ok(bound) => {

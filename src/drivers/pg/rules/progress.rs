@@ -23,6 +23,10 @@ pub(crate) const PROGRESS: &str = "\
             pg_catalog.pg_current_wal_insert_lsn() - '0/0', pg_catalog.pg_current_wal_flush_lsn() - '0/0', 0) END) \
     FROM pg_catalog.pg_control_system() s, pg_catalog.pg_is_in_recovery() standby";
 
+/// Has a primary flush its log. A transaction with an id leaves a commit record, and the server flushes up to
+/// that within `wal_writer_delay`. Servers before 13 know only this name.
+pub(crate) const FLUSH_LOG: &str = "SELECT pg_catalog.txid_current()";
+
 const PAGE_HEADER: u64 = 24;
 const SEGMENT_HEADER: u64 = 40;
 

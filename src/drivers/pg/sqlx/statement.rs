@@ -7,7 +7,7 @@ use crate::drivers::pg::calls::{check_calls, may_lag};
 use crate::drivers::pg::error::PostgresError;
 use crate::drivers::pg::failure::{Failure, Verdict};
 use crate::drivers::pg::readings;
-use crate::drivers::pg::rules::{Cached, HELD_BACK, IN_FAILED_TRANSACTION};
+use crate::drivers::pg::rules::{Amount, Cached, HELD_BACK, IN_FAILED_TRANSACTION};
 use crate::drivers::pg::tries::Tries;
 use crate::drivers::sql::Reading;
 use futures::channel::mpsc;
@@ -15,6 +15,7 @@ use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt};
 use sqlx_core::error::BoxDynError;
 use sqlx_core::executor::{Execute, Executor};
+use sqlx_core::row::Row;
 use sqlx_core::sql_str::{AssertSqlSafe, SqlSafeStr, SqlStr};
 use sqlx_core::{Either, Error};
 use sqlx_postgres::{PgArguments, PgConnection, PgQueryResult, PgRow, PgStatement, Postgres};
@@ -24,8 +25,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
-/// How many rows a stream reads ahead of its caller, unless a sibling needs the connection.
-const READ_AHEAD: usize = 256;
+/// How much a stream reads ahead of its caller, unless a sibling needs the connection.
+const READ_AHEAD: Amount = Amount { rows: 256, bytes: 256 << 10 };
 
 pub(super) type Item = Either<PgQueryResult, PgRow>;
 
@@ -249,6 +250,11 @@ async fn attempt<T>(
     Err(SqlxError(PostgresError::from(failure)))
 }
 
+fn size_of_row(row: &PgRow) -> usize {
+    let size = |index| Some(row.try_get_raw(index).ok()?.as_bytes().ok()?.len());
+    (0..row.len()).filter_map(size).sum()
+}
+
 /// Reads a stream's rows into its queue.
 async fn forward(
     connection: &mut PgConnection,
@@ -257,20 +263,25 @@ async fn forward(
     queue: mpsc::UnboundedSender<Vec<Item>>,
 ) -> Result<(), Error> {
     let (mut items, mut batch) = (connection.fetch_many(query), Vec::new());
+    let mut so_far = Amount::default();
     poll_fn(|cx| {
+        let mut this_time = Amount::default();
         let end = loop {
-            match items.poll_next_unpin(cx) {
-                Poll::Ready(Some(Ok(item))) => batch.push(item),
+            let item = match items.poll_next_unpin(cx) {
+                Poll::Ready(Some(Ok(item))) => batch.push_mut(item),
                 end => break end.map(|end| end.transpose().map(drop)),
-            }
-            if batch.len() % READ_AHEAD == 0 {
+            };
+            let size = item.as_ref().right().map_or(0, size_of_row);
+            so_far.add_row(size);
+            this_time.add_row(size);
+            if !this_time.is_below(READ_AHEAD) {
                 cx.waker().wake_by_ref();
                 break Poll::Pending;
             }
         };
         let is_held_back = shared.may_move
             && !shared.has_delivered.load(Ordering::Relaxed)
-            && batch.len() < HELD_BACK
+            && so_far.is_below(HELD_BACK)
             && !matches!(end, Poll::Ready(Ok(())));
         if !is_held_back && !batch.is_empty() {
             shared.has_delivered.store(true, Ordering::Relaxed);

@@ -2,17 +2,20 @@
 //!
 //! Each keeps its own Sync, so it commits or fails by itself. But it must not run if the front was
 //! skipped, nor before one ahead of it that will be sent again. So each leaves a *mark*, an empty prepared
-//! statement, once it is bound. The next begins by describing that, and the server skips it if there is none.
+//! statement. The next begins by describing that, and the server skips it if there is none.
 //!
 //! ```text
-//!  Close  front  Bind  Parse  Execute  Sync    Describe  Close  Bind  Parse  Execute  Sync
+//!  Close  front  Bind  Parse  Execute  Sync    Describe  Close  Bind  Execute  Parse  Sync
 //!  └────────────── the leader ────────────┘    └─────────────── a follower ──────────────┘
 //! ```
 //!
-//! In a transaction any failure stops the rest anyway. There only a leader that brings the BEGIN leaves one.
+//! - A follower's mark comes last, since another's cancel may hit it as it runs. No such cancel hits a
+//!   leader, which is mostly alone, and whose text should still be in `pg_stat_activity` as it commits.
+//! - In a transaction any failure stops the rest anyway. There only a leader that brings the BEGIN leaves one.
 
+use super::heard::is_unconfirmed;
 use super::receive::Route;
-use super::send::STATEMENT;
+use super::send::{EXECUTE, STATEMENT, SYNC};
 use super::text::Text;
 use super::{Request, Status, Watch, Wire, script};
 use crate::driver::Role;
@@ -45,8 +48,8 @@ pub(crate) struct Flight {
     is_marked: bool,
     /// A request has failed before its mark, so those behind it are skipped.
     is_broken: bool,
-    /// The request that is being sent leaves one.
-    owes_mark: bool,
+    /// The request that is being sent leaves one, in front of the message with this tag.
+    mark_before: Option<u8>,
     /// Its requests that have had no ReadyForQuery yet, oldest first.
     requests: VecDeque<Additions>,
     /// Diesel passes on only a part of an error, and the connection's latest may be another's.
@@ -164,7 +167,6 @@ impl Wire {
             return Ok(());
         }
         let is_marked = self.heard.status() == Status::Idle || self.unanswered() > 0;
-        self.flight.expects_leader = false;
         self.flight.is_marked = is_marked;
         self.flight.is_broken = false;
         self.add_to_request(false, is_marked)
@@ -184,7 +186,8 @@ impl Wire {
         let number = self.answered + self.awaited.len() as u64;
         let flight = &mut self.flight;
         flight.expected -= 1;
-        flight.owes_mark = marks;
+        let is_leader = std::mem::take(&mut flight.expects_leader);
+        flight.mark_before = marks.then_some(if is_leader { EXECUTE } else { SYNC });
         flight.requests.push_back(Additions {
             number,
             describes,
@@ -199,20 +202,22 @@ impl Wire {
         if marks { frontend::close(STATEMENT, MARK, &mut self.out) } else { Ok(()) }
     }
 
-    /// Comes before an Execute.
-    pub(super) fn leave_mark(&mut self) -> io::Result<()> {
-        match std::mem::take(&mut self.flight.owes_mark) {
-            true => frontend::parse(MARK, "", [], &mut self.out),
-            false => Ok(()),
+    /// Comes before each of the client's messages.
+    pub(super) fn leave_mark(&mut self, tag: u8) -> io::Result<()> {
+        match self.flight.mark_before.take_if(|it| *it == tag) {
+            Some(_) => frontend::parse(MARK, "", [], &mut self.out),
+            None => Ok(()),
         }
     }
 
-    /// Fails the very request whose commit has not waited for its standby. By the time that the driver
-    /// looks, the connection may have answered several.
-    pub(super) fn blame_for_warning(&mut self, inbox: &mut Vec<u8>) {
-        if self.flight.current(self.answered).is_some() && self.heard.take_unconfirmed() {
+    /// Takes a notice which says that a commit has not waited for its standby, and fails that very request.
+    /// By the time that the driver looks, the connection may have answered several.
+    pub(super) fn blame_for_warning(&mut self, notice: &[u8], inbox: &mut Vec<u8>) -> bool {
+        let is_to_blame = self.flight.current(self.answered).is_some() && is_unconfirmed(notice);
+        if is_to_blame {
             let error = script::error(COMPLETION_UNKNOWN, UNCONFIRMED);
             script::reply(ERROR_RESPONSE_TAG, error.as_bytes(), inbox);
         }
+        is_to_blame
     }
 }

@@ -41,11 +41,7 @@ impl Heard {
                 self.has_lost_statements.store(true, Release);
                 self.has_just_lost_statements.store(true, Release);
             }
-            (b'N', _)
-                if field(body, b'R').is_some_and(|routine| routine == "SyncRepWaitForLSN") =>
-            {
-                self.is_unconfirmed.store(true, Release);
-            }
+            (b'N', _) if is_unconfirmed(body) => self.is_unconfirmed.store(true, Release),
             (b'E', _) => self.error(body),
             _ => {}
         }
@@ -130,6 +126,10 @@ impl Heard {
     pub(crate) fn take_stale(&self) -> Option<ServerError> {
         self.stale.lock().take()
     }
+}
+
+pub(super) fn is_unconfirmed(notice: &[u8]) -> bool {
+    field(notice, b'R').is_some_and(|routine| routine == "SyncRepWaitForLSN")
 }
 
 fn read_error(body: &[u8]) -> ServerError {

@@ -151,9 +151,9 @@ impl Wire {
     #[inline]
     fn end_reply(&mut self, tag: u8, body: &[u8], inbox: &mut Vec<u8>) -> io::Result<()> {
         match tag {
+            NOTICE_RESPONSE_TAG if self.blame_for_warning(body, inbox) => return Ok(()),
             NOTICE_RESPONSE_TAG | NOTIFICATION_RESPONSE_TAG | PARAMETER_STATUS_TAG => {
                 self.heard.message(tag, body);
-                self.blame_for_warning(inbox);
                 if tag == PARAMETER_STATUS_TAG {
                     self.has_new_user |= body.starts_with(b"session_authorization\0");
                     let is_declared = |name: &str| self.declared.wanted().get(name).is_some();

@@ -17,7 +17,7 @@ pub(super) const COPY_DATA: u8 = b'd';
 pub(super) const COPY_DONE: u8 = b'c';
 pub(super) const COPY_FAIL: u8 = b'f';
 const DESCRIBE: u8 = b'D';
-const EXECUTE: u8 = b'E';
+pub(super) const EXECUTE: u8 = b'E';
 const FLUSH: u8 = b'H';
 pub(super) const PARSE: u8 = b'P';
 pub(super) const QUERY: u8 = b'Q';
@@ -174,9 +174,7 @@ impl Wire {
             self.is_copy_next = false;
             self.is_in_copy = true;
         }
-        if tag == EXECUTE {
-            self.leave_mark()?;
-        }
+        self.leave_mark(tag)?;
         let is_own = || tag == QUERY && self.head.starts_with(OWN.as_bytes());
         if self.witness.is_watching() && !is_own() {
             self.witness.send(tag, self.unanswered() == 1, &mut self.out)?;

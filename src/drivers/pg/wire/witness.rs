@@ -4,6 +4,7 @@
 //! and its flight. A statement that cannot take it along, such as a simple query, counts as a write.
 
 use super::script;
+use super::send::{EXECUTE, QUERY, SYNC};
 use bytes::BytesMut;
 use postgres_protocol::message::backend::{
     BIND_COMPLETE_TAG, COMMAND_COMPLETE_TAG, DATA_ROW_TAG, EMPTY_QUERY_RESPONSE_TAG,
@@ -11,9 +12,6 @@ use postgres_protocol::message::backend::{
 };
 use std::io;
 
-const EXECUTE: u8 = b'E';
-const QUERY: u8 = b'Q';
-const SYNC: u8 = b'S';
 /// It has a row if the transaction has not written. Servers before 13 know only this name.
 const QUESTION: &str = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NULL";
 

@@ -8,12 +8,13 @@
 //! |---|---|
 //! | Room, and a pool that wants it | The pool with the first rank connects |
 //! | No room, and more such pools than closes under way | The longest-idle connection is closed |
-//! | The same, when a connection comes back for a later rank | That one is closed |
+//! | The same, when a connection comes back for a later rank | That one is closed, unless it is new (`load.rs`) |
 //!
 //! If the step is another pool's, that pool is *nudged* once the lock is released, and reports in turn.
 //! So every change ends with a look at what is next, and no wake-up is lost.
 
 mod keeper;
+mod load;
 mod nudge;
 mod quota;
 mod share;
@@ -23,11 +24,11 @@ pub(super) use share::Share;
 use super::{History, ServerPool};
 use crate::base::GroupStatus;
 use crate::contract::Driver;
-use crate::rt::{InnerMutex, Mutex};
+use crate::rt::{Clock, InnerMutex, Mutex};
 use keeper::Alarms;
 use quota::Quota;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use tokio::sync::Notify;
 
 /// Dropping it takes a pool's key out of its group's directory.
@@ -38,6 +39,8 @@ pub(crate) struct Group<D: Driver> {
     pub(crate) max_total: usize,
     quota: InnerMutex<Quota<Weak<ServerPool<D>>>>,
     order: AtomicU64,
+    /// Each pool has a clock of its own. This one starts with the first.
+    clock: OnceLock<Clock>,
     alarms: Mutex<Alarms<D>>,
     keeper_alarm: Notify,
     pub(crate) history: Arc<History<D>>,
@@ -49,6 +52,7 @@ impl<D: Driver> Group<D> {
             max_total,
             quota: InnerMutex::new(Quota::new(max_total)),
             order: AtomicU64::new(0),
+            clock: OnceLock::new(),
             alarms: Mutex::new(Alarms::new()),
             keeper_alarm: Notify::new(),
             history: Arc::new(History::new()),

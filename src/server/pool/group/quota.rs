@@ -3,6 +3,7 @@
 //! A plain state machine. Each pool reports its [`Standing`] whenever that changes, and is told the
 //! [`Next`] thing to do. That may be another pool's to do, which is then made to report too.
 
+use super::load::Load;
 use crate::server::pool::Party;
 use crate::server::pool::waiters::Rank;
 use std::collections::BTreeMap;
@@ -45,6 +46,7 @@ pub(super) struct Quota<P> {
     max_total: usize,
     pub(super) size: usize,
     closing: usize,
+    pub(super) load: Load,
     wanting: BTreeMap<Rank, P>,
     idle: BTreeMap<u64, P>,
     /// The task that was last caught asleep, and when in the group's order.
@@ -55,7 +57,7 @@ impl<P: Clone> Quota<P> {
     pub(super) fn new(max_total: usize) -> Self {
         let wanting = BTreeMap::new();
         let idle = BTreeMap::new();
-        Self { max_total, size: 0, closing: 0, wanting, idle, sleeper: None }
+        Self { max_total, size: 0, closing: 0, load: Load::default(), wanting, idle, sleeper: None }
     }
 
     /// Replaces what a pool has `reported` before.

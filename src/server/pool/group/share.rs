@@ -7,6 +7,7 @@ use super::Group;
 use super::quota::{Next, Standing};
 use crate::base::Time;
 use crate::contract::Driver;
+use crate::rt::Clock;
 use crate::server::pool::actions::Action;
 use crate::server::pool::waiters::Rank;
 use crate::server::pool::{Job, Link, Party, Phase, ServerPool, State, Wait};
@@ -33,6 +34,12 @@ pub(in crate::server::pool) struct Share<D: Driver> {
     pub(in crate::server::pool) last_asked: Time,
     /// When the latest sleeper that it has acted on was caught, in the group's order.
     sleeper_seen: Option<u64>,
+    /// When the latest tenure of its connections ends.
+    pub(super) tenure: Time,
+    /// How far the group's clock is ahead of the pool's.
+    pub(super) group_ahead: Duration,
+    /// When it last began a connect for which it had waited in line.
+    got_room_at: Option<Time>,
 }
 
 impl<D: Driver> Share<D> {
@@ -40,7 +47,10 @@ impl<D: Driver> Share<D> {
         group: Arc<Group<D>>,
         pool: Weak<ServerPool<D>>,
         min_idle: usize,
+        keeps_real_time: bool,
     ) -> Box<Self> {
+        let group_ahead =
+            group.clock.get_or_init(|| Clock::new(keeps_real_time)).now().since(Time(0));
         Box::new(Self {
             group,
             pool,
@@ -51,14 +61,19 @@ impl<D: Driver> Share<D> {
             min_idle,
             last_asked: Time(0),
             sleeper_seen: None,
+            tenure: Time(0),
+            group_ahead,
+            got_room_at: None,
         })
     }
 }
 
 impl<D: Driver> State<D> {
     /// Whether a connection must be closed for another pool, rather than serve a caller of this rank.
-    pub(in crate::server::pool) fn must_make_room(&self, rank: Rank) -> bool {
+    pub(in crate::server::pool) fn must_make_room(&self, rank: Rank, link: &Link<D>) -> bool {
         let Some(share) = &self.share else { return false };
+        // In its tenure it goes only to a higher priority.
+        let rank = if self.now < link.life.tenure { Rank::like(Some(rank), 0) } else { rank };
         let quota = share.group.quota.lock();
         quota.is_short_before(rank, share.reported.wants, share.unreported_closes)
     }
@@ -108,6 +123,10 @@ impl<D: Driver> State<D> {
         self.share.as_ref().is_some_and(|share| share.reported.wants.is_some())
     }
 
+    pub(in crate::server::pool) fn got_room_at(&self) -> Option<Time> {
+        self.share.as_ref()?.got_room_at
+    }
+
     /// Whether one more connection would need another's place.
     pub(in crate::server::pool) fn is_short_of_room(&self) -> bool {
         self.share.as_ref().is_some_and(|share| share.group.quota.lock().free() == 0)
@@ -123,7 +142,9 @@ impl<D: Driver> State<D> {
         self.set_sleepers_aside();
         while let Some(next) = self.report() {
             match next {
-                Next::Open => self.actions.push(Action::Start(self.slots.open(), Job::Connect)),
+                Next::Open => {
+                    self.actions.push(Action::Start(self.slots.open(self.now), Job::Connect))
+                }
                 Next::Evict => self.evict(),
                 Next::Nudge(pool) => return self.actions.push(Action::Nudge(pool)),
                 Next::Rest => return,
@@ -152,12 +173,16 @@ impl<D: Driver> State<D> {
         if standing.size == 0 && self.share.as_ref()?.reported.size > 0 && self.has_keeper {
             self.keep_ticking();
         }
-        let Share { group, pool, reported, is_nudged, unreported_closes, .. } =
+        let Share { group, pool, reported, is_nudged, unreported_closes, got_room_at, .. } =
             self.share.as_deref_mut()?;
         *unreported_closes = 0;
         let is_news =
             std::mem::take(is_nudged) || !reported.stands_for(standing) || standing.wants_spare;
+        let was_in_line = reported.wants.is_some();
         let next = is_news.then(|| group.quota.lock().report(pool, reported, standing))?;
+        if was_in_line && matches!(next, Next::Open) {
+            *got_room_at = Some(self.now);
+        }
         // Whatever it does next, it must report again.
         *is_nudged = matches!(next, Next::Open | Next::Evict);
         Some(next)
@@ -183,8 +208,13 @@ impl<D: Driver> State<D> {
         let waiter = (may_open && is_needed).then(|| self.waiters.iter().nth(coming)).flatten();
         let rank = waiter.map(|(_, waiter)| waiter.rank());
         // After a failed connect it goes to the back, or its waiters would hold up all behind them.
+        // So it does while a new connection is serving them, which may well be enough.
+        let tenure = self.share.as_ref().map(|it| it.tenure).filter(|end| *end > self.now);
+        if let Some(end) = rank.and(tenure) {
+            self.look_again(end);
+        }
         let goes_last = match rank {
-            Some(_) => self.connect_error.is_some(),
+            Some(_) => self.connect_error.is_some() || tenure.is_some(),
             None => may_open && is_warming_up,
         };
         let own_order = self.own_order(goes_last);

@@ -1,0 +1,257 @@
+//! More work than the pool can serve, from callers that give up.
+
+use crate::support::*;
+use futures::future::{BoxFuture, join_all, try_join_all};
+use scopepool::{Error, PoolGroup, elastic, isolated, urgent};
+use std::collections::HashSet;
+use tokio::time::{sleep_until, timeout};
+
+const WORK: Duration = millis(20);
+const PATIENCE: Duration = secs(1);
+/// Of ten connections, for each second.
+const CAPACITY: f64 = 500.0;
+
+type Request = BoxFuture<'static, Result<(), Error>>;
+type Way = fn(&Db) -> Request;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum End {
+    Served,
+    Refused,
+    GaveUp,
+}
+
+/// When each request came, for which tenant, and how it ended.
+struct Run(Vec<(Duration, usize, End)>);
+
+impl Run {
+    /// Requests come at random, `load` times as often as ten connections can serve them.
+    async fn of(
+        load: f64,
+        lasts: Duration,
+        tenants: usize,
+        request: impl Fn(usize) -> Request,
+    ) -> Self {
+        let (mut random, began) = (fastrand::Rng::with_seed(7), Instant::now());
+        let (mut at, mut tasks) = (Duration::ZERO, Vec::new());
+        while at < lasts {
+            at += Duration::from_secs_f64(-(1.0 - random.f64()).ln() / (load * CAPACITY));
+            sleep_until(began + at).await;
+            let tenant = random.usize(..tenants);
+            let answer = timeout(PATIENCE, request(tenant));
+            tasks.push(tokio::spawn(async move {
+                let end = match answer.await {
+                    Ok(Ok(())) => End::Served,
+                    Ok(Err(error)) if error.kind() == ErrorKind::Overloaded => End::Refused,
+                    Ok(Err(error)) => panic!("{error}"),
+                    Err(_) => End::GaveUp,
+                };
+                (at, tenant, end)
+            }));
+        }
+        Self(join_all(tasks).await.into_iter().map(Result::unwrap).collect())
+    }
+
+    fn count(&self, end: End, from: Duration) -> usize {
+        self.0.iter().filter(|it| it.0 >= from && it.2 == end).count()
+    }
+
+    /// The share of the capacity that has served those who came from then on.
+    fn goodput(&self, from: Duration) -> f64 {
+        let lasts = self.0.last().unwrap().0 - from;
+        self.count(End::Served, from) as f64 / lasts.as_secs_f64() / CAPACITY
+    }
+}
+
+fn statement(db: &Db) -> Request {
+    let query = db.slow_query(WORK);
+    Box::pin(async { query.await.map(drop) })
+}
+
+/// It waits for something else while it holds its connection.
+fn holding(db: &Db, work: Duration) -> Request {
+    let db = db.clone();
+    Box::pin(async move {
+        let _conn = db.conn().await?;
+        sleep(work).await;
+        Ok(())
+    })
+}
+
+fn varied() -> Duration {
+    millis(fastrand::u64(1..40))
+}
+
+/// Overloads a pool from another task, and returns when it refuses, a second before that ends.
+async fn overwhelm(db: &Db) {
+    let load = db.clone();
+    tokio::spawn(async move { Run::of(2.0, secs(4), 1, |_| statement(&load)).await });
+    sleep(secs(3)).await;
+    assert!(db.status().refusals > 0);
+}
+
+/// So many patient callers at once, of whom none may be refused.
+async fn burst(db: &Db, count: usize) {
+    for answer in join_all((0..count).map(|_| tokio::spawn(statement(db)))).await {
+        answer.unwrap().unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn goodput_holds_however_callers_use_their_connections() {
+    fastrand::seed(1);
+    let ways: [(&str, Way); 4] = [
+        ("statement", statement),
+        ("handle", |db| holding(db, WORK)),
+        ("scope", |db| Box::pin(scope(holding(db, varied())))),
+        ("elastic", |db| {
+            let db = db.clone();
+            Box::pin(elastic(async move {
+                for _ in 0..4 {
+                    db.slow_query(WORK / 4).await?;
+                }
+                Ok(())
+            }))
+        }),
+    ];
+    for (way, request) in ways {
+        for load in [1.5, 3.0] {
+            let db = pool_of(10);
+            let run = Run::of(load, secs(7), 1, |_| request(&db)).await;
+            // The second in which the pool finds out is lost.
+            let goodput = [run.goodput(Duration::ZERO), run.goodput(secs(4))];
+            assert!(goodput[0] > 0.75 && goodput[1] > 0.95, "{way} at {load}: {goodput:?}");
+            assert_eq!(run.count(End::GaveUp, secs(4)), 0, "{way} at {load}");
+            assert_eq!(db.status().refusals as usize, run.count(End::Refused, Duration::ZERO));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_shedding_next_to_nobody_is_served() {
+    let db = builder(10).shed_load(false).build().unwrap();
+    let run = Run::of(1.5, secs(6), 1, |_| statement(&db)).await;
+    assert!(run.goodput(secs(3)) < 0.2, "{}", run.goodput(secs(3)));
+    assert_eq!(db.status().refusals, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_group_serves_most_of_its_capacity_and_starves_no_tenant() {
+    for (tenants, least) in [(5, 0.85), (50, 0.65)] {
+        let server = Fake::default();
+        server.script().connect_takes = millis(25);
+        let group = PoolGroup::new(10, move |_: &usize| Ok(Pool::builder(server.clone()))).unwrap();
+        let run = Run::of(1.5, secs(10), tenants, |it| statement(&group.pool(&it).unwrap())).await;
+        let goodput = run.goodput(Duration::ZERO);
+        assert!(goodput > least, "{tenants} tenants: {goodput}");
+        let served =
+            |tenant| run.0.iter().filter(|it| it.1 == tenant && it.2 == End::Served).count();
+        let mean = run.count(End::Served, Duration::ZERO) / tenants;
+        assert!((0..tenants).all(|tenant| served(tenant) > mean * 2 / 3), "{tenants} tenants");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_tenant_is_served_beside_one_that_overloads_the_group() {
+    let server = Fake::default();
+    server.script().connect_takes = millis(25);
+    let group = PoolGroup::new(10, move |_: &u8| Ok(Pool::builder(server.clone()))).unwrap();
+    let [busy, quiet] = [0, 1].map(|key| group.pool(&key).unwrap());
+    tokio::spawn(async move { Run::of(2.0, secs(8), 1, |_| statement(&busy)).await });
+    sleep(secs(3)).await;
+    for _ in 0..5 {
+        timeout(PATIENCE, statement(&quiet)).await.unwrap().unwrap();
+    }
+    let began = Instant::now();
+    urgent(statement(&group.pool(&2).unwrap())).await.unwrap();
+    assert!(began.elapsed() <= 2 * WORK + millis(25), "a tenure holds no urgent work up");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_comes_at_once_and_says_what_the_pool_saw() {
+    let db = pool_of(10);
+    overwhelm(&db).await;
+    let began = Instant::now();
+    let error =
+        assert_fails(try_join_all((0..500).map(|_| db.query())).await, ErrorKind::Overloaded);
+    assert!(error.is_unavailable() && began.elapsed().is_zero());
+    assert_says(
+        &error,
+        &["giving up after about 1.0s", "would wait for about", "connections in use", "waiting"],
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn urgent_work_and_second_checkouts_are_not_refused() {
+    let db = pool_of(10);
+    overwhelm(&db).await;
+    let second = || isolated(db.query());
+    let nested = scope(async {
+        urgent(db.query()).await?;
+        try_join_all((0..5).map(|_| second())).await
+    });
+    let (nested, urgent) = tokio::join!(nested, urgent(try_join_all((0..300).map(|_| db.query()))));
+    nested.and(urgent).unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn patient_callers_are_never_refused() {
+    let db = pool_of(10);
+    burst(&db, 2400).await;
+    // Workers with a standing queue, whose statements get slower and then much faster.
+    let began = Instant::now();
+    let worker = |db: Db| async move {
+        while began.elapsed() < secs(6) {
+            let slowness = [2, 4, 4, 1, 1, 1][began.elapsed().as_secs() as usize];
+            holding(&db, millis(10) * slowness).await.unwrap();
+        }
+    };
+    // Beside them, a health check that does give up.
+    let checks = async {
+        while began.elapsed() < secs(6) {
+            _ = timeout(millis(100), db.query()).await;
+        }
+    };
+    let workers = try_join_all((0..300).map(|_| tokio::spawn(worker(db.clone()))));
+    tokio::join!(workers, checks).0.unwrap();
+    assert_eq!(db.status().refusals, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_batch_that_is_dropped_whole_shows_no_overload() {
+    let db = pool_of(10);
+    let batch = try_join_all((0..2000).map(|_| statement(&db)));
+    assert!(timeout(PATIENCE, batch).await.is_err());
+    burst(&db, 2000).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn refusals_end_with_the_overload() {
+    for calm in [0.0, 0.9] {
+        let db = pool_of(10);
+        overwhelm(&db).await;
+        sleep(secs(1)).await;
+        let rest = db.clone();
+        tokio::spawn(async move { Run::of(calm + 0.001, secs(2), 1, |_| statement(&rest)).await });
+        sleep(secs(2)).await;
+        burst(&db, 2000).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn timeouts_count_as_giving_up_unless_the_server_is_away() {
+    let kinds = async |db: Db| {
+        let mut tasks = Vec::new();
+        for _ in 0..1000 {
+            tasks.push(tokio::spawn(statement(&db)));
+            sleep(millis(4)).await;
+        }
+        let late = try_join_all(tasks).await.unwrap().split_off(700);
+        HashSet::from_iter(late.into_iter().map(|it| it.err().map(|error| error.kind())))
+    };
+    let pool = || builder(2).checkout_timeout(PATIENCE).build().unwrap();
+    assert_eq!(kinds(pool()).await, HashSet::from([None, Some(ErrorKind::Overloaded)]));
+    let away = pool();
+    away.driver().script().connect_fails = Some(Failure::Refused);
+    assert_eq!(kinds(away).await, HashSet::from([Some(ErrorKind::Unreachable)]));
+}
