@@ -37,6 +37,7 @@ mod dead_grant;
 mod elastic;
 mod fast_path;
 mod first_checkout;
+mod flights;
 mod group;
 mod late_poll;
 mod lending;

@@ -79,11 +79,11 @@ pub fn run(report: &mut Report) {
         vec![nested, contender::<Floor>(&runtime, ALONE)],
     );
 
-    println!("\n### Overload, 1,000 tasks on 8 connections\n");
+    println!("\n### Fairness, 1,000 tasks on 8 connections\n");
     println!(
         "| Pool | 99th percentile wait, ms | Worst wait, ms | Overtaken, of 64,000 | Allocations in 1,000 lone cycles |\n|---|--:|--:|--:|--:|"
     );
-    println!("{}", every_pool!(overload(&runtime)).join("\n"));
+    println!("{}", every_pool!(fairness(&runtime)).join("\n"));
 }
 
 pub fn contender<S: Subject>(runtime: &Runtime, load: Load) -> Contender<'_> {
@@ -121,7 +121,7 @@ fn nested(runtime: &Runtime) -> f64 {
     runtime.block_on(runtime.spawn(task)).unwrap()
 }
 
-fn overload<S: Subject>(runtime: &Runtime) -> String {
+fn fairness<S: Subject>(runtime: &Runtime) -> String {
     let pool = runtime.block_on(async { S::with_size(8) });
     let task = |pool: S| async move {
         let mut waits = Vec::with_capacity(200);

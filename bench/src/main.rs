@@ -1,12 +1,14 @@
 //! Runs scopepool and its peers in turn, and prints Markdown tables.
 //!
-//! `cargo run --release -p bench [-- [--rounds N] [--chart FILE] [PART]...]`
+//! `cargo run --release -p bench [-- [--rounds N] [--chart FILE] [--plot FILE] [PART]...]`
 
 mod chart;
 mod cycles;
+mod goodput;
 mod group;
 mod instructions;
 mod peers;
+mod plot;
 mod postgres;
 mod recovery;
 mod replicas;
@@ -20,7 +22,7 @@ use std::process::ExitCode;
 use table::Report;
 use tokio::runtime::{Builder, Runtime};
 
-const PARTS: [&str; 10] = [
+const PARTS: [&str; 11] = [
     "cycles",
     "instructions",
     "waiters",
@@ -30,11 +32,13 @@ const PARTS: [&str; 10] = [
     "services",
     "replicas",
     "group",
+    "goodput",
     "recovery",
 ];
 
 fn main() -> ExitCode {
     let (mut report, mut chart, mut parts) = (Report::new(11), None, Vec::new());
+    let (mut plot, mut curves) = (None, Vec::new());
     let mut arguments = std::env::args().skip(1);
     while let Some(argument) = arguments.next() {
         match argument.as_str() {
@@ -47,6 +51,7 @@ fn main() -> ExitCode {
                 return ran.map_or_else(usage, |()| ExitCode::SUCCESS);
             }
             "--chart" => chart = arguments.next(),
+            "--plot" => plot = arguments.next(),
             part if PARTS.contains(&part) => parts.push(argument),
             _ => return usage(),
         }
@@ -70,20 +75,23 @@ fn main() -> ExitCode {
             "services" => services::run(&mut report),
             "replicas" => replicas::run(&mut report),
             "group" => group::run(&mut report),
+            "goodput" => curves = goodput::run(),
             _ => recovery::run(),
         }
     }
-    if let Some(path) = chart
-        && let Err(error) = std::fs::write(&path, chart::draw(&report.rows))
-    {
-        eprintln!("cannot write {path}: {error}");
-        return ExitCode::FAILURE;
+    for (path, picture) in [(chart, chart::draw(&report.rows)), (plot, plot::draw(&curves))] {
+        if let Some(path) = path
+            && let Err(error) = std::fs::write(&path, picture)
+        {
+            eprintln!("cannot write {path}: {error}");
+            return ExitCode::FAILURE;
+        }
     }
     ExitCode::SUCCESS
 }
 
 fn usage() -> ExitCode {
-    eprintln!("usage: bench [--rounds N] [--chart FILE] [{}]...", PARTS.join("|"));
+    eprintln!("usage: bench [--rounds N] [--chart FILE] [--plot FILE] [{}]...", PARTS.join("|"));
     ExitCode::FAILURE
 }
 

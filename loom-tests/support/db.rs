@@ -1,6 +1,6 @@
 //! The real pool over the fake driver, audited after every change.
 
-use super::server::{Fake, server};
+use super::server::{Connection, Failure, Fake, server};
 use super::{Lent, Scope, Task, scope, urgent, violate};
 use crate::contract::{BoxFuture, Effect};
 use crate::exec::Operation;
@@ -193,6 +193,26 @@ pub(crate) trait Statements {
 
     fn query(&self, name: &'static str) -> Task<Answer> {
         Task::new(self.query_at(name, 0))
+    }
+
+    /// One that may travel in a flight. It is sent again after [`Failure::Refused`], once.
+    fn pipelined(&self, name: &'static str) -> Task<Answer> {
+        let mut operation = self.start().pipelined();
+        Task::new(async move {
+            let mut may_retry = true;
+            loop {
+                let start = move |connection: &mut Connection, role| connection.queue(name, role);
+                match operation.pipeline(0, start, |_, answer| answer).await {
+                    Some(Err(error))
+                        if may_retry && error.driver_error() == Some(&Failure::Refused) =>
+                    {
+                        may_retry = false
+                    }
+                    Some(answer) => return answer.map_err(|error| error.kind()),
+                    None => {}
+                }
+            }
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use super::violate;
 use crate::base::BoxError;
 use crate::contract::{
-    BoxFuture, Driver, Fault, Opened, Remote, Return, Step, Transactional, Usage,
+    BoxFuture, Driver, Fault, Opened, Remote, Return, Role, Step, Transactional, Usage,
 };
 use crate::rt::assert_unlocked;
 use std::cell::RefCell;
@@ -18,7 +18,8 @@ thread_local! {
 }
 
 pub(super) fn reset() {
-    SERVER.take().stalled.into_iter().for_each(std::mem::forget);
+    let Server { stalled, reader, .. } = SERVER.take();
+    std::mem::forget((stalled, reader));
 }
 
 pub(crate) fn server<R>(f: impl FnOnce(&mut Server) -> R) -> R {
@@ -52,6 +53,7 @@ pub(crate) struct Server {
     /// Who got a connection, and which statements ran, in order.
     pub(crate) served: Vec<&'static str>,
     pub(crate) statements: Vec<&'static str>,
+    pub(crate) followers: usize,
     pub(crate) has_rolled_back: bool,
     pub(super) open: BTreeSet<usize>,
     /// The latest connect failed or died, so the pool may hold back.
@@ -59,6 +61,10 @@ pub(crate) struct Server {
     opened: usize,
     answer: Option<Result<(), Failure>>,
     stalled: Option<Waker>,
+    /// The answers so far to the statements that were queued, and how many those were.
+    answers: Vec<Result<(), Failure>>,
+    queued: usize,
+    reader: Option<Waker>,
 }
 
 impl Failure {
@@ -69,6 +75,21 @@ impl Failure {
             server.stalled.take()
         });
         waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Server {
+    /// Answers the next statements that are queued, or will be.
+    pub(crate) fn answer_queued(answers: &[Result<(), Failure>]) {
+        let waker = server(|server| {
+            server.answers.extend(answers);
+            server.reader.take()
+        });
+        waker.into_iter().for_each(Waker::wake);
+    }
+
+    fn is_flying(&self) -> bool {
+        self.answers.len() < self.queued
     }
 }
 
@@ -98,7 +119,7 @@ pub(crate) struct Connection {
 impl Connection {
     /// `depth` is how many levels the statement belongs in.
     pub(crate) async fn run(&mut self, name: &'static str, depth: usize) -> Result<usize, Failure> {
-        if std::mem::replace(&mut self.is_busy, true) {
+        if std::mem::replace(&mut self.is_busy, true) || server(|it| it.is_flying()) {
             violate(format!("{name} began while another statement ran"));
         } else if self.depth != depth {
             violate(format!("{name} ran {} levels deep, and not {depth}", self.depth));
@@ -107,6 +128,29 @@ impl Connection {
         let answer = round_trip().await;
         self.is_busy = false;
         answer.map(|()| self.id)
+    }
+
+    /// Sends a statement that others may follow. It waits for [`Server::answer_queued`].
+    pub(crate) fn queue(
+        &mut self,
+        name: &'static str,
+        role: Role,
+    ) -> impl Future<Output = Result<usize, Failure>> + use<> {
+        if self.is_busy || (role != Role::Follower && server(|it| it.is_flying())) {
+            violate(format!("{name} was sent as {role:?} while another statement ran"));
+        }
+        let (id, number) = server(|server| {
+            server.statements.push(name);
+            server.followers += usize::from(role == Role::Follower);
+            server.queued += 1;
+            (self.id, server.queued - 1)
+        });
+        poll_fn(move |cx| {
+            let waker = cx.waker().clone();
+            let (answer, _old) =
+                server(|it| (it.answers.get(number).copied(), it.reader.replace(waker)));
+            answer.map_or(Poll::Pending, |answer| Poll::Ready(answer.map(|()| id)))
+        })
     }
 }
 
@@ -159,6 +203,10 @@ impl Driver for Fake {
         Opened { remote, idle_limit: None }
     }
 
+    fn sqlstate(&self, failure: &Failure) -> Option<String> {
+        (*failure == Failure::Cancelled).then(|| "57014".to_owned())
+    }
+
     fn classify(&self, failure: &Failure) -> Fault {
         match failure {
             Failure::WrongPassword => Fault::Rejected,
@@ -179,7 +227,7 @@ impl Transactional for Fake {
             Step::Rollback => (true, 0),
             Step::Verify | Step::Flush | Step::ResetSession => (true, connection.depth),
         };
-        if !allowed || connection.is_busy {
+        if !allowed || connection.is_busy || server(|it| it.is_flying()) {
             violate(format!("{step:?} was sent {} levels deep", connection.depth));
         }
         connection.depth = depth;
@@ -191,7 +239,10 @@ impl Transactional for Fake {
 impl Remote for Fake {
     fn cancel(&self) -> BoxFuture<'_, Result<(), BoxError>> {
         Box::pin(async {
-            Failure::answer(Err(Failure::Cancelled));
+            match server(|it| it.is_flying()) {
+                true => Server::answer_queued(&[Err(Failure::Cancelled)]),
+                false => Failure::answer(Err(Failure::Cancelled)),
+            }
             Ok(())
         })
     }

@@ -63,6 +63,11 @@ impl<T> Task<T> {
         }
     }
 
+    /// For another task to poll.
+    pub(crate) fn into_future(mut self) -> Pin<Box<dyn Future<Output = T>>> {
+        self.future.take().unwrap()
+    }
+
     /// Finishes it on another thread.
     pub(crate) fn spawn(self) -> super::Thread<T> {
         super::spawn(move || self.finish())

@@ -8,12 +8,11 @@ use super::news::Interest;
 use super::tracker::Tracker;
 use super::{Need, Replicas, Route, Servers};
 use crate::base::{Error, ErrorKind, ReplicaState, Site, Time};
-use crate::contract::{Driver, is_beyond_standby};
+use crate::contract::{BoxFuture, Driver, is_beyond_standby};
 use crate::scope::{Asker, Asking, Taker, Ticket, ambient, held, layers};
 use crate::server::{Condition, Duty, Lease, ServerPool};
 use futures::FutureExt;
 use std::future::{pending, poll_fn};
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Poll;
@@ -133,8 +132,11 @@ impl<D: Driver> Read<D> {
         let began = replicas.now();
         let mut choice = None;
         let scope = replicas.callers.of_scope(primary);
-        let (mut asking, mut listener, mut alarm) = (None::<Asking<'_, D>>, None, pin!(None));
+        let (mut asking, mut listener, mut alarm) =
+            (None::<Asking<'_, D>>, None, None::<BoxFuture<'_, ()>>);
         poll_fn(|cx| {
+            // News of a vacancy that is dropped unheard goes to the next read, and so on without end.
+            _ = alarm.take().map(|mut it| it.poll_unpin(cx));
             loop {
                 match (asking.as_mut().map(|it| it.poll_unpin(cx)), choice) {
                     // Its replica rests after that, so the next choice is another.
@@ -182,8 +184,8 @@ impl<D: Driver> Read<D> {
                     deadlines.into_iter().filter(|it| next == Choice::Wait && *it > now).min();
                 let sleep =
                     deadline.map(|it| primary.executor.timeout(it.since(now), pending::<()>()));
-                alarm.set(listening.map(|it| it.wait(interest, sleep)));
-                if alarm.as_mut().as_pin_mut().is_some_and(|it| it.poll(cx).is_pending()) {
+                alarm = listening.map(|it| it.wait(interest, sleep).boxed());
+                if alarm.as_mut().is_some_and(|it| it.poll_unpin(cx).is_pending()) {
                     return Poll::Pending;
                 }
             }

@@ -1,6 +1,8 @@
 //! What the drivers keep of memory and descriptors. It is one test, since it counts the whole process's.
 
+mod flights;
 mod relay;
+mod streams;
 
 use cap::Cap;
 use diesel::sql_types::Binary;
@@ -52,6 +54,8 @@ async fn keeps_memory<D: Driver>(
 #[tokio::test]
 async fn nothing_piles_up() {
     every_driver_frees_its_buffers_after_a_large_value().await;
+    flights::a_long_flight_keeps_little_of_each_statement().await;
+    streams::a_routed_stream_holds_few_large_rows_back().await;
     relay::a_gigabyte_passes_to_a_slow_reader().await;
     #[cfg(target_os = "linux")]
     relay::ten_thousand_connects_leave_nothing_behind().await;

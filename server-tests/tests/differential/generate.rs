@@ -1,6 +1,6 @@
 //! From a seed to a program that cannot wait for itself.
 
-use crate::program::{Block, End, Holder, Mode, Program, Route, Settings, Statement, Step};
+use crate::program::{Block, End, Holder, Mishap, Mode, Program, Route, Settings, Statement, Step};
 use crate::stage::Path;
 use crate::topics::{Kind, TOPICS, Topic};
 use fastrand::Rng;
@@ -111,7 +111,24 @@ impl Generator {
         (0..self.random.usize(1..=most)).map(|_| self.step(place)).collect()
     }
 
+    /// Its statements are sent singly first, since only prepared ones are pipelined.
+    fn flight(&mut self, place: Place) -> Step {
+        let statements = Vec::from_iter((0..4).map(|_| self.statement(place)));
+        // Raw code is a holder, beside which a call may take another connection.
+        let is_direct = |it: &Statement| matches!(it.route, Route::Query | Route::Batch);
+        let mut steps =
+            Vec::from_iter(statements.into_iter().filter(is_direct).map(Step::Statement));
+        let mishap = self.pick(&[Mishap::Drop, Mishap::Timeout, Mishap::Cut]);
+        // A cancel fails a raw transaction on the server, which the bare side would have to be told.
+        let mishap = (self.one_in(4) && !place.in_raw).then_some(mishap);
+        steps.push(Step::Block(Block::Flight(mishap), steps.clone()));
+        Step::Block(Block::Sequence, steps)
+    }
+
     fn step(&mut self, place: Place) -> Step {
+        if place.has_connection && self.one_in(12) {
+            return self.flight(place);
+        }
         match self.block(place) {
             Some((block, inside)) => Step::Block(block, self.body(inside, 3)),
             None => Step::Statement(self.statement(place)),

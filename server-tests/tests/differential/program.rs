@@ -51,6 +51,16 @@ pub enum Block {
     Beside(Holder),
     /// Its steps run side by side, each on a handle of its own.
     Siblings,
+    /// Its statements are awaited together, where that gives them an order.
+    Flight(Option<Mishap>),
+}
+
+/// What becomes of one more statement in the middle of a flight, which only the pool is sent.
+#[derive(Clone, Copy, Debug)]
+pub enum Mishap {
+    Drop,
+    Timeout,
+    Cut,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -6,7 +6,7 @@ use crate::topics::Kind;
 use std::collections::BTreeMap;
 use std::fmt;
 
-const SURROUNDINGS: [&str; 19] = [
+const SURROUNDINGS: [&str; 21] = [
     "no scope",
     "scope",
     "nested scope",
@@ -22,6 +22,8 @@ const SURROUNDINGS: [&str; 19] = [
     "beside a guard",
     "beside a transaction",
     "siblings",
+    "flight",
+    "flight with a mishap",
     "Query",
     "Batch",
     "QueryUnderRun",

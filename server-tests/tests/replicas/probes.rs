@@ -2,13 +2,35 @@
 
 use crate::client::Client;
 use crate::cluster::*;
-use crate::until;
+use crate::{on_each, until};
 use scopepool::ReplicaState::{Down, Lagging, Serving};
 use scopepool::postgres::Postgres;
 use scopepool::{ErrorKind, scope};
 use server_tests::postgres::Shutdown;
 use server_tests::wait::eventually;
 use std::time::Duration;
+
+on_each!(a_quiet_primary_is_made_to_send_what_another_has_not_committed);
+
+async fn a_quiet_primary_is_made_to_send_what_another_has_not_committed<D: Client>() {
+    let cluster = Cluster::start();
+    let db = &cluster.pool::<D>().await;
+    let other = builder::<Postgres>(&url(cluster.primary.port())).build().unwrap();
+    let other = other.conn().await.unwrap();
+    let last_ended = || cluster.primary.psql("SELECT txid_snapshot_xmax(txid_current_snapshot())");
+    scope(async {
+        D::batch(db, INSERT).await.unwrap();
+        other.batch_execute(&format!("BEGIN; {INSERT}")).await.unwrap();
+        let (before, began) = (last_ended(), std::time::Instant::now());
+        // It commits nothing, and puts the scope's position past what the primary has sent.
+        D::batch(db, "DELETE FROM notes WHERE false").await.unwrap();
+        until(async || cluster.is_standby(read(db, PORT).await)).await;
+        println!("On a standby after {:?}", began.elapsed());
+        assert_ne!(last_ended(), before, "the server was left to flush its log by itself");
+        assert_eq!(read(db, ROWS).await, 1);
+    })
+    .await;
+}
 
 #[tokio::test]
 async fn a_lag_that_a_living_primary_hides_is_too_much() {

@@ -1,5 +1,7 @@
 //! Runs a program on both sides in step: first through the pool, then as a plain pool would.
 
+mod flight;
+
 use crate::bare::Bare;
 use crate::client::{Answer, Client, Failure, Request};
 use crate::program::{Block, End, Holder, Mode, Program, Route, Settings, Statement, Step};
@@ -44,8 +46,8 @@ async fn run_owners<D: Client>(
 ) -> Option<String> {
     for steps in &program.owners {
         let began = format!("{:.6}", UNIX_EPOCH.elapsed().unwrap().as_secs_f64());
-        let owner =
-            Owner { stage, pool, outcome, began, has_asked_twice: &Cell::new(false), conn: None };
+        let [has_asked_twice, was_cut] = &<[Cell<bool>; 2]>::default();
+        let owner = Owner { stage, pool, outcome, began, has_asked_twice, was_cut, conn: None };
         let ended = owner.step(steps, &Place::default()).await;
         if let Err(Stop::Differs(difference)) = ended {
             return Some(difference);
@@ -93,6 +95,7 @@ struct Owner<'a, D: Client> {
     outcome: &'a RefCell<Outcome>,
     began: String,
     has_asked_twice: &'a Cell<bool>,
+    was_cut: &'a Cell<bool>,
     /// What a sibling sends through.
     conn: Option<Conn<D>>,
 }
@@ -120,7 +123,7 @@ impl<D: Client> Owner<'_, D> {
                 false
             }
             Block::Scope | Block::Elastic | Block::Ambient(..) => outer.connection.is_none(),
-            Block::Beside(_) => false,
+            Block::Beside(_) | Block::Flight(_) => false,
             Block::Isolated => true,
         };
         let own = if needs_own { Some(self.connect(outer).await) } else { None };
@@ -128,8 +131,12 @@ impl<D: Client> Owner<'_, D> {
         if let Some(own) = &own {
             (place.connection, place.levels) = (Some(own), 0);
         }
+        if matches!(block, Block::Flight(_)) && !self.keeps_order(outer) {
+            return self.steps(body, &place).await;
+        }
         place.labels.push(label(block, outer));
         match block {
+            Block::Flight(mishap) => Box::pin(self.flight(*mishap, body, &place)).await,
             Block::Sequence => self.steps(body, &place).await,
             Block::Scope => scope(self.steps(body, &place)).await,
             Block::Elastic => elastic(self.steps(body, &place)).await,
@@ -231,13 +238,19 @@ impl<D: Client> Owner<'_, D> {
     }
 
     async fn statement(&self, statement: &Statement, place: &Place<'_>) -> Ended {
-        let Statement { kind, route, sql } = statement;
-        let parameter = sql.contains("$1").then_some(&self.began);
-        let has_worked = self.compare(Request { route: *route, sql, parameter }, place).await?;
+        let has_worked = self.compare(self.request(statement), place).await?;
+        self.count(statement, has_worked, place)
+    }
+
+    fn request<'a>(&'a self, Statement { route, sql, .. }: &'a Statement) -> Request<'a> {
+        Request { route: *route, sql, parameter: sql.contains("$1").then_some(&self.began) }
+    }
+
+    fn count(&self, statement: &Statement, has_worked: bool, place: &Place<'_>) -> Ended {
         let tally = &mut self.outcome.borrow_mut().tally;
         tally.compared += 1;
         if has_worked {
-            tally.note(*kind, *route, &place.labels);
+            tally.note(statement.kind, statement.route, &place.labels);
         }
         if has_worked || place.levels == 0 { Ok(()) } else { Err(Stop::RollBack) }
     }
@@ -248,6 +261,16 @@ impl<D: Client> Owner<'_, D> {
             Some(conn) => Box::pin(D::send_on(conn, request)).await,
             None => Box::pin(D::send(self.pool, request)).await,
         };
+        self.check(request, pooled, place).await
+    }
+
+    /// Sends to the bare side what the pool has answered.
+    async fn check(
+        &self,
+        request: Request<'_>,
+        pooled: Answer,
+        place: &Place<'_>,
+    ) -> Result<bool, Stop> {
         self.outcome.borrow_mut().trace.push(format!("{}\n  {pooled:?}", request.sql));
         if let Err(Failure::Pool(error)) = &pooled {
             return Err(self.judge(request.sql, error));
@@ -262,7 +285,8 @@ impl<D: Client> Owner<'_, D> {
         // Between transactions these may change backends, and the new one says so of `lastval()`.
         let may_move = self.stage.path == Path::Pooler
             || place.labels.contains(&"elastic scope")
-            || self.has_asked_twice.get();
+            || self.has_asked_twice.get()
+            || self.was_cut.get();
         if may_move && gist(&pooled) == Err(Some(NOT_YET_DEFINED)) {
             return Err(self.refused());
         }
@@ -277,6 +301,7 @@ impl<D: Client> Owner<'_, D> {
             Misuse | SessionLost | RolledBack | OutcomeUnknown | Conflict => true,
             // Only a holder by hand can be in the way.
             ErrorKind::LockTimeout => true,
+            ErrorKind::Disconnected if self.was_cut.get() => true,
             _ => error.to_string().contains("could not be applied, so nothing was run"),
         };
         if !is_refusal {
@@ -331,5 +356,7 @@ fn label(block: &Block, outer: &Place<'_>) -> &'static str {
         Block::Beside(Holder::Guard) => "beside a guard",
         Block::Beside(Holder::Transaction) => "beside a transaction",
         Block::Siblings => "siblings",
+        Block::Flight(None) => "flight",
+        Block::Flight(Some(_)) => "flight with a mishap",
     }
 }
