@@ -107,6 +107,8 @@ pub use {drivers::*, integrations::*};
 #[doc = include_str!("../docs/outcomes.md")]
 #[doc = include_str!("../docs/tenants.md")]
 #[doc = include_str!("../docs/operating.md")]
+#[doc = include_str!("../docs/overload.md")]
+#[doc = include_str!("../docs/pipelining.md")]
 #[doc = include_str!("../docs/tracing.md")]
 #[doc = include_str!("../docs/clusters.md")]
 #[doc = include_str!("../docs/replicas.md")]

@@ -1,7 +1,7 @@
 //! What reaches clients in time when they ask for more than a pool can serve.
 //!
 //! Requests arrive at random, however slow the answers are, and each gives up after a second. The work
-//! is a sleep on the server, so all the pools can run at once.
+//! is a sleep on the server, so the connections decide the capacity, and not the processor.
 
 use crate::plot::Curve;
 use crate::two_workers;
@@ -15,13 +15,15 @@ use server_tests::postgres::PostgresServer;
 use sqlx_postgres::{PgPoolOptions, Postgres as Pg};
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 const SIZE: usize = 10;
 const WORK: &str = "SELECT pg_sleep(0.02)";
-const LOGIN: Duration = Duration::from_millis(25);
+/// With the real login on loopback, that makes about 25 ms.
+const LOGIN_DELAY: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_secs(1);
-const LOADS: [f64; 7] = [0.5, 0.8, 1.0, 1.2, 1.5, 2.0, 3.0];
+const LOADS: [f64; 6] = [0.8, 1.0, 1.2, 1.5, 2.0, 3.0];
 const RUN: Duration = Duration::from_secs(15);
 /// What is served before this does not count for the steady rate.
 const ONSET: Duration = Duration::from_secs(5);
@@ -46,12 +48,28 @@ fn ours(url: &str) -> Service {
     service(pool, |pool, _| work(pool))
 }
 
-fn group(url: &str) -> Service {
-    let driver = Postgres::from_url(url).unwrap();
-    let make = move |_: &usize| {
-        Ok(Pool::builder(driver.clone()).on_connect(|_| sleep(LOGIN).map(Ok).boxed()))
+/// Returns a port that leads to the server's, and holds each new connection up.
+async fn slow_to_log_in(server: u16) -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let forward = move |mut near: TcpStream| async move {
+        sleep(LOGIN_DELAY).await;
+        let mut far = TcpStream::connect(("127.0.0.1", server)).await?;
+        near.set_nodelay(true).and(far.set_nodelay(true))?;
+        tokio::io::copy_bidirectional(&mut near, &mut far).await
     };
-    let group = PoolGroup::new(SIZE, make).unwrap();
+    tokio::spawn(async move {
+        while let Ok((near, _)) = listener.accept().await {
+            tokio::spawn(forward(near));
+        }
+    });
+    port
+}
+
+async fn group(server: &PostgresServer) -> Service {
+    let url = server.url_via(slow_to_log_in(server.port()).await) + "?sslmode=disable";
+    let driver = Postgres::from_url(&url).unwrap();
+    let group = PoolGroup::new(SIZE, move |_: &usize| Ok(Pool::builder(driver.clone()))).unwrap();
     service(group, |group, tenant| async move { work(group.pool(&tenant).ok()?).await })
 }
 
@@ -131,9 +149,9 @@ pub fn run() -> Vec<Curve> {
     println!("| Offered | {} |\n|--:|--:|--:|--:|--:|", pools.map(|(name, _)| name).join(" | "));
     let mut curves = pools.map(|(name, _)| Curve { name, points: Vec::new() });
     for load in LOADS {
-        let runs =
-            async { join_all(pools.map(|(_, make)| offer(make(url), load * capacity, 1))).await };
-        let results = two_workers().block_on(runs);
+        let results = pools.map(|(_, make)| {
+            two_workers().block_on(async { offer(make(url), load * capacity, 1).await })
+        });
         println!(
             "| {:.0} | {} |",
             100.0 * load,
@@ -147,8 +165,8 @@ pub fn run() -> Vec<Curve> {
         "\n| Tenants in a group | Offered | Goodput | Least served, % of the mean |\n|--:|--:|--:|--:|"
     );
     for (tenants, load) in [(5, 1.5), (5, 3.0), (50, 1.5), (50, 3.0)] {
-        let result =
-            two_workers().block_on(async { offer(group(url), load * capacity, tenants).await });
+        let result = two_workers()
+            .block_on(async { offer(group(&server).await, load * capacity, tenants).await });
         let (offered, least) = (100.0 * load, 100.0 * result.least_share);
         println!("| {tenants} | {offered:.0} | {} | {least:.0} |", show(&result));
     }

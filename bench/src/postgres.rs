@@ -178,8 +178,12 @@ pub fn run(report: &mut Report, is_delayed: bool) {
         busy(runtime, &dead_fast, transaction_deadpool),
     ];
     report.compare(&title("a transaction of three reads"), "µs per request", contenders);
-    let contenders =
-        vec![busy(runtime, &clean, joined_ours), busy(runtime, &dead_fast, joined_deadpool)];
+    let contenders = vec![
+        busy(runtime, &clean, joined_ours),
+        busy(runtime, &dead_clean, joined_deadpool),
+        busy(runtime, &skipping, joined_ours),
+        busy(runtime, &dead_fast, joined_deadpool),
+    ];
     report.compare(&title("20 joined reads in a transaction"), "µs per request", contenders);
     let contenders = vec![
         light(runtime, &clean, one_ours),

@@ -99,10 +99,10 @@ async fn in_a_transaction_a_timeout_fails_those_behind_it<D: Client>() {
 async fn after_a_cut_each_has_its_own_outcome<D: Client>() {
     let stage = Stage::<D>::new(&[A, DIVIDES, SLEEPS, B]).await;
     scope(async {
-        let (first, rest) = (Box::pin(stage.all(&[A, DIVIDES])), Box::pin(stage.all(&[SLEEPS, B])));
+        let (first, rest) = (Box::pin(stage.all(&[DIVIDES, A])), Box::pin(stage.all(&[SLEEPS, B])));
         let cutting = first.inspect(|_| stage.proxy.cut_all());
         let (first, rest) = join(cutting, rest).await;
-        assert_eq!([outline(&first), outline(&rest)], ["a 22012", "OutcomeUnknown OutcomeUnknown"]);
+        assert_eq!([outline(&first), outline(&rest)], ["22012 a", "OutcomeUnknown OutcomeUnknown"]);
         assert_eq!(stage.it(C).await.unwrap(), "c");
     })
     .await;
@@ -112,8 +112,8 @@ async fn answers_that_came_before_the_end_of_the_session_count<D: Client>() {
     const ENDS: &str =
         "SELECT (knob = 1 AND pg_terminate_backend(pg_backend_pid()))::text AS it FROM knobs";
     let stage = Stage::<D>::new(&[A, DIVIDES, B, ENDS, C]).await;
-    let results = scope(stage.all(&[A, DIVIDES, B, ENDS, C])).await;
-    assert_eq!(outline(&results), "a 22012 b OutcomeUnknown OutcomeUnknown");
+    let results = scope(stage.all(&[DIVIDES, A, B, ENDS, C])).await;
+    assert_eq!(outline(&results), "22012 a b OutcomeUnknown OutcomeUnknown");
     assert_eq!(stage.log(), "ab");
 }
 

@@ -14,6 +14,8 @@ macro_rules! statement_methods {
         ///
         /// Each joins the ambient transaction. Cancelling one stops it on the server, and fails the
         /// transaction or savepoint that it is in. Outside a transaction, it may have taken effect.
+        ///
+        /// Prepared ones that an owner awaits together are pipelined, in the order of their first polls.
         impl $owner {
             /// Runs a statement and returns its rows.
             #[track_caller]
