@@ -9,6 +9,7 @@ use super::tracker::Tracker;
 use super::{Need, Replicas, Route, Servers};
 use crate::base::{Error, ErrorKind, ReplicaState, Site, Time};
 use crate::contract::{BoxFuture, Driver, is_beyond_standby};
+use crate::rt;
 use crate::scope::{Asker, Asking, Taker, Ticket, ambient, held, layers};
 use crate::server::{Condition, Duty, Lease, ServerPool};
 use futures::FutureExt;
@@ -184,10 +185,13 @@ impl<D: Driver> Read<D> {
                     deadlines.into_iter().filter(|it| next == Choice::Wait && *it > now).min();
                 let sleep =
                     deadline.map(|it| primary.executor.timeout(it.since(now), pending::<()>()));
-                alarm = listening.map(|it| it.wait(interest, sleep).boxed());
-                if alarm.as_mut().is_some_and(|it| it.poll_unpin(cx).is_pending()) {
-                    return Poll::Pending;
+                let Some(listening) = listening else { continue };
+                alarm = Some(listening.wait(interest, sleep).boxed());
+                // It yields, since a watch that cannot start makes news at each try.
+                if alarm.take_if(|it| it.poll_unpin(cx).is_ready()).is_some() {
+                    rt::wake_later(cx);
                 }
+                return Poll::Pending;
             }
         })
         .await

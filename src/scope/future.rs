@@ -18,7 +18,12 @@ use std::task::{Context, Poll, ready};
 #[track_caller]
 #[inline]
 pub fn scope<T>(inner: T) -> Scoped<T> {
-    Scoped { inner: Some(inner), scope: Scope { context: None }, unopened: Some(Site::caller()) }
+    Scoped {
+        inner: Some(inner),
+        scope: Scope { context: None },
+        unopened: Some(Site::caller()),
+        has_answered: false,
+    }
 }
 
 /// Like [`scope`], but with connections of its own even inside another scope or a transaction.
@@ -59,6 +64,8 @@ pub struct Scoped<T> {
     /// The line of a [`scope`] that has yet to get its context. With no call in making it, the compiler
     /// need not copy `inner`.
     pub(super) unopened: Option<Site>,
+    /// It is a stream that has given an item, so one who drops it may simply have had enough.
+    pub(super) has_answered: bool,
 }
 
 impl<T> Scoped<T> {
@@ -67,7 +74,9 @@ impl<T> Scoped<T> {
         let mut this = self.project();
         open(this.scope, this.unopened);
         this.scope.enter(|| {
-            held::note_giving_up();
+            if !*this.has_answered {
+                held::note_giving_up();
+            }
             this.inner.set(None);
         });
     }
@@ -90,6 +99,8 @@ impl<T> Scoped<T> {
             if let Some(context) = this.scope.context.take() {
                 context.end();
             }
+        } else {
+            *this.has_answered = true;
         }
         Poll::Ready(Some(output))
     }

@@ -127,7 +127,7 @@ impl Scope {
     /// Runs a future or a stream in this scope, which ends when that does.
     #[inline]
     pub fn run<T>(self, inner: T) -> Scoped<T> {
-        Scoped { inner: Some(inner), scope: self, unopened: None }
+        Scoped { inner: Some(inner), scope: self, unopened: None, has_answered: false }
     }
 
     /// Lends this scope, as [`lend`] does from inside it.

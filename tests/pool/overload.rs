@@ -1,6 +1,7 @@
 //! More work than the pool can serve, from callers that give up.
 
 use crate::support::*;
+use futures::StreamExt;
 use futures::future::{BoxFuture, join_all, try_join_all};
 use scopepool::{Error, PoolGroup, elastic, isolated, urgent};
 use std::collections::HashSet;
@@ -215,6 +216,60 @@ async fn patient_callers_are_never_refused() {
     let workers = try_join_all((0..300).map(|_| tokio::spawn(worker(db.clone()))));
     tokio::join!(workers, checks).0.unwrap();
     assert_eq!(db.status().refusals, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_are_more_of_them_whose_work_has_become_short_and_even() {
+    let db = pool_of(1);
+    for (workers, work) in [(3, millis(20)), (100, millis(2))] {
+        let end = Instant::now() + secs(1);
+        let worker = |db: Db| async move {
+            while Instant::now() < end {
+                holding(&db, work).await.unwrap();
+            }
+        };
+        try_join_all((0..workers).map(|_| tokio::spawn(worker(db.clone())))).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_are_those_who_want_only_the_start_of_a_stream() {
+    let db = pool_of(10);
+    let first_item = |db: Db| async move {
+        let items = scope(futures::stream::repeat(()).then(|()| db.slow_query(WORK)));
+        std::pin::pin!(items).next().await.unwrap().map(drop)
+    };
+    let run = Run::of(1.2, secs(3), 1, |_| Box::pin(first_item(db.clone()))).await;
+    assert_eq!(run.count(End::Served, Duration::ZERO), run.0.len());
+}
+
+/// Its pools could each take the whole of it.
+fn group_with_login(login: Duration) -> PoolGroup<usize, Fake> {
+    let server = Fake::default();
+    server.script().connect_takes = login;
+    PoolGroup::new(10, move |_: &usize| Ok(Pool::builder(server.clone()).max_size(20))).unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_groups_refusals_end_with_its_overload() {
+    for (login, calm) in [(2, 0.1), (2, 0.6), (25, 0.3)] {
+        let group = group_with_login(millis(login));
+        let request = |tenant| statement(&group.pool(&tenant).unwrap());
+        assert!(Run::of(2.0, secs(4), 50, request).await.count(End::Refused, secs(3)) > 0);
+        let run = Run::of(calm, secs(4), 50, request).await;
+        assert_eq!(run.count(End::Refused, secs(2)), 0, "{login} ms, at {calm}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_whose_tenures_overlap_keeps_no_other_out() {
+    let group = group_with_login(millis(25));
+    let busy = group.pool(&0).unwrap();
+    tokio::spawn(async move { Run::of(2.0, secs(9), 1, |_| statement(&busy)).await });
+    sleep(secs(3)).await;
+    // Each takes a place for a moment, which the busy one then opens again.
+    let run = Run::of(0.02, secs(5), 1000, |it| statement(&group.pool(&(it + 1)).unwrap())).await;
+    assert_eq!(run.count(End::Served, Duration::ZERO), run.0.len(), "{:?}", run.0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -224,11 +224,14 @@ impl<D: Driver> Turn<D> {
             link.session.record_failure();
         }
         self.lease.tell_of_dropped_call();
-        self.lease.note_giving_up();
+        let hold = self.hold();
+        // A stream's caller may simply have had enough.
+        if hold.purpose != Purpose::Stream {
+            self.lease.note_giving_up();
+        }
         if let Some(frame) = &self.frame {
             frame.fail(&frame::dropped(self.site));
         }
-        let hold = self.hold();
         Self::new(&self.lease, self.link.take(), self.frame.take(), hold).clean_up(None);
     }
 }

@@ -77,7 +77,6 @@ impl<D: Driver> State<D> {
     #[cold]
     pub(super) fn note_long_wait(&mut self, link: &mut Link<D>) {
         link.has_waited = self.config.shed_load;
-        self.tell_group_of_service();
         self.slots.at(link.stamp.key).set_asked(link.place.since);
     }
 
@@ -103,7 +102,8 @@ impl<D: Driver> State<D> {
     /// Whether it is for want of capacity that callers wait, and not for a server that is away.
     fn is_saturated(&self) -> bool {
         let is_full = || self.open_connections() >= self.ordinary_size() && self.in_use() > 0;
-        self.connect_error.is_none() && !self.is_paused && (is_full() || self.is_contended())
+        let is_crowded = || self.is_contended() && !self.is_unanswered();
+        self.connect_error.is_none() && !self.is_paused && (is_full() || is_crowded())
     }
 
     /// Whether an ordinary newcomer may join the queue. `now` must be exact.
@@ -119,7 +119,9 @@ impl<D: Driver> State<D> {
             return Ok(());
         };
         let alone = self.overload().pace.time_for(waiting + 1, served, age, now);
-        let wait = self.wait_in_group(age).or((waiting > 0).then_some(alone)).unwrap_or_default();
+        // What other pools have seen says nothing of one that is held back by its own size.
+        let alone = own.filter(|_| waiting > 0).map(|_| alone);
+        let wait = self.wait_in_group(age).or(alone).unwrap_or_default();
         if wait <= age / 2 || !self.is_saturated() {
             return Ok(());
         }

@@ -84,7 +84,8 @@ impl Patience {
 /// Finds the callers that give up just after they are served, where that looks like any other return.
 ///
 /// They all end at the same age, the highest so far, and each sooner after its checkout than any did while the
-/// queue grew. Patient callers that got faster would shorten the queue, and with it their ages.
+/// queue grew. Patient callers that got faster would shorten the queue, and with it their ages. And only a timer
+/// makes ages alike where holds differ.
 #[derive(Default)]
 pub(super) struct Returns {
     vote: Vote,
@@ -92,6 +93,8 @@ pub(super) struct Returns {
     longest_wait: Duration,
     /// Of the holds that have ended at a new highest age.
     shortest: Option<Duration>,
+    /// The first hold of the vote, and how far any other has been from it.
+    holds: (Duration, Duration),
 }
 
 impl Returns {
@@ -103,7 +106,16 @@ impl Returns {
         }
         self.oldest = self.oldest.max(age);
         self.longest_wait = self.longest_wait.max(age.saturating_sub(held));
-        is_short && age + TIMER_SLACK >= self.longest_wait && self.vote.cast(age, TIMER_SLACK, now)
+        if !is_short || age + TIMER_SLACK < self.longest_wait {
+            return false;
+        } else if self.vote.lead == 0 {
+            self.holds = (held, Duration::ZERO);
+        }
+        let has_quorum = self.vote.cast(age, TIMER_SLACK, now);
+        if has_quorum {
+            self.holds.1 = self.holds.1.max(held.abs_diff(self.holds.0));
+        }
+        has_quorum && self.holds.1 > TIMER_SLACK
     }
 }
 

@@ -318,6 +318,9 @@ impl<D: Driver> State<D> {
         self.keep_ticking();
         self.claims = self.claims.saturating_add(1);
         self.served += 1;
+        if self.share.is_some() {
+            self.tell_group_of_service();
+        }
         link.place = place;
         if self.now.0.saturating_sub(place.since.0) >= LEAST_AGE.as_nanos() as u64 {
             self.note_long_wait(&mut link);

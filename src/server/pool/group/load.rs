@@ -17,7 +17,7 @@ const LONGEST_TENURE: Duration = Duration::from_millis(250);
 #[derive(Default)]
 pub(super) struct Load {
     patience: Patience,
-    /// How many have been served after a long wait.
+    /// How many have been served after a wait.
     served: u64,
     pace: Pace,
 }
@@ -61,7 +61,9 @@ impl<D: Driver> State<D> {
         let share = self.share.as_ref().filter(|_| self.slots.total() < self.config.max_size)?;
         let rivals = share.group.quota.lock().wanting() + usize::from(!self.waits_for_room());
         let count = (self.waiters.len() + 1) * rivals;
-        self.with_load(|load, now| load.pace.time_for(count, load.served, span, now))
+        let wait = self.with_load(|load, now| load.pace.time_for(count, load.served, span, now))?;
+        // A line this short moves only as fast as callers come, which says nothing of the group's speed.
+        Some(if count <= share.group.max_total { Duration::ZERO } else { wait })
     }
 
     /// Only while the pools are in each other's way does one's load concern another.

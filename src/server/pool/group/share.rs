@@ -127,6 +127,12 @@ impl<D: Driver> State<D> {
         self.share.as_ref()?.got_room_at
     }
 
+    /// Whether it has no connection, and its server is slow to give it one.
+    pub(in crate::server::pool) fn is_unanswered(&self) -> bool {
+        self.open_connections() == 0
+            && self.slots.since(Phase::Connecting).any(|since| self.now.since(since) > PATIENCE)
+    }
+
     /// Whether one more connection would need another's place.
     pub(in crate::server::pool) fn is_short_of_room(&self) -> bool {
         self.share.as_ref().is_some_and(|share| share.group.quota.lock().free() == 0)
@@ -173,8 +179,16 @@ impl<D: Driver> State<D> {
         if standing.size == 0 && self.share.as_ref()?.reported.size > 0 && self.has_keeper {
             self.keep_ticking();
         }
-        let Share { group, pool, reported, is_nudged, unreported_closes, got_room_at, .. } =
-            self.share.as_deref_mut()?;
+        let Share {
+            group,
+            pool,
+            reported,
+            own_order,
+            is_nudged,
+            unreported_closes,
+            got_room_at,
+            ..
+        } = self.share.as_deref_mut()?;
         *unreported_closes = 0;
         let is_news =
             std::mem::take(is_nudged) || !reported.stands_for(standing) || standing.wants_spare;
@@ -182,6 +196,8 @@ impl<D: Driver> State<D> {
         let next = is_news.then(|| group.quota.lock().report(pool, reported, standing))?;
         if was_in_line && matches!(next, Next::Open) {
             *got_room_at = Some(self.now);
+            // A place in line is good for one connection.
+            *own_order = None;
         }
         // Whatever it does next, it must report again.
         *is_nudged = matches!(next, Next::Open | Next::Evict);
