@@ -97,7 +97,10 @@ impl Generator {
         let is_own = |it: &Statement| match it.kind {
             Kind::Read | Kind::Setting | Kind::Role => true,
             // The lock itself shows only to one who reads `pg_locks`.
-            Kind::Effect => it.sql.starts_with("SELECT") && !it.sql.contains("advisory"),
+            Kind::Effect => {
+                it.sql.starts_with("SELECT")
+                    && !["advisory", "app.hold"].iter().any(|lock| it.sql.contains(lock))
+            }
             _ => false,
         };
         Step::Block(
