@@ -31,6 +31,9 @@ const ONSET: Duration = Duration::from_secs(5);
 /// Serves a tenant's request, and says whether it worked.
 type Service = Arc<dyn Fn(usize) -> BoxFuture<'static, bool> + Send + Sync>;
 
+/// Builds a pool for a URL.
+type Make = fn(&str) -> Service;
+
 fn service<P, F>(pool: P, request: fn(P, usize) -> F) -> Service
 where
     P: Clone + Send + Sync + 'static,
@@ -138,7 +141,7 @@ async fn offer(service: Service, rate: f64, tenants: usize) -> Goodput {
 pub fn run() -> Vec<Curve> {
     let server = PostgresServer::start();
     let url = &format!("{}?sslmode=disable", server.url());
-    let pools: [(_, fn(&str) -> Service); 4] =
+    let pools: [(_, Make); 4] =
         [("scopepool", ours), ("sqlx", sqlx), ("deadpool", deadpool), ("bb8", bb8)];
     // A runtime for each run, whose end closes the run's connections.
     let capacity = two_workers().block_on(async { capacity(deadpool(url)).await });
