@@ -115,7 +115,12 @@ async fn replicas_and_their_probes_count_toward_the_cap<D: Client>() {
             D::batch(&db(), INSERT).await.unwrap();
             db().release().unwrap();
             assert_eq!(read(&db(), ROWS).await.to_string(), cluster.primary.psql(ROWS));
-            until(async || cluster.is_standby(read(&db(), PORT).await)).await;
+            until(async || {
+                // In a full group, a scope that has the primary's connection does not wait for another.
+                db().release().unwrap();
+                cluster.is_standby(read(&db(), PORT).await)
+            })
+            .await;
         })
         .await;
     }
