@@ -99,7 +99,6 @@ impl<D: Driver> Servers<D> {
         Some(Route::new(self.primary.clone(), replicas, owner))
     }
 
-    /// The current scope's record of its writes, if there are replicas.
     /// The current scope has got a connection, which its reads that still wait should use.
     #[inline]
     pub(crate) fn note_checkout(&self) {
@@ -110,6 +109,7 @@ impl<D: Driver> Servers<D> {
         }
     }
 
+    /// The current scope's record of its writes, if there are replicas.
     fn written(&self) -> Option<Arc<Written>> {
         self.replicas.as_ref()?.callers.of_scope(&self.primary)
     }

@@ -2,8 +2,8 @@
 //!
 //! A lease is one `State` behind one lock, which only this module takes. Having the turn is having
 //! the connection: a [`Turn`] or a guard takes it out of the lease, and puts it back afterwards.
-//! Whoever asks meanwhile waits in order, unless it can board a flight. When the owner ends, the connection goes back to the
-//! pool, at once or as soon as it is put back.
+//! Whoever asks meanwhile waits in order, unless it can board a flight. When the owner ends, the
+//! connection goes back to the pool, at once or as soon as it is put back.
 
 mod conclude;
 mod declare;
