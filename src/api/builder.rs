@@ -55,9 +55,11 @@ with_settings!(define_methods);
 
 impl<D: Driver> Builder<D> {
     pub(super) fn new(driver: D) -> Self {
+        let mut config = Config::default();
+        driver.configure(&mut config);
         Self {
             driver,
-            config: Config::default(),
+            config,
             on_connect: None,
             reset: None,
             on_report: None,
@@ -67,9 +69,11 @@ impl<D: Driver> Builder<D> {
         }
     }
 
-    /// Replaces every setting of a [`Config`]. Call it first, and override after it.
+    /// Replaces every setting of a [`Config`], but for those that the driver's URL names. Call it first,
+    /// and override after it.
     pub fn config(mut self, config: Config) -> Self {
         self.config = config;
+        self.driver.configure(&mut self.config);
         self
     }
 

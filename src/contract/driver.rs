@@ -1,6 +1,7 @@
 //! The one trait that every driver implements.
 
 use super::{Fault, Occasion, Opened, Return, Server, Usage};
+use crate::base::Config;
 use std::future::Ready;
 
 /// Opens and looks after one kind of connection.
@@ -20,6 +21,10 @@ pub trait Driver: Send + Sync + 'static {
 
     /// Opens a connection.
     fn connect(&self) -> impl Future<Output = Result<Self::Connection, Self::Error>> + Send;
+
+    /// Changes the settings that the driver's URL has named, as by `connection_limit=5`. The builder's
+    /// methods then overrule these.
+    fn configure(&self, config: &mut Config) {}
 
     /// Checks that a connection answers.
     ///
@@ -128,5 +133,10 @@ pub trait Driver: Send + Sync + 'static {
     /// The error's SQLSTATE, for [`Error::sqlstate`](crate::Error::sqlstate).
     fn sqlstate(&self, error: &Self::Error) -> Option<String> {
         None
+    }
+
+    /// The server's code for the error, as `db.response.status_code` in spans and metrics.
+    fn status_code(&self, error: &Self::Error) -> Option<String> {
+        self.sqlstate(error)
     }
 }

@@ -12,6 +12,8 @@ pub mod deadpool;
 mod declared;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "redis"))]
 mod defaults;
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+mod limits;
 #[cfg(any(feature = "bb8", feature = "deadpool"))]
 mod managers;
 #[cfg(feature = "mysql")]

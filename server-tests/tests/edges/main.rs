@@ -15,6 +15,7 @@ mod events;
 mod flights;
 mod flights_in_trouble;
 mod functions;
+mod hosted;
 mod living;
 mod lone_calls;
 mod ordinary_schemas;

@@ -55,8 +55,7 @@ async fn prismas_parameters_work_or_name_the_setting<D: Client>() {
         );
     }
     for (parameters, setting) in [
-        ("connection_limit=5", "max_size"),
-        ("pool_timeout=5", "checkout_timeout"),
+        ("connection_limit=none", "`connection_limit` must be"),
         ("pgbouncer=true&schema=shop", "search_path"),
         ("pgbouncer=maybe", "true or false"),
     ] {

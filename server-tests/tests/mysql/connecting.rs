@@ -108,9 +108,43 @@ async fn tls_is_verified_as_the_url_asks() {
 }
 
 #[tokio::test]
-async fn tls_never_falls_back_to_plain_text() {
+async fn the_urls_of_hosted_services_have_their_meaning() {
+    let server = MySqlServer::start_with_tls();
+    let (url, authority) =
+        (server.url().replace("127.0.0.1", "localhost"), server.authority_file());
+    for parameters in [
+        &format!("sslaccept=strict&sslcert={}", authority.display()),
+        r#"ssl={"rejectUnauthorized":false}"#,
+        "useSSL=true&characterEncoding=UTF-8&autoReconnect=true",
+        "sslMode=PREFERRED",
+    ] {
+        let pool = builder(&format!("{url}?{parameters}")).build().unwrap();
+        assert!(text(&pool, &status("ssl_version")).await.starts_with("TLS"), "{parameters}");
+    }
+    for parameters in
+        ["sslaccept=strict", r#"ssl={"rejectUnauthorized":true}"#, "sslMode=VERIFY_IDENTITY"]
+    {
+        assert_rejected(&format!("{url}?{parameters}"), "UnknownIssuer").await;
+    }
+
+    let rest =
+        "charset=utf8mb4&collation=utf8mb4_bin&reconnect=true&connection_limit=3&useSSL=false";
+    let pool = scopepool::Pool::builder(MySql::from_url(&format!("{url}?{rest}")).unwrap())
+        .build()
+        .unwrap();
+    for _ in 0..2 {
+        assert_eq!(text(&pool, "@@collation_connection").await, "utf8mb4_bin");
+    }
+    assert_eq!(pool.status().max_size, 3);
+}
+
+#[tokio::test]
+async fn tls_gives_way_to_plain_text_only_if_it_is_merely_preferred() {
     let database = MySqlServer::start_with(&[pick("--skip-ssl", "--tls-version=")]);
     assert_rejected(&format!("{}?ssl-mode=required", database.url()), "asked for SSL").await;
+    assert_rejected(&format!("{}?useSSL=true", database.url()), "asked for SSL").await;
+    let preferring = builder(&format!("{}?ssl-mode=preferred", database.url())).build().unwrap();
+    assert_eq!(text(&preferring, &status("ssl_version")).await, "");
     let on_socket =
         MySql::from_url(&format!("{}?require_ssl=true&prefer_socket=true", database.url()));
     assert_eq!(on_socket.unwrap_err().kind(), ErrorKind::Config);

@@ -174,7 +174,7 @@ async fn a_variable_that_cannot_be_obeyed_is_named<D: Service>() {
         ("PGPORT", "54 32"),
         ("PGPORT", "0"),
         ("PGHOSTADDR", "localhost"),
-        ("PGTARGETSESSIONATTRS", "prefer-standby"),
+        ("PGTARGETSESSIONATTRS", "secondary"),
         ("PGCHANNELBINDING", "always"),
         ("PGUSER", "ann password=s3cr3t"),
         ("DATABASE_URL", "mysql://ann:s3cr3t@127.0.0.1"),

@@ -31,6 +31,9 @@ mod session;
 mod side_connection;
 mod statement;
 mod target;
+#[cfg(feature = "testing")]
+mod testing;
+mod tls;
 mod transaction;
 mod url;
 mod variables;
@@ -46,7 +49,7 @@ use crate::driver::{
     Effect, Fault, Occasion, Opened, Return, Server, Sessions, SqlDriver, Step, Transactional,
     Usage,
 };
-use crate::{BoxError, Driver, Error, ErrorKind, Session};
+use crate::{BoxError, Config, Driver, Error, ErrorKind, Session};
 use connection::Owner;
 use error::Cause;
 use facts::Facts;
@@ -68,9 +71,9 @@ pub struct MySql {
 impl MySql {
     /// Reads a `mysql://` or `mariadb://` URL.
     ///
-    /// It takes the parameters of [`Opts`], less those of mysql_async's own pool, and also
-    /// `ssl-mode` and `ssl-ca`. `prefer_socket` is off unless the URL turns it on. TLS needs the
-    /// `rustls` feature, and never falls back to plain text.
+    /// It takes the parameters of [`Opts`], and those that hosted services write for other clients,
+    /// such as `ssl-mode`, `sslaccept` and `connection_limit`. `prefer_socket` is off unless the URL
+    /// turns it on. TLS needs the `rustls` feature, and gives way to plain text only under `preferred`.
     ///
     /// # Errors
     ///
@@ -89,12 +92,13 @@ impl MySql {
     ///
     /// [`ErrorKind::Config`] if they ask for TLS without the `rustls` feature, or on a Unix socket.
     pub fn from_config(config: impl Into<Opts>) -> Result<Self, Error> {
-        Self::new(Ok(OptsBuilder::from_opts(config.into()).prefer_socket(false).into()))
+        let opts = OptsBuilder::from_opts(config.into()).prefer_socket(false).into();
+        Self::new(Ok(url::Reading { opts, is_tls_optional: false, limits: Default::default() }))
     }
 
-    fn new(opts: Result<Opts, String>) -> Result<Self, Error> {
+    fn new(reading: Result<url::Reading, String>) -> Result<Self, Error> {
         let target =
-            opts.and_then(Target::new).map_err(|cause| Error::new(ErrorKind::Config, cause))?;
+            reading.and_then(Target::new).map_err(|cause| Error::new(ErrorKind::Config, cause))?;
         Ok(Self { target, is_writer: Arc::default() })
     }
 
@@ -126,6 +130,10 @@ impl Driver for MySql {
             MySqlConnection::open(&self.target).await.map_err(MySqlError::while_connecting)?;
         self.is_writer.fetch_or(connection.baseline.is_writable, Ordering::Relaxed);
         Ok(connection)
+    }
+
+    fn configure(&self, config: &mut Config) {
+        self.target.limits.apply(config);
     }
 
     fn ping(
@@ -208,6 +216,10 @@ impl Driver for MySql {
 
     fn sqlstate(&self, error: &MySqlError) -> Option<String> {
         error.sqlstate().map(str::to_owned)
+    }
+
+    fn status_code(&self, error: &MySqlError) -> Option<String> {
+        error.server_error().map(|error| error.code.to_string())
     }
 }
 

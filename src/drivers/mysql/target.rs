@@ -4,10 +4,12 @@ use super::catalog::Catalog;
 use super::error::{Cause, MySqlError};
 use super::session::SetUp;
 use super::side_connection::SideConnection;
+use super::url::Reading;
 use crate::driver::Server;
 use crate::drivers::credentials::{Credentials, CredentialsHook};
+use crate::drivers::limits::Limits;
 use crate::drivers::{defaults, password};
-use mysql_async::{Conn, Opts, OptsBuilder};
+use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,6 +23,8 @@ const ANY_NAME: &str = "NotValidForName";
 pub(super) struct Target {
     /// Without the user's set-up, which mysql_async would not repeat after a reset.
     opts: Opts,
+    is_tls_optional: bool,
+    pub(super) limits: Limits,
     pub(super) set_up: SetUp,
     pub(super) credentials: Option<CredentialsHook>,
     pub(super) side: Arc<SideConnection<Conn>>,
@@ -30,7 +34,7 @@ pub(super) struct Target {
 }
 
 impl Target {
-    pub(super) fn new(opts: Opts) -> Result<Self, String> {
+    pub(super) fn new(Reading { opts, is_tls_optional, limits }: Reading) -> Result<Self, String> {
         let names = [opts.user(), opts.db_name(), opts.socket()];
         if password::is_in_host(opts.ip_or_hostname())
             || names.into_iter().flatten().any(password::is_in_name)
@@ -59,7 +63,16 @@ impl Target {
             .init(Vec::<String>::new())
             .setup(Vec::<String>::new());
         let (side, catalog, has_other_name) = Default::default();
-        Ok(Self { opts: bare.into(), set_up, credentials: None, side, catalog, has_other_name })
+        Ok(Self {
+            opts: bare.into(),
+            is_tls_optional,
+            limits,
+            set_up,
+            credentials: None,
+            side,
+            catalog,
+            has_other_name,
+        })
     }
 
     pub(super) fn server(&self) -> Server {
@@ -76,6 +89,11 @@ impl Target {
         if !self.has_other_name.load(Ordering::Relaxed) {
             let error = match Conn::new(opts.clone()).await {
                 Ok(raw) => return Ok(raw),
+                Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
+                    if self.is_tls_optional =>
+                {
+                    return Ok(Conn::new(OptsBuilder::from_opts(opts).ssl_opts(None)).await?);
+                }
                 Err(error) => error,
             };
             for file in tls.root_certs() {

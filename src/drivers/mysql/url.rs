@@ -1,15 +1,14 @@
 //! Reading a URL. No error repeats a part of it that could be a password.
 
+use super::tls::Tls;
+use crate::drivers::limits::Limits;
 use crate::drivers::password;
-use mysql_async::{Opts, OptsBuilder, SslOpts, UrlError};
-use std::path::PathBuf;
+use mysql_async::{Opts, OptsBuilder, UrlError};
 use url::Url;
 
 const ESCAPE: &str = "Percent-encode any @ / ? # or % in the user, the password or a parameter";
 /// These would do nothing, since mysql_async's pool is not used.
 const POOL_PARAMETERS: &[&str] = &[
-    "pool_min",
-    "pool_max",
     "inactive_connection_ttl",
     "ttl_check_interval",
     "conn_ttl",
@@ -18,9 +17,37 @@ const POOL_PARAMETERS: &[&str] = &[
     "reset_connection",
 ];
 
-pub(super) fn parse(text: &str) -> Result<Opts, String> {
+/// Parameters that change nothing, with the values that are met anyway. An empty list takes any.
+const MET_ANYWAY: &[(&str, &[&str])] = &[
+    ("charset", UTF8),
+    ("characterEncoding", UTF8),
+    ("encoding", UTF8),
+    ("allowPublicKeyRetrieval", &["true"]),
+    ("allowMultiQueries", &["true"]),
+    ("multiStatements", &["true"]),
+    ("multipleStatements", &["true"]),
+    // The pool always replaces a lost connection, and never hides that state went with it.
+    ("autoReconnect", &[]),
+    ("reconnect", &[]),
+    // These say how other languages' clients convert values.
+    ("parseTime", &[]),
+    ("serverTimezone", &[]),
+    ("useUnicode", &[]),
+];
+const UTF8: &[&str] = &["utf8mb4", "utf8", "UTF-8", "utf8mb4,utf8"];
+
+/// All that a URL says.
+pub(super) struct Reading {
+    pub(super) opts: Opts,
+    /// A server that has no TLS will do, though `opts` asks for it.
+    pub(super) is_tls_optional: bool,
+    pub(super) limits: Limits,
+}
+
+pub(super) fn parse(text: &str) -> Result<Reading, String> {
     let mut url = split(text.trim())?;
-    let (mut tls, mut prefers_socket, mut others) = (Tls::default(), false, Vec::new());
+    let (mut tls, mut limits) = (Tls::default(), Limits::default());
+    let (mut prefers_socket, mut setup, mut others) = (false, Vec::new(), Vec::new());
     for (name, value) in url.query_pairs().into_owned() {
         if !password::may_quote(&name) || password::is_in_name(&value) {
             return Err(password::misplaced("a parameter of the URL"));
@@ -28,14 +55,16 @@ pub(super) fn parse(text: &str) -> Result<Opts, String> {
         match name.as_str() {
             // At once, since what follows may be the rest of it.
             "password" => return Err("the URL's parameter password is unknown".to_owned()),
-            "ssl-mode" | "ssl_mode" | "sslmode" => tls.set_mode(&value)?,
-            "ssl-ca" | "ssl_ca" => tls.authority = Some(value.into()),
-            "require_ssl" => tls.require(flag(&name, &value)?),
-            "verify_ca" => tls.verify_ca = Some(flag(&name, &value)?),
-            "verify_identity" => tls.verify_identity = Some(flag(&name, &value)?),
-            "built_in_roots" => tls.built_in_roots = Some(flag(&name, &value)?),
             "prefer_socket" => prefers_socket = flag(&name, &value)?,
-            _ if POOL_PARAMETERS.contains(&name.as_str()) => {
+            "collation" => setup.push(set_collation(&value)?),
+            name if tls.read(name, &value)? => {}
+            name if Limits::key(name).is_some() => limits.add(name, &value)?,
+            name if let Some((_, met)) = MET_ANYWAY.iter().find(|(key, _)| *key == name) => {
+                if !met.is_empty() && !met.iter().any(|it| it.eq_ignore_ascii_case(&value)) {
+                    return Err(format!("the URL's parameter {name} can only be {} here", met[0]));
+                }
+            }
+            name if POOL_PARAMETERS.contains(&name) => {
                 return Err(format!(
                     "the URL's parameter {name} is for mysql_async's own pool. Use Pool::builder's settings instead"
                 ));
@@ -48,7 +77,20 @@ pub(super) fn parse(text: &str) -> Result<Opts, String> {
     if opts.user().is_some_and(|user| password::is_in_user(user, opts.pass().is_some())) {
         return Err(password::misplaced("the URL's user"));
     }
-    Ok(OptsBuilder::from_opts(opts).prefer_socket(prefers_socket).ssl_opts(tls.finish()?).into())
+    let (tls, is_tls_optional) = tls.finish()?;
+    // A Unix socket has no TLS to offer.
+    let tls = tls.filter(|_| !is_tls_optional || (opts.socket().is_none() && !prefers_socket));
+    let opts =
+        OptsBuilder::from_opts(opts).prefer_socket(prefers_socket).setup(setup).ssl_opts(tls);
+    Ok(Reading { opts: opts.into(), is_tls_optional, limits })
+}
+
+fn set_collation(name: &str) -> Result<String, String> {
+    let is_word = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    match is_word && name.starts_with("utf8mb4_") {
+        true => Ok(format!("SET NAMES utf8mb4 COLLATE {name}")),
+        false => Err("the URL's collation must be one of utf8mb4's".to_owned()),
+    }
 }
 
 fn split(text: &str) -> Result<Url, String> {
@@ -73,8 +115,12 @@ fn split(text: &str) -> Result<Url, String> {
     Ok(url)
 }
 
-fn flag(name: &str, value: &str) -> Result<bool, String> {
-    value.parse().map_err(|_| format!("the URL's parameter {name} must be true or false"))
+pub(super) fn flag(name: &str, value: &str) -> Result<bool, String> {
+    match value.to_ascii_lowercase().as_str() {
+        "true" | "1" => Ok(true),
+        "false" | "0" => Ok(false),
+        _ => Err(format!("the URL's parameter {name} must be true or false")),
+    }
 }
 
 fn explain(error: UrlError) -> String {
@@ -87,67 +133,11 @@ fn explain(error: UrlError) -> String {
     }
 }
 
-/// What the parameters say about TLS, in either of their spellings.
-#[derive(Default)]
-struct Tls {
-    is_required: bool,
-    is_disabled: bool,
-    /// `ssl-mode=required`, which encrypts and checks nothing.
-    only_encrypts: bool,
-    verify_ca: Option<bool>,
-    verify_identity: Option<bool>,
-    built_in_roots: Option<bool>,
-    authority: Option<PathBuf>,
-}
-
-impl Tls {
-    fn require(&mut self, is_required: bool) {
-        self.is_required |= is_required;
-        self.is_disabled |= !is_required;
-    }
-
-    fn set_mode(&mut self, mode: &str) -> Result<(), String> {
-        let mode = mode.to_ascii_lowercase().replace('-', "_");
-        let is_disabled = matches!(mode.as_str(), "disabled" | "disable");
-        match mode.as_str() {
-            "required" | "require" => self.only_encrypts = true,
-            "verify_ca" => self.verify_identity = self.verify_identity.or(Some(false)),
-            "verify_identity" | "verify_full" => {}
-            _ if is_disabled => {}
-            _ => {
-                let modes = "disabled, required, verify_ca or verify_identity";
-                return Err(format!("the URL's ssl-mode must be {modes}"));
-            }
-        }
-        self.require(!is_disabled);
-        Ok(())
-    }
-
-    fn finish(self) -> Result<Option<SslOpts>, String> {
-        // To ask for a check of the certificate is to ask for TLS.
-        let asks_for_checks = self.authority.is_some()
-            || self.verify_ca == Some(true)
-            || self.verify_identity == Some(true);
-        match (self.is_required || asks_for_checks, self.is_disabled) {
-            (false, _) => return Ok(None),
-            (true, true) => return Err("the URL both asks for TLS and turns it off".to_owned()),
-            (true, false) => {}
-        }
-        let verifies_ca = self.verify_ca.unwrap_or(asks_for_checks || !self.only_encrypts);
-        let has_built_in_roots = self.built_in_roots.unwrap_or(self.authority.is_none());
-        Ok(Some(
-            SslOpts::default()
-                .with_danger_accept_invalid_certs(!verifies_ca)
-                .with_danger_skip_domain_validation(self.verify_identity == Some(false))
-                .with_disable_built_in_roots(!has_built_in_roots)
-                .with_root_certs(self.authority.into_iter().map(Into::into).collect()),
-        ))
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use super::parse;
+    fn parse(url: &str) -> Result<mysql_async::Opts, String> {
+        super::parse(url).map(|reading| reading.opts)
+    }
 
     #[test]
     fn either_scheme_is_read_despite_whitespace_and_escapes() {
@@ -179,8 +169,16 @@ mod tests {
             ("mysql://app:hunter2@a.test,b.test/shop", "several hosts"),
             ("mysql://db.test?password=hunter2", "password is unknown"),
             ("mysql://db.test?tcp_nodelay=hunter2", "tcp_nodelay has an invalid value"),
-            ("mysql://app:hunter2@db.test?pool_max=3", "Pool::builder"),
-            ("mysql://app:hunter2@db.test?ssl-mode=preferred", "ssl-mode must be"),
+            ("mysql://app:hunter2@db.test?conn_ttl=3", "Pool::builder"),
+            ("mysql://app:hunter2@db.test?ssl-mode=maybe", "ssl-mode must be"),
+            ("mysql://app:hunter2@db.test?sslaccept=strict&useSSL=false", "turns it off"),
+            ("mysql://app:hunter2@db.test?sslMode=VERIFY_IDENTITY&verify_ca=false", "turns it off"),
+            ("mysql://app:hunter2@db.test?ssl={\"ciphers\":\"hunter2\"}", "can only have"),
+            ("mysql://app:hunter2@db.test?ssl={\"minVersion\":\"TLSv1.3\"}", "cannot be met"),
+            ("mysql://app:hunter2@db.test?ssl={hunter2", "not valid JSON"),
+            ("mysql://app:hunter2@db.test?charset=latin1", "charset can only be utf8mb4"),
+            ("mysql://app:hunter2@db.test?collation=utf8mb4_bin;hunter2", "one of utf8mb4's"),
+            ("mysql://app:hunter2@db.test?allowPublicKeyRetrieval=false", "can only be true"),
             ("mysql://app:hunter2@db.test?ssl-mode=required&require_ssl=false", "turns it off"),
         ] {
             let error = parse(url).map(drop).unwrap_err();
@@ -199,6 +197,17 @@ mod tests {
             ("ssl-mode=REQUIRED&ssl-ca=ca.pem", true),
             ("sslmode=verify-full", true),
             ("ssl-ca=ca.pem", true),
+            ("sslaccept=strict", true),
+            ("sslaccept=accept_invalid_certs", false),
+            (r#"ssl={"rejectUnauthorized":true}"#, true),
+            ("ssl=%7B%22minVersion%22%3A%22TLSv1.2%22%7D", true),
+            (r#"ssl={"rejectUnauthorized":false}"#, false),
+            ("useSSL=true", false),
+            ("useSSL=true&verifyServerCertificate=true", true),
+            ("sslMode=VERIFY_IDENTITY&enabledTLSProtocols=TLSv1.2,TLSv1.3", true),
+            ("ssl-mode=required&sslaccept=strict", true),
+            ("ssl-mode=preferred&tls=true", true),
+            ("tls=skip-verify", false),
         ] {
             let opts = parse(&format!("mysql://db.test/shop?{parameters}")).unwrap();
             let found = opts.ssl_opts().map(|tls| !tls.accept_invalid_certs());

@@ -7,7 +7,7 @@ use crate::driver::{
     Effect, Fault, Occasion, Opened, Progress, Replicated, Return, Server, Sessions, SqlDriver,
     Step, Transactional, Usage,
 };
-use crate::{Driver, Session};
+use crate::{Config, Driver, Session};
 use std::sync::Arc;
 
 impl<C: Client> Driver for Engine<C> {
@@ -22,6 +22,10 @@ impl<C: Client> Driver for Engine<C> {
             client.io_mut().end_reset();
         }
         Ok(client)
+    }
+
+    fn configure(&self, config: &mut Config) {
+        self.target.hints.limits.apply(config);
     }
 
     fn ping(&self, client: &mut C) -> Option<impl Future<Output = Result<(), C::Error>> + Send> {

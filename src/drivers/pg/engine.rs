@@ -1,7 +1,7 @@
 //! A driver's settings, and logging in with them.
 
 use super::Client;
-use super::dial::{Dialled, Login, Target};
+use super::dial::{Dialled, Login, Target, stream_hook};
 use super::error::{Cause, PostgresError};
 use super::io::Io;
 use super::rules::Schema;
@@ -12,6 +12,7 @@ use crate::{BoxError, Error, ErrorKind};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_postgres::error::DbError;
 
 /// The PostgreSQL driver, for the client library whose connection is `C`.
@@ -51,6 +52,24 @@ impl<C: Client> Engine<C> {
         Self { credentials: Some(credentials::hook(fetch)), ..self }
     }
 
+    /// Has `open` supply the stream to the server, as through an SSH tunnel or a cloud connector.
+    ///
+    /// It gets the host and the port as the URL names them, and nothing is looked up in DNS. It serves
+    /// each connection, cancel request and listener, under that one's deadline, and its future may be
+    /// dropped. Its error counts as a passing failure.
+    ///
+    /// TLS runs inside the stream, as `sslmode` says. Keepalive is the hook's to set.
+    #[must_use]
+    pub fn dial_with<F, Fut, S>(mut self, open: F) -> Self
+    where
+        F: Fn(String, u16) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<S, BoxError>> + Send + 'static,
+        S: AsyncRead + AsyncWrite + Send + 'static,
+    {
+        self.target.hook = Some(stream_hook(open));
+        self
+    }
+
     /// Calls `hook` for each notice and warning, such as those of `RAISE`. They go to `tracing` as
     /// well. It runs in the connection's own task, and must not block.
     #[must_use]
@@ -61,7 +80,7 @@ impl<C: Client> Engine<C> {
     pub(super) fn new(target: Target, options: C::Options) -> Self {
         Self {
             options,
-            transaction_pooling: target.is_behind_pooler,
+            transaction_pooling: target.hints.is_behind_pooler,
             target,
             credentials: None,
             on_notice: None,

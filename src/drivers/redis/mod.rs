@@ -51,9 +51,18 @@ impl Redis {
         let misplaced = || invalid(&password::misplaced("a part of it"));
         // The crate repeats a parameter that it cannot read.
         let query = url.split_once('?').map_or("", |(_, query)| query);
-        let values = query.split('&').filter_map(|pair| pair.split_once('='));
-        if values.filter(|(key, _)| *key != "pass").any(|(_, value)| password::is_in_name(value)) {
+        let mut values = query.split('&').filter_map(|pair| pair.split_once('='));
+        if values.clone().any(|(key, value)| key != "pass" && password::is_in_name(value)) {
             return Err(misplaced());
+        }
+        // The crate ignores what it does not know, and so would send the password in the clear.
+        let asks_for_tls = |(key, value): (&str, &str)| {
+            let (key, value) = (key.to_ascii_lowercase(), value.trim().to_ascii_lowercase());
+            (key.contains("ssl") || key.contains("tls")) && !matches!(&*value, "false" | "0")
+        };
+        let scheme = url.trim().split(':').next().unwrap_or_default().to_ascii_lowercase();
+        if !matches!(&*scheme, "rediss" | "valkeys") && values.any(asks_for_tls) {
+            return Err(invalid(&"a parameter asks for TLS, which needs the scheme rediss://"));
         }
         let driver = Self::from_client(Client::open(url).map_err(|cause| invalid(&cause))?);
         match driver.server().address.is_some_and(|host| password::is_in_host(&host)) {
@@ -143,5 +152,9 @@ impl Driver for Redis {
 
     fn classify(&self, error: &RedisError) -> Fault {
         error::fault(error, self.is_writer.load(Ordering::Relaxed))
+    }
+
+    fn status_code(&self, error: &RedisError) -> Option<String> {
+        error.code().map(str::to_owned)
     }
 }

@@ -10,6 +10,8 @@ mod methods;
 mod param;
 mod row;
 mod sandbox;
+#[cfg(feature = "testing")]
+mod testing;
 mod url;
 mod writers;
 
@@ -135,6 +137,14 @@ impl Driver for Sqlite {
             ) => Fault::Rejected,
             None if !matches!(error, rusqlite::Error::SqlInputError { .. }) => Fault::Harmless,
             _ => Fault::Other,
+        }
+    }
+
+    fn status_code(&self, error: &rusqlite::Error) -> Option<String> {
+        match error {
+            rusqlite::Error::SqliteFailure(error, _)
+            | rusqlite::Error::SqlInputError { error, .. } => Some(error.extended_code.to_string()),
+            _ => None,
         }
     }
 }

@@ -6,62 +6,32 @@ use std::error::Error;
 use tokio_postgres::Config;
 use tokio_postgres::config::Host;
 
-use super::syntax::{self, Parameter};
+use super::hosts::Wanted;
+use super::parameters::{SETTINGS, key_of};
+use super::syntax;
 use super::tls::{Mode, TlsParameters};
+use crate::drivers::limits::Limits;
 use crate::drivers::password;
-
-/// The parameters that mean something here.
-const SUPPORTED: &[&str] = &[
-    "application_name",
-    "channel_binding",
-    "connect_timeout",
-    "dbname",
-    "host",
-    "hostaddr",
-    "keepalives",
-    "keepalives_idle",
-    "keepalives_interval",
-    "keepalives_retries",
-    "load_balance_hosts",
-    "options",
-    "password",
-    "pgbouncer",
-    "port",
-    "schema",
-    "ssl",
-    "sslcert",
-    "sslkey",
-    "sslmode",
-    "sslnegotiation",
-    "sslrootcert",
-    "supa",
-    "target_session_attrs",
-    "tcp_user_timeout",
-    "user",
-];
-
-/// Parameters of Prisma, pgx and JDBC, and the setting that does the same here.
-const ELSEWHERE: &[(&str, &str)] = &[
-    ("connection_limit", "`max_size` on `Pool::builder`"),
-    ("currentSchema", "`schema`"),
-    ("max_connection_lifetime", "`max_lifetime` on `Pool::builder`"),
-    ("max_idle_connection_lifetime", "`idle_timeout` on `Pool::builder`"),
-    ("pool_max_conn_idle_time", "`idle_timeout` on `Pool::builder`"),
-    ("pool_max_conn_lifetime", "`max_lifetime` on `Pool::builder`"),
-    ("pool_max_conns", "`max_size` on `Pool::builder`"),
-    ("pool_min_conns", "`min_idle` on `Pool::builder`"),
-    ("pool_timeout", "`checkout_timeout` on `Pool::builder`"),
-    ("search_path", "`options=-c search_path=..`"),
-    ("socket_timeout", "`statement_timeout` on `Pool::builder`"),
-    ("sslaccept", "`sslmode`"),
-    ("statement_cache_size", "`statement_cache` on the driver"),
-];
 
 /// The parameters that have a value.
 pub(crate) type Values = BTreeMap<&'static str, Vec<u8>>;
 
-/// The last part says whether a proxy pools by transaction, if the text does.
-type Reading = (Config, TlsParameters, Option<bool>);
+/// All that a connection string says.
+pub(super) struct Reading {
+    pub(super) config: Config,
+    pub(super) tls: TlsParameters,
+    pub(super) wanted: Wanted,
+    pub(super) hints: Hints,
+}
+
+/// What it says of other things than the login.
+#[derive(Clone, Default)]
+pub(in crate::drivers) struct Hints {
+    /// Whether a proxy pools by transaction.
+    pub(in crate::drivers) is_behind_pooler: Option<bool>,
+    pub(in crate::drivers) statement_cache: Option<usize>,
+    pub(in crate::drivers) limits: Limits,
+}
 
 pub(super) fn read(text: &str) -> Result<Reading, String> {
     let text = text.trim();
@@ -81,59 +51,44 @@ pub(super) fn values(text: &str) -> Result<Values, String> {
     // As in libpq, the last mention of a key wins, and an empty value unsets it.
     let mut values = Values::new();
     for parameter in syntax::split(text)? {
-        values.insert(supported_key(&parameter)?, parameter.value);
+        if let Some(key) = key_of(&parameter)? {
+            values.insert(key, parameter.value);
+        }
     }
     values.retain(|_, value| !value.is_empty());
     Ok(values)
 }
 
-pub(super) fn interpret(values: Values) -> Result<Reading, String> {
-    let mut tls = TlsParameters { reads_default_root: true, ..TlsParameters::default() };
-    let (mut password, mut schema, mut is_behind_pooler) = (None, None, None);
-    let (mut for_config, has_password) = (String::new(), values.contains_key("password"));
-    for (key, value) in values {
-        if value.contains(&0) {
-            return Err(format!("`{key}` contains a zero byte"));
-        }
-        if key == "password" {
-            password = Some(value);
-            continue;
-        }
-        let value = String::from_utf8(value).map_err(|_| format!("`{key}` is not UTF-8"))?;
-        if key != "options" && value.contains("password=") {
-            return Err(format!(
-                "`{key}` runs on into the password: separate them with `&` or a space"
-            ));
-        }
-        let holds_password = match key {
-            "host" => value.split(',').any(password::is_in_host),
-            "user" => password::is_in_user(&value, has_password),
-            "options" | "application_name" => password::is_in_text(&value),
-            _ => password::is_in_name(&value),
-        };
-        if holds_password {
-            return Err(password::misplaced(&format!("`{key}`")));
-        }
-        match key {
-            "pgbouncer" => is_behind_pooler = Some(flag(key, &value)?),
-            "schema" => schema = Some(value),
-            // Supabase's tag for where the string was copied from.
-            "supa" => {}
-            // libpq takes it from JDBC. `sslmode` sorts after it, and so has the last word.
-            "ssl" => {
-                tls.mode = Some(if flag(key, &value)? { Mode::Require } else { Mode::Disable })
-            }
-            "sslmode" => tls.mode = Some(Mode::parse(&value)?),
-            "sslrootcert" => tls.root_cert = Some(value),
-            "sslcert" => tls.cert = Some(value),
-            "sslkey" => tls.key = Some(value),
-            _ => {
-                let escaped = value.replace('\\', r"\\").replace('\'', r"\'");
-                for_config.push_str(&format!("{key}='{escaped}' "));
-            }
-        }
+pub(super) fn interpret(mut values: Values) -> Result<Reading, String> {
+    if let Some((key, _)) = values.iter().find(|(_, value)| value.contains(&0)) {
+        return Err(format!("`{key}` contains a zero byte"));
+    }
+    let password = values.remove("password");
+    let text = |(key, value)| Ok((key, as_text(key, value, password.is_some())?));
+    let mut texts: Texts = values.into_iter().map(text).collect::<Result<_, String>>()?;
+    let tls = take_tls(&mut texts)?;
+    let wanted = texts.remove("target_session_attrs").map_or(Ok(Wanted::Any), Wanted::parse)?;
+    let pgbouncer = texts.remove("pgbouncer");
+    let is_behind_pooler = pgbouncer.map(|it| flag("pgbouncer", &it)).transpose()?;
+    move_settings_to_options(&mut texts, is_behind_pooler == Some(true))?;
+    let statement_cache = texts.remove("statement_cache_size").map(|it| it.parse()).transpose();
+    let statement_cache = statement_cache.or(Err("`statement_cache_size` must be a number"))?;
+    if let Some(fallback) = texts.remove("fallback_application_name")
+        && texts.get("options").is_none_or(|options| !options.contains("application_name"))
+    {
+        texts.entry("application_name").or_insert(fallback);
     }
 
+    let (mut for_config, mut limits) = (String::new(), Limits::default());
+    for (key, value) in texts {
+        // libpq's `connect_timeout` is for each host, and not for the pool.
+        if key != "connect_timeout" && Limits::key(key).is_some() {
+            limits.add(key, &value)?;
+        } else {
+            let escaped = value.replace('\\', r"\\").replace('\'', r"\'");
+            for_config.push_str(&format!("{key}='{escaped}' "));
+        }
+    }
     // Its errors name the key and never the value.
     let mut config = for_config
         .parse::<Config>()
@@ -141,18 +96,93 @@ pub(super) fn interpret(values: Values) -> Result<Reading, String> {
     if let Some(password) = password {
         config.password(password);
     }
-    match schema {
-        // It is the default, and Prisma writes it into every URL.
-        Some(schema) if is_behind_pooler == Some(true) && schema == "public" => {}
-        Some(_) if is_behind_pooler == Some(true) => return Err(SCHEMA_BEHIND_POOLER.into()),
-        Some(schema) => {
-            let options = config.get_options().unwrap_or_default();
-            let options = format!("{options} -c search_path={}", as_option(&schema));
-            config.options(options.trim_start());
-        }
-        None => {}
+    Ok(Reading { config, tls, wanted, hints: Hints { is_behind_pooler, statement_cache, limits } })
+}
+
+/// Values that are known to be UTF-8, and to hold no password.
+type Texts = BTreeMap<&'static str, String>;
+
+fn as_text(key: &str, value: Vec<u8>, has_password: bool) -> Result<String, String> {
+    let value = String::from_utf8(value).map_err(|_| format!("`{key}` is not UTF-8"))?;
+    if key != "options" && value.contains("password=") {
+        return Err(format!(
+            "`{key}` runs on into the password: separate them with `&` or a space"
+        ));
     }
-    Ok((config, tls, is_behind_pooler))
+    let holds_password = match key {
+        "host" => value.split(',').any(password::is_in_host),
+        "user" => password::is_in_user(&value, has_password),
+        "options" | "application_name" | "fallback_application_name" => {
+            password::is_in_text(&value)
+        }
+        _ => password::is_in_name(&value),
+    };
+    if holds_password { Err(password::misplaced(&format!("`{key}`"))) } else { Ok(value) }
+}
+
+/// Several parameters can ask for TLS, and the strongest of them counts.
+fn take_tls(texts: &mut Texts) -> Result<TlsParameters, String> {
+    let (mut modes, mut has_waiver, mut is_off_by_default) = (Vec::new(), false, false);
+    for key in ["sslmode", "ssl", "requiressl", "sslaccept"] {
+        let Some(value) = texts.remove(key).map(|it| it.to_ascii_lowercase()) else { continue };
+        match (key, value.as_str()) {
+            // node-postgres's name for encryption with no check of the certificate.
+            ("sslmode" | "ssl", "no-verify") => {
+                has_waiver = true;
+                modes.push(Mode::Require);
+            }
+            ("ssl" | "requiressl", "true" | "1") => modes.push(Mode::Require),
+            ("ssl", "false" | "0") => is_off_by_default = true,
+            ("requiressl", "false" | "0") | ("sslaccept", "accept_invalid_certs") => {}
+            ("sslaccept", "strict") => modes.push(Mode::VerifyFull),
+            ("sslmode", mode) => modes.push(Mode::parse(mode)?),
+            ("ssl", mode) if let Ok(mode) = Mode::parse(mode) => modes.push(mode),
+            ("sslaccept", _) => {
+                return Err("`sslaccept` must be strict or accept_invalid_certs".into());
+            }
+            _ => return Err(format!("`{key}` must be true or false")),
+        }
+    }
+    let mode = modes.iter().copied().max().or(is_off_by_default.then_some(Mode::Disable));
+    if (modes.contains(&Mode::Disable) && mode >= Some(Mode::Require))
+        || (has_waiver && mode > Some(Mode::Require))
+    {
+        return Err("`sslmode` turns off what `ssl`, `requiressl` or `sslaccept` asks for".into());
+    }
+    Ok(TlsParameters {
+        mode,
+        root_cert: texts.remove("sslrootcert"),
+        cert: texts.remove("sslcert"),
+        key: texts.remove("sslkey"),
+        reads_default_root: !has_waiver,
+        is_of_sqlx: false,
+    })
+}
+
+/// As options of the login, they are what a reset returns to.
+fn move_settings_to_options(texts: &mut Texts, is_behind_pooler: bool) -> Result<(), String> {
+    // Behind a pooler `public` is let pass: it is the default, and Prisma writes it into every URL.
+    let schema = texts.remove("schema").filter(|it| !is_behind_pooler || it != "public");
+    if let Some(schema) = schema {
+        texts.entry("search_path").or_insert(format!("\"{}\"", schema.replace('"', "\"\"")));
+    }
+    for &key in SETTINGS {
+        // There the pool's own `statement_timeout` takes its place.
+        if is_behind_pooler && key == "statement_timeout" {
+            continue;
+        }
+        let Some(value) = texts.remove(key) else { continue };
+        if is_behind_pooler {
+            let named = if key == "search_path" { "`schema` or `search_path`" } else { key };
+            return Err(format!(
+                "{named} cannot be kept behind a transaction pooler. \
+                 Use `ALTER ROLE .. SET {key}` on the server"
+            ));
+        }
+        let options = texts.entry("options").or_default();
+        *options = format!("{options} -c {key}={}", escape_option(&value)).trim_start().to_owned();
+    }
+    Ok(())
 }
 
 /// Settings that were built in code may have been read from a mistyped string too.
@@ -169,9 +199,6 @@ pub(super) fn check_names(config: &Config) -> Result<(), String> {
     }
 }
 
-const SCHEMA_BEHIND_POOLER: &str = "`schema` cannot be kept behind a transaction pooler. \
-    Use `ALTER ROLE .. SET search_path` on the server";
-
 fn flag(key: &str, value: &str) -> Result<bool, String> {
     match value.to_ascii_lowercase().as_str() {
         "true" | "1" => Ok(true),
@@ -180,34 +207,10 @@ fn flag(key: &str, value: &str) -> Result<bool, String> {
     }
 }
 
-/// Quotes a name, and then escapes it for `options`.
-fn as_option(name: &str) -> String {
-    escape_option(&format!("\"{}\"", name.replace('"', "\"\"")))
-}
-
 /// The server splits `options` at spaces.
 pub(crate) fn escape_option(value: &str) -> String {
     let escape = |c: char| (c == '\\' || c.is_ascii_whitespace() || c == '\x0b').then_some('\\');
     value.chars().flat_map(|c| escape(c).into_iter().chain([c])).collect()
-}
-
-fn supported_key(parameter: &Parameter) -> Result<&'static str, String> {
-    let key = match parameter.key.as_str() {
-        // libpq's name for it.
-        "keepalives_count" => "keepalives_retries",
-        key => key,
-    };
-    match SUPPORTED.iter().find(|&&supported| supported == key) {
-        Some(supported) => Ok(supported),
-        None if let Some((key, setting)) = ELSEWHERE.iter().find(|(other, _)| *other == key) => {
-            Err(format!("`{key}` is not read here: use {setting}"))
-        }
-        None if parameter.may_be_password => Err("the parameter after the password is unknown; \
-            if it is part of the password, quote the password, or in a URL write `&` as %26"
-            .into()),
-        None if password::may_quote(key) => Err(format!("unknown parameter `{key}`")),
-        None => Err("expected a `postgres://` URL or `key=value` pairs".into()),
-    }
 }
 
 #[cfg(test)]
@@ -233,15 +236,21 @@ mod tests {
             (r"password='a \'b\' \\'", r"password=a\ \'b\'\ \\"),
             ("password=a://b user=''", "password=a://b"),
             ("host=a host=b keepalives_count=2", "host=b keepalives_retries=2"),
+            ("host=h gssencmode=disable client_encoding=utf-8 sslsni=1 workaround=x", "host=h"),
+            ("ApplicationName=a connectTimeout=3", "application_name=a connect_timeout=3"),
+            ("fallback_application_name=f", "application_name=f"),
+            ("fallback_application_name=f application_name=a", "application_name=a"),
+            ("options=-ca=1 statement_timeout=5s", "options='-ca=1 -c statement_timeout=5s'"),
+            ("currentSchema='a, b'", r"options='-c search_path=a,\\ b'"),
         ];
         for (text, plain) in cases {
-            assert_eq!(read(text).unwrap().0, plain.parse().unwrap(), "{text}");
+            assert_eq!(read(text).unwrap().config, plain.parse().unwrap(), "{text}");
         }
     }
 
     #[test]
     fn a_password_may_be_any_bytes() {
-        let (config, ..) = read("postgres://u:%FF@h").unwrap();
+        let config = read("postgres://u:%FF@h").unwrap().config;
         assert_eq!(config.get_password(), Some(&[0xFF][..]));
     }
 
@@ -256,7 +265,24 @@ mod tests {
             reads_default_root: true,
             is_of_sqlx: false,
         };
-        assert_eq!(read(url).unwrap().1, expected);
+        assert_eq!(read(url).unwrap().tls, expected);
+    }
+
+    #[test]
+    fn the_strongest_demand_for_tls_counts() {
+        for (text, mode) in [
+            ("sslmode=no-verify", Mode::Require),
+            ("ssl=require", Mode::Require),
+            ("ssl=true sslmode=prefer", Mode::Require),
+            ("ssl=true sslmode=verify-ca", Mode::VerifyCa),
+            ("ssl=false sslmode=require", Mode::Require),
+            ("ssl=false", Mode::Disable),
+            ("requiressl=1", Mode::Require),
+            ("sslaccept=strict sslmode=require", Mode::VerifyFull),
+            ("sslaccept=accept_invalid_certs sslmode=verify-ca", Mode::VerifyCa),
+        ] {
+            assert_eq!(read(text).unwrap().tls.mode, Some(mode), "{text}");
+        }
     }
 
     #[test]
@@ -287,9 +313,18 @@ mod tests {
             ("password='XX'XX=XX'", "quote the password"),
             ("password='XX", "closing quote"),
             ("user= password=XX", "no value"),
+            ("postgres://u:XX@h?gssencmode=require", "`gssencmode` can only be"),
+            ("postgres://u:XX@h?client_encoding=LATIN1", "`client_encoding` can only be"),
+            ("postgres://u:XX@h?ssl_min_protocol_version=TLSv1.3", "can only be TLSv1.2"),
+            ("postgres://u:XX@h?require_auth=scram-sha-256", "`require_auth` asks for"),
+            ("postgres://u:XX@h?ssl=true&sslmode=disable", "turns off"),
+            ("postgres://u:XX@h?sslaccept=strict&sslmode=no-verify", "turns off"),
+            ("postgres://u:XX@h?target_session_attrs=XX", "`target_session_attrs` must be"),
+            ("postgres://u:XX@h?connection_limit=XX", "`connection_limit` must be"),
+            ("postgres://u:XX@h?pgbouncer=true&lock_timeout=1", "SET lock_timeout"),
         ];
         for (text, cause) in cases {
-            let error = read(text).unwrap_err();
+            let error = read(text).map(drop).unwrap_err();
             assert!(error.contains(cause), "{text}: {error}");
             assert!(!error.contains("XX"), "{text}: {error}");
         }

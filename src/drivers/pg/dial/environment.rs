@@ -12,7 +12,12 @@ use super::libpq::{self, PARAMETERS, Passfile, SETTINGS, URL, Wanted};
 
 impl Target {
     pub(crate) fn from_env() -> Result<Self, String> {
-        Self::with_variables(libpq::url()?.as_deref(), URL, false, add_settings)
+        Self::completed(libpq::url()?.as_deref(), URL)
+    }
+
+    /// Fills in what `url` leaves out, as libpq does.
+    pub(crate) fn completed(url: Option<&str>, name: &str) -> Result<Self, String> {
+        Self::with_variables(url, name, false, add_settings)
     }
 
     /// Takes what `url` leaves out from the variables, then from `finish`, and then from the password

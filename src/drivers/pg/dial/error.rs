@@ -23,7 +23,7 @@ pub(crate) enum DialError {
     /// The login failed, or the first query.
     Startup { server: String, source: tokio_postgres::Error },
     /// The session is not what `target_session_attrs` asks for.
-    Unsuitable { server: String, writable: bool },
+    Unsuitable { server: String, found: &'static str },
     /// The host used up its time.
     TimedOut { server: String, limit: Duration },
     /// Each of several tries failed, in this order.
@@ -46,6 +46,14 @@ impl DialError {
             Self::TlsRefused { .. } | Self::Invalid(_) => true,
             Self::Startup { source, .. } => is_rejection(source),
             Self::Several(failures) => failures.iter().all(Self::is_permanent),
+        }
+    }
+
+    /// Whether a server let the login in, and was only of another kind than the one wanted.
+    pub(super) fn has_met_server(&self) -> bool {
+        match self {
+            Self::Several(failures) => failures.iter().any(Self::has_met_server),
+            _ => matches!(self, Self::Unsuitable { .. }),
         }
     }
 
@@ -95,8 +103,7 @@ impl fmt::Display for DialError {
             Self::Startup { server, source } => {
                 write!(f, "{server}: {}", source.source().unwrap_or(source))
             }
-            Self::Unsuitable { server, writable } => {
-                let found = if *writable { "writable" } else { "read-only" };
+            Self::Unsuitable { server, found } => {
                 write!(f, "{server}: the server is {found}, against `target_session_attrs`")
             }
             Self::TimedOut { server, limit } => write!(f, "{server}: timed out after {limit:?}"),

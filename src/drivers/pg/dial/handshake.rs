@@ -9,11 +9,11 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{Either, join_all, select};
 use tokio::time::timeout;
-use tokio_postgres::config::{SslMode, SslNegotiation, TargetSessionAttrs};
+use tokio_postgres::config::{SslMode, SslNegotiation};
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::{AsyncMessage, Client, Config, SimpleQueryMessage};
 
-use super::hosts::Host;
+use super::hosts::{Host, Wanted};
 use super::socket::{Address, AlreadyNegotiated, Stream};
 use super::tls::{Encryption, Tls};
 use super::{CancelRequest, Connection, DialError, Dialled};
@@ -38,14 +38,26 @@ pub(super) struct Route {
 impl Route {
     /// Logs in as `login` says, by the other kind of stream if `sslmode` allows
     /// two and the first is turned down.
-    pub(super) async fn establish(self: Arc<Self>, login: &Config) -> Result<Dialled, DialError> {
+    pub(super) async fn establish(
+        self: Arc<Self>,
+        login: &Config,
+        wanted: Wanted,
+    ) -> Result<Dialled, DialError> {
         let route = self;
         let (first, fallback) = match route.host.tls_name() {
             Some(_) => route.tls.plan(),
+            // A Unix socket needs no TLS, but a hook's stream may lead anywhere.
+            None if matches!(route.address, Address::Hook(..))
+                && route.tls.plan().0 == Encryption::Required =>
+            {
+                let words =
+                    "`sslmode` asks for TLS inside the hook's stream, which needs a host's name";
+                return Err(DialError::Invalid(words.to_owned()));
+            }
             None => (Encryption::Off, None),
         };
         let (failure, was_encrypted) = match route.open(first).await {
-            Ok((stream, encrypted)) => match route.log_in(stream, encrypted, login).await {
+            Ok((stream, encrypted)) => match route.log_in(stream, encrypted, login, wanted).await {
                 Ok(dialled) => return Ok(dialled),
                 Err(failure) => (failure, encrypted),
             },
@@ -61,7 +73,7 @@ impl Route {
             return Err(failure);
         };
         let second = match route.open(fallback).await {
-            Ok((stream, encrypted)) => route.log_in(stream, encrypted, login).await,
+            Ok((stream, encrypted)) => route.log_in(stream, encrypted, login, wanted).await,
             Err(DialError::TlsRefused { .. }) => return Err(failure),
             Err(second) => Err(second),
         };
@@ -105,6 +117,7 @@ impl Route {
         stream: Stream,
         encrypted: bool,
         login: &Config,
+        wanted: Wanted,
     ) -> Result<Dialled, DialError> {
         let server = || self.host.to_string();
         let failed = |source| DialError::Startup { server: server(), source };
@@ -120,19 +133,14 @@ impl Route {
         let (client, mut connection) = connecting.await.map_err(failed)?;
 
         let mut notices = Vec::new();
-        let Session { writable, backend, server: started, is_quiet, reset } =
+        let Session { writable, is_standby, backend, server: started, is_quiet, reset } =
             alongside(&mut connection, &mut notices, inspect(&client)).await.map_err(failed)?;
-        let suits = match config.get_target_session_attrs() {
-            TargetSessionAttrs::ReadWrite => writable,
-            TargetSessionAttrs::ReadOnly => !writable,
-            _ => true,
-        };
-        if !suits {
+        if let Some(found) = wanted.objection(writable, is_standby) {
             // Says goodbye, which keeps the server's log quiet. If that fails, the
             // socket is closed all the same.
             drop(client);
             let _ = connection.await;
-            return Err(DialError::Unsuitable { server: server(), writable });
+            return Err(DialError::Unsuitable { server: server(), found });
         }
         let cancel = CancelRequest::new(Arc::clone(self), encrypted, client.cancel_token());
         {
@@ -161,6 +169,7 @@ impl Route {
 /// What a new session says of itself.
 struct Session {
     writable: bool,
+    is_standby: Option<bool>,
     backend: Option<i32>,
     /// When the server started, in microseconds.
     server: Option<u64>,
@@ -179,6 +188,7 @@ async fn inspect(client: &Client) -> Result<Session, tokio_postgres::Error> {
         "SELECT pg_catalog.current_setting('autocommit_before_ddl', true)",
         LOGIN_SETTINGS,
         "SELECT (extract(epoch FROM pg_catalog.pg_postmaster_start_time()) * 1000000)::bigint",
+        "SELECT pg_catalog.pg_is_in_recovery()",
     ];
     let isolated = |sql: &str| match sql.starts_with("SELECT") {
         true => format!("{ISOLATE}; {sql}"),
@@ -195,6 +205,7 @@ async fn inspect(client: &Client) -> Result<Session, tokio_postgres::Error> {
     let (read_only, backend, level, commits_early) = (next()?, next()?, next()?, next()?);
     let mut reset = reset_statements(next()?.iter().map(String::as_str));
     let server = next()?.first().and_then(|started| started.parse().ok());
+    let is_standby = next()?.first().map(|answer| answer == "t");
     if commits_early == ["on"] {
         client.batch_execute(KEEP_TRANSACTIONS).await?;
         reset.push(KEEP_TRANSACTIONS.to_owned());
@@ -202,6 +213,7 @@ async fn inspect(client: &Client) -> Result<Session, tokio_postgres::Error> {
     let backend = backend.first().and_then(|pid| pid.parse().ok());
     Ok(Session {
         writable: read_only == ["off"],
+        is_standby,
         backend,
         server,
         is_quiet: level == ["error"],

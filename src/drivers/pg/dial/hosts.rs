@@ -6,11 +6,64 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{fmt, io};
 
-use tokio_postgres::config::{self, Config, LoadBalanceHosts};
+use tokio_postgres::config::{self, Config, LoadBalanceHosts, TargetSessionAttrs};
 
 use super::socket::Address;
 
 const DEFAULT_PORT: u16 = 5432;
+
+/// Which kind of server will do: libpq's `target_session_attrs`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wanted {
+    Any,
+    ReadWrite,
+    ReadOnly,
+    Primary,
+    Standby,
+    PreferStandby,
+}
+
+impl Wanted {
+    pub(super) fn parse(text: String) -> Result<Self, &'static str> {
+        match text.to_ascii_lowercase().as_str() {
+            "any" => Ok(Self::Any),
+            "read-write" => Ok(Self::ReadWrite),
+            "read-only" => Ok(Self::ReadOnly),
+            "primary" => Ok(Self::Primary),
+            "standby" => Ok(Self::Standby),
+            "prefer-standby" => Ok(Self::PreferStandby),
+            _ => {
+                Err("`target_session_attrs` must be any, read-write, read-only, primary, standby \
+                      or prefer-standby")
+            }
+        }
+    }
+
+    pub(super) fn of(config: &Config) -> Self {
+        match config.get_target_session_attrs() {
+            TargetSessionAttrs::ReadWrite => Self::ReadWrite,
+            TargetSessionAttrs::ReadOnly => Self::ReadOnly,
+            _ => Self::Any,
+        }
+    }
+
+    /// What a server is, if that will not do. `is_standby` is `None` if the server has not said.
+    pub(super) fn objection(
+        self,
+        is_writable: bool,
+        is_standby: Option<bool>,
+    ) -> Option<&'static str> {
+        match self {
+            Self::ReadWrite if !is_writable => Some("read-only"),
+            Self::ReadOnly if is_writable => Some("writable"),
+            Self::Primary if is_standby != Some(false) => Some("not a primary"),
+            Self::Standby | Self::PreferStandby if is_standby != Some(true) => {
+                Some("not a standby")
+            }
+            _ => None,
+        }
+    }
+}
 
 #[derive(Clone)]
 pub(super) enum Host {

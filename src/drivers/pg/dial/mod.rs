@@ -10,6 +10,7 @@ mod error;
 mod handshake;
 mod hosts;
 pub(super) mod libpq;
+mod parameters;
 mod socket;
 mod syntax;
 mod tls;
@@ -17,6 +18,7 @@ mod tls;
 use crate::driver::Server;
 use crate::drivers::defaults;
 use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,14 +28,16 @@ use tokio_postgres::error::DbError;
 use tokio_postgres::{Client, Config};
 
 pub(crate) use self::cancel::CancelRequest;
+use self::conninfo::{Hints, Reading};
 #[cfg(feature = "sqlx")]
 pub(super) use self::conninfo::{Values, escape_option};
 pub(crate) use self::error::DialError;
 use self::handshake::Route;
 pub(super) use self::handshake::alongside;
-use self::hosts::{Host, Hosts};
+use self::hosts::{Host, Hosts, Wanted};
 use self::libpq::Passfile;
-use self::socket::Stream;
+pub(super) use self::socket::stream_hook;
+use self::socket::{Address, Stream, StreamHook};
 use self::tls::{Tls, TlsParameters};
 use super::wire::SharedWire;
 
@@ -48,12 +52,13 @@ pub(crate) type Connection = tokio_postgres::Connection<Stream, Stream>;
 pub(crate) struct Target {
     config: Arc<Config>,
     hosts: Arc<Hosts>,
+    wanted: Wanted,
     tls: Tls,
     passfile: Option<Arc<Passfile>>,
     /// Why no dial can work, if that was found where no error could be returned.
     refusal: Option<String>,
-    /// Whether a proxy pools by transaction, if the connection string says.
-    pub(crate) is_behind_pooler: Option<bool>,
+    pub(super) hook: Option<StreamHook>,
+    pub(super) hints: Hints,
 }
 
 /// Credentials that replace the connection string's.
@@ -87,20 +92,20 @@ impl Target {
     ///
     /// An error never repeats any part of the password.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let (config, tls, is_behind_pooler) = conninfo::read(text)?;
-        Ok(Self { is_behind_pooler, ..Self::new(config, &tls)? })
+        Self::new(conninfo::read(text)?)
     }
 
     /// A `Config` cannot name a CA, so its TLS encrypts without verifying.
     pub(crate) fn from_config(config: Config) -> Result<Self, String> {
         conninfo::check_names(&config)?;
-        let tls = TlsParameters::of(&config);
-        Self::new(config, &tls)
+        let (tls, wanted) = (TlsParameters::of(&config), Wanted::of(&config));
+        Self::new(Reading { config, tls, wanted, hints: Hints::default() })
     }
 
     fn from_values(values: conninfo::Values, is_of_sqlx: bool) -> Result<Self, String> {
-        let (config, tls, is_behind_pooler) = conninfo::interpret(values)?;
-        Ok(Self { is_behind_pooler, ..Self::new(config, &TlsParameters { is_of_sqlx, ..tls })? })
+        let mut reading = conninfo::interpret(values)?;
+        reading.tls.is_of_sqlx = is_of_sqlx;
+        Self::new(reading)
     }
 
     /// For sqlx's options, whose constructor cannot fail. If the values are not valid, each dial says why.
@@ -109,26 +114,41 @@ impl Target {
         Self::from_values(values, true).unwrap_or_else(|cause| Self {
             config: Arc::default(),
             hosts: Arc::default(),
+            wanted: Wanted::Any,
             tls: Tls::off(),
             passfile: None,
             refusal: Some(cause),
-            is_behind_pooler: None,
+            hook: None,
+            hints: Hints::default(),
         })
     }
 
-    fn new(mut config: Config, tls: &TlsParameters) -> Result<Self, String> {
+    fn new(Reading { mut config, tls, wanted, hints }: Reading) -> Result<Self, String> {
         let is_named = config.get_options().is_some_and(|it| it.contains("application_name"));
         if config.get_application_name().is_none() && !is_named {
             config.application_name(defaults::application_name());
         }
         Ok(Self {
             hosts: Arc::new(Hosts::of(&config)?),
-            tls: Tls::new(tls, config.get_ssl_negotiation())?,
+            wanted,
+            tls: Tls::new(&tls, config.get_ssl_negotiation())?,
             config: Arc::new(config),
             passfile: None,
             refusal: None,
-            is_behind_pooler: None,
+            hook: None,
+            hints,
         })
+    }
+
+    /// Gives its sessions this `application_name`, and no limit that was meant for the application's statements.
+    #[cfg(feature = "testing")]
+    pub(crate) fn named(mut self, name: &str) -> Self {
+        let config = Arc::make_mut(&mut self.config);
+        if let Some(options) = config.get_options() {
+            config.options(format!("{options} -c statement_timeout=0 -c lock_timeout=0"));
+        }
+        config.application_name(name);
+        self
     }
 
     pub(crate) fn server(&self) -> Server {
@@ -151,12 +171,19 @@ impl Target {
             return Err(DialError::Invalid(cause.clone()));
         }
         let config = self.config_for(login);
+        let has_no_choice = self.wanted == Wanted::PreferStandby && !self.hosts.are_several();
+        let wanted = if has_no_choice { Wanted::Any } else { self.wanted };
+        let mut tries =
+            VecDeque::from_iter(self.hosts.in_turn().into_iter().map(|it| (it, wanted)));
         let mut failures = Vec::new();
-        for (index, host) in self.hosts.in_turn() {
-            match self.dial_host_in_time(host, &config, startup).await {
+        while let Some(((index, host), wanted)) = tries.pop_front() {
+            match self.dial_host_in_time(host, &config, wanted, startup).await {
                 Ok(dialled) => {
                     self.hosts.worked(index);
                     return Ok(dialled);
+                }
+                Err(failure) if wanted == Wanted::PreferStandby && failure.has_met_server() => {
+                    tries.push_back(((index, host), Wanted::Any));
                 }
                 Err(failure) => {
                     self.hosts.failed(index);
@@ -177,7 +204,7 @@ impl Target {
         if let Some(password) = self.password_for(&session.route.host, &config).await {
             config.password(password);
         }
-        session.route.clone().establish(&config).await
+        session.route.clone().establish(&config, Wanted::Any).await
     }
 
     fn config_for(&self, login: Option<Login>) -> Config {
@@ -200,9 +227,10 @@ impl Target {
         &self,
         host: &Host,
         config: &Config,
+        wanted: Wanted,
         startup: &[u8],
     ) -> Result<Dialled, DialError> {
-        let dialling = self.dial_host(host, config, startup);
+        let dialling = self.dial_host(host, config, wanted, startup);
         let Some(limit) = self.host_limit() else {
             return dialling.await;
         };
@@ -216,16 +244,20 @@ impl Target {
         &self,
         host: &Host,
         config: &Config,
+        wanted: Wanted,
         startup: &[u8],
     ) -> Result<Dialled, DialError> {
         let mut config = Cow::Borrowed(config);
         if let Some(password) = self.password_for(host, &config).await {
             config.to_mut().password(password);
         }
-        let addresses = self.hosts.resolve(host).await.map_err(|source| {
-            let server = host.to_string();
-            DialError::Socket { server, source }
-        })?;
+        let addresses = match &self.hook {
+            Some(hook) => vec![Address::Hook(hook.clone(), host.address())],
+            None => self.hosts.resolve(host).await.map_err(|source| {
+                let server = host.to_string();
+                DialError::Socket { server, source }
+            })?,
+        };
         // An address that swallows packets must leave time for those after it.
         let count = addresses.len();
         let share = self
@@ -244,7 +276,7 @@ impl Target {
                 startup: startup.to_vec(),
                 socket_limit: more_follow.then_some(share),
             };
-            match Arc::new(route).establish(&config).await {
+            match Arc::new(route).establish(&config, wanted).await {
                 Ok(dialled) => return Ok(dialled),
                 // This is the host's answer, even if `::1` was refused before it.
                 Err(failure) if failure.is_permanent() => return Err(failure),

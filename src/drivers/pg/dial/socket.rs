@@ -5,14 +5,18 @@ use std::future::{Ready, ready};
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use futures::TryFutureExt;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_postgres::Config;
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 
+use crate::BoxError;
+use crate::driver::BoxFuture;
 use crate::drivers::defaults;
 use crate::drivers::pg::wire::Tap;
 
@@ -28,6 +32,9 @@ impl Transport for TcpStream {}
 
 #[cfg(unix)]
 impl Transport for tokio::net::UnixStream {}
+
+/// One that the user has supplied.
+impl<S: AsyncRead + AsyncWrite + Send> Transport for Pin<Box<S>> {}
 
 impl Transport for Tap<Stream> {
     fn binding(&self) -> ChannelBinding {
@@ -92,7 +99,23 @@ impl TlsConnect<Stream> for AlreadyNegotiated {
     }
 }
 
+/// Opens a stream to a host and a port, in place of a socket.
+pub(crate) type StreamHook =
+    Arc<dyn Fn(String, u16) -> BoxFuture<'static, Result<Stream, BoxError>> + Send + Sync>;
+
+pub(crate) fn stream_hook<F, Fut, S>(open: F) -> StreamHook
+where
+    F: Fn(String, u16) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<S, BoxError>> + Send + 'static,
+    S: AsyncRead + AsyncWrite + Send + 'static,
+{
+    Arc::new(move |host, port| {
+        Box::pin(open(host, port).map_ok(|stream| Stream::new(Box::pin(stream))))
+    })
+}
+
 pub(super) enum Address {
+    Hook(StreamHook, (String, u16)),
     Tcp(SocketAddr),
     #[cfg(unix)]
     Unix(std::path::PathBuf),
@@ -101,6 +124,9 @@ pub(super) enum Address {
 impl Address {
     pub(super) async fn open(&self, config: &Config) -> io::Result<Stream> {
         match self {
+            Self::Hook(open, (host, port)) => {
+                open(host.clone(), *port).await.map_err(io::Error::other)
+            }
             Self::Tcp(address) => {
                 let socket = TcpStream::connect(address).await?;
                 tune(&socket, config)?;

@@ -41,7 +41,7 @@ impl Postgres {
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the cause and without the password.
     pub fn from_url(url: &str) -> Result<Self, Error> {
-        Ok(Self::new(Target::parse(url).map_err(invalid)?, CACHED_STATEMENTS))
+        Target::parse(url).map(Self::at).map_err(invalid)
     }
 
     /// Reads `DATABASE_URL` as [`from_url`](Self::from_url) does. What that leaves out, or everything
@@ -53,7 +53,7 @@ impl Postgres {
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), naming the variable and without the password: if no variable names a
     /// server, or one is malformed or cannot be obeyed, as `PGSERVICE` cannot.
     pub fn from_env() -> Result<Self, Error> {
-        Ok(Self::new(Target::from_env().map_err(libpq::error)?, CACHED_STATEMENTS))
+        Target::from_env().map(Self::at).map_err(libpq::error)
     }
 
     /// Takes settings that were built in code. They cannot name a CA, so TLS does not verify.
@@ -62,7 +62,12 @@ impl Postgres {
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config) if they ask for TLS without the `rustls` feature, or are inconsistent.
     pub fn from_config(config: tokio_postgres::Config) -> Result<Self, Error> {
-        Ok(Self::new(Target::from_config(config).map_err(invalid)?, CACHED_STATEMENTS))
+        Target::from_config(config).map(Self::at).map_err(invalid)
+    }
+
+    pub(super) fn at(target: Target) -> Self {
+        let capacity = target.hints.statement_cache.unwrap_or(CACHED_STATEMENTS);
+        Self::new(target, capacity)
     }
 
     /// How many prepared statements each connection keeps. The default is 256.

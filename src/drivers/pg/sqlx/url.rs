@@ -17,6 +17,9 @@ pub(super) fn read(url: Option<&str>, name: &str) -> Result<(Target, PgConnectOp
         }
         Ok(())
     })?;
+    if let Some(capacity) = target.hints.statement_cache {
+        options = options.statement_cache_capacity(capacity);
+    }
     Ok((target, without_secrets(options)))
 }
 
@@ -46,7 +49,8 @@ fn translate(text: &str, options: &mut PgConnectOptions) -> Result<String, Strin
             // sqlx does not know it, so it must not lower what would hold without it.
             "ssl"
                 if matches!(decode(value).to_ascii_lowercase().as_str(), "false" | "0")
-                    || libpq::variable("PGSSLMODE")?.is_some_and(is_strict) => {}
+                    || (!is_strict(decode(value))
+                        && libpq::variable("PGSSLMODE")?.is_some_and(is_strict)) => {}
             "ssl-ca" => pairs.push(format!("sslrootcert={value}")),
             key @ ("ssl-mode" | "ssl-root-cert" | "ssl-cert" | "ssl-key") => {
                 pairs.push(format!("{}={value}", key.replace('-', "")));

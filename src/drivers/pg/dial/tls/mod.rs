@@ -150,6 +150,7 @@ impl Tls {
             return Ok(true);
         }
         socket.write_all(&TLS_REQUEST).await?;
+        socket.flush().await?;
         // One byte only: what follows it must go through TLS to be believed.
         match socket.read_u8().await? {
             b'S' => Ok(true),
