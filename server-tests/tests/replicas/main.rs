@@ -4,6 +4,7 @@ mod client;
 mod cluster;
 mod faults;
 mod group;
+mod notifications;
 mod parity;
 mod probes;
 mod round_trips;

@@ -45,12 +45,7 @@ async fn names_are_taken_as_they_are<D: Service>() {
     assert_eq!(db.psql("SELECT count(*) FROM kept"), "0");
 
     let too_long = "é".repeat(32);
-    let bad = [
-        (&[""][..], "empty"),
-        (&["a\0b"], "zero"),
-        (&["a", &too_long], "64 bytes"),
-        (&[], "one channel"),
-    ];
+    let bad = [(&[""][..], "empty"), (&["a\0b"], "zero"), (&["a", &too_long], "64 bytes")];
     for (names, words) in bad {
         let error = D::listener(&pool).listen(names).await.unwrap_err();
         assert!(error.kind() == ErrorKind::Config && error.to_string().contains(words), "{error}");
@@ -58,6 +53,65 @@ async fn names_are_taken_as_they_are<D: Service>() {
     for zero in [D::listener(&pool).capacity(0), D::listener(&pool).ping_after(Duration::ZERO)] {
         assert_eq!(zero.listen(["a"]).await.unwrap_err().kind(), ErrorKind::Config);
     }
+}
+
+async fn channels_come_and_go_while_it_runs<D: Service>() {
+    let server = PostgresServer::start();
+    let proxy = Proxy::start(server.port());
+    let pool = pool::<D>(&server.url_via(proxy.port()));
+    let mut listener = D::listener(&pool).listen([""; 0]).await.unwrap();
+    let channels = listener.channels().clone();
+    let many = (0..500).map(|n| channels.listen([format!("room {n}")]));
+    soon(futures::future::try_join_all(many)).await.unwrap();
+    channels.listen(["a", "b", "a"]).await.unwrap();
+    assert_eq!(channels.listen(["c", ""]).await.unwrap_err().kind(), ErrorKind::Config);
+    server.psql("NOTIFY c; NOTIFY a, '1'; NOTIFY \"room 499\"");
+    channels.unlisten(["a", "never added"]).await.unwrap();
+    server.psql("NOTIFY a, '2'; NOTIFY b, '3'");
+    for expected in ["a=1", "room 499=", "b=3"] {
+        assert_eq!(next(&mut listener).await, expected);
+    }
+
+    // Changes during an outage do not wait for its end, and hold afterwards.
+    proxy.refuse_new();
+    proxy.cut_all();
+    soon(channels.listen(["c"])).await.unwrap();
+    soon(channels.unlisten(["b"])).await.unwrap();
+    proxy.accept_new();
+    assert_eq!(next(&mut listener).await, "missed");
+    server.psql("NOTIFY a; NOTIFY b; NOTIFY c, '4'; NOTIFY \"room 0\"");
+    assert_eq!([next(&mut listener).await, next(&mut listener).await], ["c=4", "room 0="]);
+
+    drop(listener);
+    assert_eq!(soon(channels.listen(["d"])).await.unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[tokio::test]
+async fn a_channel_that_is_added_during_a_reconnect_is_live_before_missed() {
+    let server = PostgresServer::start();
+    let proxy = Proxy::start(server.port());
+    let pool = pool::<Postgres>(&server.url_via(proxy.port()));
+    let mut listener = pool.listener().listen(["a"]).await.unwrap();
+    let before = proxy.accepted();
+    proxy.set_delay(HASTY);
+    proxy.cut_all();
+    until(async || proxy.accepted() > before).await;
+    listener.channels().listen(["b"]).await.unwrap();
+    assert_eq!(next(&mut listener).await, "missed");
+    server.psql("NOTIFY b, 'heard'");
+    assert_eq!(next(&mut listener).await, "b=heard");
+}
+
+#[tokio::test]
+async fn a_refused_position_is_an_error_that_costs_no_notification() {
+    let server = PostgresServer::start();
+    server.psql(&format!("CREATE ROLE ann LOGIN PASSWORD '{PASSWORD}'"));
+    server.psql("REVOKE ALL ON FUNCTION pg_current_wal_insert_lsn FROM PUBLIC");
+    let pool = pool::<Postgres>(&server.url().replace("//postgres:", "//ann:"));
+    let mut listener = pool.listener().listen(["a"]).await.unwrap();
+    assert_eq!(listener.position().await.unwrap_err().sqlstate(), Some("42501"));
+    server.psql("NOTIFY a, 'heard'");
+    assert_eq!(next(&mut listener).await, "a=heard");
 }
 
 async fn a_full_buffer_says_missed_once<D: Service>() {
@@ -227,6 +281,7 @@ async fn a_transaction_pooler_is_refused<D: Service>() {
 
 on_each!(
     names_are_taken_as_they_are,
+    channels_come_and_go_while_it_runs,
     a_full_buffer_says_missed_once,
     cancelled_receives_and_pings_lose_nothing,
     missed_follows_the_new_subscription_after_a_restart,

@@ -3,21 +3,21 @@
 use crate::drivers::pg::dial::{Connection, Dialled};
 use crate::drivers::pg::error::{Cause, PostgresError};
 use crate::drivers::pg::task::{NoticeHook, announce};
-use crate::listen::Notification;
 use futures::FutureExt;
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use tokio_postgres::{AsyncMessage, Client, SimpleQueryMessage};
+use tokio_postgres::{AsyncMessage, Client, Notification, SimpleQueryMessage};
+
+/// Gets each notification as it comes, also while a statement runs, so that none pile up here.
+pub(in crate::drivers) type Hear = Arc<dyn Fn(&Notification) + Send + Sync>;
 
 /// Dropping it closes its socket at once, even on a silent network. It is not used after an error.
 pub(super) struct Direct {
     /// Before `socket`, which says goodbye only once the client is gone.
     client: Client,
     socket: Socket,
-    /// Those that came while a statement ran.
-    received: VecDeque<Notification>,
     /// The login has met a proxy whose kind the user has not said.
     pub(super) is_behind_proxy: bool,
 }
@@ -25,15 +25,16 @@ pub(super) struct Direct {
 struct Socket {
     connection: Connection,
     on_notice: Option<NoticeHook>,
+    hear: Hear,
 }
 
 impl Socket {
-    fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<Result<Notification, PostgresError>> {
+    fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), PostgresError>> {
         loop {
             match ready!(self.connection.poll_message(cx)).ok_or(Cause::Ended)?? {
                 AsyncMessage::Notification(it) => {
-                    let (channel, payload) = (it.channel().to_owned(), it.payload().to_owned());
-                    return Poll::Ready(Ok(Notification { channel, payload }));
+                    (self.hear)(&it);
+                    return Poll::Ready(Ok(()));
                 }
                 AsyncMessage::Notice(notice) => announce(&notice, self.on_notice.as_ref()),
                 _ => {}
@@ -50,20 +51,20 @@ impl Drop for Socket {
 }
 
 impl Direct {
-    pub(super) fn new(dialled: Dialled, on_notice: Option<NoticeHook>) -> Self {
+    pub(super) fn new(dialled: Dialled, on_notice: Option<NoticeHook>, hear: Hear) -> Self {
         let Dialled { client, connection, notices, wire, .. } = dialled;
         notices.iter().for_each(|notice| announce(notice, on_notice.as_ref()));
         let (socket, is_behind_proxy) =
-            (Socket { connection, on_notice }, wire.lock().pooler.is_some());
-        Self { client, socket, received: VecDeque::new(), is_behind_proxy }
+            (Socket { connection, on_notice, hear }, wire.lock().pooler.is_some());
+        Self { client, socket, is_behind_proxy }
     }
 
-    /// Runs SQL to its end, and returns the `BIGINT` in the last row.
+    /// Runs SQL to its end, and returns the first column of the last row.
     ///
     /// It is one simple query. Between the messages of any other kind, the server's
     /// `idle_session_timeout` does not run.
-    pub(super) async fn ask(&mut self, sql: &str) -> Result<Option<i64>, PostgresError> {
-        let Self { client, socket, received, .. } = self;
+    pub(super) async fn ask(&mut self, sql: &str) -> Result<Option<String>, PostgresError> {
+        let Self { client, socket, .. } = self;
         let mut request = pin!(client.simple_query(sql));
         let answer = poll_fn(|cx| {
             loop {
@@ -71,7 +72,7 @@ impl Direct {
                     return Poll::Ready(answer.map_err(PostgresError::from));
                 }
                 match ready!(socket.poll_receive(cx)) {
-                    Ok(notification) => received.push_back(notification),
+                    Ok(()) => {}
                     // The server's words, if they have come, say more than "connection closed".
                     Err(ending) => match request.poll_unpin(cx) {
                         Poll::Ready(Err(words)) => return Poll::Ready(Err(words.into())),
@@ -81,16 +82,13 @@ impl Direct {
             }
         });
         Ok(answer.await?.iter().rev().find_map(|message| match message {
-            SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok()??.parse().ok()?),
+            SimpleQueryMessage::Row(row) => row.try_get(0).ok()?.map(str::to_owned),
             _ => None,
         }))
     }
 
-    /// The next notification, or the error that ends the connection. Cancelling loses nothing.
-    pub(super) async fn receive(&mut self) -> Result<Notification, PostgresError> {
-        match self.received.pop_front() {
-            Some(notification) => Ok(notification),
-            None => poll_fn(|cx| self.socket.poll_receive(cx)).await,
-        }
+    /// Waits for a notification, or for the error that ends the connection. Cancelling loses nothing.
+    pub(super) async fn receive(&mut self) -> Result<(), PostgresError> {
+        poll_fn(|cx| self.socket.poll_receive(cx)).await
     }
 }

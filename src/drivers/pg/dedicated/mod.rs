@@ -5,11 +5,12 @@
 mod direct;
 mod retry;
 
+pub(super) use direct::Hear;
 pub(super) use retry::{Backoff, in_time, is_permanent};
 
 use super::error::PostgresError;
 use super::leader::LockBuilder;
-use super::listen::{ListenerBuilder, Notification};
+use super::listen::ListenerBuilder;
 use super::rules::settings::UNKNOWN_PROXY;
 use super::{Client, Engine};
 use crate::driver::{Companion, Fault};
@@ -59,9 +60,10 @@ impl<C: Client> Line<C> {
         pool: &Companion<Engine<C>>,
         user: &str,
         setup: &str,
+        hear: Hear,
     ) -> Result<Self, Error> {
         let limit = pool.config().connect_timeout;
-        let opening = AssertUnwindSafe(Self::set_up(pool, user, setup)).catch_unwind();
+        let opening = AssertUnwindSafe(Self::set_up(pool, user, setup, hear)).catch_unwind();
         let words = match timeout(limit, opening).await {
             Ok(Ok(result)) => return result,
             Ok(Err(_)) => "the driver or its credentials hook panicked".to_owned(),
@@ -70,14 +72,19 @@ impl<C: Client> Line<C> {
         Err(Error::new(ErrorKind::Unreachable, words))
     }
 
-    async fn set_up(pool: &Companion<Engine<C>>, user: &str, setup: &str) -> Result<Self, Error> {
+    async fn set_up(
+        pool: &Companion<Engine<C>>,
+        user: &str,
+        setup: &str,
+        hear: Hear,
+    ) -> Result<Self, Error> {
         let engine = pool.driver();
         let dialled = engine.log_in(&[]).await.map_err(|error| {
             let is_rejected = error.fault(engine.is_writer()) == Fault::Rejected;
             let kind = if is_rejected { ErrorKind::Rejected } else { ErrorKind::Unreachable };
             pool.error(kind, "cannot connect", C::wrap(error))
         })?;
-        let raw = Direct::new(dialled, engine.on_notice.clone());
+        let raw = Direct::new(dialled, engine.on_notice.clone(), hear);
         if raw.is_behind_proxy {
             let words = format!("{user} needs a session. {UNKNOWN_PROXY}");
             return Err(Error::new(ErrorKind::Misuse, words));
@@ -96,7 +103,17 @@ impl<C: Client> Line<C> {
         Ok(line)
     }
 
+    /// Runs SQL whose last row has a `BIGINT`.
     pub(super) async fn ask(&mut self, sql: &str, limit: Duration) -> Result<Option<i64>, Error> {
+        Ok(self.ask_text(sql, limit).await?.and_then(|text| text.parse().ok()))
+    }
+
+    /// After an error of any kind but [`ErrorKind::Statement`], the connection is of no more use.
+    pub(super) async fn ask_text(
+        &mut self,
+        sql: &str,
+        limit: Duration,
+    ) -> Result<Option<String>, Error> {
         if self.has_failed {
             return Err(Error::new(ErrorKind::Disconnected, "the connection was lost"));
         }
@@ -108,18 +125,18 @@ impl<C: Client> Line<C> {
         answer.map_err(|error| self.fail(error))
     }
 
-    /// `None` if nothing comes within `limit`.
-    pub(super) async fn receive(&mut self, limit: Duration) -> Result<Option<Notification>, Error> {
-        let received = timeout(limit, self.raw.receive()).await.ok();
-        received.transpose().map_err(|error| self.fail(error))
+    /// Waits for a notification, for at most `limit`.
+    pub(super) async fn receive(&mut self, limit: Duration) -> Result<(), Error> {
+        let received = timeout(limit, self.raw.receive()).await.unwrap_or(Ok(()));
+        received.map_err(|error| self.fail(error))
     }
 
     fn fail(&mut self, error: PostgresError) -> Error {
-        self.has_failed = true;
         let fault = error.fault(self.pool.driver().is_writer());
         if error.sqlstate().is_some() && fault != Fault::Disconnected {
             self.pool.error(ErrorKind::Statement, "", C::wrap(error))
         } else {
+            self.has_failed = true;
             self.pool.error(ErrorKind::Disconnected, "the connection was lost", C::wrap(error))
         }
     }

@@ -14,6 +14,7 @@ use crate::drivers::pg::{Client, Engine};
 use crate::{Error, ErrorKind};
 use futures::channel::oneshot;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
@@ -118,7 +119,7 @@ async fn open<C: Client>(pool: &Companion<Engine<C>>, terms: Terms) -> Result<Li
     let setup = format!(
         "SET idle_session_timeout = {millis}; SET tcp_user_timeout = {millis}; SET tcp_keepalives_idle = {seconds}"
     );
-    Line::open(pool, USER, &setup).await
+    Line::open(pool, USER, &setup, Arc::new(|_| ())).await
 }
 
 struct Grant {

@@ -1,10 +1,12 @@
 //! The bounded buffer between a listener's task and its reader.
 
-use super::{Event, Outage};
+use super::{Channels, Event, Notification, Outage};
+use crate::drivers::pg::dedicated::Hear;
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 
 #[derive(Default)]
@@ -25,11 +27,12 @@ struct State {
 pub(super) struct Feed {
     inbox: Arc<Inbox>,
     capacity: usize,
+    heard: AtomicU64,
 }
 
-pub(super) fn new(capacity: usize) -> (Arc<Inbox>, Feed) {
+pub(super) fn new(capacity: usize) -> (Arc<Inbox>, Arc<Feed>) {
     let inbox = Arc::<Inbox>::default();
-    (inbox.clone(), Feed { inbox, capacity })
+    (inbox.clone(), Arc::new(Feed { inbox, capacity, heard: 0.into() }))
 }
 
 impl Inbox {
@@ -44,6 +47,24 @@ impl Inbox {
 }
 
 impl Feed {
+    /// Takes a connection's notifications. Each can then ask `listener` for its position.
+    pub(super) fn hearing(self: &Arc<Self>, listener: Channels) -> Hear {
+        let feed = self.clone();
+        Arc::new(move |it| {
+            feed.push(Event::Notification(Notification {
+                channel: it.channel().to_owned(),
+                payload: it.payload().to_owned(),
+                number: feed.heard.fetch_add(1, Ordering::Relaxed),
+                listener: listener.clone(),
+            }));
+        })
+    }
+
+    /// How many notifications have come.
+    pub(super) fn heard(&self) -> u64 {
+        self.heard.load(Ordering::Relaxed)
+    }
+
     /// It never waits for the reader, since the server's queue is shared and would fill instead.
     pub(super) fn push(&self, event: Event) {
         let mut state = self.inbox.state.lock();

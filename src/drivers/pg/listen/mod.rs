@@ -2,13 +2,17 @@
 //!
 //! `listener()` on a pool of the `postgres`, `diesel` or `sqlx` driver gives a [`ListenerBuilder`].
 
+mod backlog;
 mod inbox;
+mod requests;
 mod task;
+
+pub use requests::Channels;
 
 use super::{Client, Engine, dedicated};
 use crate::driver::Companion;
-use crate::{Error, ErrorKind};
-use futures::channel::oneshot;
+use crate::{Error, ErrorKind, Position};
+use futures::channel::{mpsc, oneshot};
 use futures::{Stream, StreamExt};
 use inbox::Inbox;
 use std::fmt;
@@ -17,9 +21,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 use task::Order;
-
-/// The server would cut a longer name short, and so listen to another channel.
-const LONGEST_NAME: usize = 63;
 
 /// What a [`Listener`] receives.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,14 +51,49 @@ pub struct Outage {
     pub cause: String,
 }
 
-/// One `NOTIFY`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// One `NOTIFY`. Two are equal if their channels and their payloads are.
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Notification {
     /// The channel's name.
     pub channel: String,
     /// What was sent with it, which may be empty.
     pub payload: String,
+    /// How many its listener had heard before it.
+    number: u64,
+    listener: Channels,
+}
+
+impl Notification {
+    /// What to pass to [`with_position`](crate::Pool::with_position), so that a read on a replica sees the
+    /// transaction that sent this.
+    ///
+    /// It takes a round trip on the listener's connection, which then serves every notification that has
+    /// come so far. Cancelling it changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Closed`] once the listener has ended, the cause of an [`Outage`], or the server's refusal.
+    pub fn position(&self) -> impl Future<Output = Result<Position, Error>> + Send + use<> {
+        self.listener.position_after(self.number)
+    }
+}
+
+impl PartialEq for Notification {
+    fn eq(&self, other: &Self) -> bool {
+        self.channel == other.channel && self.payload == other.payload
+    }
+}
+
+impl Eq for Notification {}
+
+impl fmt::Debug for Notification {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Notification")
+            .field("channel", &self.channel)
+            .field("payload", &self.payload)
+            .finish_non_exhaustive()
+    }
 }
 
 /// Sets a [`Listener`] up.
@@ -89,11 +125,12 @@ impl ListenerBuilder {
     /// Connects and subscribes. Whatever commits after this returns is received, or else reported
     /// as [`Event::Missed`]. Cancelling closes the connection.
     ///
-    /// Names are taken as they are, as by `pg_notify`, so their case counts.
+    /// Names are taken as they are, as by `pg_notify`, so their case counts. There may be none yet:
+    /// see [`Listener::channels`].
     ///
     /// # Errors
     ///
-    /// - [`ErrorKind::Config`] for no channel, a name that cannot be one, or a setting of zero.
+    /// - [`ErrorKind::Config`] for a name that cannot be a channel's, or a setting of zero.
     /// - [`ErrorKind::Misuse`] behind a transaction pooler, in a sandboxed pool and on a standby.
     /// - [`ErrorKind::Rejected`] or [`ErrorKind::Closed`], as for a checkout.
     /// - [`ErrorKind::Unreachable`] or [`ErrorKind::Disconnected`] if the server stays away for
@@ -105,37 +142,24 @@ impl ListenerBuilder {
     where
         I: IntoIterator<Item: AsRef<str>>,
     {
-        let sql = channels.into_iter().map(|name| listen_sql(name.as_ref())).collect();
-        self.subscribe(sql)
+        self.subscribe(requests::checked(channels))
     }
 
-    async fn subscribe(self, sql: Result<String, Error>) -> Result<Listener, Error> {
-        let (sql, Self { capacity, ping_after, start }) = (sql?, self);
-        if sql.is_empty() {
-            return Err(Error::new(ErrorKind::Config, "a listener needs at least one channel"));
-        } else if capacity == 0 || ping_after.is_zero() {
+    async fn subscribe(self, names: Result<Vec<String>, Error>) -> Result<Listener, Error> {
+        let (names, Self { capacity, ping_after, start }) = (names?, self);
+        if capacity == 0 || ping_after.is_zero() {
             let words = "a listener's capacity and ping_after must be above zero";
             return Err(Error::new(ErrorKind::Config, words));
         }
         let (inbox, feed) = inbox::new(capacity);
         let ((started, has_started), (_alive, dropped)) = (oneshot::channel(), oneshot::channel());
-        start(Order { sql, ping_after, feed, started, dropped })?;
+        let (sender, requests) = mpsc::unbounded();
+        let channels = Channels(sender);
+        let hear = feed.hearing(channels.clone());
+        start(Order { names, ping_after, feed, hear, requests, started, dropped })?;
         has_started.await.map_err(|_| dedicated::ended())??;
-        Ok(Listener { inbox, _alive })
+        Ok(Listener { inbox, channels, _alive })
     }
-}
-
-fn listen_sql(name: &str) -> Result<String, Error> {
-    let complaint = if name.is_empty() {
-        "is empty".to_owned()
-    } else if name.contains('\0') {
-        "contains a zero byte".to_owned()
-    } else if name.len() > LONGEST_NAME {
-        format!("has {} bytes, and PostgreSQL allows {LONGEST_NAME}", name.len())
-    } else {
-        return Ok(format!("LISTEN \"{}\";", name.replace('"', "\"\"")));
-    };
-    Err(Error::new(ErrorKind::Config, format!("the channel name {name:?} {complaint}")))
 }
 
 impl fmt::Debug for ListenerBuilder {
@@ -154,6 +178,7 @@ impl fmt::Debug for ListenerBuilder {
 #[must_use = "dropping a listener ends its subscriptions"]
 pub struct Listener {
     inbox: Arc<Inbox>,
+    channels: Channels,
     /// Dropping it stops the task.
     _alive: oneshot::Sender<()>,
 }
@@ -164,6 +189,17 @@ impl Listener {
     /// Cancelling loses nothing, so it may be a branch of `select!`.
     pub async fn recv(&mut self) -> Option<Event> {
         self.next().await
+    }
+
+    /// Adds and removes channels. Clone it to do so while another task reads.
+    pub fn channels(&self) -> &Channels {
+        &self.channels
+    }
+
+    /// The primary's position now, which covers an [`Event::Missed`]. Otherwise it is like
+    /// [`Notification::position`].
+    pub fn position(&self) -> impl Future<Output = Result<Position, Error>> + Send + use<> {
+        self.channels.position_after(u64::MAX)
     }
 }
 

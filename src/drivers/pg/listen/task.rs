@@ -1,25 +1,34 @@
 //! The task that keeps a listener subscribed.
 
+use super::backlog::Backlog;
 use super::inbox::Feed;
+use super::requests::Request;
 use super::{Event, Outage};
 use crate::driver::Companion;
 use crate::drivers::pg::dedicated::{
-    Backoff, IS_WRITABLE, Line, in_time, is_permanent, refuse_pooler, unless,
+    Backoff, Hear, IS_WRITABLE, Line, in_time, is_permanent, refuse_pooler, unless,
 };
+use crate::drivers::pg::rules::{PROGRESS, read_progress};
 use crate::drivers::pg::{Client, Engine};
-use crate::{Error, ErrorKind};
-use futures::channel::oneshot;
+use crate::{Error, ErrorKind, Position};
+use futures::channel::{mpsc, oneshot};
+use futures::future::{Either, select};
+use futures::{FutureExt, StreamExt};
 use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::Instant;
 
 const USER: &str = "a listener";
 
 pub(super) struct Order {
-    /// The `LISTEN` statements.
-    pub(super) sql: String,
+    pub(super) names: Vec<String>,
     pub(super) ping_after: Duration,
-    pub(super) feed: Feed,
+    pub(super) feed: Arc<Feed>,
+    pub(super) hear: Hear,
+    /// It never ends, since `hear` has a sender.
+    pub(super) requests: mpsc::UnboundedReceiver<Request>,
     pub(super) started: oneshot::Sender<Result<(), Error>>,
     /// Resolves when nobody wants the listener any more.
     pub(super) dropped: oneshot::Receiver<()>,
@@ -37,62 +46,134 @@ pub(super) fn start<C: Client>(pool: &Companion<Engine<C>>, order: Order) -> Res
 }
 
 async fn run<C: Client>(pool: Companion<Engine<C>>, order: Order) {
-    let Order { sql, ping_after, feed, started, dropped } = order;
+    let Order { names, ping_after, feed, hear, requests, started, dropped } = order;
+    let backlog = Backlog::new(names);
+    let mut task =
+        Task { pool: &pool, ping_after, feed, hear, requests, backlog, was_writable: false };
     let work = async {
-        let mut line = match in_time(pool.config(), || Line::open(&pool, USER, &sql)).await {
+        let sql = task.backlog.start_over();
+        let open = || Line::open(&pool, USER, &sql, task.hear.clone());
+        let mut line = match in_time(pool.config(), open).await {
             Ok(line) => line,
             Err(error) => return drop(started.send(Err(error))),
         };
         drop(started.send(Ok(())));
-        let mut was_writable = false;
         loop {
-            let limits = (ping_after, pool.config().ping_timeout);
-            let Err(loss) = relay(line, &feed, limits, &mut was_writable).await;
-            line = subscribe_again(&pool, &sql, &feed, loss).await;
+            let Err(loss) = task.serve(line).await;
+            line = task.subscribe_again(loss).await;
             // Not before now, or what commits after the reader has caught up could be lost too.
-            feed.push(Event::Missed);
+            task.feed.push(Event::Missed);
         }
     };
     unless(dropped, unless(pool.closed(), work)).await;
 }
 
-async fn relay<C: Client>(
-    mut line: Line<C>,
-    feed: &Feed,
-    (ping_after, ping_timeout): (Duration, Duration),
-    was_writable: &mut bool,
-) -> Result<Infallible, Error> {
-    *was_writable |= line.is_writable;
-    loop {
-        if let Some(notification) = line.receive(ping_after).await? {
-            feed.push(Event::Notification(notification));
-        } else if line.ask(IS_WRITABLE, ping_timeout).await? == Some(0) && *was_writable {
-            // After a switchover the writers have gone elsewhere, and their notifications with them.
-            return Err(Error::new(ErrorKind::ReadOnly, "the server no longer takes writes"));
-        }
-    }
+struct Task<'a, C: Client> {
+    pool: &'a Companion<Engine<C>>,
+    ping_after: Duration,
+    feed: Arc<Feed>,
+    hear: Hear,
+    requests: mpsc::UnboundedReceiver<Request>,
+    backlog: Backlog,
+    was_writable: bool,
 }
 
-/// It outlasts even a refusal, since a password may be put right and a standby promoted.
-async fn subscribe_again<C: Client>(
-    pool: &Companion<Engine<C>>,
-    sql: &str,
-    feed: &Feed,
-    mut error: Error,
-) -> Line<C> {
-    let (lost_at, mut backoff, mut told) = (Instant::now(), Backoff::default(), None);
-    loop {
-        backoff.log(pool.config(), USER, &error);
-        backoff.pause().await;
-        match Line::open(pool, USER, sql).await {
-            Ok(line) => return line,
-            Err(next) => error = next,
+impl<C: Client> Task<'_, C> {
+    async fn serve(&mut self, mut line: Line<C>) -> Result<Infallible, Error> {
+        self.was_writable |= line.is_writable;
+        let (mut heard, mut quiet_since) = (self.feed.heard(), Instant::now());
+        loop {
+            self.send_changes(&mut line).await?;
+            if self.backlog.wants_position() {
+                let covered = self.feed.heard();
+                match self.ask_position(&mut line).await {
+                    Err(loss) if loss.kind() != ErrorKind::Statement => return Err(loss),
+                    answer => self.backlog.give_position(&answer, covered),
+                }
+            }
+            let until_ping = self.ping_after.saturating_sub(quiet_since.elapsed());
+            let request = match select(self.requests.next(), pin!(line.receive(until_ping))).await {
+                Either::Left((request, _)) => request,
+                Either::Right((received, _)) => received.map(|()| None)?,
+            };
+            self.take_requests(request);
+            // An answered request does not show that the server still takes writes.
+            if heard == self.feed.heard() {
+                if quiet_since.elapsed() < self.ping_after {
+                    continue;
+                }
+                self.ping(&mut line).await?;
+            }
+            (heard, quiet_since) = (self.feed.heard(), Instant::now());
         }
-        let outage = Outage { kind: error.kind(), cause: error.to_string() };
-        let is_lasting =
-            is_permanent(&error) || lost_at.elapsed() >= pool.config().checkout_timeout;
-        if is_lasting && told.replace(outage.clone()).as_ref() != Some(&outage) {
-            feed.tell_of(outage);
+    }
+
+    /// Those that wait share a round trip.
+    fn take_requests(&mut self, mut next: Option<Request>) {
+        while let Some(request) = next {
+            self.backlog.add(request);
+            next = self.requests.next().now_or_never().flatten();
         }
+    }
+
+    async fn send_changes(&mut self, line: &mut Line<C>) -> Result<(), Error> {
+        if let Some(sql) = self.backlog.take_unsent() {
+            line.ask(&sql, self.pool.config().connect_timeout).await?;
+        }
+        self.backlog.confirm_changes();
+        Ok(())
+    }
+
+    async fn ask_position(&self, line: &mut Line<C>) -> Result<Position, Error> {
+        let text = line.ask_text(PROGRESS, self.pool.config().ping_timeout).await?;
+        let progress = text.as_deref().and_then(read_progress);
+        let position = progress.map(|progress| progress.position);
+        position.ok_or_else(|| Error::new(ErrorKind::Statement, "the server gave no position"))
+    }
+
+    async fn ping(&self, line: &mut Line<C>) -> Result<(), Error> {
+        let is_writable = line.ask(IS_WRITABLE, self.pool.config().ping_timeout).await?;
+        // After a switchover the writers have gone elsewhere, and their notifications with them.
+        match is_writable == Some(0) && self.was_writable {
+            true => Err(Error::new(ErrorKind::ReadOnly, "the server no longer takes writes")),
+            false => Ok(()),
+        }
+    }
+
+    /// It outlasts even a refusal, since a password may be put right and a standby promoted.
+    async fn subscribe_again(&mut self, mut error: Error) -> Line<C> {
+        let (lost_at, mut backoff, mut told) = (Instant::now(), Backoff::default(), None);
+        loop {
+            backoff.log(self.pool.config(), USER, &error);
+            match self.try_to_subscribe(&mut backoff).await {
+                Ok(line) => return line,
+                Err(next) => error = next,
+            }
+            if is_permanent(&error) || lost_at.elapsed() >= self.pool.config().checkout_timeout {
+                let outage = Outage { kind: error.kind(), cause: error.to_string() };
+                if told.replace(outage.clone()).as_ref() != Some(&outage) {
+                    self.feed.tell_of(outage);
+                }
+                self.backlog.give_position(&Err(error.clone()), 0);
+            }
+        }
+    }
+
+    /// A change that comes meanwhile need not wait, since it is made before the `Missed` that follows.
+    async fn try_to_subscribe(&mut self, backoff: &mut Backoff) -> Result<Line<C>, Error> {
+        let (pool, sql, hear) = (self.pool, self.backlog.start_over(), self.hear.clone());
+        let mut opening = pin!(async {
+            backoff.pause().await;
+            Line::open(pool, USER, &sql, hear).await
+        });
+        let mut line = loop {
+            self.backlog.confirm_changes();
+            match select(opening.as_mut(), self.requests.next()).await {
+                Either::Left((line, _)) => break line?,
+                Either::Right((first, _)) => self.take_requests(first),
+            }
+        };
+        self.send_changes(&mut line).await?;
+        Ok(line)
     }
 }
