@@ -294,3 +294,43 @@ async fn many_tasks_board_through_one_handle() {
     };
     try_join_all((0..8).map(task)).await.unwrap();
 }
+
+#[tokio::test]
+async fn diesels_queries_on_a_shared_reference_travel_together() {
+    use diesel::{IntoSql, QueryResult, sql_types::Integer};
+    use diesel_async::{AsyncConnection, AsyncConnectionCore, RunQueryDsl};
+    use scopepool::diesel::{Diesel, Handle};
+
+    /// As written for `&AsyncPgConnection`, with a future that outlives its `&mut`.
+    async fn echo(conn: &Handle, number: i32) -> QueryResult<i32> {
+        let query = diesel::select(number.into_sql::<Integer>()).get_result(&mut &*conn);
+        query.await
+    }
+
+    async fn echo_on(
+        mut conn: impl AsyncConnectionCore<Backend = diesel::pg::Pg>,
+    ) -> QueryResult<i32> {
+        diesel::select(7.into_sql::<Integer>()).get_result(&mut conn).await
+    }
+
+    let stage = Stage::<Diesel>::new(&[]).await;
+    let in_transaction = async || {
+        let body =
+            async |conn: &mut Handle| tokio::try_join!(echo(conn, 1), echo(conn, 2), echo(conn, 3));
+        assert_eq!(stage.db.handle().transaction(body).await.unwrap(), (1, 2, 3));
+    };
+    assert_eq!(stage.round_trips(in_transaction).await, 2);
+    let on_conn = async || {
+        let conn = stage.db.conn().await.unwrap();
+        assert_eq!(tokio::try_join!(echo_on(&conn), echo_on(&conn)).unwrap(), (7, 7));
+    };
+    assert_eq!(stage.round_trips(on_conn).await, 1);
+    let by_hand = async || {
+        let mut handle = stage.db.handle();
+        handle.begin_test_transaction().await.unwrap();
+        let before = stage.proxy.round_trips();
+        assert_eq!(tokio::try_join!(echo(&handle, 1), echo(&handle, 2)).unwrap(), (1, 2));
+        stage.proxy.round_trips() - before
+    };
+    assert_eq!(by_hand().await.min(by_hand().await).min(by_hand().await), 1);
+}

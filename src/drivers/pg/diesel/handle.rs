@@ -2,7 +2,7 @@
 
 use super::Diesel;
 use super::levels::Levels;
-use super::statement::Source;
+use super::statement::{Observer, Source};
 use super::transactions::{FnOnceSend, PoolTransactions, transact};
 use crate::Pool;
 use crate::driver::{Effect, Operation};
@@ -22,6 +22,9 @@ use std::panic::Location;
 /// of its own. Diesel's `transaction` on it is one of the pool's that runs once, and a savepoint
 /// inside another. Cancelling that rolls it back, unless COMMIT has been sent.
 ///
+/// As with `&AsyncPgConnection`, queries also run on `&Handle`. Those that are awaited together in
+/// a scope or a transaction are pipelined.
+///
 /// A transaction that is begun by hand, as by `AsyncMigrationHarness` or `begin_test_transaction`,
 /// is a [`Transaction`](crate::Transaction) that the handle keeps, with its connection. Only this
 /// handle's queries join it, and dropping the handle rolls it back. Cancelling its begin leaves
@@ -30,7 +33,7 @@ pub struct Handle {
     pub(super) pool: Pool<Diesel>,
     pub(super) levels: Levels,
     may_cache: bool,
-    instrumentation: Option<Box<dyn Instrumentation>>,
+    instrumentation: Option<Observer>,
     /// It was set on this handle. Diesel's default hears of queries from the connection itself.
     has_own_instrumentation: bool,
 }
@@ -60,8 +63,8 @@ impl Source for Handle {
         self.may_cache
     }
 
-    fn observer(&mut self) -> Option<&mut dyn Instrumentation> {
-        self.instrumentation.as_deref_mut().filter(|_| self.has_own_instrumentation)
+    fn observer(&self) -> Option<Observer> {
+        self.instrumentation.clone().filter(|_| self.has_own_instrumentation)
     }
 }
 
@@ -116,7 +119,7 @@ impl AsyncConnection for Handle {
     fn instrumentation(&mut self) -> &mut dyn Instrumentation {
         // Made late, since most handles live for one query.
         if self.instrumentation.is_none() {
-            self.instrumentation = get_default_instrumentation();
+            self.instrumentation = get_default_instrumentation().map(Observer::new);
         }
         &mut self.instrumentation
     }
@@ -124,7 +127,7 @@ impl AsyncConnection for Handle {
     /// It is told when each of this handle's queries starts and finishes, without the parameters,
     /// and when each of its transactions begins and ends.
     fn set_instrumentation(&mut self, instrumentation: impl Instrumentation) {
-        self.instrumentation = Some(Box::new(instrumentation));
+        self.instrumentation = Some(Observer::new(instrumentation));
         self.has_own_instrumentation = true;
     }
 

@@ -1,7 +1,8 @@
 //! PostgreSQL, through [`diesel_async`] 0.10.
 //!
 //! Diesel's queries run on a `Conn<Diesel>`, as in `users.load(&mut conn)`, and on a [`Handle`],
-//! which also has Diesel's own `transaction`. Diesel's error converts from the pool's, so a
+//! which also has Diesel's own `transaction`. A shared reference to either runs several together, as
+//! in `users.load(&mut &conn)`. Diesel's error converts from the pool's, so a
 //! transaction's body can return it.
 
 mod captured;

@@ -1,4 +1,4 @@
-//! Diesel's query traits, the same on a `Conn` and on a `Handle`.
+//! Diesel's query traits, the same on a `Conn`, on a `Handle` and on a reference to either.
 
 use super::DieselError;
 use super::captured::{Captured, Resolved};
@@ -23,18 +23,35 @@ use diesel_async::{
     UpdateAndFetchResults,
 };
 use futures::stream::{self, BoxStream};
+use parking_lot::Mutex;
 use std::sync::Arc;
 
 /// Something that queries run on.
-pub(super) trait Source: Send {
+pub(super) trait Source: Sync {
     fn start(&self, effect: Effect) -> Operation<Diesel>;
 
     fn may_cache(&self) -> bool {
         true
     }
 
-    fn observer(&mut self) -> Option<&mut dyn Instrumentation> {
+    fn observer(&self) -> Option<Observer> {
         None
+    }
+}
+
+/// A handle's instrumentation, which its queries can have side by side.
+#[derive(Clone)]
+pub(super) struct Observer(Arc<Mutex<dyn Instrumentation>>);
+
+impl Observer {
+    pub(super) fn new(instrumentation: impl Instrumentation) -> Self {
+        Self(Arc::new(Mutex::new(instrumentation)))
+    }
+}
+
+impl Instrumentation for Observer {
+    fn on_connection_event(&mut self, event: InstrumentationEvent<'_>) {
+        self.0.lock().on_connection_event(event);
     }
 }
 
@@ -44,19 +61,19 @@ impl Source for Conn<Diesel> {
     }
 }
 
-async fn send<T: Send + 'static>(
-    source: &mut impl Source,
+async fn send<T: Send + 'static, S: Source>(
+    source: &S,
     query: QueryResult<Captured>,
     step: Step<T>,
 ) -> QueryResult<T> {
     let mut query = query?;
     let reading = readings::read(&query.sql);
     query.may_cache &= source.may_cache() && !reading.must_not_cache;
-    let observed = source.observer().map(|observer| {
+    let observed = source.observer().map(|mut observer| {
         observer.on_connection_event(InstrumentationEvent::start_query(&StrQueryHelper::new(
             &query.sql,
         )));
-        query.sql.clone()
+        (observer, query.sql.clone())
     });
     let mut operation =
         reading.describe(source.start(reading.effect).for_library().pipelined(), &query.sql);
@@ -74,7 +91,7 @@ async fn send<T: Send + 'static>(
         }
     };
     drop(operation);
-    if let Some((observer, sql)) = source.observer().zip(observed) {
+    if let Some((mut observer, sql)) = observed {
         let sql = StrQueryHelper::new(&sql);
         observer
             .on_connection_event(InstrumentationEvent::finish_query(&sql, result.as_ref().err()));
@@ -151,20 +168,21 @@ fn batch(mut raw: &AsyncPgConnection, resolved: Resolved) -> BoxFuture<'_, Query
 }
 
 macro_rules! query_traits {
-    ($source:ty) => {
-        impl SimpleAsyncConnection for $source {
+    // The futures of a reference last as long as that does, so that several can be under way.
+    ($source:ty, $future:lifetime $(, $shared:lifetime)?) => {
+        impl<$($shared)?> SimpleAsyncConnection for $(&$shared)? $source {
             async fn batch_execute(&mut self, sql: &str) -> QueryResult<()> {
-                send(self, Ok(Captured::text(sql, false)), batch).await
+                send::<_, $source>(self, Ok(Captured::text(sql, false)), batch).await
             }
         }
 
         /// Each query joins the ambient transaction. Cancelling one stops it on the server, and
         /// fails the transaction or savepoint that it is in. Outside a transaction, it may have
         /// taken effect.
-        impl AsyncConnectionCore for $source {
-            type ExecuteFuture<'conn, 'query> = BoxFuture<'conn, QueryResult<usize>>;
+        impl<$($shared)?> AsyncConnectionCore for $(&$shared)? $source {
+            type ExecuteFuture<'conn, 'query> = BoxFuture<$future, QueryResult<usize>>;
             type LoadFuture<'conn, 'query> =
-                BoxFuture<'conn, QueryResult<Self::Stream<'conn, 'query>>>;
+                BoxFuture<$future, QueryResult<Self::Stream<'conn, 'query>>>;
             type Stream<'conn, 'query> = BoxStream<'static, QueryResult<Row>>;
             type Row<'conn, 'query> = Row;
             type Backend = Pg;
@@ -174,7 +192,7 @@ macro_rules! query_traits {
                 T: AsQuery + 'query,
                 T::Query: QueryFragment<Pg> + QueryId + 'query,
             {
-                Box::pin(send(self, Captured::of(&query.as_query()), load))
+                Box::pin(send::<_, $source>(self, Captured::of(&query.as_query()), load))
             }
 
             fn execute_returning_count<'conn, 'query, T>(
@@ -184,12 +202,12 @@ macro_rules! query_traits {
             where
                 T: QueryFragment<Pg> + QueryId + 'query,
             {
-                Box::pin(send(self, Captured::of(&query), execute))
+                Box::pin(send::<_, $source>(self, Captured::of(&query), execute))
             }
         }
 
         /// Gives `save_changes`.
-        impl<'q, Changes, Output, Target, Filter> UpdateAndFetchResults<Changes, Output> for $source
+        impl<$($shared,)? 'q, Changes, Output, Target, Filter> UpdateAndFetchResults<Changes, Output> for $(&$shared)? $source
         where
             Changes: Copy + Send + Identifiable<Table = Target> + AsChangeset<Target = Target>,
             Changes: IntoUpdateTarget<WhereClause = Filter>,
@@ -214,5 +232,7 @@ macro_rules! query_traits {
     };
 }
 
-query_traits!(Conn<Diesel>);
-query_traits!(Handle);
+query_traits!(Conn<Diesel>, 'conn);
+query_traits!(Conn<Diesel>, 'a, 'a);
+query_traits!(Handle, 'conn);
+query_traits!(Handle, 'a, 'a);
