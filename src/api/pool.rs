@@ -201,6 +201,13 @@ impl<D: Driver> Pool<D> {
         self.primary().status()
     }
 
+    /// Starts the peaks in [`status`](Self::status) afresh, as after a warm-up or each time they are read.
+    pub fn reset_peaks(&self) {
+        for pool in self.servers().each() {
+            pool.reset_peaks();
+        }
+    }
+
     /// Who holds and who waits. It takes time in proportion to their number.
     pub fn snapshot(&self) -> Snapshot {
         self.servers().snapshot()

@@ -21,7 +21,7 @@ pub struct Holder {
     #[cfg_attr(feature = "serde", serde(serialize_with = "as_optional_text"))]
     pub task: Option<tokio::task::Id>,
     /// How long ago that was. It may be up to 0.1 s too long.
-    #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
+    #[cfg_attr(feature = "serde", serde(serialize_with = "as_seconds"))]
     pub age: Duration,
     /// Whether a scope owns the connection, rather than a bare handle.
     pub scoped: bool,
@@ -192,4 +192,20 @@ fn as_optional_text<S: serde::Serializer>(
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
     serde::Serialize::serialize(&task.map(|id| id.to_string()), serializer)
+}
+
+#[cfg(feature = "serde")]
+pub(crate) fn as_seconds<S: serde::Serializer>(
+    duration: &Duration,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(duration.as_secs_f64())
+}
+
+#[cfg(feature = "serde")]
+pub(crate) fn as_optional_seconds<S: serde::Serializer>(
+    duration: &Option<Duration>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serde::Serialize::serialize(&duration.map(|it| it.as_secs_f64()), serializer)
 }

@@ -6,7 +6,9 @@ use std::fmt;
 use std::panic::Location;
 use std::time::Duration;
 
-/// A pool's counts. All but the four totals are from one instant.
+/// A pool's counts at one instant, with its peaks and totals so far.
+///
+/// With the `serde` feature, each duration here and in a [`Snapshot`] serializes as a number of seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
@@ -35,6 +37,23 @@ pub struct Status {
     pub paused: bool,
     /// Whether the pool is closed.
     pub closed: bool,
+    /// The highest `in_use`, since the start or [`reset_peaks`](crate::Pool::reset_peaks).
+    pub peak_in_use: usize,
+    /// The highest `waiting`, likewise.
+    pub peak_waiting: usize,
+    /// The longest wait that ended with a connection, likewise. In a queue that serves over 10,000
+    /// checkouts a second, it may be up to 0.3 s too short.
+    #[cfg_attr(feature = "serde", serde(serialize_with = "super::report::as_seconds"))]
+    pub peak_wait_time: Duration,
+    /// Connections that have been lent so far.
+    pub checkouts: u64,
+    /// Checkouts so far that found no idle connection, and waited, however that ended.
+    pub waits: u64,
+    /// The time that those have waited, added up. In a queue as fast as that, it is sampled every 0.1 s.
+    #[cfg_attr(feature = "serde", serde(serialize_with = "super::report::as_seconds"))]
+    pub wait_time: Duration,
+    /// Connections that have been opened so far.
+    pub connects: u64,
     /// Checkouts that have timed out so far.
     pub timeouts: u64,
     /// Connections that the reaper has reclaimed so far.
@@ -49,7 +68,10 @@ pub struct Status {
     /// For how long the primary has had something that this replica lacks, if that is known.
     #[cfg_attr(
         feature = "serde",
-        serde(with = "humantime_serde", skip_serializing_if = "Option::is_none")
+        serde(
+            serialize_with = "super::report::as_optional_seconds",
+            skip_serializing_if = "Option::is_none"
+        )
     )]
     pub lag: Option<Duration>,
 }
@@ -68,6 +90,13 @@ impl Status {
         waiting: 0,
         paused: false,
         closed: false,
+        peak_in_use: 0,
+        peak_waiting: 0,
+        peak_wait_time: Duration::ZERO,
+        checkouts: 0,
+        waits: 0,
+        wait_time: Duration::ZERO,
+        connects: 0,
         timeouts: 0,
         leaks: 0,
         retries: 0,
@@ -121,7 +150,7 @@ pub struct Waiters {
     /// How many wait there.
     pub count: usize,
     /// How long the oldest has waited.
-    #[cfg_attr(feature = "serde", serde(with = "humantime_serde"))]
+    #[cfg_attr(feature = "serde", serde(serialize_with = "super::report::as_seconds"))]
     pub age: Duration,
     /// The site is a driver's, and the label says more.
     #[cfg_attr(feature = "serde", serde(skip))]

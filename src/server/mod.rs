@@ -18,7 +18,7 @@ pub(crate) use lease::{
 #[cfg(any(feature = "actix", feature = "kameo", feature = "ractor"))]
 pub(crate) use pool::Serving;
 pub use pool::tasks::watch;
-pub(crate) use pool::trace::{StatementTrace, record_error};
+pub(crate) use pool::trace::StatementTrace;
 pub(crate) use pool::{
     Blocked, Checkout, ConnectionHook, Duty, Group, History, Host, KeepAlive, Label, Link, Listing,
     Observer, Origin, Priority, Remembered, ReportHook, Request, Sandbox, Seen, ServerPool, Setup,

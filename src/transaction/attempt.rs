@@ -11,7 +11,7 @@ use crate::contract::{Isolation, Transactional};
 use crate::exec::Work;
 use crate::route::is_read;
 use crate::scope::{Scope, ambient, context};
-use crate::server::{Duty, Hooks, Turn, record_error};
+use crate::server::{Duty, Hooks, ServerPool, Turn};
 use scopeguard::{ScopeGuard, defer};
 use std::future::ready;
 use std::pin::Pin;
@@ -68,7 +68,7 @@ impl<T, E: From<Error>> End<T, E> {
 }
 
 impl<T, E> End<T, E> {
-    pub(super) fn record(&self, span: &Span) {
+    pub(super) fn record(&self, pool: &ServerPool<impl Transactional>, span: &Span) {
         let (outcome, error) = match self {
             Self::Committed(_) => ("committed", None),
             Self::InDoubt(_, error, _) | Self::Unknown(error) => ("unknown", Some(error)),
@@ -76,7 +76,7 @@ impl<T, E> End<T, E> {
         };
         span.record("outcome", outcome);
         if let Some(error) = error {
-            record_error(span, error);
+            pool.record_error(span, error);
         }
     }
 }
@@ -214,7 +214,7 @@ impl<D: Transactional> Attempt<D> {
             end = boxed(|| self.ask_ledger(end)).await;
             hooks = ScopeGuard::into_inner(held);
         }
-        end.record(&self.span);
+        end.record(self.pool.primary(), &self.span);
         let (result, cause, hooks) = match end {
             End::Committed(value) => (Ok(value), None, hooks.after_commit),
             End::InDoubt(_, error, _) | End::Unknown(error) => return (Err(error.into()), None),

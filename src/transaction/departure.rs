@@ -32,8 +32,9 @@ impl<D: Transactional> Attempt<D> {
             return;
         }
         match open.frame.unknown_outcome() {
-            Some(cause) => End::<(), ()>::Unknown(cause).record(&self.span),
-            None => End::<(), ()>::Failed((), open.frame.failure()).record(&self.span),
+            Some(cause) => End::<(), ()>::Unknown(cause).record(self.pool.primary(), &self.span),
+            None => End::<(), ()>::Failed((), open.frame.failure())
+                .record(self.pool.primary(), &self.span),
         }
         let Some(due) = self.due(open.close().undoing()) else { return };
         let frame = open.frame.clone();
@@ -61,7 +62,7 @@ impl<D: Transactional> Attempt<D> {
 
     async fn go_on_alone(self, mut hooks: Hooks, end: impl Future<Output = End<(), Error>>) {
         let end = self.ask_ledger(end.await).await;
-        end.record(&self.span);
+        end.record(self.pool.primary(), &self.span);
         let due = match end {
             End::Committed(()) => hooks.after_commit,
             End::Failed(..) => hooks.undoing(),

@@ -33,6 +33,7 @@ mod seconds;
 mod serde;
 mod sessions;
 mod settings;
+mod sizing;
 mod spawned;
 mod stalls;
 mod support;

@@ -16,7 +16,10 @@ struct Recording {
 }
 
 fn series(key: &Key) -> String {
-    let name = key.name().strip_prefix("db.client.connection.").unwrap();
+    let Some(name) = key.name().strip_prefix("db.client.connection.") else {
+        let labels = key.labels().map(|label| format!(" {}={}", label.key(), label.value()));
+        return key.name().to_owned() + &labels.collect::<String>();
+    };
     match key.labels().map(|label| (label.key(), label.value())).collect::<Vec<_>>()[..] {
         [("db.client.connection.pool.name", "orders")] => name.to_owned(),
         [("db.client.connection.pool.name", "orders"), ("db.client.connection.state", state)] => {
@@ -136,6 +139,31 @@ async fn histograms_time_the_connect_the_wait_and_the_hold() {
     assert_eq!(recording.samples("create_time"), [0.25]);
     assert_eq!(recording.samples("wait_time"), [0.25, 2.25]);
     assert_eq!(recording.samples("use_time"), [2.0, 1.0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_statement_is_timed_with_its_wait_by_its_operation_and_its_failure() {
+    let recording = Recording::default();
+    let _recording = metrics::set_default_local_recorder(&recording);
+    let db = recording.build(builder(1));
+    let statement = async |text: &str| {
+        let mut operation =
+            db.operation(scopepool::driver::Effect::Plain).traced(|| text.to_owned());
+        let work = operation.run(async |_| {
+            sleep(secs(1)).await;
+            Ok(())
+        });
+        work.await
+    };
+    tokio::try_join!(statement("select ?"), statement("(SELECT 1)")).unwrap();
+    db.close().await;
+    statement("delete from t").await.unwrap_err();
+    let series = "db.client.operation.duration db.client.connection.pool.name=orders db.system.name=other_sql";
+    assert_eq!(recording.samples(&format!("{series} db.operation.name=SELECT")), [1.0, 2.0]);
+    assert_eq!(
+        recording.samples(&format!("{series} db.operation.name=DELETE error.type=Closed")),
+        [0.0]
+    );
 }
 
 #[tokio::test(start_paused = true)]

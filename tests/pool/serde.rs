@@ -88,9 +88,9 @@ async fn a_snapshot_serializes() {
     assert_eq!((&json["name"], &json["status"]["in_use"]), (&json!("orders"), &json!(1)));
     assert_eq!(
         json["holders"],
-        json!([{ "site": holds, "task": null, "age": "2s", "scoped": false, "state": "idle" }])
+        json!([{ "site": holds, "task": null, "age": 2.0, "scoped": false, "state": "idle" }])
     );
-    assert_eq!(json["waiters"], json!([{ "site": waits, "count": 1, "age": "2s" }]));
+    assert_eq!(json["waiters"], json!([{ "site": waits, "count": 1, "age": 2.0 }]));
 }
 
 #[test]

@@ -96,6 +96,30 @@ async fn so_have_mysql_sqlite_and_redis() {
 }
 
 #[tokio::test]
+async fn each_system_has_its_own_status_codes_and_names() {
+    let (mysql, cache) = (MySqlServer::start(), RedisServer::start());
+    let (events, _guard) = Events::capture_spans();
+    traced(MySql::from_url(&mysql.url()).unwrap())
+        .query("select * from absent", ())
+        .await
+        .unwrap_err();
+    let twice = "create table t (n unique); insert into t values (1), (1)";
+    traced(Sqlite::memory()).batch_execute(twice).await.unwrap_err();
+    let cache = traced(Redis::from_url(&cache.url()).unwrap());
+    let mut conn = cache.conn().await.unwrap();
+    redis::pipe().set("a", 1).get("a").exec_async(&mut conn).await.unwrap();
+    redis::pipe().atomic().get("a").exec_async(&mut conn).await.unwrap();
+    redis::cmd("LLEN").arg("a").exec_async(&mut conn).await.unwrap_err();
+
+    let lines = lines(&events);
+    assert_has(&lines[0], &[r#"status_code="1146""#, r#"error.type="1146""#]);
+    assert_has(&lines[1], &[r#"status_code="2067""#]);
+    assert_has(&lines[2], &[r#"otel.name="PIPELINE" "#]);
+    assert_has(&lines[3], &[r#"otel.name="MULTI" "#]);
+    assert_has(&lines[4], &[r#"otel.name="LLEN" "#, r#"status_code="WRONGTYPE""#]);
+}
+
+#[tokio::test]
 async fn a_failure_has_its_code_and_not_its_words() {
     let (db, (events, _guard)) = (shop(), Events::capture_spans());
     let pool = traced(Postgres::from_url(&db.url()).unwrap());

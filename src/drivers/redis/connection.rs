@@ -224,7 +224,8 @@ impl ConnectionLike for Conn<Redis> {
             let mut operation = self
                 .operation(effect(pipeline.cmd_iter()))
                 .for_library()
-                .traced(|| masked(pipeline.cmd_iter()));
+                .traced(|| masked(pipeline.cmd_iter()))
+                .named(if pipeline.is_transaction() { "MULTI" } else { "PIPELINE" });
             operation.mark_change(change(pipeline.cmd_iter(), pipeline.is_transaction()));
             let first = pipeline.cmd_iter().next();
             begin(&mut operation, first).await?;

@@ -50,10 +50,19 @@ impl<D: Driver> Operation<D> {
         self
     }
 
-    /// Has the statement show in traces and in the slow-statement log. `text` is called only if the
-    /// pool's settings ask for either, and must leave out every value.
+    /// Has the statement show in traces, in metrics and in the slow-statement log. `text` is called only if
+    /// one of those is on, and must leave out every value. Its first word names the operation.
     pub fn traced(mut self, text: impl FnOnce() -> String) -> Self {
         self.trace = StatementTrace::new(self.source.pool(), text);
+        self
+    }
+
+    /// Names a [`traced`](Self::traced) operation whose first word would mislead.
+    #[cfg(feature = "redis")]
+    pub(crate) fn named(mut self, name: &str) -> Self {
+        if let Some(trace) = &mut self.trace {
+            trace.operation = name.to_owned();
+        }
         self
     }
 

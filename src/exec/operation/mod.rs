@@ -172,9 +172,18 @@ impl<D: Driver> Operation<D> {
         self.ask.shares = shares;
         let kept = match std::mem::replace(&mut self.stage, stage) {
             Stage::Ready(turn) if !runs_on && (shares || !turn.is_boarding()) => return Ok(turn),
-            Stage::Ready(turn) | Stage::Kept(turn) => Some(turn),
-            Stage::Waiting(place) => Some(place.wait().await.map_err(|it| self.refuse(it))?),
-            Stage::Idle | Stage::Stepping => None,
+            earlier => {
+                if let Some(trace) = &mut self.trace {
+                    trace.begin_wait();
+                }
+                match earlier {
+                    Stage::Ready(turn) | Stage::Kept(turn) => Some(turn),
+                    Stage::Waiting(place) => {
+                        Some(place.wait().await.map_err(|it| self.refuse(it))?)
+                    }
+                    Stage::Idle | Stage::Stepping => None,
+                }
+            }
         };
         let acquired = acquire(&mut self.source, &mut self.ask, kept).await;
         if let Some(trace) = &mut self.trace {
@@ -182,7 +191,7 @@ impl<D: Driver> Operation<D> {
         }
         let mut turn = acquired.map_err(|error| self.refuse(error))?;
         if let Some(trace) = &mut self.trace {
-            trace.has_turn();
+            trace.end_wait();
         }
         if runs_on && self.in_transaction() {
             turn.run_on();

@@ -77,7 +77,7 @@ impl<D: Driver> Turn<D> {
             if !link.session.is_unverified() {
                 link.refresh_depth(pool);
             }
-            if link.session.depth() < frame.depth.into() {
+            if link.session.depth() < usize::from(frame.depth) {
                 let words = "the server has ended the transaction";
                 frame.fail_all(&Error::new(ErrorKind::RolledBack, words));
             }

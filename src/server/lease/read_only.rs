@@ -23,7 +23,7 @@ impl<D: Driver> Turn<D> {
     fn has_read_only_level(&self) -> bool {
         self.link.as_ref().is_some_and(|link| {
             link.session.extra_level() == Some(ExtraLevel::ReadOnly)
-                && link.session.depth() > self.depth().into()
+                && link.session.depth() > usize::from(self.depth())
         })
     }
 

@@ -8,6 +8,7 @@ use crate::base::{Error, Holder, Snapshot, Status, Time};
 use crate::contract::Driver;
 use std::cmp::Reverse;
 use std::sync::Arc;
+use std::time::Duration;
 
 impl<D: Driver> State<D> {
     /// Who has the lent slots that are `Ready` or `WrittenOff`, oldest first.
@@ -44,6 +45,13 @@ impl<D: Driver> ServerPool<D> {
             waiting: state.waiting(),
             paused: state.is_paused,
             closed: state.closed.is_some(),
+            peak_in_use: state.tally.peak_in_use.max(state.in_use()),
+            peak_waiting: state.tally.peak_waiting,
+            peak_wait_time: Duration::from_nanos(state.tally.peak_wait_nanos),
+            checkouts: state.tally.checkouts,
+            waits: state.tally.waits,
+            wait_time: Duration::from_nanos_u128(state.tally.wait_nanos),
+            connects: state.connects,
             timeouts,
             leaks,
             retries,
@@ -54,6 +62,10 @@ impl<D: Driver> ServerPool<D> {
 
     pub(crate) fn status(&self) -> Status {
         self.status_of(&self.lock())
+    }
+
+    pub(crate) fn reset_peaks(&self) {
+        self.lock().reset_peaks();
     }
 
     /// How many callers have or want a connection, and how many can have one without waiting for another.

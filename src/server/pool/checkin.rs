@@ -41,6 +41,8 @@ impl<D: Driver> ServerPool<D> {
         let mut state = self.lock();
         if let Some(now) = now {
             state.note_return(&mut link, now);
+        } else if state.is_timing_waits() {
+            state.advance(self.clock.now());
         }
         if let Some(life_left) = life_left
             && self.sandbox.is_none()

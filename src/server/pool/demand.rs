@@ -67,9 +67,9 @@ impl<D: Driver> ServerPool<D> {
             // With one connection no reader could go by, so the pool's own queue does as well.
             None if self.lock().config.max_size == 1 => Ok(()),
             None => {
-                let held = self.update(|state| state.hold_back(is_urgent));
+                let held = self.update_now(|state| state.hold_back(is_urgent));
                 held.inspect_err(|error| self.events.note_refusal(error))?;
-                defer!(self.update(|state| state.held_back -= 1));
+                defer!(self.update_now(|state| state.held_back -= 1));
                 match select(wait, pin!(self.closed())).await {
                     Either::Left((result, _)) => result,
                     // The checkout says that the pool has closed.
@@ -114,6 +114,7 @@ impl<D: Driver> State<D> {
     fn hold_back(&mut self, is_urgent: bool) -> Result<(), Error> {
         self.check_room(self.waiting(), Priority::new(is_urgent))?;
         self.held_back += 1;
+        self.count_waiter(true);
         self.keep_ticking();
         self.settle();
         Ok(())

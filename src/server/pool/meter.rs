@@ -1,25 +1,42 @@
 //! Publishing a pool's figures through the `metrics` crate.
 
+use super::trace::Failure;
 use super::{Timing, Total};
 use crate::base::{Status, shielded};
-use metrics::{Counter, Gauge, Histogram, Unit, counter, describe_histogram, gauge, histogram};
+use crate::contract::Server;
+use metrics::{
+    Counter, Gauge, Histogram, Label, Unit, counter, describe_histogram, gauge, histogram,
+};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 pub(super) use tokio::time::Instant as Stopwatch;
 
 const POOL: &str = "db.client.connection.pool.name";
 const STATE: &str = "db.client.connection.state";
+const DURATION: &str = "db.client.operation.duration";
+/// An operation's name comes from the user's text, so a pool's series are limited.
+const MOST_SERIES: usize = 1000;
+
+/// An operation's name, and how it has failed.
+type Series = (String, Option<Failure>);
 
 pub(super) struct Meter {
     /// Each with this pool's part of it, since other pools of the same name add theirs.
     gauges: Vec<(Gauge, AtomicU32)>,
     totals: [Counter; 4],
     timings: [Histogram; 3],
+    /// The pool's name, if it is metered.
+    pool: Option<String>,
+    operations: scc::HashMap<Series, Histogram>,
 }
 
 impl Meter {
     pub(super) fn new(pool: &str, is_metered: bool) -> Self {
         if !is_metered {
-            return metrics::with_local_recorder(&metrics::NoopRecorder, || Self::new(pool, true));
+            let mut meter =
+                metrics::with_local_recorder(&metrics::NoopRecorder, || Self::new(pool, true));
+            meter.pool = None;
+            return meter;
         }
         let labels = [(POOL, pool.to_owned())];
         let name = |last: &str| format!("db.client.connection.{last}");
@@ -33,7 +50,10 @@ impl Meter {
             ("use_time", "How long an owner held a connection"),
             ("create_time", "How long opening a connection took"),
         ];
+        describe_histogram!(DURATION, Unit::Seconds, "How long a statement took, with its wait");
         Self {
+            pool: Some(pool.to_owned()),
+            operations: scc::HashMap::new(),
             gauges: states.into_iter().chain(others).map(|gauge| (gauge, 0.into())).collect(),
             totals: ["timeouts", "leaks", "retries", "refusals"]
                 .map(|it| counter!(name(it), &labels)),
@@ -59,6 +79,24 @@ impl Meter {
         }
     }
 
+    pub(super) fn is_on(&self) -> bool {
+        self.pool.is_some()
+    }
+
+    pub(super) fn time_operation(&self, server: &Server, mut series: Series, took: Duration) {
+        let Some(pool) = &self.pool else { return };
+        let find = |series: &Series| self.operations.read_sync(series, |_, it| it.clone());
+        if let Some(histogram) = find(&series) {
+            return histogram.record(took);
+        }
+        if self.operations.len() >= MOST_SERIES {
+            series.0 = "_OTHER".to_owned();
+        }
+        let histogram = histogram!(DURATION, operation_labels(pool, server, &series));
+        histogram.record(took);
+        drop(self.operations.insert_sync(series, histogram));
+    }
+
     pub(super) fn count(&self, total: Total, more: u64) {
         self.totals[total as usize].increment(more);
     }
@@ -66,6 +104,21 @@ impl Meter {
     pub(super) fn time(&self, timing: Timing, since: &Stopwatch) {
         shielded(|| self.timings[timing as usize].record(since.elapsed()));
     }
+}
+
+fn operation_labels(pool: &str, server: &Server, (operation, failure): &Series) -> Vec<Label> {
+    let kind = |failure: &Failure| failure.kind.clone();
+    let labels = [
+        (POOL, Some(pool.to_owned())),
+        ("db.system.name", Some(server.system.to_owned())),
+        ("db.namespace", server.namespace.clone()),
+        ("db.operation.name", Some(operation.clone()).filter(|name| !name.is_empty())),
+        ("server.address", server.address.clone()),
+        ("server.port", server.port.map(|port| port.to_string())),
+        ("db.response.status_code", failure.as_ref().filter(|it| it.is_status_code).map(kind)),
+        ("error.type", failure.as_ref().map(kind)),
+    ];
+    labels.into_iter().filter_map(|(key, value)| Some(Label::new(key, value?))).collect()
 }
 
 impl Drop for Meter {

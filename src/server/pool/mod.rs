@@ -49,6 +49,7 @@ mod stalls;
 mod state;
 mod stop;
 mod supply;
+mod tally;
 pub(crate) mod tasks;
 pub(super) mod trace;
 mod upkeep;

@@ -10,6 +10,7 @@ use super::overload::Overload;
 use super::patience::LEAST_AGE;
 use super::slots::Slots;
 use super::stalls::Lookouts;
+use super::tally::Tally;
 use super::upkeep::PATROL;
 use super::waiters::{Waiter, Waiters};
 use super::{Job, Link, Member, Party, Phase, Place, Priority, Request, Stamp, Use, Wait, Who};
@@ -27,6 +28,7 @@ pub(super) struct State<D: Driver> {
     pub(super) claims: u32,
     /// How many ever were.
     pub(super) served: u64,
+    pub(super) tally: Tally,
     /// Who queued last. Its waiter is likely to be in another core's cache.
     newest: Option<Party>,
     pub(super) waiters: Waiters<D>,
@@ -113,6 +115,7 @@ impl<D: Driver> State<D> {
             is_active: false,
             claims: 0,
             served: 0,
+            tally: Tally::default(),
             overload: None,
             returned_at: None,
             newest: None,
@@ -144,6 +147,8 @@ impl<D: Driver> State<D> {
     }
 
     pub(super) fn advance(&mut self, now: Time) {
+        let passed = now.0.saturating_sub(self.now.0);
+        self.tally.wait_nanos += u128::from(passed) * self.waiting() as u128;
         self.now = self.now.max(now);
     }
 
@@ -222,6 +227,7 @@ impl<D: Driver> State<D> {
             && self.waiters.last_like(priority).is_some_and(|it| it.who.runner() == who.runner());
         let at = place.unwrap_or_else(|| Place { order: self.next_order(), since });
         let key = self.waiters.insert(who, at, priority, place.is_some(), waker.clone());
+        self.count_waiter(place.is_none());
         if follows_sibling || !self.lookouts.is_empty() {
             self.appoint_lookout(key, follows_sibling);
         }
@@ -322,7 +328,9 @@ impl<D: Driver> State<D> {
             self.tell_group_of_service();
         }
         link.place = place;
-        if self.now.0.saturating_sub(place.since.0) >= LEAST_AGE.as_nanos() as u64 {
+        let waited = self.now.0.saturating_sub(place.since.0);
+        self.tally.peak_wait_nanos = self.tally.peak_wait_nanos.max(waited);
+        if waited >= LEAST_AGE.as_nanos() as u64 {
             self.note_long_wait(&mut link);
         }
         link
@@ -461,6 +469,7 @@ impl<D: Driver> State<D> {
         slot.using = Use::Lent(who);
         slot.since = self.now;
         slot.cut_at = Time::NEVER;
+        self.count_checkout();
     }
 
     pub(super) fn start(&mut self, mut link: Box<Link<D>>, phase: Phase) {
