@@ -58,7 +58,7 @@ impl<D: Driver> Pool<D> {
     }
 
     /// The position that the caller has been given.
-    #[cfg(feature = "tower")]
+    #[cfg(any(feature = "actix-web", feature = "tower"))]
     pub(crate) fn given_position(&self) -> Option<Position> {
         layers::read(self.primary(), |declared| declared.position)?
     }

@@ -82,7 +82,7 @@ impl Session {
     }
 
     /// Makes it the session of one request.
-    #[cfg(feature = "tower")]
+    #[cfg(any(feature = "actix-web", feature = "tower"))]
     pub(crate) fn for_request(self) -> Self {
         Self { request: Some(Arc::default()), ..self }
     }
@@ -98,7 +98,7 @@ impl Session {
     }
 
     /// Whether its request has turned out to be a tenant's, which it does not name.
-    #[cfg(feature = "tower")]
+    #[cfg(any(feature = "actix-web", feature = "tower"))]
     pub(crate) fn lacks_its_tenant(&self) -> bool {
         !self.has_identity() && self.request.as_ref().is_some_and(|it| it.load(Ordering::Relaxed))
     }

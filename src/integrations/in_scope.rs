@@ -21,7 +21,7 @@ impl<T, S: BorrowMut<Scope>> InScope<T, S> {
     }
 
     /// `None` once it is finished.
-    #[cfg(feature = "tower")]
+    #[cfg(any(feature = "actix-web", feature = "tower"))]
     pub(super) fn get(&self) -> Option<&T> {
         self.inner.as_ref()
     }

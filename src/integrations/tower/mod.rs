@@ -10,16 +10,16 @@
 
 mod session;
 
+pub use super::request::KeepScope;
 pub use session::{SessionBody, SessionFuture, SessionLayer, SessionService};
 pub use {http, http_body, tower_layer, tower_service};
 
 use super::in_scope::InScope;
-use crate::Scope;
+use super::request::Scopes;
 use http::{Request, Response};
 use http_body::{Body, Frame, SizeHint};
 use pin_project::pin_project;
 use std::fmt;
-use std::panic::Location;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use tower_layer::Layer;
@@ -28,14 +28,19 @@ use tower_service::Service;
 /// Makes each request a scope, shared by the handler and all middleware inside this layer.
 ///
 /// The scope is [`isolated`](crate::isolated): it never joins one that the server is polled in. It
-/// ends when the response's head is ready, unless the response carries [`KeepScope`].
+/// ends when the response's head is ready, unless the response carries [`KeepScope`]:
+///
+/// ```
+/// use axum::{Extension, body::Body, response::IntoResponse};
+/// use scopepool::tower::KeepScope;
+///
+/// # fn rows() -> futures::stream::Empty<Result<String, scopepool::Error>> { futures::stream::empty() }
+/// async fn export() -> impl IntoResponse {
+///     (Extension(KeepScope), Body::from_stream(rows()))
+/// }
+/// ```
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct ScopeLayer {
-    is_elastic: bool,
-    is_named: bool,
-    site: &'static Location<'static>,
-}
+pub struct ScopeLayer(Scopes);
 
 impl Default for ScopeLayer {
     #[track_caller]
@@ -48,30 +53,23 @@ impl ScopeLayer {
     /// Makes the layer. It serves every pool.
     #[track_caller]
     pub fn new() -> Self {
-        Self { is_elastic: false, is_named: false, site: Location::caller() }
+        Self(Scopes::new())
     }
 
     /// Makes the scopes [`elastic`](crate::elastic), so that a request holds a connection only
     /// while it needs one.
     #[must_use]
-    pub fn elastic(self) -> Self {
-        Self { is_elastic: true, ..self }
+    pub fn elastic(mut self) -> Self {
+        self.0.is_elastic = true;
+        self
     }
 
     /// Has timeouts, reports and snapshots show each request's method and path, as in
     /// `GET /orders/7`. The query is left out, and a path is cut at 200 characters.
     #[must_use]
-    pub fn named(self) -> Self {
-        Self { is_named: true, ..self }
-    }
-
-    fn scope<B>(self, request: &Request<B>) -> Scope {
-        let mut scope = Scope::isolated().opened_at(self.site);
-        if self.is_named {
-            let (method, path) = (request.method().as_str(), request.uri().path());
-            scope = scope.named(format!("{method:.20} {path:.200}"));
-        }
-        if self.is_elastic { scope.elastic() } else { scope }
+    pub fn named(mut self) -> Self {
+        self.0.is_named = true;
+        self
     }
 }
 
@@ -82,22 +80,6 @@ impl<S> Layer<S> for ScopeLayer {
         ScopeService { inner, layer: *self }
     }
 }
-
-/// A response extension that keeps the request's scope until the body ends, fails or is dropped.
-///
-/// The body is then polled in that scope, and holds any connection of it however slowly the client reads.
-///
-/// ```
-/// use axum::{Extension, body::Body, response::IntoResponse};
-/// use scopepool::tower::KeepScope;
-///
-/// # fn rows() -> futures::stream::Empty<Result<String, scopepool::Error>> { futures::stream::empty() }
-/// async fn export() -> impl IntoResponse {
-///     (Extension(KeepScope), Body::from_stream(rows()))
-/// }
-/// ```
-#[derive(Clone, Copy, Debug, Default)]
-pub struct KeepScope;
 
 /// The service that [`ScopeLayer`] makes.
 ///
@@ -121,7 +103,7 @@ where
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let mut scope = self.layer.scope(&request);
+        let mut scope = self.layer.0.open(request.method().as_str(), request.uri().path());
         let future = scope.enter(|| self.inner.call(request));
         ResponseFuture(InScope::new(Some(scope), future))
     }

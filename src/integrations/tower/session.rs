@@ -1,8 +1,8 @@
 //! Declaring a request's session, for its handler and for its body.
 
 use crate::driver::Sessions;
-use crate::{Pool, Position, Session};
-use futures::{FutureExt, future};
+use crate::integrations::request::Declared;
+use crate::{Pool, Session};
 use http::Response;
 use http_body::{Body, Frame, SizeHint};
 use pin_project::pin_project;
@@ -94,27 +94,10 @@ where
 
     fn call(&mut self, request: Request) -> Self::Future {
         let SessionLayer { pool, declare } = &self.layer;
-        let declared =
-            declare(&request).map(|session| (pool.clone(), Some(session.for_request()), None));
-        let future = within(&declared, || self.inner.call(request));
-        SessionFuture { future, pool: pool.clone(), declared }
+        let declared = Declared::for_handler(pool, declare(&request));
+        let future = declared.enter(|| self.inner.call(request));
+        SessionFuture { future, declared }
     }
-}
-
-type Declared<D> = Option<(Pool<D>, Option<Session>, Option<Position>)>;
-
-fn within<D: Sessions, R>(declared: &Declared<D>, f: impl FnOnce() -> R) -> R {
-    let Some((pool, session, position)) = declared else { return f() };
-    let call = future::lazy(|_| f());
-    let call = match position {
-        Some(position) => pool.with_position(*position, call).left_future(),
-        None => call.right_future(),
-    };
-    let call = match session {
-        Some(session) => pool.with_session(session.clone(), call).left_future(),
-        None => call.right_future(),
-    };
-    call.now_or_never().expect("a lazy future is ready at its first poll")
 }
 
 /// The future of [`SessionService`]. Cancelling it only cancels the inner one.
@@ -123,7 +106,6 @@ fn within<D: Sessions, R>(declared: &Declared<D>, f: impl FnOnce() -> R) -> R {
 pub struct SessionFuture<D: Sessions, F> {
     #[pin]
     future: F,
-    pool: Pool<D>,
     declared: Declared<D>,
 }
 
@@ -135,13 +117,8 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let poll = || this.future.poll(cx).map(|response| (response, this.pool.session()));
-        let (response, whole) = ready!(within(this.declared, poll));
-        // The tenant's own session has ended, and the body must not go on as nobody's.
-        let session = whole.filter(|session| !session.lacks_its_tenant());
-        let position = this.pool.given_position();
-        let declared = Some((this.pool.clone(), session, position));
-        Poll::Ready(Ok(response?.map(|body| SessionBody { body, declared })))
+        let (response, declared) = ready!(this.declared.poll_handler(|| this.future.poll(cx)));
+        Poll::Ready(Ok(response?.map(|body| SessionBody { body, declared: Some(declared) })))
     }
 }
 
@@ -150,7 +127,7 @@ where
 pub struct SessionBody<D: Sessions, B> {
     #[pin]
     body: B,
-    declared: Declared<D>,
+    declared: Option<Declared<D>>,
 }
 
 impl<D: Sessions, B: Body> Body for SessionBody<D, B> {
@@ -162,7 +139,10 @@ impl<D: Sessions, B: Body> Body for SessionBody<D, B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
         let this = self.project();
-        within(this.declared, || this.body.poll_frame(cx))
+        match this.declared {
+            Some(declared) => declared.enter(|| this.body.poll_frame(cx)),
+            None => this.body.poll_frame(cx),
+        }
     }
 
     fn is_end_stream(&self) -> bool {
