@@ -35,6 +35,7 @@
 //! | Share it with a task | [`lend`] |
 //! | Take it along to an actor | `SendScoped`, in the module of each framework |
 //! | Run transactions | [`Pool::transaction`] |
+//! | Give each test a database | `#[scopepool::test]`, with the feature `testing` |
 //! | Test without committing | [`Builder::sandboxed`] |
 //! | See inside | [`Pool::snapshot`], [`Builder::on_report`], [`Builder::trace_statements`] |
 //! | Pool something else | [`Driver`] |
@@ -42,8 +43,8 @@
 //! # Features
 //!
 //! Only `macros` is on by default. The modules `postgres`, `sqlite`, `mysql`, `sqlx`, `sea_orm`,
-//! `diesel`, `redis`, `deadpool`, `bb8`, `tower`, `actix`, `ractor`, `kameo` and `conformance` each
-//! need the feature of that name. `listen` and `leader` come with any driver for PostgreSQL. `rustls`
+//! `diesel`, `redis`, `deadpool`, `bb8`, `tower`, `actix_web`, `actix`, `ractor`, `kameo`, `testing` and
+//! `conformance` each need the feature of that name. `listen` and `leader` come with any driver for PostgreSQL. `rustls`
 //! adds TLS, which `sqlx` always has. `metrics` publishes a pool's figures, and `serde` loads a [`Config`] and serializes a
 //! [`Snapshot`].
 #![forbid(unsafe_code)]
@@ -74,6 +75,12 @@ mod transaction;
 pub mod conformance;
 mod drivers;
 mod integrations;
+#[cfg(feature = "testing")]
+#[cfg_attr(
+    not(all(feature = "diesel", feature = "mysql", feature = "sqlite", feature = "sqlx")),
+    allow(dead_code, unused_imports, reason = "each driver uses a part")
+)]
+pub mod testing;
 
 /// What a driver implements, and what it builds its statement methods on.
 pub mod driver {
@@ -94,6 +101,8 @@ use scope::errand;
 pub use scope::{
     Lent, Marked, Scope, Scoped, WithSession, elastic, isolated, lend, scope, spawn, urgent,
 };
+#[cfg(feature = "testing")]
+pub use scopepool_macros::test;
 #[cfg(feature = "macros")]
 pub use scopepool_macros::{scoped, transactional};
 pub use server::watch;

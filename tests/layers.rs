@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 const LAYERS: [&str; 9] =
     ["base", "rt", "contract", "server", "scope", "route", "exec", "api", "transaction"];
 /// They may use only the public API, and each other.
-const OUTER: [&str; 3] = ["drivers", "integrations", "conformance"];
+const OUTER: [&str; 4] = ["drivers", "integrations", "conformance", "testing"];
 const MOST_FILES_WITH_REPLICAS: usize = 20;
 
 fn source() -> PathBuf {

@@ -4,6 +4,7 @@ mod actor_future;
 mod function;
 mod options;
 mod scoped;
+mod test;
 mod transactional;
 mod variables;
 
@@ -54,6 +55,26 @@ pub fn scoped(options: TokenStream, item: TokenStream) -> TokenStream {
 #[proc_macro_attribute]
 pub fn transactional(options: TokenStream, item: TokenStream) -> TokenStream {
     transactional::expand(options.into(), item.clone().into())
+        .map_or_else(|error| error_beside_item(&error, item), Into::into)
+}
+
+/// Runs an async test with a pool on a database of its own, which has its migrations and fixtures.
+///
+/// The function takes a `Pool<D>`, a `testing::TestDatabase<D>` or both, where `D` is `Postgres`, `Sqlx`,
+/// `Diesel`, `MySql` or `Sqlite`. It runs on a multi-threaded runtime, outside any scope. Its database is dropped
+/// after a pass. After a failure it is kept and named, until the test runs again.
+///
+/// | Option | Effect |
+/// |---|---|
+/// | `migrations = "folder"` | Applies those, from the package's root. The default is `migrations`, if that is there. |
+/// | `migrations = false` | Applies none. |
+/// | `migrator = "crate::MIGRATOR"` | Applies those of a static from `sqlx::migrate!`. |
+/// | `fixtures("users", "./posts.sql")` | Then runs `fixtures/users.sql` and `./posts.sql`, from the test's own file. |
+/// | `fixtures(path = "folder", scripts("users"))` | The same from another folder. |
+/// | `url = <expression>` | Names the server in place of `DATABASE_URL`, or for SQLite a folder. |
+#[proc_macro_attribute]
+pub fn test(options: TokenStream, item: TokenStream) -> TokenStream {
+    test::expand(options.into(), item.clone().into())
         .map_or_else(|error| error_beside_item(&error, item), Into::into)
 }
 

@@ -102,3 +102,19 @@ fn a_mutable_argument_that_stays_outside_the_future_is_accepted() {
     };
     assert!(transactional::expand(quote!(self.db), handler).is_ok());
 }
+
+#[test]
+fn a_test_with_options_that_cannot_be_followed_is_told_what_to_write() {
+    let with_pool = "async fn f(db: Db) {}";
+    for (options, item, advice) in [
+        ("", "fn f(db: Db) {}", "make this an `async fn`"),
+        ("migrations = false", "async fn f() {}", "take a `Pool<D>`"),
+        ("migration = \"a\"", with_pool, "unknown option"),
+        ("migrations = true", with_pool, "`migrations = false`"),
+        ("migrations = false, migrator = \"M\"", with_pool, "named twice"),
+        ("fixtures = \"a\"", with_pool, "write `fixtures("),
+        ("fixtures(folder = \"a\", scripts(\"b\"))", with_pool, "write `fixtures("),
+    ] {
+        assert_advises(crate::test::expand(tokens(options), tokens(item)), advice);
+    }
+}

@@ -1,6 +1,7 @@
 //! What a service needs of PostgreSQL besides statements: settings from its environment, a
-//! listener, a leader and bulk loads.
+//! listener, a leader, bulk loads, a web framework and databases for its tests.
 
+mod actix_web;
 mod binary_copy;
 mod copy_types;
 mod environment;
@@ -10,6 +11,7 @@ mod leader;
 mod listener;
 #[path = "../common/sql.rs"]
 mod sql;
+mod testing;
 mod trust;
 
 use scopepool::driver::{Sessions, SqlDriver};

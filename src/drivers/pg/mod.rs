@@ -39,6 +39,8 @@ pub mod sea_orm;
 #[cfg(feature = "sqlx")]
 pub mod sqlx;
 mod task;
+#[cfg(feature = "testing")]
+mod testing;
 mod tries;
 mod wire;
 
