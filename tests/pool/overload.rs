@@ -310,3 +310,34 @@ async fn timeouts_count_as_giving_up_unless_the_server_is_away() {
     away.driver().script().connect_fails = Some(Failure::Refused);
     assert_eq!(kinds(away).await, HashSet::from([Some(ErrorKind::Unreachable)]));
 }
+
+/// Slow logins hold a burst up, which is then served at about the pace at which it came. So its callers all end
+/// at the same age, as if one timer had ended them.
+#[tokio::test(start_paused = true)]
+async fn a_burst_that_waits_for_the_first_logins_is_not_taken_for_giving_up() {
+    for seed in 0..60 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let db = pool_of(2);
+        db.driver().script().connect_takes = millis(300);
+        // Statements go on coming after the logins, and keep the queue as long as it was.
+        let (gap, has_handles) = (random.u64(1..5), seed % 3 == 0);
+        let spread = random.u64(if has_handles { 10..300 } else { 500..700 });
+        let requests = (0..spread / gap).map(|n| {
+            let holds = [(); 2].map(|()| if n < 2 { 10 * gap } else { random.u64(0..=4 * gap) });
+            let db = &db;
+            async move {
+                sleep(millis(n * gap)).await;
+                for hold in holds.map(millis) {
+                    if has_handles {
+                        holding(db, hold).await?
+                    } else {
+                        _ = db.slow_query(hold).await?
+                    }
+                }
+                Ok::<_, Error>(())
+            }
+        });
+        let served = try_join_all(requests).await;
+        assert!(served.is_ok(), "seed {seed}: {served:?}");
+    }
+}

@@ -221,6 +221,8 @@ impl<D: Driver> Operation<D> {
         {
             self.ask.meet_siblings(conn, link, &mut self.first_turn)?;
         }
+        // If its caller gives up, the pool sees this step dropped, and need not judge by the time of its return.
+        link.has_waited &= !matches!(self.source, Source::Own(_));
         let session = &mut link.session;
         let facts = &self.ask.facts;
         if facts.leftovers.reads_id

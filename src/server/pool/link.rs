@@ -35,7 +35,7 @@ pub(crate) struct Link<D: Driver> {
     /// The place in the queue of the checkout that got it.
     pub(super) place: Place,
     /// That checkout has waited for long, so its end may tell of overload.
-    pub(super) has_waited: bool,
+    pub(crate) has_waited: bool,
     pub(super) lent: Stopwatch,
 }
 

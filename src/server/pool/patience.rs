@@ -25,14 +25,14 @@ struct Vote {
 }
 
 impl Vote {
-    /// Says whether enough have agreed, and for long enough that no single event explains it.
-    fn cast(&mut self, age: Duration, slack: Duration, now: Time) -> bool {
+    /// Says whether enough have agreed, and over a `span` that is too long for one event to explain it.
+    fn cast(&mut self, age: Duration, slack: Duration, span: Duration, now: Time) -> bool {
         if self.lead == 0 {
             *self = Self { age, lead: 0, since: now };
         }
         let agrees = age.abs_diff(self.age) <= slack;
         self.lead = if agrees { self.lead + 1 } else { self.lead - 1 };
-        agrees && self.lead >= QUORUM && now.since(self.since) >= age / 20
+        agrees && self.lead >= QUORUM && now.since(self.since) >= span
     }
 }
 
@@ -57,7 +57,7 @@ impl Patience {
             self.served = served;
         }
         self.last_give_up = now;
-        if self.vote.cast(age, self.vote.age / 4, now)
+        if self.vote.cast(age, self.vote.age / 4, age / 20, now)
             && self.vote.lead * ONE_IN >= served - self.served
         {
             self.learnt = Some((self.vote.age, now));
@@ -86,6 +86,9 @@ impl Patience {
 /// They all end at the same age, the highest so far, and each sooner after its checkout than any did while the
 /// queue grew. Patient callers that got faster would shorten the queue, and with it their ages. And only a timer
 /// makes ages alike where holds differ.
+///
+/// A burst that was held up, as by logins, looks the same while it is served at the pace at which it came. So a
+/// caller counts only if the queue has moved throughout its wait.
 #[derive(Default)]
 pub(super) struct Returns {
     vote: Vote,
@@ -95,6 +98,9 @@ pub(super) struct Returns {
     shortest: Option<Duration>,
     /// The first hold of the vote, and how far any other has been from it.
     holds: (Duration, Duration),
+    latest: Option<Time>,
+    /// When the queue last began to move after a standstill.
+    moving_since: Time,
 }
 
 impl Returns {
@@ -106,16 +112,20 @@ impl Returns {
         }
         self.oldest = self.oldest.max(age);
         self.longest_wait = self.longest_wait.max(age.saturating_sub(held));
-        if !is_short || age + TIMER_SLACK < self.longest_wait {
+        if self.latest.replace(now).is_none_or(|latest| now.since(latest) > age / 2) {
+            self.moving_since = now;
+        }
+        if !is_short || now.since(self.moving_since) < age || age + TIMER_SLACK < self.longest_wait
+        {
             return false;
         } else if self.vote.lead == 0 {
             self.holds = (held, Duration::ZERO);
         }
-        let has_quorum = self.vote.cast(age, TIMER_SLACK, now);
+        let has_quorum = self.vote.cast(age, TIMER_SLACK, age / 4, now);
         if has_quorum {
             self.holds.1 = self.holds.1.max(held.abs_diff(self.holds.0));
         }
-        has_quorum && self.holds.1 > TIMER_SLACK
+        has_quorum && self.holds.1 > 4 * TIMER_SLACK
     }
 }
 
