@@ -83,6 +83,7 @@ mod integrations;
 pub mod testing;
 
 /// What a driver implements, and what it builds its statement methods on.
+#[doc = include_str!("contract/guide.md")]
 pub mod driver {
     pub use crate::api::Companion;
     pub use crate::contract::*;
@@ -112,26 +113,23 @@ pub use {drivers::*, integrations::*};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/start.md")]
+#[doc = include_str!("../docs/scopes.md")]
 #[doc = include_str!("../docs/transactions.md")]
-#[doc = include_str!("../docs/outcomes.md")]
+#[doc = include_str!("../docs/testing.md")]
+#[doc = include_str!("../docs/postgres.md")]
+#[doc = include_str!("../docs/sqlite.md")]
 #[doc = include_str!("../docs/tenants.md")]
+#[doc = include_str!("../docs/jobs.md")]
 #[doc = include_str!("../docs/operating.md")]
-#[doc = include_str!("../docs/overload.md")]
-#[doc = include_str!("../docs/pipelining.md")]
-#[doc = include_str!("../docs/tracing.md")]
+#[doc = include_str!("../docs/monitoring.md")]
 #[doc = include_str!("../docs/clusters.md")]
 #[doc = include_str!("../docs/replicas.md")]
-#[doc = include_str!("../docs/groups.md")]
 #[doc = include_str!("../docs/performance.md")]
-#[cfg_attr(feature = "postgres", doc = include_str!("../docs/watchdog.md"))]
 #[cfg_attr(feature = "mysql", doc = include_str!("../docs/mysql.md"))]
-#[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]
-#[cfg_attr(all(feature = "actix", feature = "kameo", feature = "ractor"), doc = include_str!("../docs/actors.md"))]
-#[cfg_attr(feature = "tower", doc = include_str!("../docs/web.md"))]
-#[cfg_attr(feature = "conformance", doc = include_str!("../docs/writing-a-driver.md"))]
-#[cfg_attr(all(feature = "bb8", feature = "deadpool"), doc = include_str!("../docs/managers.md"))]
-#[cfg_attr(feature = "postgres", doc = include_str!("../docs/databases.md"))]
-#[cfg_attr(feature = "postgres", doc = include_str!("../docs/jobs.md"))]
+#[cfg_attr(feature = "kameo", doc = include_str!("../docs/actors.md"))]
+#[cfg_attr(all(feature = "actix-web", feature = "tower"), doc = include_str!("../docs/web.md"))]
+#[cfg_attr(all(feature = "deadpool", feature = "redis"), doc = include_str!("../docs/other-back-ends.md"))]
 struct Manual;
 
 /// What the macros expand to. Not part of the API.

@@ -19,9 +19,10 @@ fn each_page_starts_with_a_whole_example_that_is_compiled() {
     for page in pages() {
         let text = read(&page);
         let opening = text.split("\n## ").next().unwrap();
-        let example = opening.split("\n```").nth(1).unwrap_or_default();
+        let example = opening.split("\n```").find(|it| it.starts_with("rust")).unwrap_or_default();
         let is_compiled = example.starts_with("rust\n") || example.starts_with("rust,no_run\n");
-        assert!(is_compiled && example.contains("fn main"), "{page} starts with no whole example");
+        let is_whole = example.contains("fn main") || example.contains("#[scopepool::test");
+        assert!(is_compiled && is_whole, "{page} starts with no whole example");
         assert!(doctests.contains(&format!("../{page}\")")), "{page} is not among the doctests");
     }
 }
@@ -33,7 +34,9 @@ fn each_link_leads_to_a_page_and_a_heading() {
         let kept = kept.filter(|c| c.is_alphanumeric() || " -_".contains(*c));
         kept.collect::<String>().replace(' ', "-").to_lowercase()
     };
-    for page in pages().into_iter().chain(["DESIGN.md", "loom-tests/README.md"].map(str::to_owned))
+    for page in pages()
+        .into_iter()
+        .chain(["CONTRIBUTING.md", "DESIGN.md", "loom-tests/README.md"].map(str::to_owned))
     {
         let text = read(&page);
         let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());

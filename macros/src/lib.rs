@@ -72,6 +72,7 @@ pub fn transactional(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `fixtures("users", "./posts.sql")` | Then runs `fixtures/users.sql` and `./posts.sql`, from the test's own file. |
 /// | `fixtures(path = "folder", scripts("users"))` | The same from another folder. |
 /// | `url = <expression>` | Names the server in place of `DATABASE_URL`, or for SQLite a folder. |
+/// | `flavor = "current_thread"` | Runs it on one thread, as `tokio::time::pause` needs. |
 #[proc_macro_attribute]
 pub fn test(options: TokenStream, item: TokenStream) -> TokenStream {
     test::expand(options.into(), item.clone().into())

@@ -1,6 +1,6 @@
 //! The expansion of `#[scopepool::test]`. Its options are spelt as those of `#[sqlx::test]`.
 
-use proc_macro2::TokenStream;
+use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::meta::ParseNestedMeta;
 use syn::parse::{ParseStream, Parser};
@@ -9,7 +9,7 @@ use syn::spanned::Spanned;
 use syn::{Attribute, Error, Expr, Ident, ItemFn, Lit, LitStr, Meta, Result, Token, parenthesized};
 
 const UNKNOWN_OPTION: &str = "unknown option: use `migrations = \"folder\"`, `migrations = false`, \
-    `migrator = \"crate::MIGRATOR\"`, `fixtures(\"name\", ..)` or `url = <expression>`";
+    `migrator = \"crate::MIGRATOR\"`, `fixtures(\"name\", ..)`, `url = <expression>` or `flavor`";
 const FIXTURES: &str = "write `fixtures(\"users\", \"./posts.sql\")` or `fixtures(path = \"folder\", scripts(\"users\"))`";
 /// These are for the test harness or the compiler. Any other is for the async function.
 const OUTER_ATTRIBUTES: [&str; 8] =
@@ -21,6 +21,7 @@ struct Options {
     /// Their paths, from the test's own file.
     fixtures: Vec<LitStr>,
     url: Option<Expr>,
+    is_current_thread: bool,
 }
 
 pub(crate) fn expand(arguments: TokenStream, item: TokenStream) -> Result<TokenStream> {
@@ -45,7 +46,8 @@ pub(crate) fn expand(arguments: TokenStream, item: TokenStream) -> Result<TokenS
         quote!(::scopepool::testing::Test::run_alone(#name()))
     } else {
         let test = options.describe(name, should_panic.as_ref());
-        let database = quote!(database);
+        // The test itself may have this name.
+        let database = Ident::new("database", Span::mixed_site());
         let arguments = (function.sig.inputs.iter())
             .map(|it| quote_spanned!(it.span() => ::scopepool::testing::Argument::of(&#database)));
         quote!(#test.run(async |#database| #name(#(#arguments),*).await))
@@ -100,6 +102,18 @@ impl Options {
                 self.url = Some(meta.value()?.parse()?);
                 return Ok(());
             }
+            Some("flavor") => {
+                self.is_current_thread = match &*meta.value()?.parse::<LitStr>()?.value() {
+                    "current_thread" => true,
+                    "multi_thread" => false,
+                    _ => {
+                        return Err(
+                            meta.error("write `flavor = \"current_thread\"`, or leave it out")
+                        );
+                    }
+                };
+                return Ok(());
+            }
             _ => return Err(meta.error(UNKNOWN_OPTION)),
         };
         match self.migrations.replace(migrations) {
@@ -118,6 +132,7 @@ impl Options {
         let should_panic = optional(should_panic.cloned());
         let (migrations, fixtures) =
             (self.migrations.clone().unwrap_or(quote!(Usual)), &self.fixtures);
+        let is_current_thread = self.is_current_thread;
         quote! {
             ::scopepool::testing::Test {
                 package: ::core::env!("CARGO_MANIFEST_DIR"),
@@ -127,6 +142,7 @@ impl Options {
                 migrations: ::scopepool::testing::Source::#migrations,
                 fixtures: &[#((#fixtures, ::core::include_str!(#fixtures))),*],
                 should_panic: #should_panic,
+                is_current_thread: #is_current_thread,
             }
         }
     }

@@ -21,9 +21,7 @@ pub mod wait;
 
 // Here and not in scopepool, whose examples would then all have to build these libraries.
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/asking-twice.md")]
 #[doc = include_str!("../../docs/diesel.md")]
 #[doc = include_str!("../../docs/migrating.md")]
-#[doc = include_str!("../../docs/sea-orm.md")]
 #[doc = include_str!("../../docs/sqlx.md")]
 struct Manual;

@@ -115,13 +115,18 @@ impl<D: Driver> Builder<D> {
     /// own once that ends.
     ///
     /// By default they live on the runtimes of the pool's callers. A current-thread runtime hosts
-    /// them only until another runtime uses the pool.
+    /// them only until another runtime uses the pool, and the server may see its connections until it runs
+    /// again or ends. When the host ends, the pool retires its connections and starts again on the next caller's.
     pub fn runtime(mut self, runtime: tokio::runtime::Handle) -> Self {
         self.home = Home::Runtime(runtime);
         self
     }
 
     /// Like [`runtime`](Self::runtime), on a thread that starts at first use and ends with the pool.
+    ///
+    /// It keeps real time, even for callers on tokio's paused time. A pool that meets a runtime without timers
+    /// moves to such a thread by itself, but tokio prints one caught panic first, and with `panic = "abort"` the
+    /// process ends there.
     pub fn own_thread(mut self) -> Self {
         self.home = Home::OwnThread;
         self
@@ -159,6 +164,25 @@ impl<D: Transactional> Builder<D> {
     /// and resets. Scopes take turns on it, and each starts with a clean session. One that has left
     /// state keeps the others waiting until it ends. If the transaction is lost, every later call
     /// fails.
+    ///
+    /// A failed statement outside a transaction harms no other, and first-level transactions retry and run their hooks. Each scope
+    /// starts with a clean session, `SET LOCAL` ends with its transaction, and declared sessions work.
+    ///
+    /// It is one real transaction, so some things differ from production:
+    ///
+    /// - Isolation levels are ignored, deferred constraints are never checked, and `NOTIFY` is never delivered. On PostgreSQL
+    ///   `now()` stands still.
+    /// - Two sandboxes that write the same key wait for each other. On SQLite any two do, so give each test its own
+    ///   `Sqlite::memory()`. An interrupted SQLite write ends the sandbox.
+    /// - It has one connection. A scope that is idle for 10 ms lets others have it, and then `lastval()` and its kin fail.
+    /// - A transaction, or a scope that has left state, keeps the others waiting until it ends. If it waits for one of them, as
+    ///   for an isolated scope, that one fails after `checkout_timeout`.
+    /// - If the connection or its transaction is lost, every later call fails. A COMMIT under `lock()` or `run` is noticed only
+    ///   afterwards.
+    /// - Except on SQLite, `on_connect` runs again between scopes, inside the transaction. If it cannot, or commits, the pool
+    ///   refuses to open.
+    /// - Between scopes, MySQL keeps temporary tables and character sets. SQLite keeps pragmas, except `query_only` and
+    ///   four other flags. MySQL 8 needs the right to read `performance_schema` once a scope has left state.
     pub fn sandboxed(mut self) -> Self {
         self.sandbox = Some(Sandbox::new());
         // It cannot replace its connection, so that must not depend on any one caller's runtime.

@@ -29,8 +29,45 @@ use std::sync::{Arc, OnceLock};
 /// # Ok(()) }
 /// ```
 ///
-/// When it is full, the longest-idle connection of another pool is closed to make room. Waiters are
-/// served in order across pools. Dropping the last clone, and the last of its pools, closes them all.
+/// Dropping the last clone, and the last of its pools, closes them all.
+///
+/// # The rules
+///
+/// - A connection counts from the start of its connect to the end of its close.
+/// - When the group is full, the longest-idle connection of another pool is closed to make room.
+/// - Waiters are served in order across pools, urgent ones first. A connection
+///   that comes back is closed if another pool's waiter has come earlier.
+/// - A new connection has a *tenure*, in which it serves its own pool's waiters ahead of other pools' earlier ones, unless
+///   those are urgent. That lasts ten times as long as its login took, and at most 250 ms.
+/// - A pool opens one connection at a time at first, and then as many as it has. After a failed connect it goes to the
+///   back of the line. So an unreachable tenant ties up one place.
+/// - A connect gives its place up if it has taken half of `checkout_timeout`, and at least 1 s, while the line stands still.
+/// - A pool is forgotten when it has no connection and nothing refers to it, unless it is paused. Its totals and any
+///   `resize` go with it.
+/// - A pool that has been closed is replaced, which is the way to move a tenant. Work that is under way keeps its declared
+///   session, its transaction and its scope's connection, also in a helper that asks the group again.
+/// - Once any of the pools has had a tenant's session, they all require one.
+/// - `min_idle` uses free room while a pool is in use, and keeps nothing past `idle_timeout`.
+/// - The group has one task for all its pools' timers, hosted where the first pool asks to be.
+/// - A reserve keeps room only from its own pool's ordinary work.
+/// - With far more busy tenants than waiting requests, each request costs a login. A loop over `buffer_unordered` across tenants,
+///   whose body also queries, can stall for a second in each round while the group is full.
+/// - Under overload the pools share what they have seen, and each counts on an equal part of what the group serves. So a
+///   busy tenant is refused before a quiet one.
+///
+/// # What counts
+///
+/// Replicas and their probes count. The probes stop within 4 s of a pool's last use, and
+/// sooner in a full group.
+///
+/// Listeners, leaders' locks, and the brief connection from which `mysql` cancels a statement do not count. Leave
+/// room for them under the server's limit.
+///
+/// The PostgreSQL drivers wait up to 0.5 s for a backend to exit, so the server never sees more than the cap.
+/// The others cannot wait for that. A server whose limit is the cap itself may then refuse a login, which is tried again.
+///
+/// The cap counts connections, not file descriptors. A SQLite reset opens the file again before it closes the old handle,
+/// which spares a checkpoint, so that connection has two handles for a moment. In WAL mode, allow four descriptors for each.
 pub struct PoolGroup<K, D: Driver>(Arc<Inner<K, D>>);
 
 type Factory<K, D> = Box<dyn Fn(&K) -> Result<Builder<D>, Error> + Send + Sync>;

@@ -61,6 +61,41 @@ impl<D: Driver> Pool<D> {
     /// order in which they asked, [`urgent`](crate::urgent) ones first, and fail after `checkout_timeout`.
     ///
     /// Cancelling gives up the place in the queue, and passes on any connection that was granted.
+    ///
+    /// # Beside a guard, a stream or a transaction by hand
+    ///
+    /// | Another call in that scope | Gets |
+    /// |---|---|
+    /// | Most calls | That connection once it is free, or a second checkout, whichever comes first |
+    /// | Any, if the scope had state there before, such as a `SET`, or is inside `transaction(..)` | That connection. It fails after `lock_timeout`, or behind a stream at once |
+    /// | One on the holder's own handle, or a guard from an earlier handle | The same |
+    ///
+    /// - Only PostgreSQL's drivers see what runs under a guard. On the others an earlier guard counts as state.
+    /// - A statement that leaves state on a second checkout makes that the scope's connection, so later calls find the state.
+    /// - What a holder sets stays with its connection, as on any pool.
+    ///
+    /// # Second checkouts
+    ///
+    /// - A second checkout goes ahead of first ones, and behind urgent ones. One scope has
+    ///   at most two that do, so a job that fans out does not starve the rest.
+    /// - A pool that has met one keeps one connection of `max_size` for them from then on. It lends that too while all the
+    ///   others have been held for 2 s, as by actors. Callers that hold so long before they ask again need `reserve(1)`.
+    /// - If every holder waits for a second and nothing has moved for 0.3 s, the youngest fails with `Busy`, and the rest go on.
+    /// - Callers that hold two and ask for a third cost one more failure, and a pool of four or more then keeps two. Deeper
+    ///   ones can time out, as on any pool.
+    /// - A group keeps no such room across its pools. At `max_total` its holders fail one at a time.
+    ///
+    /// # Handles side by side
+    ///
+    /// | One handle has | The other gets `Misuse` if it |
+    /// |---|---|
+    /// | Changed a setting, begun a transaction, or left other state | Runs anything |
+    /// | Taken a session's lock, or a Redis `WATCH` | Takes or ends one |
+    /// | Written | Reads the last id or row count that it had made itself |
+    ///
+    /// - A helper still sees its caller's state, and may leave some for it. It may not change the very setting or lock that its
+    ///   caller's live handle has. A lock whose name is a parameter counts as any lock.
+    /// - A handle is no helper if it was taken while the other waited or ran a statement, or if the other has run one since.
     #[track_caller]
     pub fn conn(&self) -> impl Future<Output = Result<Conn<D>, Error>> + Send {
         crate::exec::conn(self.servers(), Site::caller())

@@ -37,6 +37,63 @@ impl<D: Sessions> Pool<D> {
     /// [`lend`](crate::lend) takes it along, and [`spawn`](crate::spawn) does not.
     ///
     /// It opens no scope and holds no connection, so cancelling it only cancels `inner`.
+    ///
+    /// # Which server serves
+    ///
+    /// A transaction on a replica that meets a statement for the primary fails as a `Conflict`, and its third attempt runs
+    /// there.
+    ///
+    /// A `Conn` of the primary's stays there. One of a replica's sends a statement elsewhere if its replica is behind or down,
+    /// and then refuses `lock()`. What you send under `run` or `lock()` goes to that connection's server, as it is.
+    /// There an advisory lock is refused.
+    ///
+    /// A standby has no serializable level, so where that
+    /// is the login's default, a replica reads at repeatable read. Such a read differs only in that it may miss another
+    /// client's write, as any on a replica may. `isolation(Serializable)` gets the primary.
+    ///
+    /// Behind a load balancer no read misses a write, but many go to the primary.
+    ///
+    /// # Writes
+    ///
+    /// A quiet primary keeps another session's uncommitted write from its replicas for up to 15 s, and they could not reach a
+    /// sample from after it. The pool has it sent within about 0.3 s, which uses up one transaction id.
+    ///
+    /// The server says whether a query on the primary wrote, as through a view, in the same round trip. Any other statement
+    /// counts as a write, and so do a batch, a flight of several, `run` and `lock()`.
+    ///
+    /// A write inside it fails its transaction, and retires nothing. An evident one is not sent. Any other
+    /// statement runs read-only. On the primary that takes a savepoint inside a transaction, and otherwise a declared setting.
+    /// Under a guard, the error is the server's own. A raw `BEGIN`
+    /// keeps the mode that it was given.
+    ///
+    /// A replica's connections stay read-only if it is promoted. Behind a transaction pooler, that holds from its
+    /// next probe.
+    ///
+    /// # State in a session
+    ///
+    /// One server's session has nothing of another's. So a scope that may have left state on a connection keeps its reads
+    /// there, until `release()`: after `SET`, a temporary table, an advisory lock, a raw transaction, a function that may leave
+    /// state, `run` or `lock()`.
+    ///
+    /// If that connection is a replica's, the scope's statements for the primary fail with `Misuse`, and so does a read that
+    /// the replica is not ready for, as a `Conflict`. Put such work in `isolated`, or use a declared session,
+    /// which goes to every server.
+    ///
+    /// # When a server fails
+    ///
+    /// - A replica that does not answer within `ping_timeout`, or is more than `max_replica_lag` behind, gets no reads until it
+    ///   recovers. Lag is the time for which the primary has had something that the replica lacks. It stops growing while the
+    ///   primary is down. If the primary lives and gives no position, all of that time counts as lag.
+    /// - Nor does a server get reads that is not of the primary's cluster, or has started as a primary without a promotion.
+    /// - `ready()` fails with the cause if a replica refuses the login or the question for its position, as a server does
+    ///   that lacks PostgreSQL's replication functions. The primary then serves, and a warning says why.
+    /// - A read that dies with its server, or meets a recovery conflict, runs again on another. A read-only transaction does so
+    ///   under its `Retry`. A stream holds up to 1,000 rows or 1 MB back for this, within `statement_timeout`, and cannot run
+    ///   again after those. Nor can `run`, a guard, or a transaction that runs once.
+    /// - On a network that goes silent, a running read needs `statement_timeout` to end.
+    /// - A position has its timeline, so a standby that is left behind by a promotion serves no later write. One that is promoted goes on
+    ///   serving reads.
+    /// - If the primary stops before a write has been sampled, that scope's reads wait for a primary.
     pub fn on_replica<T>(&self, inner: T) -> Marked<T> {
         self.primary().history.note(Seen::Declaration);
         let mut declared = layers::Declared::of(self.primary());

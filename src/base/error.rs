@@ -51,6 +51,18 @@ pub enum ErrorKind {
     RolledBack,
     /// The work may or may not have committed, as when a COMMIT or a statement outside a transaction
     /// was sent and no answer came, or one past `statement_timeout` was not seen to stop.
+    ///
+    /// | What happened | Why it is not known |
+    /// |---|---|
+    /// | The answer to a COMMIT or to a lone statement was lost, or a proxy such as PgBouncer gave up on it | The server may have gone on |
+    /// | A lone statement passed `statement_timeout`, and the cancel could not be sent or did not stop it | It may still be running |
+    /// | PostgreSQL reported success after a cancel | A cancel ends the wait for a synchronous standby, so the commit may be on one node only |
+    /// | MySQL reported success after a KILL | `SLEEP` and its kin take a KILL for success, so a part may have been skipped. A query that calls only well-known functions has simply timed out |
+    /// | Something else ended the transaction: a COMMIT under `lock()`, `run` or `call`, a server that commits by itself, or a commit or DDL that MySQL ran by `EXECUTE` or in a procedure | What came before it may be committed. This error replaces the body's own, and no hook runs |
+    /// | MySQL lost the connection after code that may commit, or could not undo a write to a table without transactions | A part may have been kept |
+    ///
+    /// On PostgreSQL a `client_min_messages` of `error` is raised to `warning`, since only a warning tells of
+    /// another session's cancel of the wait for a standby.
     OutcomeUnknown,
 }
 

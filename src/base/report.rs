@@ -124,6 +124,18 @@ pub enum ReportKind {
     LoanMissed,
     /// A guard or a stream waited for an answer that would never come, over a dead network or for a
     /// lock of its own caller's.
+    ///
+    /// The watchdog asks the server every 2 to 10 s. If it cannot, nothing is broken off: keepalive begins after 30 s, and
+    /// `TCP_USER_TIMEOUT` is 75 s, unless the URL says otherwise.
+    ///
+    /// | Case | What is left |
+    /// |---|---|
+    /// | A transaction pooler, or a proxy that the URL does not describe | TCP, to that proxy. With `pgbouncer=false` the server is asked |
+    /// | The address now leads to another server, or that has restarted | TCP |
+    /// | MySQL | mysql_async sets only keepalive's start. The rest is the system's, which on Linux takes 11 minutes, or 15 with unsent data |
+    /// | MySQL, under `lock()` or `run` | The driver cannot see a request there, so a lost one is left to TCP |
+    /// | MySQL, without the `PROCESS` privilege, or `SELECT` on `performance_schema` where the server keeps lock waits there | Blockers are not shown. The server's own lock timeout ends the wait, as it does for MariaDB's metadata locks |
+    /// | A lock of a transaction that the same task holds outside any scope | The pool cannot tell that from another task's. It waits, as on any pool |
     Stuck,
 }
 

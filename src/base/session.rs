@@ -21,6 +21,16 @@ const IDENTITIES: [&str; 3] = [ROLE, "search_path", "database"];
 /// A session has an *identity* if it sets a role, a search path or database, or a custom setting:
 /// one whose name has a dot in it, or begins with `@`. A pool that has had one
 /// [refuses work](crate::Builder::require_session) that does not say whose it is.
+///
+/// PostgreSQL takes any that `set_config` does, except `client_encoding`, `session_authorization` and the three
+/// `transaction_*` settings. No server takes the role `none`, which would mean the login's own rights.
+///
+/// | On MySQL and MariaDB | Sets |
+/// |---|---|
+/// | `set("@tenant", ..)` | The user variable `@tenant`, as a string |
+/// | `set("app.tenant", ..)`, or any name with a dot | The user variable `@app.tenant` |
+/// | `set("time_zone", ..)`, or any other name | That system variable, for the session. `autocommit` and the client's character sets are refused |
+/// | `role(..)` | That role alone. The account's own privileges stay, so grant it none |
 #[derive(Clone, Default)]
 pub struct Session {
     settings: Arc<Vec<(String, String)>>,

@@ -3,6 +3,23 @@
 //! Implement [`Probes`] against a real server, and call [`check`] from a test on a tokio runtime
 //! with real time. A [`Transactional`] driver also implements
 //! [`TransactionProbes`] and calls [`check_transactions`]. Later versions may add checks.
+//!
+//! ```rust
+//! use scopepool::conformance::{TransactionProbes, check, check_transactions};
+//! use scopepool::driver::Transactional;
+//!
+//! async fn assert_conforms(probes: &impl TransactionProbes<Driver: Transactional>) {
+//!     check(probes).await.assert_passed();
+//!     check_transactions(probes).await.assert_passed();
+//! }
+//! ```
+//!
+//! | Function | What it checks |
+//! |---|---|
+//! | `check` | A scope has one connection and shares it with no other scope. A connection is reused, and clean. An abandoned statement stops and harms no later one. One that times out fails, and is not called stopped while it runs. A killed connection is replaced, and a lost session is not silent. A leaked handle is revoked, and a leaked guard reclaimed. |
+//! | `check_transactions` | A lone write commits, and a refused one keeps its session. `Ok` commits and `Err` rolls back. A transaction that is killed before its COMMIT reports what the store shows. A savepoint rolls back alone. A swallowed error or a dropped statement commits nothing. A cancelled transaction does not reach the next owner. |
+//!
+//! A driver with no server leaves `kill` out, and `Findings::skipped` then names two checks.
 
 mod findings;
 mod probes;

@@ -24,6 +24,10 @@ pub enum Fault {
     IdleTooLong,
     /// A write was refused, and none of the driver's connections has been writable. The pool opens
     /// one more, and classifies the error again.
+    ///
+    /// A pool that has seen only read-only sessions keeps them. It opens one brief connection beyond `max_size`, and
+    /// retires the others only if that one can write: up to three times in a row, and then once a second. In a group, which
+    /// has no room for that one, it retires them without asking.
     Standby,
     /// A [deferred reset](super::Return::defer_reset) failed, so none of this owner's calls has run. The
     /// operation's next step gets another connection, inside the same transactions.

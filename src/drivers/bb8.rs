@@ -4,6 +4,7 @@
 //! declared sessions and no way to stop a call on the server, and session state passes from one
 //! owner to the next. Reach a connection with [`run`](crate::Pool::run) or
 //! [`lock`](crate::Conn::lock).
+#![doc = include_str!("managers/rules.md")]
 
 pub use super::managers::ManagerError;
 pub use ::bb8;

@@ -3,6 +3,7 @@
 //! Its pools have scopes, the queue, timeouts and the reaper. They have no transactions, no
 //! declared sessions and no way to stop a call on the server. Reach a connection with
 //! [`run`](crate::Pool::run) or [`lock`](crate::Conn::lock).
+#![doc = include_str!("managers/rules.md")]
 
 pub use super::managers::ManagerError;
 pub use ::deadpool;

@@ -18,8 +18,8 @@ pub struct Label {
     pub(crate) name: String,
     /// Stands for the test, or for the folder of a template's migrations.
     pub(crate) purpose: String,
-    /// The process that made it.
-    pub(crate) process: String,
+    /// The process that made it, or the day for which a template serves.
+    pub(crate) owner: String,
 }
 
 impl Label {
@@ -27,21 +27,21 @@ impl Label {
     pub(crate) fn new(test: &str, purpose: String) -> Self {
         let hint = test.chars().filter(|c| is_plain(*c)).take(LONGEST_HINT).collect::<String>();
         let name = format!("{PREFIX}{}_{}", hint.to_ascii_lowercase(), digest(Uuid::new_v4()));
-        Self { name, purpose, process: this_process().to_owned() }
+        Self { name, purpose, owner: this_process().to_owned() }
     }
 
     /// Reads the mark of the database `name`, if that is a label and its own.
     pub(crate) fn read(name: &str, mark: &str) -> Option<Self> {
         let parts = Vec::from_iter(mark.strip_prefix(OPENING)?.split_whitespace());
-        let [named, purpose, process] = <[&str; 3]>::try_from(parts).ok()?.map(str::to_owned);
-        let are_plain = [&named, &purpose, &process].iter().all(|it| it.chars().all(is_plain));
-        (are_plain && named == name).then_some(Self { name: named, purpose, process })
+        let [named, purpose, owner] = <[&str; 3]>::try_from(parts).ok()?.map(str::to_owned);
+        let are_plain = [&named, &purpose, &owner].iter().all(|it| it.chars().all(is_plain));
+        (are_plain && named == name).then_some(Self { name: named, purpose, owner })
     }
 }
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{OPENING} {} {} {}", self.name, self.purpose, self.process)
+        write!(f, "{OPENING} {} {} {}", self.name, self.purpose, self.owner)
     }
 }
 

@@ -7,7 +7,7 @@ mod server;
 
 pub(crate) use label::{Label, PREFIX, digest, this_process};
 pub(crate) use migrations::{Layout, Migrations, run_scripts};
-pub(crate) use server::{MOST_CALLS, Server, Testable, database_url, migrate};
+pub(crate) use server::{MOST_CALLS, Server, Testable, check_dotenv, migrate};
 #[doc(hidden)]
 pub use {
     migrations::Source,

@@ -1,6 +1,6 @@
 //! One test, from making its database to dropping or keeping that. The attribute expands to this.
 
-use super::server::Visit;
+use super::server::{Visit, load_dotenv};
 use super::{
     Label, Migrations, Server, Source, TestDatabase, Testable, digest, pool_for_test, run_scripts,
 };
@@ -54,6 +54,8 @@ pub struct Test {
     pub fixtures: &'static [(&'static str, &'static str)],
     /// For a test that passes by panicking, what the message must contain.
     pub should_panic: Option<&'static str>,
+    /// Whether its runtime has only the test's own thread.
+    pub is_current_thread: bool,
 }
 
 impl Test {
@@ -70,17 +72,18 @@ impl Test {
 
     /// For a function that takes no database.
     pub fn run_alone(body: impl Future<Output: Termination>) -> ExitCode {
-        runtime_for_test().map(|runtime| runtime.block_on(body)).report()
+        runtime(false).map(|runtime| runtime.block_on(body)).report()
     }
 
     fn try_to_run<D: Testable, T: Termination>(
         &self,
         body: impl AsyncFnOnce(TestDatabase<D>) -> T,
     ) -> Result<ExitCode, Error> {
+        load_dotenv();
         let migrations = Migrations::read(&self.migrations, Path::new(self.package))?;
         let url = self.url.clone().map_or_else(D::usual_url, Ok)?;
         let label = Label::new(self.name, digest((self.package, self.module, self.name)));
-        let (outer, runtime) = (runtime(Builder::new_current_thread())?, runtime_for_test()?);
+        let (outer, runtime) = (runtime(true)?, runtime(self.is_current_thread)?);
         let visit = outer.block_on(Visit::<D>::of(url.trim()))?;
         let mut passed = guard(None, |passed| outer.block_on(visit.leave(passed)));
         outer.block_on(visit.create(&label, &migrations))?;
@@ -119,15 +122,11 @@ impl Test {
     }
 }
 
-fn runtime_for_test() -> Result<Runtime, Error> {
-    let mut builder = Builder::new_multi_thread();
-    builder.worker_threads(WORKERS);
-    runtime(builder)
-}
-
-fn runtime(mut builder: Builder) -> Result<Runtime, Error> {
+fn runtime(is_current_thread: bool) -> Result<Runtime, Error> {
+    let mut builder =
+        if is_current_thread { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     let refuse = |error| Error::new(ErrorKind::Config, format!("cannot start a runtime: {error}"));
-    builder.enable_all().build().map_err(refuse)
+    builder.worker_threads(WORKERS).enable_all().build().map_err(refuse)
 }
 
 fn message(panic: &dyn Any) -> &str {

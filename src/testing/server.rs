@@ -6,7 +6,7 @@ use crate::{Error, ErrorKind, Pool};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use tokio::sync::{OnceCell, Semaphore};
 
 const URL: &str = "DATABASE_URL";
@@ -29,7 +29,8 @@ pub trait Testable: SqlDriver + Clone {
 
     /// The URL of the server, for a test that has named none.
     fn usual_url() -> Result<String, Error> {
-        database_url()?.ok_or_else(|| {
+        check_dotenv()?;
+        std::env::var(URL).ok().filter(|url| !url.trim().is_empty()).ok_or_else(|| {
             let words = format!("{URL} is not set, in the environment or in a .env file");
             Error::new(ErrorKind::Config, words)
         })
@@ -73,20 +74,21 @@ pub trait Server<D>: Sized + Send + Sync + 'static {
     }
 }
 
-/// The variable, or else its line in the nearest `.env` file. The environment is not changed.
-pub(crate) fn database_url() -> Result<Option<String>, Error> {
-    if let Some(url) = std::env::var(URL).ok().filter(|url| !url.trim().is_empty()) {
-        return Ok(Some(url));
+/// Loads the nearest `.env` file once, as sqlx does, and says whether any of it could not be read.
+pub(super) fn load_dotenv() -> bool {
+    static HAS_FAILED: LazyLock<bool> =
+        LazyLock::new(|| dotenvy::dotenv().is_err_and(|it| !it.not_found()));
+    *HAS_FAILED
+}
+
+/// Fails if the URL may have been in a part of that file which could not be read.
+pub(crate) fn check_dotenv() -> Result<(), Error> {
+    if load_dotenv() && std::env::var_os(URL).is_none() {
+        // Its own error would quote the line, with any password.
+        let words = "the .env file cannot be read. If a value has spaces or `#`, put it in quotes";
+        return Err(Error::new(ErrorKind::Config, words));
     }
-    for line in dotenvy::dotenv_iter().into_iter().flatten() {
-        // Its error would quote the line, with any password.
-        let words = "the .env file has a line that cannot be read. Put its value in quotes";
-        let (name, value) = line.map_err(|_| Error::new(ErrorKind::Config, words))?;
-        if name == URL {
-            return Ok(Some(value));
-        }
-    }
-    Ok(None)
+    Ok(())
 }
 
 /// Applies migrations on connections that are closed afterwards, so that nothing of their sessions stays.

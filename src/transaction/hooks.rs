@@ -21,7 +21,8 @@ impl<D: Transactional> Pool<D> {
     /// Hooks run in the order in which they were added, outside the transaction and in the declared
     /// session that they were added in. One that was added in a savepoint or an attempt that is
     /// rolled back is dropped. If the caller is cancelled during the COMMIT or while they run, they
-    /// finish in the background.
+    /// finish in the background. The pool then waits up to a minute for the COMMIT's answer, and with
+    /// `exactly_once` asks the ledger if need be. An outcome that stays unknown is logged.
     ///
     /// # Errors
     ///
@@ -40,7 +41,8 @@ impl<D: Transactional> Pool<D> {
     ///
     /// These hooks run newest first. A savepoint's run inside the transaction around it, before the nested call returns. After a
     /// cancellation or a panic they run in the background once the rollback is over, outside any
-    /// transaction. None runs if the outcome is unknown.
+    /// transaction. None runs if the outcome is unknown, but after a cancellation there is no check for
+    /// a COMMIT under `run` or `lock()`.
     ///
     /// # Errors
     ///

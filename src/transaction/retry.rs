@@ -10,6 +10,20 @@ use std::time::Duration;
 /// The pause before each new attempt is drawn at random, from half of a bound to all of it. The
 /// bound doubles from attempt to attempt. The default is 25 attempts, with a bound that goes from
 /// 2 ms to 500 ms.
+///
+/// Outside a scope, the connection goes back to the pool between attempts.
+///
+/// A transaction that loses its connection runs again, unless it broke a limit that it would
+/// break again. It then fails once, with the server's words and SQLSTATE where the server sent any.
+///
+/// | Server | Limits |
+/// |---|---|
+/// | PostgreSQL | `idle_in_transaction_session_timeout`, `transaction_timeout` |
+/// | PgBouncer | `query_timeout`, `transaction_timeout`, `idle_transaction_timeout` |
+/// | MySQL, MariaDB | `max_allowed_packet`, `wait_timeout`, `idle_transaction_timeout`, `idle_write_transaction_timeout` |
+///
+/// MariaDB closes an idle connection without a word. So on `mysql`, a loss counts as such if the call before it began
+/// longer ago than the limit, also if that call was only slow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Retry {
     attempts: u32,

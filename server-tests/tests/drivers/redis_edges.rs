@@ -142,9 +142,11 @@ async fn a_ping_that_is_only_forwarded_does_not_vouch_for_a_dropped_call() {
 
 #[test]
 fn a_parameter_that_asks_for_tls_is_not_dropped() {
-    for parameter in ["ssl=true", "tls=1", "ssl_cert_reqs=required"] {
+    for parameter in ["ssl=true", "tls", "ssl_cert_reqs=required"] {
         let error = Redis::from_url(&format!("redis://localhost/0?{parameter}")).unwrap_err();
         assert!(error.to_string().contains("rediss://"), "{error}");
     }
     Redis::from_url("redis://localhost/0?ssl=false").unwrap();
+    let pinned = Redis::from_url("rediss://localhost?ssl_ca_certs=/ca.pem").unwrap_err();
+    assert!(pinned.to_string().contains("from_client"), "{pinned}");
 }

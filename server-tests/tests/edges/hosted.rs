@@ -9,6 +9,7 @@ use scopepool::sqlx::Sqlx;
 use scopepool::{Config, ErrorKind, Pool};
 use server_tests::pgbouncer::PgBouncer;
 use server_tests::postgres::{PASSWORD, PostgresServer, Shutdown, Tls};
+use server_tests::proxy::Proxy;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::io::BufStream;
@@ -77,6 +78,18 @@ async fn a_primary_and_a_standby_are_told_by_recovery<D: Client>() {
     assert_eq!(reached([first, second], "prefer-standby").await, second);
     standby.stop(Shutdown::Fast);
     assert_eq!(reached([first, second], "prefer-standby").await, first);
+}
+
+#[tokio::test]
+async fn a_silent_standby_leaves_time_for_the_primary() {
+    let primary = PostgresServer::start();
+    let silent = Proxy::start(primary.port());
+    silent.go_silent();
+    let hosts = format!("127.0.0.1:{},127.0.0.1:{}", primary.port(), silent.port());
+    let wanted = "target_session_attrs=prefer-standby&connect_timeout=600";
+    let pool =
+        pool::<Postgres>(&format!("postgres://postgres:{PASSWORD}@{hosts}/postgres?{wanted}"));
+    pool.ready().await.unwrap();
 }
 
 macro_rules! through_a_hook {

@@ -103,6 +103,42 @@ async fn a_channel_that_is_added_during_a_reconnect_is_live_before_missed() {
 }
 
 #[tokio::test]
+async fn a_channel_that_is_removed_during_a_reconnect_stays_silent() {
+    let server = PostgresServer::start();
+    let proxy = Proxy::start(server.port());
+    let pool = pool::<Postgres>(&server.url_via(proxy.port()));
+    let mut listener = pool.listener().listen(["a", "b"]).await.unwrap();
+    let before = proxy.accepted();
+    proxy.set_delay(HASTY);
+    proxy.cut_all();
+    until(async || proxy.accepted() > before).await;
+    listener.channels().unlisten(["a"]).await.unwrap();
+    let direct = crate::pool::<Postgres>(&server.url());
+    let chatter = async {
+        loop {
+            direct.batch_execute("NOTIFY a").await.unwrap();
+        }
+    };
+    tokio::select! {
+        event = next(&mut listener) => assert_eq!(event, "missed"),
+        () = chatter => {}
+    }
+}
+
+#[tokio::test]
+async fn a_name_that_the_server_refuses_harms_no_other_channel() {
+    let server = PostgresServer::start();
+    server.psql("CREATE DATABASE old ENCODING LATIN1 TEMPLATE template0");
+    let pool = pool::<Postgres>(&format!("{}?dbname=old", server.url()));
+    let mut listener = pool.listener().listen(["a"]).await.unwrap();
+    let channels = listener.channels();
+    let (refused, taken) = tokio::join!(channels.listen(["日本"]), channels.listen(["b", "é"]));
+    assert_eq!((refused.unwrap_err().sqlstate(), taken.is_ok()), (Some("22P05"), true));
+    pool.batch_execute("NOTIFY a; NOTIFY é").await.unwrap();
+    assert_eq!([next(&mut listener).await, next(&mut listener).await], ["a=", "é="]);
+}
+
+#[tokio::test]
 async fn a_refused_position_is_an_error_that_costs_no_notification() {
     let server = PostgresServer::start();
     server.psql(&format!("CREATE ROLE ann LOGIN PASSWORD '{PASSWORD}'"));

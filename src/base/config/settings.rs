@@ -64,7 +64,10 @@ macro_rules! table { ($reader:ident) => { $reader! {
     /// How many idle connections the pool keeps ready, once it has been used.
     min_idle: as usize = 0, "Default: 0.";
     /// How many of `max_size` are kept for [`urgent`](crate::urgent) work and for second checkouts.
-    /// It must be less than that.
+    /// It must be less than that. The reserve is room, and is opened when it is first needed.
+    ///
+    /// `urgent` orders checkouts only. It does not pass a sibling on the scope's connection, or SQLite's
+    /// waiting writers.
     reserve: as usize = 0, "Default: 0.";
     /// Refuses a checkout at once if this many already wait for connections that are in use. Urgent
     /// checkouts count only each other.
@@ -74,8 +77,19 @@ macro_rules! table { ($reader:ident) => { $reader! {
     /// who would wait for more than half of that. Urgent and second checkouts are exempt.
     ///
     /// With `false`, a pool that is asked for more than it can serve may serve nobody in time.
+    ///
+    /// - It takes four callers who give up, and one for every ten that are served. So the pool loses about one caller's patience
+    ///   in finding out: a second, if clients wait for a second.
+    /// - It stops a second after the last refusal, or as soon as a queue of ten or more has drained. After a minute it finds out afresh.
+    /// - Urgent work, second checkouts and an elastic scope that has been served before are never refused for this. Nor is
+    ///   anyone while the server is unreachable or the pool is paused. After `release()`, or on another server, an ordinary scope
+    ///   is a newcomer again.
+    /// - SQLite's queue of writers is not covered.
     shed_load: as bool = true, "Default: true.";
     /// How long a checkout waits. A connect that takes longer goes on, and serves a later caller.
+    ///
+    /// With zero, a checkout takes an idle connection or fails, and waits for no ping or reset either. In a
+    /// queue that serves over 10,000 checkouts a second, a timeout of 2 s or more may end up to 0.2 s late.
     [with = "humantime_serde"]
     checkout_timeout: as Duration = Duration::from_secs(5), "Default: 5 s.";
     /// How long opening a connection may take, with its `on_connect` hook.
@@ -151,6 +165,11 @@ macro_rules! table { ($reader:ident) => { $reader! {
     report_statement_after: into Option<Duration> = None, "Default: none.";
     /// Opens a `tracing` span for each statement and transaction, with OpenTelemetry's database
     /// attributes. It has a statement's text, and none of its values.
+    ///
+    /// Comments are dropped. Names, `TRUE`, `FALSE` and `NULL` stay, and on SQLite so does a string in double
+    /// quotes, which reads as a name. The text ends early at a string whose end depends on how the server reads
+    /// backslashes. Redis shows only the names of a pipeline's first 20 commands, and a call of `run` has no text.
+    /// A transaction with no hooks has no `outcome` if it was cancelled during its COMMIT.
     trace_statements: as bool = false, "Default: false.";
     /// Revokes a connection that has been held for this long, whoever has it.
     [with = "or_never"]

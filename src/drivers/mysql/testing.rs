@@ -42,9 +42,9 @@ impl Server<MySql> for Instance {
         {
             return Err(Error::new(ErrorKind::Config, "cannot name another database in this URL"));
         }
-        // The URL's own database need not exist. The one connection keeps the lock for good.
+        // The URL's own database need not exist. The one connection keeps the lock, and is replaced if it is lost.
         let driver = MySql::from_url(&with_database(url, ""))?;
-        let admin = Pool::builder(driver).own_thread().max_size(1).min_idle(0).reset(Reset::Never);
+        let admin = Pool::builder(driver).own_thread().max_size(1).min_idle(1).reset(Reset::Never);
         let admin = admin.max_lifetime(None).idle_timeout(None).statement_timeout(None);
         let admin = admin.on_connect(|raw| {
             let lock = format!("DO GET_LOCK('{}', 0)", this_process());

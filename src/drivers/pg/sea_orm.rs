@@ -3,6 +3,16 @@
 //! A `Pool<Sqlx>` and a `Conn<Sqlx>` are SeaORM connections, so `Cake::find().all(&pool)` runs on
 //! the scope's connection and joins the ambient transaction. [`DbErr`] converts from the pool's
 //! error, so a transaction's body can return it.
+//!
+//! A pool, a `Conn` and a `scopepool::Transaction` have `ConnectionTrait` and `StreamTrait`. A pool and a transaction also
+//! have `TransactionTrait`. Each transaction is a savepoint inside another, and rolls back when it is dropped. On a pool, `db.transaction(..)` is always the
+//! pool's own method, so SeaORM's needs its trait's name. Generic code that takes `impl TransactionTrait` needs no change.
+//!
+//! `AccessMode` and `IsolationLevel` become the transaction's options, so `ReadWrite` overrules
+//! `default_transaction_read_only`. As everywhere in this pool, a statement that fails dooms its transaction or savepoint, and `commit` then says so.
+//!
+//! `sql_err()` works as before. An error for which no connection could be had is a `DbErr::Conn`, never `ConnectionAcquire`.
+//! There is no MySQL or SQLite, and no metric callback: use the pool's spans.
 
 pub use ::sea_orm;
 

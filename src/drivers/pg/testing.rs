@@ -8,11 +8,17 @@ use super::postgres::Postgres;
 use super::{Client, Engine};
 use crate::testing::{self, Label, Migrations, PREFIX, Server, Testable, digest, this_process};
 use crate::{Driver, Error, Pool, Reset, scope};
+use parking_lot::Mutex;
+use std::collections::HashSet;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
 /// How many templates stay for one folder of migrations. Another branch may still be using the older ones.
 const KEPT_TEMPLATES: usize = 3;
+
+/// A role or a URL may set limits that were meant for the application. Not every version has all of them.
+const NO_LIMITS: &str = "SELECT pg_catalog.set_config(name, '0', false) FROM pg_catalog.pg_settings \
+    WHERE name IN ('statement_timeout', 'lock_timeout', 'idle_session_timeout', 'transaction_timeout')";
 
 /// `$1` is the prefix of the names. Unused ones come with `true`.
 const LABELS: &str = "\
@@ -21,9 +27,9 @@ const LABELS: &str = "\
         OR a.application_name = substring(pg_catalog.shobj_description(d.oid, 'pg_database') FROM '\\S+$')) \
     FROM pg_catalog.pg_database d WHERE pg_catalog.starts_with(d.datname, $1) ORDER BY d.oid DESC";
 
-/// What else decides how a migration turns out. With the date, one that reads the clock is run again each day.
+/// What else decides how a migration turns out, and the day. One that reads the clock is run again each day.
 const CIRCUMSTANCES: &str = "SELECT concat_ws(' ', current_user, current_database(), \
-    pg_catalog.current_setting('search_path'), current_date)";
+    pg_catalog.current_setting('search_path')), current_date - date '1970-01-01'";
 
 /// Copying files is the faster way only if nothing waits for the disk.
 const STRATEGY: &str = "SELECT CASE WHEN pg_catalog.current_setting('fsync') = 'off' \
@@ -40,7 +46,10 @@ pub struct Cluster {
     url: String,
     admin: Pool<Postgres>,
     circumstances: String,
+    today: i32,
     strategy: String,
+    /// The templates that cannot be made, so that their tests need not take turns.
+    impossible: Mutex<HashSet<String>>,
 }
 
 impl<C: Client> Server<Engine<C>> for Cluster
@@ -56,7 +65,8 @@ where
                 "cannot name another database in this connection string".to_owned(),
             ));
         }
-        let target = Engine::<C>::at(url)?.target.named(this_process());
+        libpq::check_variables().map_err(libpq::error)?;
+        let target = Engine::<C>::at(url)?.target;
         // One connection always stays, to show that the process is alive.
         let admin = Pool::builder(Postgres::at(target))
             .own_thread()
@@ -64,10 +74,22 @@ where
             .min_idle(0)
             .reset(Reset::Never);
         let admin = admin.max_lifetime(None).idle_timeout(None).statement_timeout(None);
+        let admin = admin.on_connect(|raw| {
+            let sql = format!("{NO_LIMITS}; SET application_name = '{}'", this_process());
+            Box::pin(async move { Ok(raw.batch_execute(&sql).await?) })
+        });
         let admin = admin.checkout_timeout(testing::PATIENCE).report_hold_after(None).build()?;
-        let circumstances = admin.query_one(CIRCUMSTANCES, &[]).await?.get(0);
+        let row = admin.query_one(CIRCUMSTANCES, &[]).await?;
+        let (circumstances, today) = (row.get(0), row.get(1));
         let strategy = admin.query_one(STRATEGY, &[]).await?.get(0);
-        Ok(Self { url: url.to_owned(), admin, circumstances, strategy })
+        Ok(Self {
+            url: url.to_owned(),
+            admin,
+            circumstances,
+            today,
+            strategy,
+            impossible: Mutex::default(),
+        })
     }
 
     async fn abandoned(&self) -> Result<Vec<Label>, Error> {
@@ -84,7 +106,7 @@ where
             return self.copy(None, label).await;
         }
         let contents = (
-            &self.circumstances,
+            (&self.circumstances, self.today),
             C::NAME,
             &migrations.origin,
             migrations.layout,
@@ -93,16 +115,26 @@ where
         let template = Label {
             name: format!("{PREFIX}template_{}", digest(contents)),
             purpose: digest((C::NAME, &migrations.origin)),
-            process: this_process().to_owned(),
+            owner: self.today.to_string(),
         };
         if self.copy_if_there(&template, label).await? {
             return Ok(());
+        } else if self.impossible.lock().contains(&template.name) {
+            return self.migrate_new::<C>(label, migrations).await;
         }
         // It spares the other tests and processes the same work.
         let lock = "SELECT pg_catalog.pg_advisory_lock(pg_catalog.hashtextextended($1, 0))";
         scope(async {
             self.query(lock, &template.name).await?;
-            let created = self.create_first::<C>(&template, label, migrations).await;
+            let created = async {
+                if !self.copy_if_there(&template, label).await? {
+                    self.migrate_new::<C>(label, migrations).await?;
+                    // Without a template, the next test is only slower.
+                    drop(self.keep_as_template(label, &template).await);
+                }
+                Ok(())
+            };
+            let created = created.await;
             created.and(self.run("SELECT pg_catalog.pg_advisory_unlock_all()").await)
         })
         .await
@@ -150,32 +182,27 @@ impl Cluster {
         }
     }
 
-    async fn create_first<C: Client>(
+    async fn migrate_new<C: Client>(
         &self,
-        template: &Label,
         label: &Label,
         migrations: &Migrations,
     ) -> Result<(), Error>
     where
         Engine<C>: Testable,
     {
-        if self.copy_if_there(template, label).await? {
-            return Ok(());
-        }
         self.copy(None, label).await?;
         let url = with_database(&self.url, &label.name);
         let migrated = testing::migrate::<Engine<C>>(&url, migrations).await;
-        // Without a template, the next test is only slower.
-        drop(match migrated {
-            Ok(()) => self.keep_as_template(label, template).await,
-            Err(_) => self.drop_database(label).await,
-        });
+        if migrated.is_err() {
+            drop(self.drop_database(label).await);
+        }
         migrated
     }
 
     /// The template gets its name last, so that a process which is killed leaves no half of one.
     async fn keep_as_template(&self, migrated: &Label, template: &Label) -> Result<(), Error> {
         if !self.query(CAN_BE_COPIED, &migrated.name).await?.iter().any(|row| row.get(0)) {
+            self.impossible.lock().insert(template.name.clone());
             return Ok(());
         }
         let draft = Label::new("draft", migrated.purpose.clone());
@@ -189,9 +216,16 @@ impl Cluster {
         if self.run(&publish).await.is_err() {
             return self.drop_database(&draft).await;
         }
-        let all = self.labels(&format!("{PREFIX}template_")).await?.into_iter();
-        for (old, _) in all.filter(|(it, _)| it.purpose == template.purpose).skip(KEPT_TEMPLATES) {
-            self.drop_database(&old).await?;
+        let mut alike = 0;
+        for (other, _) in self.labels(&format!("{PREFIX}template_")).await? {
+            // In another time zone it may still be yesterday.
+            let is_stale = other.owner.parse().is_ok_and(|day: i32| day < self.today - 1);
+            let is_alike = other.purpose == template.purpose;
+            alike += usize::from(is_alike);
+            if is_stale || (is_alike && alike > KEPT_TEMPLATES) {
+                // It may be another user's.
+                drop(self.drop_database(&other).await);
+            }
         }
         Ok(())
     }
@@ -230,10 +264,8 @@ fn with_database(text: &str, name: &str) -> String {
 
 /// With no URL, libpq's variables may name the server.
 fn usual_url() -> Result<String, Error> {
-    match testing::database_url()? {
-        Some(url) => Ok(url),
-        None => libpq::url().map(|_| "postgres://".to_owned()).map_err(libpq::error),
-    }
+    testing::check_dotenv()?;
+    Ok(libpq::url().map_err(libpq::error)?.unwrap_or_else(|| "postgres://".to_owned()))
 }
 
 impl Testable for Postgres {

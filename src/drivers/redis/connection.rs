@@ -6,7 +6,9 @@ use super::wire::{Line, Tripwire};
 use crate::driver::{Effect, Operation};
 use crate::{Conn, Error};
 use redis::aio::ConnectionLike;
-use redis::{Client, Cmd, ErrorKind, Pipeline, RedisFuture, RedisResult, Value, cmd, pipe};
+use redis::{
+    Client, Cmd, ErrorKind, Pipeline, RedisError, RedisFuture, RedisResult, Value, cmd, pipe,
+};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::{fmt, iter, mem, slice};
@@ -163,6 +165,15 @@ fn refuse_if_read_only(replies: &[Value]) -> RedisResult<()> {
     })
 }
 
+/// Those of an atomic pipeline are inside its `EXEC`'s reply.
+fn first_error(replies: &[Value]) -> Option<RedisError> {
+    replies.iter().find_map(|reply| match reply {
+        Value::ServerError(error) => Some(error.clone().into()),
+        Value::Array(items) => first_error(items),
+        _ => None,
+    })
+}
+
 fn size(reply: &Value) -> usize {
     match reply {
         Value::BulkString(bytes) => bytes.len(),
@@ -210,7 +221,9 @@ impl ConnectionLike for Conn<Redis> {
             let (command, tripwire) = (command.clone(), kept.clone());
             let sent = operation
                 .send(|raw| Box::pin(async move { raw.send_one(&command, tripwire).await }));
-            Ok(sent.await?)
+            let reply = sent.await?;
+            operation.trace_failure(|| first_error(slice::from_ref(&reply)));
+            Ok(reply)
         })
     }
 
@@ -234,7 +247,9 @@ impl ConnectionLike for Conn<Redis> {
             let sent = operation.send(move |raw| {
                 Box::pin(async move { raw.send_many(&pipeline, (offset, count), tripwire).await })
             });
-            Ok(sent.await?)
+            let replies = sent.await?;
+            operation.trace_failure(|| first_error(&replies));
+            Ok(replies)
         })
     }
 

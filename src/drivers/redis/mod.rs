@@ -3,6 +3,33 @@
 //!
 //! `Conn<Redis>` is a [`ConnectionLike`](::redis::aio::ConnectionLike), so the crate's command
 //! traits, pipelines and `transaction_async` work on it.
+//!
+//! Dropping a blocking command closes its connection, which stops it on the server. On plain TCP that
+//! happens within the drop, and on other sockets a few milliseconds later. The owner's next command gets
+//! a new connection, unless the owner had left state in the old one. A `WAIT` that would come first on that connection
+//! fails, since it covers only its own connection's writes.
+//!
+//! # What is reset between owners
+//!
+//! | Reset | Kept |
+//! |---|---|
+//! | `MULTI`, `WATCH`, `SELECT` and the client's name, each by its own command | The URL's database, protocol and login |
+//!
+//! The driver never sends `RESET`, and sends nothing after ordinary commands. It reconnects if the
+//! server refuses part of the reset, or if the owner changed anything else, as with `AUTH`, `HELLO` or
+//! `CLIENT TRACKING`.
+//!
+//! # Limits
+//!
+//! - An element that the server has already popped is lost with the reply. Use `BLMOVE` where that matters.
+//! - A `READONLY` reply retires the pool's connections, unless it has only ever reached replicas. In a pipeline
+//!   that is not atomic, it retires that one connection.
+//! - Of a client's `TcpSettings`, plain TCP takes the keepalive and the user timeout, which have
+//!   defaults. `nodelay` is always on, and the crate does not show
+//!   the linger time.
+//! - `redis://name@host` names a user with no password, as it does to the crate. Write a password as
+//!   `redis://:secret@host`.
+//! - The driver cannot tell that a module's command blocks. A dropped one is stopped a few milliseconds later.
 
 mod commands;
 mod connection;
@@ -51,19 +78,11 @@ impl Redis {
         let misplaced = || invalid(&password::misplaced("a part of it"));
         // The crate repeats a parameter that it cannot read.
         let query = url.split_once('?').map_or("", |(_, query)| query);
-        let mut values = query.split('&').filter_map(|pair| pair.split_once('='));
-        if values.clone().any(|(key, value)| key != "pass" && password::is_in_name(value)) {
+        let values = query.split('&').filter_map(|pair| pair.split_once('='));
+        if values.filter(|(key, _)| *key != "pass").any(|(_, value)| password::is_in_name(value)) {
             return Err(misplaced());
         }
-        // The crate ignores what it does not know, and so would send the password in the clear.
-        let asks_for_tls = |(key, value): (&str, &str)| {
-            let (key, value) = (key.to_ascii_lowercase(), value.trim().to_ascii_lowercase());
-            (key.contains("ssl") || key.contains("tls")) && !matches!(&*value, "false" | "0")
-        };
-        let scheme = url.trim().split(':').next().unwrap_or_default().to_ascii_lowercase();
-        if !matches!(&*scheme, "rediss" | "valkeys") && values.any(asks_for_tls) {
-            return Err(invalid(&"a parameter asks for TLS, which needs the scheme rediss://"));
-        }
+        refuse_ignored_tls(&url.trim().to_ascii_lowercase()).map_err(|cause| invalid(&cause))?;
         let driver = Self::from_client(Client::open(url).map_err(|cause| invalid(&cause))?);
         match driver.server().address.is_some_and(|host| password::is_in_host(&host)) {
             true => Err(misplaced()),
@@ -75,6 +94,24 @@ impl Redis {
     pub fn from_client(client: Client) -> Self {
         Self { client, is_writer: Arc::default() }
     }
+}
+
+/// The crate ignores the parameters that it does not know, even one that asks for protection.
+fn refuse_ignored_tls(url: &str) -> Result<(), &'static str> {
+    let is_encrypted = url.starts_with("rediss:") || url.starts_with("valkeys:");
+    for pair in url.split(['?', '&']).skip(1) {
+        let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+        if !(key.contains("ssl") || key.contains("tls")) || matches!(value, "false" | "0") {
+            continue;
+        } else if !is_encrypted {
+            return Err("a parameter asks for TLS, which needs the scheme rediss://");
+        } else if key.contains("ca") || key.contains("file") {
+            return Err(
+                "a parameter names a certificate. Give that to a Client, and use from_client",
+            );
+        }
+    }
+    Ok(())
 }
 
 impl fmt::Debug for Redis {

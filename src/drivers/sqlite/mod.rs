@@ -2,6 +2,34 @@
 //!
 //! `Pool<Sqlite>` and `Conn<Sqlite>` have `query`, `query_one`, `query_opt`, `execute`,
 //! `batch_execute` and `call`.
+//!
+//! # URLs
+//!
+//! | `from_url` takes | Meaning |
+//! |---|---|
+//! | `shop.db`, `sqlite:shop.db`, `sqlite://shop.db`, `jdbc:sqlite:shop.db` | A file. As in sqlx, `sqlite:///shop.db` is an absolute path |
+//! | `sqlite::memory:`, `sqlite:///:memory:`, `file::memory:` | `Sqlite::memory()` |
+//! | `file:shop.db?mode=ro` | One of SQLite's own URIs, the only form with parameters |
+//!
+//! A file that exists under the name as it is written comes first. Anything that looks like another scheme or like
+//! `key=value` pairs is refused, so that it creates no file.
+//!
+//! # Writers
+//!
+//! Transactions are always serializable. `checkout_timeout` does not apply to a writer's wait for the others, except in a pool of one.
+//! The wait counts in `status().waiting` and toward `max_waiters`. Writes inside `call`, by
+//! a session with temporary or attached tables, and from other processes poll for SQLite's lock instead. An abandoned
+//! statement is interrupted, though not while it polls.
+//!
+//! The driver sets SQLite's commit and rollback hooks. If you replace them, a transaction that `call` ends is reported as
+//! `OutcomeUnknown`.
+//!
+//! # The reset
+//!
+//! Reopening a connection clears
+//! transactions, temporary tables, attached databases, per-connection pragmas, functions, hooks, the statement cache,
+//! `last_insert_rowid()` and the counts of changes. `Reset::UnlessPlain` keeps the connection after ordinary writes, with
+//! its cache, its last rowid and its counts.
 
 mod connection;
 mod database;

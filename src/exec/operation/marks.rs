@@ -66,6 +66,16 @@ impl<D: Driver> Operation<D> {
         self
     }
 
+    /// Has the trace show a failure that the step has returned as a value.
+    #[cfg(feature = "redis")]
+    pub(crate) fn trace_failure(&mut self, find: impl FnOnce() -> Option<D::Error>) {
+        if let Some(trace) = &mut self.trace
+            && let Some(error) = find()
+        {
+            trace.end_step(Some(&self.source.pool().driver_error(ErrorKind::Statement, "", error)));
+        }
+    }
+
     /// Says that the steps from now on may leave state which their text does not show, as a
     /// function can. The next one may run on another connection.
     ///

@@ -32,6 +32,21 @@
 //!     }
 //! }
 //! ```
+//!
+//! - `#[scoped]` needs the handler to end in `Box::pin(async move { .. })`, or in a chain that has
+//!   `into_actor` or `wrap_future` in it and is given to `Box::pin`, `boxed_local`, `AtomicResponse::new` or
+//!   `ActorResponse::r#async`. For any other shape, import `ScopeExt` and call `.scoped()` at the end of the chain.
+//! - `AtomicResponse`, `ActorResponse` and `Response` hide their futures. A handler that returns one needs `#[scoped]` to get
+//!   its sender's scope, which then goes to every scoped future that it makes. With none, a sender in a transaction
+//!   gets `Misuse`.
+//! - actix interleaves `ResponseActFuture` handlers in one task. Each has its own scope, so they never share
+//!   a transaction. Handlers that run in one `ActorScope` share its connection, and wait for each other's
+//!   transactions.
+//! - A `Supervisor` restarts the same value, with the same `ActorScope`. Assign a new one in `restarting`
+//!   to give the connection back.
+//! - Each arbiter is a runtime. A pool that several of them share moves to
+//!   a thread of its own.
+//! - A lifelong connection returns when the actor is dropped.
 
 mod send;
 

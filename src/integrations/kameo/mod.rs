@@ -3,6 +3,12 @@
 //! An actor that derives `Actor` has no such block. Put `#[scoped]` on its handlers instead.
 //!
 //! [`SendScoped`] takes the sender's transaction and session along to a handler.
+//!
+//! Hooks such as `on_start`, and work given to `Context::spawn` or `Context::pipe_with`, are not messages
+//! and get no scope from it.
+//!
+//! A lifelong connection returns when the actor is dropped, or at `pool.release()`. If an actor survives a panic, its
+//! transaction rolls back and its session stays.
 
 mod send;
 

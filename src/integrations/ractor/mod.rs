@@ -13,6 +13,14 @@
 //!
 //! `#[scoped]` works on a single handler too. ractor runs `pre_start` in the task that spawns the
 //! actor, so write `#[scoped(isolated)]` there, or it joins that caller's scope.
+//!
+//! - `ScopedActor` keeps the actor's message, state and argument types. It also covers `pre_start`,
+//!   `post_start`, `handle_supervisor_evt` and `post_stop`. Its `pre_start` gets a connection of its own.
+//! - A handler should reply last, since its asker goes on from then.
+//! - The scope travels as a `tracing` span. In a program with no subscriber, `tracing` then stops passing events to the `log`
+//!   crate, unless its `log-always` feature is on.
+//! - It works with ractor's `async-trait` feature on or off.
+//! - A lifelong connection returns when the actor is dropped, or at `pool.release()`.
 
 mod courier;
 mod send;

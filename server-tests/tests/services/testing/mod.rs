@@ -174,7 +174,7 @@ on_each_driver!(postgres, sqlx, diesel, mysql, sqlite);
 fn libraries_find_their_migrations_and_transactions_are_real() {
     let stage = Stage::new("postgres");
     let mut command = stage.command("more_");
-    assert!(passes(command.current_dir(env!("CARGO_MANIFEST_DIR"))).contains("5 passed"));
+    assert!(passes(command.current_dir(env!("CARGO_MANIFEST_DIR"))).contains("6 passed"));
     assert_eq!(stage.databases(), [""; 0]);
 }
 
@@ -195,6 +195,10 @@ fn a_template_serves_until_its_migrations_change_and_only_if_a_copy_is_whole() {
         fs::write(folder.join("1_stamp.sql"), whole).unwrap();
         [(); 2].map(|()| command().spawn().unwrap()).map(|child| stamp(finish(child, true)))
     };
+    let stale = "scopepool_test_template_old";
+    psql(&stage.url, &format!("CREATE DATABASE {stale}"));
+    let label = format!("Made by #[scopepool::test], which may drop it: {stale} elsewhere 20000");
+    psql(&stage.url, &format!("COMMENT ON DATABASE {stale} IS '{label}'"));
     let mut seen = Vec::new();
     for change in 0..4 {
         let [one, other] = stamps(&format!("-- {change}"));
@@ -227,12 +231,19 @@ fn bad_input_is_named_and_leaves_nothing() {
     with_url(&stage.url.replace(PASSWORD, "hunter2"), "password authentication failed");
     with_url("mysql://ann:hunter2@127.0.0.1/shop", "scheme");
     with_url("", "DATABASE_URL is not set");
+    fails(stage.command("postgres::passes").env("PGREQUIRESSL", "1"), "PGREQUIRESSL");
     let closed = Port::reserve();
     with_url(&format!("postgres://ann:hunter2@127.0.0.1:{}/shop", closed.number()), "refused");
     assert_eq!(stage.databases(), [""; 0]);
 
-    fs::write(stage.folder.path().join(".env"), format!("A=1\nDATABASE_URL={}\n", stage.url))
-        .unwrap();
+    fs::write(
+        stage.folder.path().join(".env"),
+        format!(
+            "\u{feff}PGPASSWORD={PASSWORD}\nDATABASE_URL={}\n",
+            stage.url.replace(PASSWORD, "")
+        ),
+    )
+    .unwrap();
     passes(stage.command("postgres::passes").env_remove("DATABASE_URL"));
     fails(&mut stage.command("lacks_the_usual_folder"), "migrations is missing");
 }

@@ -116,6 +116,17 @@ async fn more_an_expected_panic_is_a_pass(db: Pool<Postgres>) {
     integer(&db, USERS).await.unwrap();
 }
 
+mod more_ {
+    use super::*;
+
+    #[scopepool::test(migrations = false, flavor = "current_thread")]
+    #[ignore = "another test runs it"]
+    async fn database(db: Pool<Postgres>) {
+        assert_eq!(integer(&db, "SELECT 7::bigint").await.unwrap(), 7);
+        tokio::time::pause();
+    }
+}
+
 #[scopepool::test]
 async fn one_that_takes_no_database_only_gets_a_runtime() {
     assert_eq!(tokio::spawn(async { 7 }).await.unwrap(), 7);

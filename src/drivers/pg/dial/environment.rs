@@ -34,7 +34,7 @@ impl Target {
             None => Values::new(),
         };
         let given: Vec<_> = values.keys().copied().collect();
-        let taken = fill(&mut values)?;
+        let taken = fill(&mut values, is_of_sqlx)?;
         finish(&mut values)?;
         let mut target = Self::from_values(values, is_of_sqlx).map_err(|cause| {
             let from_url = given.iter().map(|&key| (name, key));
@@ -65,10 +65,15 @@ impl Target {
 }
 
 /// Adds what the variables say and `values` does not. It returns each variable used, with its key.
-fn fill(values: &mut Values) -> Result<Vec<(&'static str, &'static str)>, String> {
+fn fill(
+    values: &mut Values,
+    is_of_sqlx: bool,
+) -> Result<Vec<(&'static str, &'static str)>, String> {
     let mut taken = Vec::new();
     for &(name, key) in PARAMETERS {
-        let is_given = values.contains_key(key) || (key == "sslmode" && values.contains_key("ssl"));
+        // sqlx does not know `ssl`, so there that can only add to the variable.
+        let has_ssl = key == "sslmode" && values.contains_key("ssl") && !is_of_sqlx;
+        let is_given = values.contains_key(key) || has_ssl;
         if !is_given && let Some(value) = libpq::variable(name)? {
             values.insert(key, value.into());
             taken.push((name, key));

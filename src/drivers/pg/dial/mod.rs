@@ -140,17 +140,6 @@ impl Target {
         })
     }
 
-    /// Gives its sessions this `application_name`, and no limit that was meant for the application's statements.
-    #[cfg(feature = "testing")]
-    pub(crate) fn named(mut self, name: &str) -> Self {
-        let config = Arc::make_mut(&mut self.config);
-        if let Some(options) = config.get_options() {
-            config.options(format!("{options} -c statement_timeout=0 -c lock_timeout=0"));
-        }
-        config.application_name(name);
-        self
-    }
-
     pub(crate) fn server(&self) -> Server {
         let mut server = Server::new("postgresql");
         server.namespace = self.config.get_dbname().or(self.config.get_user()).map(str::to_owned);
@@ -175,14 +164,18 @@ impl Target {
         let wanted = if has_no_choice { Wanted::Any } else { self.wanted };
         let mut tries =
             VecDeque::from_iter(self.hosts.in_turn().into_iter().map(|it| (it, wanted)));
-        let mut failures = Vec::new();
+        let (mut failures, mut look_limit) = (Vec::new(), None);
         while let Some(((index, host), wanted)) = tries.pop_front() {
-            match self.dial_host_in_time(host, &config, wanted, startup).await {
+            let limits = [self.host_limit(), look_limit.filter(|_| wanted != Wanted::Any)];
+            let dialling = self.dial_host(host, &config, wanted, startup);
+            match in_time(host, limits.into_iter().flatten().min(), dialling).await {
                 Ok(dialled) => {
                     self.hosts.worked(index);
                     return Ok(dialled);
                 }
                 Err(failure) if wanted == Wanted::PreferStandby && failure.has_met_server() => {
+                    // Silent standbys must leave time to come back to this one.
+                    look_limit.get_or_insert(DEFAULT_PATIENCE / tries.len().max(1) as u32);
                     tries.push_back(((index, host), Wanted::Any));
                 }
                 Err(failure) => {
@@ -221,23 +214,6 @@ impl Target {
     fn host_limit(&self) -> Option<Duration> {
         let default = self.hosts.are_several().then_some(DEFAULT_PATIENCE);
         self.config.get_connect_timeout().copied().or(default)
-    }
-
-    async fn dial_host_in_time(
-        &self,
-        host: &Host,
-        config: &Config,
-        wanted: Wanted,
-        startup: &[u8],
-    ) -> Result<Dialled, DialError> {
-        let dialling = self.dial_host(host, config, wanted, startup);
-        let Some(limit) = self.host_limit() else {
-            return dialling.await;
-        };
-        timeout(limit, dialling).await.unwrap_or_else(|_| {
-            let server = host.to_string();
-            Err(DialError::TimedOut { server, limit })
-        })
     }
 
     async fn dial_host(
@@ -285,6 +261,16 @@ impl Target {
         }
         Err(DialError::from_all(failures))
     }
+}
+
+async fn in_time(
+    host: &Host,
+    limit: Option<Duration>,
+    dialling: impl Future<Output = Result<Dialled, DialError>>,
+) -> Result<Dialled, DialError> {
+    let Some(limit) = limit else { return dialling.await };
+    let timed_out = |_| Err(DialError::TimedOut { server: host.to_string(), limit });
+    timeout(limit, dialling).await.unwrap_or_else(timed_out)
 }
 
 impl fmt::Debug for Target {

@@ -2,6 +2,30 @@
 //!
 //! `advisory_lock(key)` on a pool of the `postgres`, `diesel` or `sqlx` driver gives a
 //! [`LockBuilder`]. It needs PostgreSQL 14 or later.
+//!
+//! The candidates of one election share a key and a `timeout`. The key is that of `pg_advisory_lock(bigint)`, and belongs to
+//! one database. Candidates ask up to four times a second by
+//! default, and are served in no order. They do not block in a statement, whose snapshot would hold VACUUM back.
+//!
+//! # When the holder learns of a loss
+//!
+//! The lock has one `timeout`, of 10 s by default, which it sets as its session's `idle_session_timeout` and TCP
+//! timeouts. The holder sends a heartbeat each tenth of it.
+//!
+//! | What happens | The holder learns | The server frees the lock |
+//! |---|---|---|
+//! | The network goes silent | Half a timeout after it sent the last heartbeat that was answered | A whole timeout after it last heard from the holder |
+//! | The process is frozen, its runtime is blocked, or its machine is suspended | By the same deadline, at its next look | The same |
+//! | The pool is closed or dropped | At once | When the holder drops the lock, or after half a timeout |
+//! | The server restarts, or the session is killed, as by a proxy | As soon as the connection's end reaches it, and at the latest as on a silent network | At once |
+//!
+//! A candidate cannot tell how the last term ended, so it keeps a new lock for one timeout before it leads. By then any
+//! earlier holder has had half a timeout to stop. `risk_two_leaders()` leaves that wait out.
+//!
+//! A server that grants the lock and does not list it in `pg_locks` is refused with `Misuse`, since it would grant it to all.
+//!
+//! As with any advisory lock, the server does not tie the leader's statements to it, so one that is on its way still runs.
+//! And two servers that both act as the primary each have their own locks.
 
 mod task;
 mod tenure;

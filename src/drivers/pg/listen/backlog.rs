@@ -5,10 +5,12 @@ use crate::{Error, Position};
 use std::collections::BTreeSet;
 
 pub(super) struct Backlog {
+    /// Those that the server has taken, with which a new connection starts.
     channels: BTreeSet<String>,
-    /// The statements that bring the connection up to `channels`.
-    unsent: String,
-    changes: Vec<Reply<()>>,
+    /// Those to add if they are not in `channels`, and to remove if they are.
+    unsent: BTreeSet<String>,
+    /// Who waits for which of them.
+    changes: Vec<(Vec<String>, Reply<()>)>,
     positions: Vec<Reply<Position>>,
     /// The latest position, and how many notifications had come before it was asked for.
     known: Option<(Position, u64)>,
@@ -22,17 +24,14 @@ impl Backlog {
 
     pub(super) fn add(&mut self, request: Request) {
         match request {
-            Request::Listen(names, reply) => {
-                self.unsent.extend(names.iter().map(|name| statement("LISTEN", name)));
-                self.channels.extend(names);
-                self.changes.push(reply);
-            }
-            Request::Unlisten(names, reply) => {
-                for name in names {
-                    self.unsent += &statement("UNLISTEN", &name);
-                    self.channels.remove(&name);
+            Request::Change(is_wanted, names, reply) => {
+                for name in &names {
+                    match self.channels.contains(name) == is_wanted {
+                        true => self.unsent.remove(name),
+                        false => self.unsent.insert(name.clone()),
+                    };
                 }
-                self.changes.push(reply);
+                self.changes.push((names, reply));
             }
             Request::Position(number, reply) => match self.known {
                 Some((position, covered)) if number < covered => drop(reply.send(Ok(position))),
@@ -41,19 +40,39 @@ impl Backlog {
         }
     }
 
-    /// All that a new connection must run. Later changes then go on top of that.
-    pub(super) fn start_over(&mut self) -> String {
-        self.unsent.clear();
-        self.channels.iter().map(|name| statement("LISTEN", name)).collect()
+    /// What a new connection must run, before the changes that are unsent.
+    pub(super) fn set_up(&self) -> String {
+        self.channels.iter().map(|name| statement(name, true)).collect()
     }
 
-    pub(super) fn take_unsent(&mut self) -> Option<String> {
-        Some(std::mem::take(&mut self.unsent)).filter(|sql| !sql.is_empty())
+    /// The channels that are to change.
+    pub(super) fn unsent(&self) -> Vec<String> {
+        self.unsent.iter().cloned().collect()
+    }
+
+    pub(super) fn sql_for(&self, names: &[String]) -> String {
+        names.iter().map(|name| statement(name, !self.channels.contains(name))).collect()
+    }
+
+    pub(super) fn note_sent(&mut self, names: &[String]) {
+        for name in names {
+            self.unsent.remove(name);
+            if !self.channels.remove(name) {
+                self.channels.insert(name.clone());
+            }
+        }
+    }
+
+    pub(super) fn note_refused(&mut self, name: &String, error: &Error) {
+        self.unsent.remove(name);
+        for (_, reply) in self.changes.extract_if(.., |(names, _)| names.contains(name)) {
+            drop(reply.send(Err(error.clone())));
+        }
     }
 
     /// The changes so far have been made, or a `Missed` is to come that covers them.
     pub(super) fn confirm_changes(&mut self) {
-        for reply in self.changes.drain(..) {
+        for (_, reply) in self.changes.drain(..) {
             drop(reply.send(Ok(())));
         }
     }
@@ -73,6 +92,7 @@ impl Backlog {
     }
 }
 
-fn statement(verb: &str, channel: &str) -> String {
+fn statement(channel: &str, is_wanted: bool) -> String {
+    let verb = if is_wanted { "LISTEN" } else { "UNLISTEN" };
     format!("{verb} \"{}\";", channel.replace('"', "\"\""))
 }

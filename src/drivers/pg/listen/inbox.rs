@@ -6,7 +6,7 @@ use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Context, Poll};
 
 #[derive(Default)]
@@ -28,11 +28,12 @@ pub(super) struct Feed {
     inbox: Arc<Inbox>,
     capacity: usize,
     heard: AtomicU64,
+    is_deaf: AtomicBool,
 }
 
 pub(super) fn new(capacity: usize) -> (Arc<Inbox>, Arc<Feed>) {
     let inbox = Arc::<Inbox>::default();
-    (inbox.clone(), Arc::new(Feed { inbox, capacity, heard: 0.into() }))
+    (inbox.clone(), Arc::new(Feed { inbox, capacity, heard: 0.into(), is_deaf: false.into() }))
 }
 
 impl Inbox {
@@ -51,6 +52,9 @@ impl Feed {
     pub(super) fn hearing(self: &Arc<Self>, listener: Channels) -> Hear {
         let feed = self.clone();
         Arc::new(move |it| {
+            if feed.is_deaf.load(Ordering::Relaxed) {
+                return;
+            }
             feed.push(Event::Notification(Notification {
                 channel: it.channel().to_owned(),
                 payload: it.payload().to_owned(),
@@ -58,6 +62,11 @@ impl Feed {
                 listener: listener.clone(),
             }));
         })
+    }
+
+    /// Drops notifications meanwhile, so a `Missed` must follow.
+    pub(super) fn set_deaf(&self, is_deaf: bool) {
+        self.is_deaf.store(is_deaf, Ordering::Relaxed);
     }
 
     /// How many notifications have come.

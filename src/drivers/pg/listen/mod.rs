@@ -1,6 +1,29 @@
 //! PostgreSQL's `LISTEN`, through restarts and silent networks.
 //!
 //! `listener()` on a pool of the `postgres`, `diesel` or `sqlx` driver gives a [`ListenerBuilder`].
+//!
+//! - **After a lost connection**, `Missed` comes once the listener has subscribed again, so what you read then leaves no
+//!   gap. Until then it tries about once a second, whatever the error. `Outage` comes once for each cause: at once for a
+//!   refusal, such as a changed password, and otherwise after `checkout_timeout`.
+//! - **The buffer** holds 1,024 events, or what `capacity` says. While it is full, new ones give way to one `Missed`. A
+//!   slow reader never holds the server up.
+//! - **A silent network** is found by a ping after 5 s without a notification, or what `ping_after` says. The server has
+//!   the pool's `ping_timeout` to answer.
+//! - **A server that has turned read-only**, as after a switchover, is left at the next ping. If the address still leads
+//!   there, each ping ends in a new connection and a `Missed`.
+//! - **Names are taken as they are**, as by `pg_notify`, and have 1 to 63 bytes. `NOTIFY Jobs` without quotes goes to
+//!   `jobs`.
+//!
+//! # Its connection
+//!
+//! This holds for an advisory lock's too. It does not show in `status()`.
+//!
+//! - It logs in as the pool's connections do, and asks the driver's `credentials` hook each time. `on_connect` does not
+//!   run on it.
+//! - It is outside any scope, transaction and declared session, so it can be made inside one, even in a pool of one.
+//! - `max_lifetime`, the reaper, `pause()`, `retire_all()` and any `statement_timeout` leave it alone. `close()` ends it,
+//!   and does not wait for it.
+//! - Its task runs where the pool's do: see `own_thread()` on the builder.
 
 mod backlog;
 mod inbox;

@@ -12,8 +12,8 @@ const LONGEST_NAME: usize = 63;
 pub(super) type Reply<T> = oneshot::Sender<Result<T, Error>>;
 
 pub(super) enum Request {
-    Listen(Vec<String>, Reply<()>),
-    Unlisten(Vec<String>, Reply<()>),
+    /// Whether to listen on these channels.
+    Change(bool, Vec<String>, Reply<()>),
     /// For a position from after the notification with this number.
     Position(u64, Reply<Position>),
 }
@@ -24,7 +24,8 @@ pub(super) enum Request {
 /// changes take effect in the order of the calls. Each starts at its call, and cancelling only stops the wait.
 ///
 /// Both calls fail with [`ErrorKind::Config`] for a name that cannot be a channel's, and then change
-/// nothing, and with [`ErrorKind::Closed`] once the listener has ended.
+/// nothing, and with [`ErrorKind::Closed`] once the listener has ended. A name that the server refuses, as one
+/// that its encoding lacks, is left out alone. That is the call's error, or during an outage a warning in the log.
 #[derive(Clone)]
 pub struct Channels(pub(super) mpsc::UnboundedSender<Request>);
 
@@ -35,7 +36,7 @@ impl Channels {
     where
         I: IntoIterator<Item: AsRef<str>>,
     {
-        self.ask(|reply| Ok(Request::Listen(checked(channels)?, reply)))
+        self.ask(|reply| Ok(Request::Change(true, checked(channels)?, reply)))
     }
 
     /// Removes channels, however often they were added. Nothing that commits on them after this returns
@@ -47,7 +48,7 @@ impl Channels {
     where
         I: IntoIterator<Item: AsRef<str>>,
     {
-        self.ask(|reply| Ok(Request::Unlisten(checked(channels)?, reply)))
+        self.ask(|reply| Ok(Request::Change(false, checked(channels)?, reply)))
     }
 
     pub(super) fn position_after(

@@ -51,7 +51,7 @@ async fn run<C: Client>(pool: Companion<Engine<C>>, order: Order) {
     let mut task =
         Task { pool: &pool, ping_after, feed, hear, requests, backlog, was_writable: false };
     let work = async {
-        let sql = task.backlog.start_over();
+        let sql = task.backlog.set_up();
         let open = || Line::open(&pool, USER, &sql, task.hear.clone());
         let mut line = match in_time(pool.config(), open).await {
             Ok(line) => line,
@@ -60,7 +60,10 @@ async fn run<C: Client>(pool: Companion<Engine<C>>, order: Order) {
         drop(started.send(Ok(())));
         loop {
             let Err(loss) = task.serve(line).await;
+            // A new connection starts with channels that may have been removed since.
+            task.feed.set_deaf(true);
             line = task.subscribe_again(loss).await;
+            task.feed.set_deaf(false);
             // Not before now, or what commits after the reader has caught up could be lost too.
             task.feed.push(Event::Missed);
         }
@@ -117,8 +120,20 @@ impl<C: Client> Task<'_, C> {
     }
 
     async fn send_changes(&mut self, line: &mut Line<C>) -> Result<(), Error> {
-        if let Some(sql) = self.backlog.take_unsent() {
-            line.ask(&sql, self.pool.config().connect_timeout).await?;
+        let config = self.pool.config();
+        let unsent = self.backlog.unsent();
+        let mut batches = Vec::from_iter(Some(&unsent[..]).filter(|names| !names.is_empty()));
+        while let Some(names) = batches.pop() {
+            match (line.ask(&self.backlog.sql_for(names), config.connect_timeout).await, names) {
+                (Ok(_), _) => self.backlog.note_sent(names),
+                (Err(loss), _) if loss.kind() != ErrorKind::Statement => return Err(loss),
+                (Err(error), [name]) => {
+                    tracing::warn!(target: "scopepool", pool = config.name, "{USER} leaves out the channel {name:?}: {error}");
+                    self.backlog.note_refused(name, &error);
+                }
+                // A batch fails as a whole, so halving finds the name that the server refuses.
+                (Err(_), _) => batches.extend(names.chunks(names.len().div_ceil(2))),
+            }
         }
         self.backlog.confirm_changes();
         Ok(())
@@ -161,7 +176,7 @@ impl<C: Client> Task<'_, C> {
 
     /// A change that comes meanwhile need not wait, since it is made before the `Missed` that follows.
     async fn try_to_subscribe(&mut self, backoff: &mut Backoff) -> Result<Line<C>, Error> {
-        let (pool, sql, hear) = (self.pool, self.backlog.start_over(), self.hear.clone());
+        let (pool, sql, hear) = (self.pool, self.backlog.set_up(), self.hear.clone());
         let mut opening = pin!(async {
             backoff.pause().await;
             Line::open(pool, USER, &sql, hear).await

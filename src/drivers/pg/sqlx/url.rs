@@ -30,7 +30,6 @@ fn translate(text: &str, options: &mut PgConnectOptions) -> Result<String, Strin
         return Ok(url);
     };
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let is_strict = |mode: String| mode.to_ascii_lowercase().starts_with("verify");
     let (mut pairs, mut settings) = (Vec::new(), Vec::from_iter(libpq::variable("PGOPTIONS")?));
     for pair in query.replace('+', "%20").split('&') {
         let (key, value) = pair.split_once('=').unwrap_or_default();
@@ -47,10 +46,7 @@ fn translate(text: &str, options: &mut PgConnectOptions) -> Result<String, Strin
                 *options = options.clone().statement_cache_capacity(capacity);
             }
             // sqlx does not know it, so it must not lower what would hold without it.
-            "ssl"
-                if matches!(decode(value).to_ascii_lowercase().as_str(), "false" | "0")
-                    || (!is_strict(decode(value))
-                        && libpq::variable("PGSSLMODE")?.is_some_and(is_strict)) => {}
+            "ssl" if matches!(&*decode(value).to_ascii_lowercase(), "false" | "0" | "disable") => {}
             "ssl-ca" => pairs.push(format!("sslrootcert={value}")),
             key @ ("ssl-mode" | "ssl-root-cert" | "ssl-cert" | "ssl-key") => {
                 pairs.push(format!("{}={value}", key.replace('-', "")));

@@ -69,14 +69,17 @@ pub(crate) fn variable(name: &str) -> Result<Option<String>, String> {
 
 /// `DATABASE_URL`, once it is known that the environment names a server and can be obeyed.
 pub(crate) fn url() -> Result<Option<String>, String> {
-    for (name, harmless) in UNSUPPORTED {
-        refuse(name, harmless, "")?;
-    }
+    check_variables()?;
     let url = variable(URL)?.map(|url| url.trim().to_owned()).filter(|url| !url.is_empty());
     if url.is_none() && NAME_A_TARGET.iter().all(|name| variable(name) == Ok(None)) {
         return Err(format!("{URL} is not set, and nor is any of {}", NAME_A_TARGET.join(", ")));
     }
     Ok(url)
+}
+
+/// Fails if one cannot be obeyed.
+pub(crate) fn check_variables() -> Result<(), String> {
+    UNSUPPORTED.iter().try_for_each(|(name, harmless)| refuse(name, harmless, ""))
 }
 
 /// Fails if a variable has any value but the `harmless` ones. `by` says who cannot obey it.
