@@ -1,13 +1,14 @@
 //! The middleware for actix-web, on a real server with several workers.
 
 use crate::{PATIENCE, Service, on_each, soon, sql, until};
+use actix_web::body::{BodySize, MessageBody};
 use actix_web::dev::ServerHandle;
 use actix_web::web::{self, Bytes, Data};
 use actix_web::{App, HttpResponse, HttpServer};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 use scopepool::actix_web::{KeepScope, ScopeMiddleware, SessionMiddleware};
-use scopepool::{Error, Pool, Session};
+use scopepool::{Error, ErrorKind, Pool, Session};
 use server_tests::postgres::database;
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -139,6 +140,15 @@ async fn a_scope_ends_with_the_head_or_the_body_or_the_client<D: Service>() {
     until(async || pool.status().in_use == 0).await;
     assert_eq!((&*db.psql("SELECT count(*) FROM marks"), pool.status().leaks), ("0", 0));
     server.stop(false).await;
+}
+
+#[test]
+fn an_error_becomes_a_status_and_shows_none_of_its_words() {
+    for (kind, status) in [(ErrorKind::Overloaded, 503), (ErrorKind::Statement, 500)] {
+        let response = actix_web::Error::from(Error::new(kind, "secret")).error_response();
+        assert_eq!(response.status(), status);
+        assert_eq!(response.body().size(), BodySize::Sized(0));
+    }
 }
 
 on_each!(

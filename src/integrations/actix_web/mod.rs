@@ -26,7 +26,9 @@ use super::in_scope::InScope;
 use super::request::Scopes;
 use ::actix_web::body::{BodySize, MessageBody};
 use ::actix_web::dev::{Service, ServiceRequest, ServiceResponse, Transform, forward_ready};
+use ::actix_web::http::StatusCode;
 use ::actix_web::web::Bytes;
+use ::actix_web::{HttpResponse, ResponseError};
 use pin_project::pin_project;
 use std::fmt;
 use std::future::{Ready, ready};
@@ -155,6 +157,21 @@ impl<B: MessageBody> MessageBody for ResponseBody<B> {
             body.finish();
         }
         Poll::Ready(chunk)
+    }
+}
+
+/// 503 if the pool [is unavailable](crate::Error::is_unavailable), and otherwise 500. The body is empty, since
+/// the error names source files and may quote data.
+impl ResponseError for crate::Error {
+    fn status_code(&self) -> StatusCode {
+        match self.is_unavailable() {
+            true => StatusCode::SERVICE_UNAVAILABLE,
+            false => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    fn error_response(&self) -> HttpResponse {
+        HttpResponse::new(self.status_code())
     }
 }
 
