@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 
 on_each!(other_tools_parameters_have_their_meaning, a_primary_and_a_standby_are_told_by_recovery,);
 
-const SLEEP: &str = "SELECT pg_sleep(600)::text AS it";
+const SLEEP: &str = "SELECT pg_sleep(90)::text AS it";
 
 async fn other_tools_parameters_have_their_meaning<D: Client>() {
     let server = PostgresServer::start_with_tls(Tls::Offered);

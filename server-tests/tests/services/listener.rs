@@ -145,7 +145,7 @@ async fn a_refused_position_is_an_error_that_costs_no_notification() {
     server.psql("REVOKE ALL ON FUNCTION pg_current_wal_insert_lsn FROM PUBLIC");
     let pool = pool::<Postgres>(&server.url().replace("//postgres:", "//ann:"));
     let mut listener = pool.listener().listen(["a"]).await.unwrap();
-    assert_eq!(listener.position().await.unwrap_err().sqlstate(), Some("42501"));
+    assert_eq!(soon(listener.position()).await.unwrap_err().sqlstate(), Some("42501"));
     server.psql("NOTIFY a, 'heard'");
     assert_eq!(next(&mut listener).await, "a=heard");
 }
