@@ -46,6 +46,9 @@ pub fn isolated<T>(inner: T) -> Scoped<T> {
 /// | An [`OwnedGuard`](crate::OwnedGuard) | Pinned while it lives, and longer unless the driver knows that it has left no state |
 /// | A statement that reads what an earlier one left, such as `lastval()` | Refused unless one is pinned |
 ///
+/// A transaction that leaves state while another connection is pinned rolls back, and runs again on the pinned one.
+/// One that runs only once fails with `Conflict`. Put such branches in a [`scope`], where they share one from the start.
+///
 /// Inside another scope it joins that one, and behaves as that does.
 #[track_caller]
 pub fn elastic<T>(inner: T) -> Scoped<T> {

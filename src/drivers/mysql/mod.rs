@@ -85,7 +85,7 @@
 //! wrote, with no set-up, all of this is one round trip on MariaDB and two on MySQL. After any other, MySQL takes one more
 //! to check the resource group.
 //!
-//! Every owner gets `utf8mb4` with its default collation, as the `mysql` client does.
+//! Every owner gets `utf8mb4` with its default collation, as the `mysql` client does, unless the URL names another.
 //!
 //! - It empties the statement cache, so each owner prepares its statements again. `Reset::UnlessPlain` avoids that,
 //!   but then `LAST_INSERT_ID()` passes to the next owner.

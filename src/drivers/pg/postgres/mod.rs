@@ -18,7 +18,8 @@
 //!   its column's is `Misuse`. A domain counts as its base type, and the kinds of text count as one.
 //!
 //! To stop a statement from elsewhere, take `conn.lock().await?.canceller()`. The client's own `cancel_token()` fails,
-//! since it does not know the server's address. One that is dropped under `lock()` is cancelled when the reset has waited 200 ms for it.
+//! since it does not know the server's address. A statement that is dropped under `lock()` is cancelled when the
+//! reset has waited 200 ms for it.
 //!
 //! # TLS
 //!
