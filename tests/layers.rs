@@ -14,7 +14,7 @@ fn source() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("src")
 }
 
-/// Each file's path below `src/`, and its text.
+/// Each Rust file's path below `src/`, and its text.
 fn files(folder: &Path) -> Vec<(PathBuf, String)> {
     let mut found = Vec::new();
     for entry in fs::read_dir(source().join(folder)).unwrap() {
@@ -24,6 +24,7 @@ fn files(folder: &Path) -> Vec<(PathBuf, String)> {
             false => found.push((path.clone(), fs::read_to_string(source().join(path)).unwrap())),
         }
     }
+    found.retain(|(path, _)| path.extension().is_some_and(|it| it == "rs"));
     found
 }
 

@@ -57,9 +57,6 @@ use std::sync::{Arc, OnceLock};
 ///
 /// # What counts
 ///
-/// Replicas and their probes count. The probes stop within 4 s of a pool's last use, and
-/// sooner in a full group.
-///
 /// Listeners, leaders' locks, and the brief connection from which `mysql` cancels a statement do not count. Leave
 /// room for them under the server's limit.
 ///
