@@ -1,9 +1,8 @@
-//! HAProxy, dealing connections out to MariaDB nodes in rotation.
+//! HAProxy, dealing connections out to MySQL or MariaDB nodes in rotation.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use crate::mysql::HEALTH_CHECK_USER;
 use crate::port::{Port, loopback};
 use crate::process::{Process, Signal};
 use crate::server_dir::ServerDir;
@@ -20,6 +19,7 @@ pub struct HaProxy {
 /// What HAProxy knows of one node.
 #[derive(Clone, Copy, Debug)]
 pub struct Backend {
+    /// It gets connections, and has passed its latest check. HAProxy trusts a node until the first.
     pub is_up: bool,
     pub connections: usize,
 }
@@ -28,6 +28,7 @@ impl HaProxy {
     pub fn start(node_ports: &[u16]) -> Self {
         let (dir, port) = (ServerDir::new("haproxy"), Port::reserve());
         let (stats, address) = (dir.join(STATS_SOCKET), loopback(port.number()));
+        // The check names no user, since MySQL 8.4 refuses the way in which HAProxy logs in.
         let mut settings = format!(
             "global\n\
              maxconn 200\n\
@@ -37,7 +38,7 @@ impl HaProxy {
              bind {address}\n\
              mode tcp\n\
              balance roundrobin\n\
-             option mysql-check user {HEALTH_CHECK_USER} post-41\n\
+             option mysql-check\n\
              option redispatch 1\n\
              retries 3\n\
              timeout connect 10s\n\
@@ -53,7 +54,10 @@ impl HaProxy {
         let mut haproxy = dir.command("haproxy", "haproxy");
         haproxy.args(["-db", "-f"]).arg(dir.write("haproxy.cfg", &settings));
         let is_ready = || read_stats(&dir).is_ok();
-        Self { _process: Process::start(&mut haproxy, &dir, Signal::SIGKILL, is_ready), port, dir }
+        let _process = Process::start(&mut haproxy, &dir, Signal::SIGKILL, is_ready);
+        let balancer = Self { _process, port, dir };
+        balancer.wait_until_all_are_up();
+        balancer
     }
 
     pub fn port(&self) -> u16 {
@@ -64,11 +68,13 @@ impl HaProxy {
     pub fn backends(&self) -> Vec<Backend> {
         const CURRENT_SESSIONS: usize = 4;
         const STATUS: usize = 17;
+        const CHECK_STATUS: usize = 36;
         let stats = read_stats(&self.dir).expect("HAProxy answers on its socket");
         let backend = |line: &str| {
             let fields: Vec<_> = line.split(',').collect();
             let connections = fields[CURRENT_SESSIONS].parse().expect("it is a count");
-            Backend { is_up: fields[STATUS] == "UP", connections }
+            let is_up = fields[STATUS] == "UP" && fields[CHECK_STATUS].ends_with("L7OK");
+            Backend { is_up, connections }
         };
         stats.lines().filter(|line| line.starts_with("mariadb,node")).map(backend).collect()
     }

@@ -16,8 +16,6 @@ use crate::template::Template;
 pub const USER: &str = "tester";
 pub const PASSWORD: &str = "scopepool";
 pub const DATABASE: &str = "scopepool";
-/// Has no password and no privilege.
-pub(crate) const HEALTH_CHECK_USER: &str = "haproxy";
 
 const AUTHORITY_FILE: &str = "authority.pem";
 
@@ -160,8 +158,7 @@ impl MySqlServer {
         let setup = format!(
             "create database {DATABASE};\n\
              create user {USER}@'127.0.0.1' identified by '{PASSWORD}';\n\
-             grant all on *.* to {USER}@'127.0.0.1' with grant option;\n\
-             create user {HEALTH_CHECK_USER}@'127.0.0.1';\n"
+             grant all on *.* to {USER}@'127.0.0.1' with grant option;\n"
         );
         let init_file = format!("--init-file={}", self.dir.write("setup.sql", &setup).display());
         self.flavor.template().copy_into(&self.dir);
