@@ -12,7 +12,7 @@ const CONTRADICTION: &str = "the URL both asks for TLS, or a check of it, and tu
 pub(super) struct Tls {
     /// Whether TLS is demanded or forbidden.
     is_on: Option<bool>,
-    /// A parameter has asked for TLS in a way that checks the certificate unless told otherwise.
+    /// A parameter has asked for TLS in a way that checks the certificate and the name unless told otherwise.
     checks_by_default: bool,
     is_preferred: bool,
     verify_ca: Option<bool>,
@@ -124,9 +124,11 @@ impl Tls {
         let verifies_ca =
             self.verify_ca.unwrap_or(self.checks_by_default || self.authority.is_some());
         let has_built_in_roots = self.built_in_roots.unwrap_or(self.authority.is_none());
+        let verifies_name =
+            self.verify_identity.unwrap_or(self.checks_by_default || !self.excuses_name);
         let options = SslOpts::default()
             .with_danger_accept_invalid_certs(!verifies_ca)
-            .with_danger_skip_domain_validation(!self.verify_identity.unwrap_or(!self.excuses_name))
+            .with_danger_skip_domain_validation(!verifies_name)
             .with_disable_built_in_roots(!has_built_in_roots)
             .with_root_certs(self.authority.into_iter().map(Into::into).collect());
         Ok((Some(options), is_optional))

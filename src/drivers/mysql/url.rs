@@ -214,4 +214,21 @@ mod tests {
             assert_eq!(found, Some(verifies), "{parameters}");
         }
     }
+
+    #[test]
+    fn a_parameter_that_checks_only_the_authority_weakens_no_other() {
+        let checks_name = |parameters: &str| {
+            let opts = parse(&format!("mysql://db.test/shop?ssl-ca=ca.pem&{parameters}")).unwrap();
+            !opts.ssl_opts().unwrap().skip_domain_validation()
+        };
+        for weak in ["ssl_verify_cert=true", "verifyServerCertificate=true", "ssl-mode=verify_ca"] {
+            assert!(!checks_name(weak) && !checks_name(&format!("{weak}&useSSL=true")), "{weak}");
+            for strong in ["tls=true", "ssl=true", "require_ssl=true", "ssl={}", "sslaccept=strict"]
+            {
+                assert!(checks_name(&format!("{weak}&{strong}")), "{weak}, then {strong}");
+                assert!(checks_name(&format!("{strong}&{weak}")), "{strong}, then {weak}");
+            }
+        }
+        assert!(!checks_name("require_ssl=true&verify_identity=false"));
+    }
 }
