@@ -78,6 +78,13 @@ async fn pgbouncer_true_turns_transaction_pooling_on<D: Client>() {
     }
     let log = server.log();
     assert!(log.contains("marker") && !log.contains("RESET ALL"), "{log}");
+
+    // The proxy's own refusal names `options`, which these URLs do not have.
+    for setting in ["schema=public", "currentSchema=shop", "lock_timeout=5"] {
+        let unannounced = crate::pool::<D>(&format!("{}?{setting}", bouncer.url()));
+        let error = unannounced.ready().await.unwrap_err().to_string();
+        assert!(error.contains("`schema`") && error.contains("pgbouncer=true"), "{error}");
+    }
 }
 
 async fn a_missing_certificate_file_is_named_at_once<D: Client>() {

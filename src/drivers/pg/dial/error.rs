@@ -88,6 +88,18 @@ fn is_rejection(error: &tokio_postgres::Error) -> bool {
     })
 }
 
+/// PgBouncer refuses `options`, or a setting in it, though the URL may have spelt that otherwise.
+fn hint(error: &tokio_postgres::Error) -> &'static str {
+    let words = error.as_db_error().map_or("", |it| it.message());
+    match words.starts_with("unsupported startup parameter") && words.contains("options") {
+        true => {
+            " (`schema` and the URL's other settings are sent as `options`. Use `ALTER ROLE .. SET` \
+             instead; with `pgbouncer=true`, `schema=public` and `statement_timeout` may stay)"
+        }
+        false => "",
+    }
+}
+
 impl fmt::Display for DialError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -101,7 +113,7 @@ impl fmt::Display for DialError {
             }
             // tokio-postgres's own words are only a category, such as "db error".
             Self::Startup { server, source } => {
-                write!(f, "{server}: {}", source.source().unwrap_or(source))
+                write!(f, "{server}: {}{}", source.source().unwrap_or(source), hint(source))
             }
             Self::Unsuitable { server, found } => {
                 write!(f, "{server}: the server is {found}, against `target_session_attrs`")
