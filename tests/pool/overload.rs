@@ -101,9 +101,10 @@ async fn burst(db: &Db, count: usize) {
 #[tokio::test(start_paused = true)]
 async fn goodput_holds_however_callers_use_their_connections() {
     fastrand::seed(1);
-    let ways: [(&str, Way); 4] = [
+    let ways: [(&str, Way); 5] = [
         ("statement", statement),
         ("handle", |db| holding(db, WORK)),
+        ("handle, for varied times", |db| holding(db, varied())),
         ("scope", |db| Box::pin(scope(holding(db, varied())))),
         ("elastic", |db| {
             let db = db.clone();
@@ -319,9 +320,9 @@ async fn a_burst_that_waits_for_the_first_logins_is_not_taken_for_giving_up() {
         let mut random = fastrand::Rng::with_seed(seed);
         let db = pool_of(2);
         db.driver().script().connect_takes = millis(300);
-        // Statements go on coming after the logins, and keep the queue as long as it was.
-        let (gap, has_handles) = (random.u64(1..5), seed % 3 == 0);
-        let spread = random.u64(if has_handles { 10..300 } else { 500..700 });
+        // Callers go on coming after the logins, and keep the queue as long as it was.
+        let (gap, has_handles) = (random.u64(1..5), seed % 3 != 0);
+        let spread = random.u64(10..700);
         let requests = (0..spread / gap).map(|n| {
             let holds = [(); 2].map(|()| if n < 2 { 10 * gap } else { random.u64(0..=4 * gap) });
             let db = &db;
@@ -340,4 +341,88 @@ async fn a_burst_that_waits_for_the_first_logins_is_not_taken_for_giving_up() {
         let served = try_join_all(requests).await;
         assert!(served.is_ok(), "seed {seed}: {served:?}");
     }
+}
+
+/// It does what it can until it is as old as `PATIENCE`, so all such end at the same age. None gives up.
+fn within_budget(db: &Db) -> Request {
+    let (db, end) = (db.clone(), Instant::now() + PATIENCE);
+    Box::pin(async move {
+        let _conn = db.conn().await?;
+        sleep_until(end.min(Instant::now() + WORK)).await;
+        Ok(())
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_are_callers_who_finish_at_the_same_age() {
+    let ways: [Way; 3] = [
+        within_budget,
+        |db| Box::pin(scope(within_budget(db))),
+        |db| {
+            let branches = try_join_all([within_budget(db), within_budget(db)]);
+            Box::pin(scope(async { branches.await.map(drop) }))
+        },
+    ];
+    for request in ways {
+        for has_own_task in [true, false] {
+            let db = pool_of(10);
+            let mut random = fastrand::Rng::with_seed(1);
+            let requests = (0..4000).map(|_| {
+                let (db, comes_after) = (db.clone(), millis(random.u64(..4000)));
+                async move {
+                    sleep(comes_after).await;
+                    let request = request(&db);
+                    if has_own_task { tokio::spawn(request).await.unwrap() } else { request.await }
+                }
+            });
+            try_join_all(requests).await.unwrap();
+            // One caller was kept waiting past that age, to find out.
+            let longest = db.status().peak_wait_time;
+            assert!(
+                PATIENCE + millis(10) < longest && longest < PATIENCE + millis(50),
+                "{longest:?}"
+            );
+        }
+    }
+}
+
+/// Callers of a pool of 100 wait for about 900 ms and end at 1 s, unless they are still waiting at `leave_after`.
+async fn end_at_one_age(db: &Db, leave_after: Duration) -> Result<Vec<()>, Error> {
+    let mut random = fastrand::Rng::with_seed(1);
+    let caller = |db: Db, comes_after| async move {
+        sleep(comes_after).await;
+        let end = Instant::now() + PATIENCE;
+        if let Ok(conn) = timeout(leave_after, db.conn()).await {
+            let _conn = conn?;
+            sleep_until(end.min(Instant::now() + 10 * WORK)).await;
+        }
+        Ok(())
+    };
+    let tasks = (0..4000).map(|_| tokio::spawn(caller(db.clone(), millis(random.u64(..4000)))));
+    try_join_all(tasks).await.unwrap().into_iter().collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_who_leaves_at_another_age_says_nothing_of_them() {
+    end_at_one_age(&pool_of(100), millis(960)).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn finding_out_keeps_nobody_waiting_long_past_checkout_timeout() {
+    let db = builder(100).checkout_timeout(millis(950)).build().unwrap();
+    end_at_one_age(&db, secs(60)).await.unwrap();
+    let longest = db.status().peak_wait_time;
+    assert!(millis(950) < longest && longest < millis(980), "{longest:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn finding_out_costs_patient_workers_little() {
+    let (db, began) = (pool_of(1), Instant::now());
+    let worker = |db: Db, work| async move {
+        for _ in 0..200 {
+            holding(&db, millis(work)).await.unwrap();
+        }
+    };
+    try_join_all([10, 20, 30].map(|work| tokio::spawn(worker(db.clone(), work)))).await.unwrap();
+    assert!(began.elapsed() < millis(200 * 60).mul_f32(1.03), "{:?}", began.elapsed());
 }

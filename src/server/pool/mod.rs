@@ -42,6 +42,7 @@ mod overload;
 mod patience;
 mod reaper;
 mod reserve;
+mod returns;
 pub(super) mod sandbox;
 mod setup;
 mod slots;

@@ -6,7 +6,8 @@
 //!
 //! In a full group the pools share their evidence, and each counts on an equal part of what the group serves.
 
-use super::patience::{LEAST_AGE, Pace, Patience, QUIET, Returns};
+use super::patience::{LEAST_AGE, Pace, Patience, QUIET};
+use super::returns::Returns;
 use super::{Link, Member, ServerPool, Stamp, State, Use, Wait};
 use crate::base::{Error, ErrorKind, Time};
 use crate::contract::Driver;
@@ -20,7 +21,7 @@ const LONG_QUEUE: usize = 10;
 #[derive(Default)]
 pub(super) struct Overload {
     patience: Patience,
-    returns: Returns,
+    pub(super) returns: Returns,
     pace: Pace,
     /// How many were waiting at the latest refusal or giving up.
     queue: usize,
@@ -40,7 +41,7 @@ impl<D: Driver> ServerPool<D> {
 }
 
 impl<D: Driver> State<D> {
-    fn overload(&mut self) -> &mut Overload {
+    pub(super) fn overload(&mut self) -> &mut Overload {
         let overload = self.overload.get_or_insert_default();
         overload.latest = self.now;
         overload
@@ -52,8 +53,9 @@ impl<D: Driver> State<D> {
         let is_last =
             waiter.members == 1 && matches!(waiter.state, Wait::Queued | Wait::Granted(_));
         if is_last && waiter.priority.is_ordinary() {
-            let since = waiter.place.since;
-            self.gave_up(self.now.since(since), false);
+            let age = self.now.since(waiter.place.since);
+            self.note_dropped_waiter(member.key, age);
+            self.gave_up(age, false);
         }
         self.leave(member);
     }
@@ -80,20 +82,8 @@ impl<D: Driver> State<D> {
         self.slots.at(link.stamp.key).set_asked(link.place.since);
     }
 
-    /// Such a checkout ends.
-    #[cold]
-    pub(super) fn note_return(&mut self, link: &mut Link<D>, now: Time) {
-        link.has_waited = false;
-        self.advance(now);
-        if let Some((age, held)) = self.take_ages(link.stamp)
-            && self.overload().returns.is_cut_short(age, held, now)
-        {
-            self.gave_up(age, true);
-        }
-    }
-
     /// Since a borrower asked and since it was served, if it has waited for most of that. It counts once.
-    fn take_ages(&mut self, stamp: Stamp) -> Option<(Duration, Duration)> {
+    pub(super) fn take_ages(&mut self, stamp: Stamp) -> Option<(Duration, Duration)> {
         let slot = self.slots.find(stamp).filter(|slot| matches!(slot.using, Use::Lent(_)))?;
         let (age, held) = (self.now.since(slot.take_asked()?), self.now.since(slot.since));
         (held <= age / 2).then_some((age, held))

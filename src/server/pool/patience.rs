@@ -13,20 +13,24 @@ const ONE_IN: u64 = 10;
 pub(super) const QUIET: Duration = Duration::from_secs(1);
 /// Refusals alone keep it for no longer, since the callers may have become patient.
 const LONGEST: Duration = Duration::from_secs(60);
-/// How close two ages are that one timer has ended.
-const TIMER_SLACK: Duration = Duration::from_millis(2);
 
 /// A majority vote among ages.
 #[derive(Clone, Copy, Default)]
-struct Vote {
-    age: Duration,
-    lead: u64,
+pub(super) struct Vote {
+    pub(super) age: Duration,
+    pub(super) lead: u64,
     since: Time,
 }
 
 impl Vote {
     /// Says whether enough have agreed, and over a `span` that is too long for one event to explain it.
-    fn cast(&mut self, age: Duration, slack: Duration, span: Duration, now: Time) -> bool {
+    pub(super) fn cast(
+        &mut self,
+        age: Duration,
+        slack: Duration,
+        span: Duration,
+        now: Time,
+    ) -> bool {
         if self.lead == 0 {
             *self = Self { age, lead: 0, since: now };
         }
@@ -78,54 +82,6 @@ impl Patience {
     /// Whether it has nothing that could still count.
     pub(super) fn is_blank(&self, now: Time) -> bool {
         self.age(now).is_none() && now.since(self.last_give_up) > 2 * QUIET.max(self.vote.age)
-    }
-}
-
-/// Finds the callers that give up just after they are served, where that looks like any other return.
-///
-/// They all end at the same age, the highest so far, and each sooner after its checkout than any did while the
-/// queue grew. Patient callers that got faster would shorten the queue, and with it their ages. And only a timer
-/// makes ages alike where holds differ.
-///
-/// A burst that was held up, as by logins, looks the same while it is served at the pace at which it came. So a
-/// caller counts only if the queue has moved throughout its wait.
-#[derive(Default)]
-pub(super) struct Returns {
-    vote: Vote,
-    oldest: Duration,
-    longest_wait: Duration,
-    /// Of the holds that have ended at a new highest age.
-    shortest: Option<Duration>,
-    /// The first hold of the vote, and how far any other has been from it.
-    holds: (Duration, Duration),
-    latest: Option<Time>,
-    /// When the queue last began to move after a standstill.
-    moving_since: Time,
-}
-
-impl Returns {
-    /// Takes a checkout that had waited, and says whether its end was a giving up.
-    pub(super) fn is_cut_short(&mut self, age: Duration, held: Duration, now: Time) -> bool {
-        let is_short = self.shortest.is_some_and(|it| held + TIMER_SLACK / 2 < it.mul_f32(0.95));
-        if age > self.oldest && !is_short {
-            self.shortest = Some(self.shortest.map_or(held, |it| it.min(held)));
-        }
-        self.oldest = self.oldest.max(age);
-        self.longest_wait = self.longest_wait.max(age.saturating_sub(held));
-        if self.latest.replace(now).is_none_or(|latest| now.since(latest) > age / 2) {
-            self.moving_since = now;
-        }
-        if !is_short || now.since(self.moving_since) < age || age + TIMER_SLACK < self.longest_wait
-        {
-            return false;
-        } else if self.vote.lead == 0 {
-            self.holds = (held, Duration::ZERO);
-        }
-        let has_quorum = self.vote.cast(age, TIMER_SLACK, age / 4, now);
-        if has_quorum {
-            self.holds.1 = self.holds.1.max(held.abs_diff(self.holds.0));
-        }
-        has_quorum && self.holds.1 > 4 * TIMER_SLACK
     }
 }
 

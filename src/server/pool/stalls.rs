@@ -110,6 +110,8 @@ impl<D: Driver> State<D> {
     pub(super) fn take_grant(&mut self, key: u32) -> Option<Box<Link<D>>> {
         let waiter = self.waiters.at(key);
         waiter.has_slept = true;
+        // The keeper may have yet to wake one whose grant was delayed, and would not find it after this.
+        waiter.wake(&mut self.actions);
         let Wait::Granted(link) = std::mem::replace(&mut waiter.state, Wait::Dormant) else {
             return None;
         };
@@ -134,8 +136,11 @@ impl<D: Driver> State<D> {
         if matches!(step, Look::Note | Look::Act) {
             let is_suspect =
                 |key| self.waiters.get(key).is_some_and(|it| may_sleep(it.who.runner()));
-            let unclaimed = self.slots.granted().filter(|(stamp, waiter, _)| {
-                is_suspect(*waiter) && (step == Look::Note || grants.binary_search(stamp).is_ok())
+            let unclaimed = self.slots.granted().filter(|(stamp, waiter, since)| {
+                // A delayed grant lies unclaimed though its waiter is awake.
+                *since <= self.now
+                    && is_suspect(*waiter)
+                    && (step == Look::Note || grants.binary_search(stamp).is_ok())
             });
             grants = unclaimed.map(|(stamp, ..)| stamp).collect();
             // A connection that is on its way back will do, and costs no statement its checkout.

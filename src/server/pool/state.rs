@@ -247,6 +247,7 @@ impl<D: Driver> State<D> {
         waker: &Waker,
     ) -> Option<Poll<Result<Box<Link<D>>, Error>>> {
         if let Some(Member { key, .. }) = *member
+            && self.overload.is_none()
             && let Waiter {
                 members: 1,
                 state: Wait::Granted(_),
@@ -288,14 +289,21 @@ impl<D: Driver> State<D> {
         }
         // This restarts the keeper if its runtime has ended.
         self.keep_ticking();
+        let is_delayed = self.delays(me.key);
         let waiter = self.waiters.at(me.key);
         let who = Who { task: request.who.task, ..waiter.who };
         let place = waiter.place;
         let answer = match std::mem::replace(&mut waiter.state, Wait::Over) {
-            Wait::Granted(link) if !waiter.priority.is_ordinary() => {
-                Ok(self.claim(link, who, place)).inspect(|link| self.count_against_reserve(link))
+            Wait::Granted(link) if !is_delayed => {
+                // Other members may have gone back to sleep while it was delayed.
+                waiter.wake(&mut self.actions);
+                let is_ordinary = waiter.priority.is_ordinary();
+                let link = self.claim(link, who, place);
+                if !is_ordinary {
+                    self.count_against_reserve(&link);
+                }
+                Ok(link)
             }
-            Wait::Granted(link) => Ok(self.claim(link, who, place)),
             Wait::Failed(error) => {
                 waiter.state = Wait::Failed(error.clone());
                 Err(error)

@@ -133,6 +133,10 @@ impl<D: Driver> State<D> {
     pub(super) fn tick(&mut self) {
         // The keeper is awake, so nothing below needs to wake it.
         self.alarm = Time(0);
+        // Only those whose grants were delayed have yet to be woken.
+        for key in self.granted_by(self.now + CLAIM_WITHIN) {
+            self.waiters.at(key).wake(&mut self.actions);
+        }
         for key in self.granted_by(self.now) {
             let runner = self.waiters.at(key).who.runner();
             self.overslept(runner);
@@ -232,7 +236,9 @@ impl<D: Driver> State<D> {
         let is_busy =
             self.is_active || self.slots.granted().next().is_some() || self.last_second().is_some();
         let tick = is_busy.then(|| self.now + TICK);
-        let mut next = idle.chain(lent).chain(retry).chain(tick).min().unwrap_or(Time::NEVER);
+        let delayed = self.slots.granted().map(|(.., since)| since).filter(|at| *at > self.now);
+        let due = idle.chain(lent).chain(retry).chain(tick).chain(delayed);
+        let mut next = due.min().unwrap_or(Time::NEVER);
         for (_, waiter) in self.waiters.iter() {
             next = next.min(waiter.place.since + self.config.checkout_timeout);
             if !waiter.has_returned {
