@@ -70,6 +70,7 @@ impl<D: Driver> State<D> {
     }
 
     /// Says whether a waiter may not claim its grant yet. If the pool is in doubt, this is the one that it delays.
+    #[cold]
     pub(super) fn delays(&mut self, key: u32) -> bool {
         let waiter = self.waiters.at(key);
         if let Some(returns) = self.overload.as_mut().map(|it| &mut it.returns)

@@ -247,7 +247,7 @@ impl<D: Driver> State<D> {
         waker: &Waker,
     ) -> Option<Poll<Result<Box<Link<D>>, Error>>> {
         if let Some(Member { key, .. }) = *member
-            && self.overload.is_none()
+            && (self.overload.is_none() || !self.delays(key))
             && let Waiter {
                 members: 1,
                 state: Wait::Granted(_),
