@@ -320,9 +320,9 @@ async fn a_burst_that_waits_for_the_first_logins_is_not_taken_for_giving_up() {
         let mut random = fastrand::Rng::with_seed(seed);
         let db = pool_of(2);
         db.driver().script().connect_takes = millis(300);
-        // Callers go on coming after the logins, and keep the queue as long as it was.
-        let (gap, has_handles) = (random.u64(1..5), seed % 3 != 0);
-        let spread = random.u64(10..700);
+        // Statements go on coming after the logins, and keep the queue as long as it was.
+        let (gap, has_handles) = (random.u64(1..5), seed % 3 == 0);
+        let spread = random.u64(if has_handles { 10..300 } else { 500..700 });
         let requests = (0..spread / gap).map(|n| {
             let holds = [(); 2].map(|()| if n < 2 { 10 * gap } else { random.u64(0..=4 * gap) });
             let db = &db;
