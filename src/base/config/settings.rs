@@ -89,7 +89,8 @@ macro_rules! table { ($reader:ident) => { $reader! {
     /// How long a checkout waits. A connect that takes longer goes on, and serves a later caller.
     ///
     /// With zero, a checkout takes an idle connection or fails, and waits for no ping or reset either. In a
-    /// queue that serves over 10,000 checkouts a second, a timeout of 2 s or more may end up to 0.2 s late.
+    /// queue that serves over 10,000 checkouts a second, a timeout of 2 s or more may end up to 0.2 s late. With
+    /// `shed_load`, one wait now and then may last 2% and 2 ms longer, so that the pool sees whether its caller gives up.
     [with = "humantime_serde"]
     checkout_timeout: as Duration = Duration::from_secs(5), "Default: 5 s.";
     /// How long opening a connection may take, with its `on_connect` hook.
